@@ -1,0 +1,64 @@
+"""snell: a search-based compiler for neural networks."""
+
+from snell.errors import (
+    ArgumentError,
+    CompilerError,
+    DeviceError,
+    DivisionError,
+    DTypeError,
+    GraphError,
+    MiscompileWarning,
+    ModelError,
+    OutOfRangeError,
+    ResourceError,
+    ShapeError,
+    SnellError,
+)
+from snell.ir.dtypes import DType, bf16, f16, f32, f64, i8, i16, i32, i64, u4, u8, u16, u32, u64
+from snell.ir.dtypes import boolean as bool  # noqa: A004
+from snell.runtime.program import Program
+from snell.tensor.graph import Graph, compile  # noqa: A004
+from snell.tensor.jit import jit
+from snell.tensor.tensor import Tensor, arange, cat, einsum, full, stack, where
+
+__version__ = "0.1.0"
+__all__ = [
+    "ArgumentError",
+    "CompilerError",
+    "DType",
+    "DTypeError",
+    "DeviceError",
+    "DivisionError",
+    "Graph",
+    "GraphError",
+    "MiscompileWarning",
+    "ModelError",
+    "OutOfRangeError",
+    "Program",
+    "ResourceError",
+    "ShapeError",
+    "SnellError",
+    "Tensor",
+    "arange",
+    "bf16",
+    "bool",
+    "cat",
+    "compile",
+    "einsum",
+    "f16",
+    "f32",
+    "f64",
+    "full",
+    "i8",
+    "i16",
+    "i32",
+    "i64",
+    "jit",
+    "stack",
+    "u4",
+    "u8",
+    "u16",
+    "u32",
+    "u64",
+    "where",
+]

@@ -1,0 +1,3 @@
+from snell.cli.main import main
+
+main()

@@ -1,0 +1,102 @@
+// Roundings, exp2, log2 and sin for one float type, REAL. Each is right to within 4 units in the
+// last place over its whole range, with subnormals, infinities and NaN as IEEE 754 has them.
+
+#define F WIDE(REAL)
+#define I WIDE(WHOLE)
+#define NAMED(name) JOIN(name##_, F)
+#define POWER(n) BITS(F, ((n) + BIAS) << MANTISSA)
+#define INTEGRAL ((REAL)(1LL << MANTISSA))  // from here on, floats have no fraction
+
+INLINE F NAMED(even)(F x) {
+#if defined(__SSE4_1__) || defined(__aarch64__)
+  return __builtin_elementwise_roundeven(x);
+#else
+  F size = __builtin_elementwise_abs(x);
+  return size < INTEGRAL ? __builtin_elementwise_copysign(size + INTEGRAL - INTEGRAL, x) : x;
+#endif
+}
+
+INLINE F NAMED(floor)(F x) {
+#if defined(__SSE4_1__) || defined(__aarch64__)
+  return __builtin_elementwise_floor(x);
+#else
+  F nearest = NAMED(even)(x);
+  return nearest > x ? nearest - 1 : nearest;
+#endif
+}
+
+INLINE F NAMED(trunc)(F x) {
+#if defined(__SSE4_1__) || defined(__aarch64__)
+  return __builtin_elementwise_trunc(x);
+#else
+  return __builtin_elementwise_copysign(NAMED(floor)(__builtin_elementwise_abs(x)), x);
+#endif
+}
+
+// What doesn't fit, NaN included, becomes the lowest value.
+INLINE WIDE(i32) NAMED(i32_of)(F x) {
+  return CONVERT(WIDE(i32), __builtin_elementwise_abs(x) < (REAL)0x1p31 ? x : (F)(REAL)-0x1p31);
+}
+INLINE WIDE(i64) NAMED(i64_of)(F x) {
+  return CONVERT(WIDE(i64), __builtin_elementwise_abs(x) < (REAL)0x1p63 ? x : (F)(REAL)-0x1p63);
+}
+INLINE WIDE(i64) NAMED(u64_of)(F x) {
+  return NAMED(i64_of)(x >= (REAL)0x1p63 ? x - (REAL)0x1p64 : x);
+}
+
+INLINE F NAMED(exp2)(F x) {
+#pragma clang fp contract(on)
+  const REAL far = BIAS + MANTISSA + 2, shifter = INTEGRAL * 1.5;
+  x = x < -far ? (F)-far : x;
+  x = x > far ? (F)far : x;
+  F shifted = x + shifter, rest = (x - (shifted - shifter)) * (REAL)0.6931471805599453;
+  I n = BITS(I, shifted) - BITS(WHOLE, shifter), half = n >> 1;
+  F sum = (REAL)INVERSE_FACTORIALS[EXP_DEGREE];
+#pragma unroll
+  for (int k = EXP_DEGREE - 1; k >= 0; k--) sum = sum * rest + (REAL)INVERSE_FACTORIALS[k];
+  return sum * POWER(half) * POWER(n - half);  // in two steps, to reach subnormals and infinity
+}
+
+INLINE F NAMED(log2)(F x) {
+#pragma clang fp contract(on)
+  I tiny = x < POWER((I)(1 - BIAS)), bits = BITS(I, tiny ? x * INTEGRAL : x);
+  I n = (bits - BITS(WHOLE, (REAL)0.7071067811865476)) >> MANTISSA;
+  F m = BITS(F, bits - (n << MANTISSA)), s = (m - 1) / (m + 1), sum = (REAL)1 / LOG_DEGREE;
+#pragma unroll
+  for (int k = LOG_DEGREE - 2; k > 0; k -= 2) sum = sum * (s * s) + (REAL)1 / k;  // atanh's series
+  F result = s * sum * (REAL)2.8853900817779268 + CONVERT(F, n - (tiny & MANTISSA));
+  return x > 0 ? (x < (REAL)INFINITY ? result : x) : x == 0 ? (F)(REAL)-INFINITY : (F)(REAL)NAN;
+}
+
+INLINE F NAMED(sin)(F x, int phase) {
+#pragma clang fp contract(on)
+  WIDE(f64) angle = CONVERT(WIDE(f64), x), shifted = angle * 0.6366197723675814 + 0x1.8p52;
+  WIDE(f64) n = shifted - 0x1.8p52, size = __builtin_elementwise_abs(angle);
+  WIDE(f64) rest = angle - n * QUARTER_TURN_1 - n * QUARTER_TURN_2 - n * QUARTER_TURN_3;
+  WIDE(i64) quarters = BITS(WIDE(i64), shifted), large = (size > LARGE_ANGLE) & (size < (f64)INFINITY);
+  if (__builtin_reduce_or(large)) {
+    for (int lane = 0; lane < LANES; lane++) {
+      i64 whole;
+      if (large[lane]) rest[lane] = reduce_large_angle(angle[lane], &whole), quarters[lane] = whole;
+    }
+  }
+  F r = CONVERT(F, rest), square = -r * r, odd = 0, even = 0;
+#pragma unroll
+  for (int k = SIN_DEGREE; k > 0; k -= 2) {
+    odd = odd * square + (REAL)INVERSE_FACTORIALS[k];
+    even = even * square + (REAL)INVERSE_FACTORIALS[k + 1];
+  }
+  I quadrant = CONVERT(I, quarters) + phase;
+  F result = (quadrant & 1) != 0 ? even * square + 1 : odd * (x == 0 ? x : r);
+  return (quadrant & 2) != 0 ? -result : result;
+}
+
+#undef F
+#undef I
+#undef REAL
+#undef WHOLE
+#undef MANTISSA
+#undef BIAS
+#undef EXP_DEGREE
+#undef LOG_DEGREE
+#undef SIN_DEGREE

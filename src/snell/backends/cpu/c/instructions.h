@@ -1,0 +1,45 @@
+// The machine instructions that rows of the instruction table name, one line each.
+// Inline assembly, because parsing immintrin.h would cost more than compiling the kernel.
+
+#define BINARY(name, text, Result, A, B, place) \
+  INLINE Result name(A a, B b) { Result r; __asm__(text : "=" place(r) : place(a), place(b)); return r; }
+#define ACCUMULATING(name, text, Sum, A, B, place) \
+  INLINE Sum name(Sum s, A a, B b) { __asm__(text : "+" place(s) : place(a), place(b)); return s; }
+// Left alone, the compiler reassociates a chain of integer sums, and runs out of registers.
+#define PINNED(name, Sum, place) INLINE Sum name(Sum s) { __asm__("" : "+" place(s)); return s; }
+
+#ifdef __AVX2__
+BINARY(vpmaddubsw, "vpmaddubsw %2, %1, %0", i16x16, u8x32, i8x32, "x")
+BINARY(vpmaddwd, "vpmaddwd %2, %1, %0", i32x8, i16x16, i16x16, "x")
+BINARY(vpsignb, "vpsignb %2, %1, %0", i8x32, i8x32, i8x32, "x")
+PINNED(pin_i16x16, i16x16, "x")
+PINNED(pin_i32x8, i32x8, "x")
+#endif
+
+#ifdef __AVX512BW__
+BINARY(vpmaddubsw_512, "vpmaddubsw %2, %1, %0", i16x32, u8x64, i8x64, "v")
+BINARY(vpmaddwd_512, "vpmaddwd %2, %1, %0", i32x16, i16x32, i16x32, "v")
+PINNED(pin_i16x32, i16x32, "v")
+PINNED(pin_i32x16, i32x16, "v")
+#endif
+
+#ifdef __AVX512VNNI__
+ACCUMULATING(vpdpbusd, "vpdpbusd %2, %1, %0", i32x16, u8x64, i8x64, "v")
+#endif
+
+#ifdef __aarch64__
+BINARY(smull, "smull %0.8h, %1.8b, %2.8b", i16x8, i8x16, i8x16, "w")
+BINARY(smull2, "smull2 %0.8h, %1.16b, %2.16b", i16x8, i8x16, i8x16, "w")
+BINARY(addp, "addp %0.8h, %1.8h, %2.8h", i16x8, i16x8, i16x8, "w")
+INLINE i32x4 sadalp(i32x4 s, i16x8 a) { __asm__("sadalp %0.4s, %1.8h" : "+w"(s) : "w"(a)); return s; }
+#endif
+
+#ifdef __ARM_FEATURE_DOTPROD
+ACCUMULATING(sdot, "sdot %0.4s, %1.16b, %2.16b", i32x4, i8x16, i8x16, "w")
+#endif
+
+// For any CPU: the products of signed bytes, and the sum of each four. The order within a lane
+// doesn't matter, so neither does the byte order.
+INLINE i32x4 halves(i16x8 x) { i32x4 pair = BITS(i32x4, x); return (pair << 16 >> 16) + (pair >> 16); }
+INLINE i16x8 low_bytes(i8x16 x) { return BITS(i16x8, x) << 8 >> 8; }
+INLINE i16x8 high_bytes(i8x16 x) { return BITS(i16x8, x) >> 8; }

@@ -1,0 +1,154 @@
+// Runs a whole program in one call, wave by wave, on persistent threads.
+//
+// Tasks are numbered by tickets that only ever grow. A thread claims a run of them, and a wave ends
+// when its tasks are done, not when every thread has turned up: so a thread that is asleep or has
+// lost its core delays nobody. Threads, locks and yielding are passed in, so this is portable.
+
+#include "base.h"
+
+#define SPINS 200   // before each yield: threads that only spin collapse when they share a core
+#define YIELDS 400  // before a worker goes to sleep, after a millisecond or two
+#define OWN_LINE __attribute__((aligned(128)))
+#define READ(x) __atomic_load_n(&(x), __ATOMIC_SEQ_CST)
+#define WRITE(x, value) __atomic_store_n(&(x), value, __ATOMIC_SEQ_CST)
+#define ADD(x, value) __atomic_fetch_add(&(x), value, __ATOMIC_SEQ_CST)
+#define SWAP(x, value) __atomic_exchange_n(&(x), value, __ATOMIC_SEQ_CST)
+#define REPLACE(x, old, new) \
+  __atomic_compare_exchange_n(&(x), &(old), new, 0, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)
+
+typedef struct {
+  i64 (*tasks)(const i64 *dims);
+  int (*run)(Frame *frame, const i32 *slots, i64 task, int first);
+  const i32 *slots;
+  i64 ends_wave;
+  i64 start, stop;  // its tickets, during a call
+} Launch;
+
+typedef struct {
+  Launch *launches;
+  i64 count;
+  void *const *memory;
+  const i64 *dims;
+  char *scratch;
+  i64 scratch_bytes;               // for each thread
+  i64 fault, culprit, index, size;  // the first thing that went wrong, and in which launch
+} Job;
+
+typedef struct {
+  unsigned long (*start_thread)(void (*)(void *), void *);
+  void *(*new_lock)(void);
+  int (*acquire)(void *lock, int wait);
+  void (*release)(void *lock);
+  int (*yield)(void);
+} System;
+
+typedef struct OWN_LINE {
+  struct Pool *pool;
+  void *alarm;  // held, except to wake this thread
+  i64 number, asleep;
+  i64 prepared;  // the last ticket of the launch whose once-a-thread work is in its scratch
+} Thread;
+
+typedef struct Pool {
+  struct OWN_LINE {
+    i64 next, limit;
+    Job *job;
+    Launch *wave;
+  };
+  OWN_LINE i64 done;
+  OWN_LINE i64 sleepers;
+  i64 count;
+  System system;
+  Thread threads[];
+} Pool;
+
+static void relax(Pool *pool, i64 spins) {
+  if (spins % SPINS == SPINS - 1) pool->system.yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("isb");
+#endif
+}
+
+static void run_tickets(Thread *thread, Job *job, Launch *launch, i64 ticket, i64 stop) {
+  Frame frame = {job->memory, job->dims, job->scratch + thread->number * job->scratch_bytes};
+  for (; ticket < stop; ticket++) {
+    while (ticket >= launch->stop) launch++;
+    int first = thread->prepared != launch->stop;
+    i64 fault = launch->run(&frame, launch->slots, ticket - launch->start, first), none = OK;
+    if (fault) {
+      if (REPLACE(job->fault, none, fault))
+        job->culprit = launch - job->launches, job->index = frame.index, job->size = frame.size;
+      return;
+    }
+    thread->prepared = launch->stop;
+  }
+}
+
+// Runs tasks while any are left. Long runs first keep memory streams whole; short ones even out.
+static int work(Pool *pool, Thread *thread) {
+  i64 finished = 0;
+  for (i64 next, limit; next = READ(pool->next), next < (limit = READ(pool->limit));) {
+    i64 stop = next + (limit - next + 2 * pool->count - 1) / (2 * pool->count);
+    if (!REPLACE(pool->next, next, stop)) continue;
+    run_tickets(thread, pool->job, pool->wave, next, stop);
+    finished += stop - next;
+  }
+  if (finished) ADD(pool->done, finished);
+  return finished != 0;
+}
+
+static void serve(void *argument) {
+  Thread *thread = argument;
+  Pool *pool = thread->pool;
+  for (;;) {
+    for (i64 spins = 0; spins < SPINS * YIELDS; spins = work(pool, thread) ? 0 : spins + 1)
+      relax(pool, spins);
+    ADD(pool->sleepers, 1);
+    WRITE(thread->asleep, 1);
+    // Work may have come meanwhile. Whoever clears the flag first decides if the alarm rings.
+    if (READ(pool->next) >= READ(pool->limit) || !SWAP(thread->asleep, 0))
+      pool->system.acquire(thread->alarm, 1);
+    ADD(pool->sleepers, -1);
+  }
+}
+
+EXPORT i64 pool_bytes(i64 count) { return sizeof(Pool) + count * sizeof(Thread) + _Alignof(Pool); }
+
+// `memory` is zeroed, and is never freed. The caller of `pool_run` is thread 0.
+EXPORT Pool *pool_start(char *memory, i64 count, const System *system) {
+  Pool *pool = (Pool *)(memory + -(u64)memory % _Alignof(Pool));
+  pool->count = count, pool->system = *system;
+  for (i64 n = 0; n < count; n++) {
+    Thread *thread = &pool->threads[n];
+    thread->pool = pool, thread->number = n, thread->alarm = system->new_lock();
+    system->acquire(thread->alarm, 1);
+    if (n) system->start_thread(serve, thread);
+  }
+  return pool;
+}
+
+EXPORT i64 pool_run(Pool *pool, Job *job) {
+  Launch *wave = job->launches;
+  i64 ticket = pool->limit;
+  job->fault = OK;
+  for (Launch *launch = wave; launch < job->launches + job->count && !job->fault; launch++) {
+    launch->start = ticket;
+    launch->stop = ticket += launch->tasks(job->dims);
+    if (!launch->ends_wave) continue;
+    if (ticket - wave->start <= 1) {  // not worth telling the others, so its ticket is given back
+      run_tickets(pool->threads, job, wave, wave->start, ticket);
+      ticket = wave->start, pool->threads->prepared = 0;
+    } else {
+      pool->job = job, pool->wave = wave;
+      WRITE(pool->limit, ticket);
+      for (i64 n = 1; n < pool->count && READ(pool->sleepers); n++)
+        if (SWAP(pool->threads[n].asleep, 0)) pool->system.release(pool->threads[n].alarm);
+      work(pool, pool->threads);
+      for (i64 spins = 0; READ(pool->done) < ticket; spins++) relax(pool, spins);
+    }
+    wave = launch + 1;
+  }
+  return job->fault;
+}

@@ -1,0 +1,112 @@
+"""The Python side of the thread pool in `c/pool.c`, which runs a whole program in one call."""
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from ctypes import c_int32, c_int64, c_size_t, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+
+BAD_INDEX, ZERO_DIVISOR = 1, 2
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A compiled kernel."""
+
+    path: Path
+    scratch_bytes: int
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: int
+    launch: int
+    index: int
+    size: int
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("tasks", "run", "slots")),
+        *((name, c_int64) for name in ("ends_wave", "start", "stop")),
+    )
+
+
+class _Job(ctypes.Structure):
+    _fields_ = (
+        ("launches", c_void_p),
+        ("count", c_int64),
+        *((name, c_void_p) for name in ("memory", "dims", "scratch")),
+        *((name, c_int64) for name in ("scratch_bytes", "fault", "culprit", "index", "size")),
+    )
+
+
+def _address(function: object) -> int | None:
+    return ctypes.cast(function, c_void_p).value  # type: ignore[arg-type]
+
+
+class Job:
+    """Waves of kernels, each with the slots of its buffers. Set `memory` and `dims`, and run it."""
+
+    def __init__(
+        self, waves: Sequence[Sequence[tuple[Binary, Sequence[int]]]], slots: int, dims: int
+    ) -> None:
+        flat = [(*call, n == len(wave)) for wave in waves for n, call in enumerate(wave, 1)]
+        libraries = {binary: ctypes.CDLL(str(binary.path)) for binary in {x[0] for x in flat}}
+        entries = {binary: (_address(x.tasks), _address(x.run)) for binary, x in libraries.items()}
+        self._slots = [(c_int32 * len(own))(*own) for _, own, _ in flat]
+        self._launches = (_Launch * len(flat))(
+            *(
+                (*entries[binary], ctypes.addressof(own), last)
+                for (binary, _, last), own in zip(flat, self._slots, strict=True)
+            )
+        )
+        self.memory, self.dims = (c_void_p * slots)(), (c_int64 * dims)()
+        self.scratch_bytes = -(-max((x.scratch_bytes for x in libraries), default=0) // 4096) * 4096
+        tables = map(ctypes.addressof, (self.memory, self.dims))
+        self.native = _Job(
+            ctypes.addressof(self._launches), len(flat), *tables, None, self.scratch_bytes
+        )
+
+
+class Pool:
+    """Threads belong to the process, so programs share them: see `Pool.shared`."""
+
+    _shared: dict[tuple[int, int], "Pool"] = {}  # noqa: RUF012
+
+    def __init__(self, library: Path, threads: int) -> None:
+        native, python = ctypes.CDLL(str(library)), ctypes.pythonapi
+        native.pool_bytes.restype = native.pool_run.restype = c_int64
+        native.pool_run.argtypes = c_void_p, c_void_p
+        native.pool_start.restype = c_void_p
+        # These belong to CPython's stable ABI on every system, and none needs the GIL.
+        names = "start_new_thread", "allocate_lock", "acquire_lock", "release_lock"
+        calls = [getattr(python, f"PyThread_{name}") for name in names]
+        if sys.platform == "win32":
+            calls.append(ctypes.windll.kernel32.SwitchToThread)
+        else:
+            calls.append(ctypes.CDLL(None).sched_yield)
+        allocate = ctypes.CFUNCTYPE(c_void_p, c_size_t, c_size_t)(("PyMem_RawCalloc", python))
+        memory = c_void_p(
+            allocate(1, native.pool_bytes(c_int64(threads)))
+        )  # outlives the interpreter
+        system = (c_void_p * len(calls))(*map(_address, calls))
+        self._pool, self._run = native.pool_start(memory, c_int64(threads), system), native.pool_run
+        self._lock = threading.Lock()
+
+    @classmethod
+    def shared(cls, library: Path, threads: int) -> "Pool":
+        key = os.getpid(), threads  # a forked child has none of its parent's threads
+        return cls._shared.get(key) or cls._shared.setdefault(key, cls(library, threads))
+
+    def run(self, job: Job, scratch: int) -> Fault | None:
+        """`scratch` is the address of the job's scratch bytes, once for each thread."""
+        native = job.native
+        native.scratch = scratch
+        with self._lock:
+            if self._run(self._pool, ctypes.addressof(native)):
+                return Fault(native.fault, native.culprit, native.index, native.size)
+        return None

@@ -1,0 +1,156 @@
+"""Prints a loop nest as a C file. Every loop in it comes from the nest."""
+
+import re
+from collections.abc import Iterator
+
+from snell.backends.cpu.values import Values, c_type, combine, literal, width_of
+from snell.compiler import nest
+from snell.compiler.layout import Buffer, Role
+from snell.compiler.nest import (
+    SCALAR,
+    Accumulate,
+    Declare,
+    For,
+    If,
+    Let,
+    Nest,
+    Prefetch,
+    Register,
+    Write,
+)
+from snell.compiler.terms import Index
+
+
+def source(code: Nest) -> str:
+    schedule, kernel = code.schedule, code.schedule.kernel
+    printer = _Printer()
+    with printer.block("if (first)"):
+        printer.statements(code.once)
+    if not code.once:
+        printer.blocks[0].lines.clear()
+    printer.statements(code.body)
+    body = "\n".join(f"  {line}" for line in printer.blocks[0].lines if line.strip())
+    header = [
+        *map(str, kernel.buffers),
+        *(f"{dim} is {dim.lo} to {dim.hi}" for dim in kernel.dims),
+        "",
+        *(" ".join(map(str, step)) for step in schedule.steps),
+        "",
+        *str(schedule).splitlines(),
+    ]
+    widths = sorted({int(n) for n in re.findall(r"_b?f\d\dx(\d+)\(", body)})
+    dims = "".join(f"  const i64 {dim} = dims[{dim.name[1:]}];\n" for dim in kernel.dims)
+    parameters, arguments = zip(*_parameters(code), strict=True)
+    separator = ",\n    "
+    return "\n".join(
+        [
+            *(f"// {line}".rstrip() for line in header),
+            "",
+            '#include "vectors.h"',
+            '#include "instructions.h"',
+            *(f'#define LANES {width}\n#include "floats.h"' for width in widths),
+            "",
+            f"INLINE int kernel(Frame *frame, i64 task, int first,\n    {separator.join(parameters)}) {{",
+            f"{dims}{body}\n  return OK;\n}}\n",
+            f"EXPORT i64 tasks(const i64 *dims) {{\n{dims}  return {printer.index(code.tasks)};\n}}\n",
+            "EXPORT int run(Frame *frame, const i32 *slots, i64 task, int first) {",
+            f"  return kernel(frame, task, first,\n    {separator.join(arguments)});\n}}\n",
+        ]
+    )
+
+
+def _parameters(code: Nest) -> Iterator[tuple[str, str]]:
+    kernel = code.schedule.kernel
+    in_place = kernel.overwritable and kernel.writes[0].role is Role.STATE
+    yield "const i64 *dims", "frame->dims"
+    for number, buffer in enumerate(kernel.buffers):
+        shared = in_place and buffer in (*kernel.overwritable, *kernel.writes)
+        kind = "const " * (buffer not in kernel.writes) + c_type(buffer.dtype)
+        yield (
+            f"{kind} *{'restrict ' * (not shared)}{buffer.name}",
+            f"frame->memory[slots[{number}]]",
+        )
+    for tile, offset in code.scratch.items():
+        yield f"{c_type(tile.dtype)} *restrict {tile.name}", f"(void *)(frame->scratch + {offset})"
+
+
+class _Printer(Values):
+    def statements(self, block: nest.Block) -> None:
+        for statement in block:
+            self.statement(statement)
+
+    def statement(self, statement: nest.Statement) -> None:
+        match statement:
+            case For(counter, count, body):
+                head = f"for (i64 {counter} = 0; {counter} < {self.index(count)}; {counter}++)"
+                with self.block(head, counter):
+                    self.statements(body)
+            case If(positive, body, otherwise):
+                with self.block(f"if ({self.index(positive)} > 0)"):
+                    self.statements(body)
+                if otherwise:
+                    with self.block("else"):
+                        self.statements(otherwise)
+            case Let(local, value):
+                text = (
+                    self.index(value.expr)
+                    if isinstance(value, Index)
+                    else f"{self.value(value, SCALAR)}[0]"
+                )
+                self.line(f"const i64 {local} = {text};")
+                self.blocks[-1].bound.add(local)
+            case Declare(Buffer() as tile):
+                size = tile.nbytes.hi // tile.dtype.itemsize + 64  # a last vector may be read whole
+                self.line(f"{c_type(tile.dtype)} {tile.name}[{size}] __attribute__((aligned(64)));")
+            case Declare(
+                Register(dtype=dtype, name=name, combiner=combiner, instruction=row) as register
+            ):
+                held = row.accumulator if row and row.accumulator else dtype
+                width = (
+                    (register.lanes[0].extent.lo if register.lanes else 1)
+                    * dtype.itemsize
+                    // held.itemsize
+                )
+                self.line(
+                    f"{c_type(held, width)} {name} = {literal(combiner.identity(held), held, width)};"
+                )
+            case Accumulate():
+                self.accumulate(statement)
+            case Write():
+                self.write(statement)
+            case Prefetch(buffer, offset):
+                text = f"__builtin_prefetch((const char *){buffer.name} + {self.index(offset)});"
+                if self.recall(text) is None:
+                    self.blocks[-1].known[text] = text
+                    self.line(text)
+
+    def accumulate(self, statement: Accumulate) -> None:
+        register, lanes = statement.register, statement.lanes
+        a, *others = (self.value(operand, lanes) for operand in statement.operands)
+        if row := register.instruction:
+            new = row.text.format(acc=register.name, a=a, b=others[0])
+        else:
+            new = combine(register.combiner, register.name, a)
+        if statement.masked:
+            new = f"{self.real_lanes(lanes, register.dtype)} ? {new} : {register.name}"
+        self.line(f"{register.name} = {new};")
+
+    def write(self, statement: Write) -> None:
+        store, lanes = statement.store, statement.lanes
+        (offset,), value = store.index, self.value(store.value, lanes)
+
+        def assign(target: str, new: str) -> None:
+            self.line(
+                f"{target} = {combine(store.combiner, target, new) if store.combiner else new};"
+            )
+
+        if (
+            lanes.axes
+            and self.is_dense(offset, lanes)
+            and (statement.padded or not lanes.is_partial)
+        ):
+            address = f"&{store.buffer.name}[{self.first_lane(offset, lanes)}]"
+            assign(f"UNALIGNED({c_type(store.dtype, width_of(lanes))}, {address})", value)
+            return
+        with self.each_lane(lanes) as lane:
+            assign(f"{store.buffer.name}[{self.index(offset)}]", f"{value}[{lane}]")

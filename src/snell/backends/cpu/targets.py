@@ -1,0 +1,148 @@
+"""The instruction sets, with their tables of instructions, and which of them this CPU has."""
+
+import contextlib
+import platform
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from numpy._core import _multiarray_umath
+
+from snell.compiler.hardware import Hardware, Instruction
+from snell.ir.dtypes import f32, f64, i8, i16, i32, u8
+
+I16_MAX = 32767
+USUAL_PRIVATE_CACHE = 512 * 1024  # where the system doesn't say
+
+
+def _fma(lanes: int) -> tuple[Instruction, ...]:
+    text = "__builtin_elementwise_fma({a}, {b}, {acc})"
+    return tuple(Instruction(f"fma_{x}", text, (x, x), x, lanes) for x in (f32, f64))
+
+
+def _x86_dots(lanes: int, suffix: str, signed: str) -> tuple[Instruction, ...]:
+    """vpmaddubsw multiplies unsigned by signed bytes, and adds pairs, saturating at 16 bits."""
+    pairs, short = f"vpmaddubsw{suffix}", f"i16x{2 * lanes}"
+    widened = f"vpmaddwd{suffix}(%s, ({short})1)"
+    added = f"pin_i32x{lanes}({{acc}} + {widened})"
+    sizes = f"BITS(u8x{4 * lanes}, __builtin_elementwise_abs({{a}}))"
+    return (
+        Instruction(
+            "vpmaddubsw_i16",
+            f"pin_{short}({{acc}} + {pairs}({{a}}, {{b}}))",
+            *((u8, i8), i32, lanes, 4),
+            cost=2,
+            temporaries=3,
+            accumulator=i16,
+            finish=widened % "{acc}",
+            total=2 * I16_MAX,  # each 16-bit sum takes half of the products
+        ),
+        Instruction(
+            "vpmaddubsw",
+            added % f"{pairs}({{a}}, {{b}})",
+            *((u8, i8), i32, lanes, 4),
+            cost=3,
+            temporaries=3,
+            product=I16_MAX // 2,
+        ),
+        Instruction(
+            "vpmaddubsw_signed",
+            added % f"{pairs}({sizes}, {signed})",
+            *((i8, i8), i32, lanes, 4),
+            cost=4,
+            temporaries=4,
+            magnitude=127,  # b takes a's sign, and -128 has no opposite
+        ),
+    )
+
+
+_AVX512 = _fma(16) + _x86_dots(16, "_512", "{a} < 0 ? -{b} : {b}")
+_VNNI = Instruction("vpdpbusd", "vpdpbusd({acc}, {a}, {b})", (u8, i8), i32, 16, 4)
+_SDOT = Instruction("sdot", "sdot({acc}, {a}, {b})", (i8, i8), i32, 4, 4)
+_SMULL = Instruction(
+    "smull",
+    "sadalp({acc}, addp(smull({a}, {b}), smull2({a}, {b})))",
+    *((i8, i8), i32, 4, 4),
+    cost=4,
+    temporaries=2,
+    product=I16_MAX // 2,
+)
+_PORTABLE_DOT = Instruction(
+    "portable_dot",
+    "{acc} + halves(low_bytes({a}) * low_bytes({b})) + halves(high_bytes({a}) * high_bytes({b}))",
+    *((i8, i8), i32, 4, 4),
+    cost=10,
+    temporaries=6,
+)
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    architecture: str | None  # None for any
+    needs: tuple[str, ...]  # features, as NumPy names them
+    cpu: str  # as zig names it
+    lanes: int
+    registers: int
+    instructions: tuple[Instruction, ...]
+
+
+_V3 = ("AVX2", "FMA3", "F16C")
+_V4 = (*_V3, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
+INSTRUCTION_SETS = (  # best first
+    InstructionSet(
+        "avx512-vnni",
+        "x86_64",
+        (*_V4, "AVX512VNNI"),
+        "x86_64_v4+avx512vnni",
+        16,
+        32,
+        (*_AVX512, _VNNI),
+    ),
+    InstructionSet("avx512", "x86_64", _V4, "x86_64_v4", 16, 32, _AVX512),
+    InstructionSet(
+        "avx2", "x86_64", _V3, "x86_64_v3", 8, 16, _fma(8) + _x86_dots(8, "", "vpsignb({b}, {a})")
+    ),
+    InstructionSet(
+        "neon-dot", "aarch64", ("ASIMDDP",), "baseline+dotprod", 4, 32, (*_fma(4), _SDOT)
+    ),
+    InstructionSet("neon", "aarch64", (), "baseline", 4, 32, (*_fma(4), _SMULL, _PORTABLE_DOT)),
+    InstructionSet("portable", None, (), "baseline", 4, 16, (_PORTABLE_DOT,)),
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    """Everything that generated code depends on."""
+
+    isa: InstructionSet
+    architecture: str
+    system: str  # linux, macos or windows
+
+    def hardware(self, threads: int) -> Hardware:
+        isa = self.isa
+        return Hardware(
+            isa.name, isa.lanes, isa.registers, threads, _private_cache(), isa.instructions
+        )
+
+
+def usable_targets() -> list[Target]:
+    """The targets that run on this machine, best first."""
+    machine = platform.machine().lower()
+    architecture = {"amd64": "x86_64", "arm64": "aarch64", "ppc64le": "powerpc64le"}.get(
+        machine, machine
+    )
+    system = {"darwin": "macos", "win32": "windows"}.get(sys.platform, sys.platform)
+    features = _multiarray_umath.__cpu_features__  # it asks both the CPU and the operating system
+    return [
+        Target(isa, architecture, system)
+        for isa in INSTRUCTION_SETS
+        if isa.architecture in (architecture, None) and all(map(features.get, isa.needs))
+    ]
+
+
+def _private_cache() -> int:
+    with contextlib.suppress(OSError, ValueError):
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        return int(size.strip().removesuffix("K")) * 1024
+    return USUAL_PRIVATE_CACHE

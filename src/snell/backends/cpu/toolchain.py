@@ -1,0 +1,53 @@
+"""Compiles C to a shared library with the `ziglang` wheel's clang. No system compiler is used."""
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from importlib import metadata, util
+from pathlib import Path
+
+from snell.backends.cpu.targets import Target
+from snell.errors import CompilerError, DeviceError
+
+SOURCES = Path(__file__).with_name("c")
+FLAGS = (
+    *("-O2", "-g0", "-w", "-fPIC", "-fno-stack-protector", "-fvisibility=hidden"),
+    *("-nostdlib", "-ffreestanding", "-fno-builtin"),  # or zig first builds a C library, for 5 s
+    *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno"),
+    # Loops are as the schedule has them. Left on, these passes only cost time.
+    *("-fno-vectorize", "-fno-slp-vectorize", "-fno-unroll-loops"),
+    *("-fomit-frame-pointer", "-flax-vector-conversions=none"),
+)
+_TRIPLES = {"linux": "linux-none", "windows": "windows-gnu"}
+
+
+def version() -> str:
+    return metadata.version("ziglang")
+
+
+def zig() -> Path:
+    spec = util.find_spec("ziglang")
+    if spec is None or spec.origin is None:
+        raise DeviceError("the cpu device compiles its kernels with ziglang: pip install ziglang")
+    return Path(spec.origin).with_name("zig.exe" if os.name == "nt" else "zig")
+
+
+def compile_library(source: str, target: Target, flags: Sequence[str] = ()) -> bytes:
+    triple = f"{target.architecture}-{_TRIPLES.get(target.system, target.system)}"
+    strict = ["-Wl,-z,defs"] * (target.system == "linux")  # a missing symbol fails here, not later
+    command = [str(zig()), "cc", "-target", triple, f"-mcpu={target.isa.cpu}", *FLAGS, *flags]
+    with tempfile.TemporaryDirectory(prefix="snell-") as folder:
+        Path(folder, "kernel.c").write_text(source, encoding="utf-8")
+        done = subprocess.run(
+            [*command, *strict, "-I", str(SOURCES), "-shared", "kernel.c", "-o", "kernel.bin"],
+            cwd=folder,
+            env=os.environ | {"ZIG_GLOBAL_CACHE_DIR": folder, "ZIG_LOCAL_CACHE_DIR": folder},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        if done.returncode:
+            raise CompilerError(f"generated C didn't compile for {triple}:\n{done.stderr[:2000]}")
+        return Path(folder, "kernel.bin").read_bytes()

@@ -1,0 +1,265 @@
+"""Prints terms as C: one statement for each value, as a vector over the current lanes."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from snell.compiler import terms
+from snell.compiler.layout import Role
+from snell.compiler.nest import SCALAR, Lanes, Register
+from snell.compiler.terms import Apply, Const, Index, Load, Loaded, Reduce, Term
+from snell.ir import dtypes
+from snell.ir.dtypes import DType, Scalar
+from snell.ir.graph import Combiner, Op
+from snell.ir.symbolic import Atom, Compound, Expr, Var
+
+_STORED_AS = {dtypes.boolean: "u8", dtypes.u4: "u8", dtypes.f16: "u16", dtypes.bf16: "u16"}
+_OPERATORS = {Op.ADD: "+", Op.MUL: "*", Op.DIV: "/", Op.MOD: "%", Op.AND: "&"}
+
+
+def c_type(dtype: DType, width: int | None = None) -> str:
+    return _STORED_AS.get(dtype, dtype.name) + (f"x{width}" if width else "")
+
+
+def literal(value: Scalar, dtype: DType, width: int) -> str:
+    if dtype.is_float and dtype.bits == 16:
+        text = hex(np.array(value, dtype.numpy).view(np.uint16))
+    elif dtype.is_float and not math.isfinite(value):
+        text = f"({dtype})" + {math.inf: "INFINITY", -math.inf: "-INFINITY"}.get(value, "NAN")
+    elif dtype.is_float:
+        text = str(dtype.scalar_type(value)) + "f" * (dtype == dtypes.f32)
+    else:
+        text = str(int(value)) if abs(value) < 2**31 else f"({dtype}){int(value) % 2**64:#x}ULL"
+    return f"(({c_type(dtype, width)}){text})"
+
+
+def combine(combiner: Combiner, a: str, b: str) -> str:
+    return f"{a} + {b}" if combiner is Combiner.SUM else f"LARGER({a}, {b})"
+
+
+def width_of(lanes: Lanes) -> int:
+    return math.prod(axis.extent.lo for axis in lanes.axes)
+
+
+@dataclass
+class Block:
+    is_loop: bool
+    bound: set[Var] = field(default_factory=set)
+    lines: list[str] = field(default_factory=list)
+    known: dict[object, str] = field(default_factory=dict)
+
+
+class Values:
+    """Writes into a stack of open blocks, and reuses what they have already computed."""
+
+    def __init__(self) -> None:
+        self.blocks = [Block(is_loop=False)]
+        self.numbers = itertools.count()
+
+    def line(self, text: str) -> None:
+        self.blocks[-1].lines.append(text)
+
+    @contextlib.contextmanager
+    def block(self, head: str, *counters: Var) -> Iterator[None]:
+        self.blocks.append(Block(bool(counters), set(counters)))
+        yield
+        inner = self.blocks.pop().lines
+        self.blocks[-1].lines += [f"{head} {{", *(f"  {line}" for line in inner), "}"]
+
+    @contextlib.contextmanager
+    def each_lane(self, lanes: Lanes) -> Iterator[str]:
+        """Scalar code for each real lane, for what no vector instruction does. Gives its number."""
+        with contextlib.ExitStack() as stack:
+            number = "0"
+            for axis in lanes.axes:
+                count = lanes.count if axis == lanes.axes[0] else axis.extent
+                head = f"for (i64 {axis} = 0; {axis} < {self.index(count)}; {axis}++)"
+                stack.enter_context(self.block("UNROLLED " * count.is_constant + head, axis))
+                number = str(axis) if number == "0" else f"{number} * {axis.extent} + {axis}"
+            yield number
+
+    def recall(self, key: object) -> str | None:
+        return next((x.known[key] for x in reversed(self.blocks) if key in x.known), None)
+
+    def define(self, dtype: DType, width: int, text: str) -> str:
+        name = f"t{next(self.numbers)}"
+        self.line(f"{c_type(dtype, width)} {name} = {text};")
+        return name
+
+    # Indices
+
+    def index(self, expr: Expr) -> str:
+        return expr.format(self._atom)
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Loaded):
+            return self.recall(atom) or self._checked(atom)
+        if not isinstance(atom, Compound):
+            return str(atom)
+        a, b = self.index(atom.a), self.index(atom.b)
+        if atom.op in ("min", "max"):
+            return f"{atom.op}({a}, {b})"
+        b = b if atom.b.lo > 0 else f"max({b}, 1)"  # an empty tensor's size
+        if atom.a.lo < 0:
+            return f"floor_{'mod' if atom.op == '%' else 'div'}({a}, {b})"
+        a, b = (f"({x})" if " " in x else x for x in (a, b))
+        return f"(i64)((u64){a} {atom.op[0]} {b})"
+
+    def _checked(self, index: Loaded) -> str:
+        """Load and check an index outside every loop that it doesn't depend on."""
+        inner: list[Block] = []
+        if not any(x.buffer.role is Role.TILE for x in terms.loads([index.value])):
+            while self.blocks[-1].is_loop and self.blocks[-1].bound.isdisjoint(index.value.free):
+                inner.append(self.blocks.pop())
+        if (name := self.recall(index)) is None:
+            name, size = f"{self.value(index.value, SCALAR)}[0]", self.index(index.extent)
+            self.line(f"if ((u64){name} >= (u64)({size})) return bad_index(frame, {name}, {size});")
+            self.blocks[-1].known[index] = name
+        self.blocks += reversed(inner)
+        return name
+
+    def strides(self, expr: Expr, lanes: Lanes) -> list[int | None]:
+        """How the lanes move an index; None where they don't move it evenly."""
+        hidden = {axis for x in expr.leaves if isinstance(x, Loaded) for axis in x.value.free}
+        return [None if axis in hidden else expr.stride(axis) for axis in lanes.axes]
+
+    def is_dense(self, expr: Expr, lanes: Lanes) -> bool:
+        sizes = [axis.extent.lo for axis in lanes.axes]
+        return self.strides(expr, lanes) == [math.prod(sizes[n + 1 :]) for n in range(len(sizes))]
+
+    def first_lane(self, expr: Expr, lanes: Lanes) -> str:
+        return self.index(expr.substitute(dict.fromkeys(lanes.axes, 0)))
+
+    def real_lanes(self, lanes: Lanes, dtype: DType) -> str:
+        """A condition that holds for the lanes within the count."""
+        kind = c_type(dtypes.SIGNED[8 * dtype.itemsize], width_of(lanes))
+        steps = ", ".join(map(str, range(width_of(lanes))))
+        return f"({kind}){{{steps}}} < ({kind})({kind.split('x')[0]})({self.index(lanes.count)})"
+
+    # Values
+
+    def value(self, root: Term, lanes: Lanes) -> str:
+        """A term as a vector as wide as `lanes`."""
+        width = width_of(lanes)
+        if isinstance(root, Const):
+            return literal(root.value, root.dtype, width)
+        if width > 1 and root.free.isdisjoint(lanes.axes):
+            return f"(({c_type(root.dtype, width)}){self.value(root, SCALAR)}[0])"
+
+        def opens(term: Term) -> bool:
+            varies = width == 1 or not term.free.isdisjoint(lanes.axes)
+            whole = isinstance(term, Apply) and (width == 1 or not _lane_by_lane(term))
+            return varies and whole and self.recall((term, lanes)) is None
+
+        for term in terms.walk([root], opens):
+            varies = width == 1 or not term.free.isdisjoint(lanes.axes)
+            if varies and not isinstance(term, Const) and self.recall((term, lanes)) is None:
+                text = self._compute(term, lanes)
+                name = text if text.isidentifier() else self.define(term.dtype, width, text)
+                self.blocks[-1].known[term, lanes] = name
+        return str(self.recall((root, lanes)))
+
+    def _compute(self, term: Term, lanes: Lanes) -> str:
+        width = width_of(lanes)
+        kind = c_type(term.dtype, width)
+        match term:
+            case Register(name=name, instruction=row):
+                return row.finish.format(acc=name) if row else name
+            case Reduce(combiner=combiner, axes=(lane,), body=body):
+                name, count = self.value(body, Lanes((lane,), lane.extent)), lane.extent.lo
+                while count := count // 2:
+                    halves = (f"({c_type(term.dtype, count)}){name}.{x}" for x in ("lo", "hi"))
+                    name = self.define(term.dtype, count, combine(combiner, *halves))
+                return name
+            case Index(expr=expr) if width == 1:
+                return f"({kind})({c_type(term.dtype)})({self.index(expr)})"
+            case Index(expr=expr) if None not in (strides := self.strides(expr, lanes)):
+                grid = itertools.product(*(range(axis.extent.lo) for axis in lanes.axes))
+                steps = (sum(n * (x or 0) for n, x in zip(at, strides, strict=True)) for at in grid)
+                start = f"({c_type(term.dtype)})({self.first_lane(expr, lanes)})"
+                return f"({kind}){{{', '.join(map(str, steps))}}} + {start}"
+            case Load(buffer=buffer, index=(offset,)) if width == 1:
+                return f"({kind}){buffer.name}[{self.index(offset)}]"
+            case Load() if text := self._vector_load(term, lanes):
+                return text
+            case Apply() if width == 1 or not _lane_by_lane(term):
+                return self._apply(term, [self.value(arg, lanes) for arg in term.args], width)
+        name = self.define(term.dtype, width, "0")
+        with self.each_lane(lanes) as lane:
+            self.line(f"{name}[{lane}] = {self.value(term, SCALAR)}[0];")
+        return name
+
+    def _vector_load(self, load: Load, lanes: Lanes) -> str | None:
+        (offset,), buffer, kind = load.index, load.buffer, c_type(load.dtype, width_of(lanes))
+        if self.is_dense(offset, lanes) and not (lanes.is_partial and buffer.role is Role.INPUT):
+            return f"UNALIGNED({kind}, &{buffer.name}[{self.first_lane(offset, lanes)}])"
+        if (
+            self.strides(offset, lanes) == [0, 1] and load.dtype.itemsize <= 2
+        ):  # each takes the same few
+            word, count = (
+                f"u{lanes.axes[1].extent.lo * load.dtype.itemsize * 8}",
+                lanes.axes[0].extent,
+            )
+            address = f"&{buffer.name}[{self.first_lane(offset, lanes)}]"
+            return f"BITS({kind}, ({word}x{count})UNALIGNED({word}, {address}))"
+        return None
+
+    def _apply(self, term: Apply, args: list[str], width: int) -> str:
+        kind, x = c_type(term.dtype, width), args[0]
+        match term.op:
+            case Op.CAST:
+                return _cast(term, x, width)
+            case Op.BITCAST:
+                return f"BITS({kind}, {x})"
+            case Op.SELECT:
+                mask = c_type(dtypes.SIGNED[8 * term.dtype.itemsize], width)
+                return f"CONVERT({mask}, {x}) != 0 ? {args[1]} : {args[2]}"
+            case Op.LESS_THAN:
+                return f"TRUTH({kind}, {x} {'<=' if term.attrs[0] else '<'} {args[1]})"
+            case Op.SQRT:
+                return f"__builtin_elementwise_sqrt({x})"
+            case Op.RECIP:
+                return f"1 / {x}"
+            case Op.EXP2 | Op.LOG2 | Op.SIN:
+                return f"{term.op.name.lower()}_{kind}({', '.join([x, *map(str, term.attrs)])})"
+            case Op.ADD if term.dtype == dtypes.boolean:
+                return f"{x} | {args[1]}"
+            case Op.MOD if term.dtype.is_float:
+                return f"({kind})({term.dtype})float_mod({x}[0], {args[1]}[0])"
+        text = f"{x} {_OPERATORS[term.op]} {args[1]}"
+        if terms.checks_divisor(term):
+            self.line(f"if ({args[1]}[0] == 0) return ZERO_DIVISOR;")
+        if _lane_by_lane(term) and term.args[1].range[0] < 0:  # the lowest value / -1 would trap
+            answer = f"-{x}" if term.op is Op.DIV else f"({kind})0"
+            return f"{args[1]}[0] == -1 ? {answer} : {text}"
+        return text
+
+
+def _lane_by_lane(term: Apply) -> bool:
+    """Division by data: lanes that aren't real must not trap, and no CPU has it for vectors."""
+    if term.op not in (Op.DIV, Op.MOD) or term.dtype.is_float:
+        return term.op is Op.MOD
+    return not (isinstance(term.args[1], Const) and term.args[1].value not in (0, -1))
+
+
+def _cast(term: Apply, x: str, width: int) -> str:
+    source, target, kind = term.args[0].dtype, term.dtype, c_type(term.dtype, width)
+    if term.attrs[0]:
+        x = f"{term.attrs[0]}_{source}x{width}({x})"
+    if source.is_float and source.bits == 16:
+        return f"from_{source}x{width}({x})"
+    if target.is_float and target.bits == 16:
+        return f"to_{target}x{width}({x})"
+    if target == dtypes.boolean:
+        return f"TRUTH({kind}, {x} != 0)"
+    if source.is_float and not target.is_float:
+        through = (
+            "i32" if dtypes.i32.holds(target.range) else "u64" if target == dtypes.u64 else "i64"
+        )
+        x = f"{through}_of_{source}x{width}({x})"
+    wraps = target == dtypes.u4 and (source.is_float or not target.holds(term.args[0].range))
+    return f"CONVERT({kind}, {x})" + " & 15" * wraps

@@ -1,0 +1,1 @@
+"""From a graph of primitives to searched kernels. `pipeline` strings the stages together."""

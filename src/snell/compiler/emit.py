@@ -1,0 +1,395 @@
+"""Writes a schedule out as a loop nest. No choices are left.
+
+Each loop narrows a window on its axis. Where a step may not fill its window, the loop around a
+register tile is peeled, so that whole tiles test nothing, and the last one tests each copy.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from snell.compiler import masks, terms
+from snell.compiler.layout import SLACK, Buffer, Layout
+from snell.compiler.nest import (
+    SCALAR,
+    Accumulate,
+    Declare,
+    For,
+    If,
+    Lanes,
+    Let,
+    Local,
+    Nest,
+    Prefetch,
+    Register,
+    Statement,
+    Write,
+)
+from snell.compiler.rewrites import factors
+from snell.compiler.schedule import Schedule
+from snell.compiler.stages import ROOT, Kind, Loop, Stage
+from snell.compiler.terms import Axis, Const, Load, Reduce, Store, Term, binary, cast, index_value
+from snell.ir import dtypes
+from snell.ir.graph import Combiner, Op
+from snell.ir.symbolic import Expr, Shape, as_expr, ceil_div, maximum, minimum, product
+
+LARGEST_ON_STACK = 2048  # bytes in a tile that the C compiler may keep in registers
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Window:
+    start: Expr
+    size: Expr
+
+
+@dataclass(frozen=True)
+class Scope:
+    windows: dict[Axis, Window]
+    tiles: dict[Buffer, tuple[Buffer, Shape]]  # the memory of each tile in sight, and its origin
+    copy: tuple[tuple[Loop, int], ...] = ()  # which step of each unrolled loop this is
+
+    def narrowed(self, axis: Axis, start: Expr, size: Expr | int) -> "Scope":
+        return replace(self, windows=self.windows | {axis: Window(start, as_expr(size))})
+
+
+Code = list[Statement]
+Body = Callable[[Scope], Code]
+Registers = dict[tuple[object, ...], dict[object, Register]]  # by element, then by partial sum
+
+
+def emit(schedule: Schedule) -> Nest:
+    return _Emitter(schedule).nest()
+
+
+class _Emitter:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, self.limits = schedule, masks.limits(schedule.kernel)
+        self.numbers = defaultdict[str, "itertools.count[int]"](itertools.count)
+        self.scratch: dict[Buffer, int] = {}
+        self.scratch_bytes = 0
+
+    def name(self, stem: str) -> str:
+        return f"{stem}_{next(self.numbers[stem])}"
+
+    def let(self, stem: str, value: Expr, code: Code, lo: int | None = None) -> Expr:
+        if value.is_constant:
+            return value
+        unit = math.gcd(*value.terms.values()) if lo is None else 1
+        lo = value.lo // unit if lo is None else max(lo, value.lo)
+        code.append(
+            Let(local := Local(self.name(stem), lo, value.hi // unit), index_value(value // unit))
+        )
+        return local.expr * unit
+
+    def nest(self) -> Nest:
+        root = self.schedule[ROOT]
+        scope = Scope({axis: Window(as_expr(0), axis.extent) for axis in root.axes}, {})
+        parallel = [loop for loop in root.loops if loop.kind is Kind.PARALLEL]
+        counts = [ceil_div(loop.axis.extent, loop.step) for loop in parallel]
+        task = Local("task", 0, product(counts).hi - 1)
+        once: Code = []
+        if parallel:
+            scope = self.children(root, 0, scope, once, lasting=True)
+
+        def tasks(depth: int, scope: Scope) -> Code:
+            if depth == len(parallel):
+                return self.descend(root, depth, scope, None)
+            code: Code = []
+            loop, extent = parallel[depth], parallel[depth].axis.extent
+            step = task.expr // product(counts[depth + 1 :])
+            start = (
+                self.let(str(loop.axis), step % counts[depth] if depth else step, code) * loop.step
+            )
+            whole = scope.narrowed(loop.axis, start, loop.step)
+            if extent % loop.step == 0:
+                return code + tasks(depth + 1, whole)
+            size = self.let("size", minimum(extent - start, loop.step), code, lo=1)
+            if not self.peels(root, loop):
+                return code + tasks(depth + 1, scope.narrowed(loop.axis, start, size))
+            rest = extent % loop.step if extent.is_constant else minimum(size, loop.step - 1)
+            tail = tasks(depth + 1, scope.narrowed(loop.axis, start, rest))
+            return [*code, If(size - loop.step + 1, tasks(depth + 1, whole), tail)]
+
+        body = tasks(0, scope)
+        return Nest(
+            self.schedule, task, product(counts), once, body, self.scratch, self.scratch_bytes
+        )
+
+    def children(
+        self, owner: Stage, depth: int, scope: Scope, code: Code, lasting: bool = False
+    ) -> Scope:
+        """Compute the stages that are placed here, and return a scope that sees their tiles."""
+        for stage in self.schedule.children.get((owner.name, depth), ()):
+            inner = replace(scope, copy=())
+            for axis in (*sorted(self.schedule.placements[stage.name].whole), *stage.reduced):
+                inner = inner.narrowed(axis, as_expr(0), self.extent(axis, scope, code))
+            origin = tuple(inner.windows[axis].start for axis in stage.axes)
+            tiles = {
+                x: (self.allocate(stage, x, inner, code, lasting), origin) for x in stage.tiles
+            }
+            scope, inner = (replace(x, tiles=x.tiles | tiles) for x in (scope, inner))
+            if stage.reduced and self.revisits(stage):
+                spatial = [loop for loop in stage.loops if loop.axis in stage.axes]
+                code += self.across(stage, spatial, inner, partial(self.clear, stage))
+            code += self.descend(stage, 0, inner, None)
+        return scope
+
+    def extent(self, axis: Axis, scope: Scope, code: Code) -> Expr:
+        """An axis's extent, or else the furthest that a mask lets any element in scope go."""
+        if (limit := self.limits.get(axis)) is None:
+            return axis.extent
+        furthest = Register(dtypes.i64, self.name("furthest"), Combiner.MAX)
+        code += [Declare(furthest), Accumulate(furthest, (Const(dtypes.i64, 1),))]
+        loops = [Loop(x) for x in sorted(limit.free)]
+        code += self.across(
+            None, loops, scope, lambda x: [Accumulate(furthest, (self.at(limit, x),))]
+        )
+        extent = index_value(axis.extent)
+        stop = Local(self.name(f"{axis}_stop"), min(axis.extent.lo, 1), axis.extent.hi)
+        code.append(Let(stop, terms.select(terms.less(furthest, extent), furthest, extent)))
+        return stop.expr
+
+    def allocate(
+        self, stage: Stage, tile: Buffer, scope: Scope, code: Code, lasting: bool
+    ) -> Buffer:
+        sizes = [max(scope.windows[axis].size.hi, 1) for axis in stage.axes]
+        layout = self.tile_layout(stage)
+        if stage.vector and self.writes_whole_vectors(stage):
+            last = layout.digits[-1][0]
+            sizes[last] = math.ceil(sizes[last] / stage.vector.lanes) * stage.vector.lanes
+            if sizes[last] * tile.dtype.itemsize % 1024 == 0:  # else all rows share a cache set
+                sizes[last] += CACHE_LINE // tile.dtype.itemsize
+        buffer = replace(
+            tile, name=self.name(tile.name), shape=tuple(map(as_expr, sizes)), layout=layout
+        )
+        if lasting or buffer.nbytes.hi > LARGEST_ON_STACK:
+            self.scratch[buffer] = self.scratch_bytes
+            self.scratch_bytes += math.ceil(buffer.nbytes.hi / CACHE_LINE) * CACHE_LINE + SLACK
+        else:
+            code.append(Declare(buffer))
+        return buffer
+
+    def tile_layout(self, stage: Stage) -> Layout:
+        """A tile is laid out for its reader's vectors, or else for its own."""
+        dims = {axis: dim for dim, axis in enumerate(stage.axes)}
+        for vector in (x.vector for x in (*self.schedule.readers[stage.name], stage) if x.vector):
+            lane, deep = dims.get(vector.axis), dims.get(vector.depth) if vector.depth else None
+            if vector.instruction and lane is not None and deep is not None:
+                order = sorted(dims.values(), key=lambda dim: (dim != lane, dim == deep))
+                return Layout.panels(
+                    order, lane, vector.lanes, (deep, vector.instruction.depth), False
+                )
+            if (last := deep if lane is None else lane) is not None:
+                return Layout.ordered(sorted(dims.values(), key=lambda dim: dim == last))
+        return Layout.ordered(range(len(dims)))
+
+    def writes_whole_vectors(self, stage: Stage) -> bool:
+        """A tile's rows are padded, so the lanes past its end can be written with the others."""
+        digits = self.tile_layout(stage).digits
+        plain = bool(stage.tiles) and len(digits) == len(stage.axes) > 0
+        return plain and stage.vector is not None and stage.axes[digits[-1][0]] == stage.vector.axis
+
+    # Loops
+
+    def peels(self, stage: Stage | None, loop: Loop) -> bool:
+        inner = stage.loops[stage.loops.index(loop) + 1 :] if stage and loop in stage.loops else ()
+        return not any(x.axis == loop.axis and x.rolled for x in inner)
+
+    def across(self, stage: Stage | None, loops: Sequence[Loop], scope: Scope, body: Body) -> Code:
+        if not loops:
+            return body(scope)
+        return self.loop(stage, loops[0], scope, lambda x: self.across(stage, loops[1:], x, body))
+
+    def loop(self, stage: Stage | None, loop: Loop, scope: Scope, body: Body) -> Code:
+        axis, step, code = loop.axis, loop.step, Code()
+        start, size = scope.windows[axis].start, scope.windows[axis].size
+
+        def guarded(scope: Scope, start: Expr, left: Expr) -> Code:
+            inner = body(scope.narrowed(axis, start, maximum(minimum(left, step), 1)))
+            return inner if left.lo > 0 else [If(left, inner)]
+
+        if not loop.rolled:
+            for n in range(math.ceil(size.hi / step)):
+                copy = replace(scope, copy=(*scope.copy, (loop, n)))
+                code += guarded(copy, start + n * step, size - n * step)
+            return code
+        if size.hi < step or size == step:
+            return guarded(scope, start, size)
+        counter = Local(self.name(str(axis)), 0, math.ceil(size.hi / step) - 1)
+        here = start + counter.expr * step
+        if size % step != 0 and not self.peels(stage, loop):
+            left = self.let("size", minimum(size - counter.expr * step, step), code, lo=1)
+            return [
+                For(counter, ceil_div(size, step), code + body(scope.narrowed(axis, here, left)))
+            ]
+        whole = self.let("steps", size // step, code) if size % step != 0 else size // step
+        code.append(For(counter, whole, body(scope.narrowed(axis, here, step))))
+        if size % step != 0:
+            code += guarded(scope, start + whole * step, self.let("rest", size % step, code, lo=0))
+        return code
+
+    def descend(self, stage: Stage, depth: int, scope: Scope, registers: Registers | None) -> Code:
+        """A stage from its loop at `depth` inwards."""
+        code: Code = []
+        scope = self.children(stage, depth, scope, code)
+
+        def proceed(registers: Registers | None) -> Code:
+            if depth == len(stage.loops):
+                return self.innermost(stage, scope, registers)
+            loop = stage.loops[depth]
+            return self.loop(
+                stage, loop, scope, lambda x: self.descend(stage, depth + 1, x, registers)
+            )
+
+        if not stage.reduced or depth != _register_depth(stage):
+            return code + proceed(registers)
+        inner = proceed(registers := {})
+        code += [Declare(x) for parts in registers.values() for x in parts.values()]
+        spatial = [loop for loop in stage.loops[depth:] if loop.axis in stage.axes]
+        return (
+            code
+            + inner
+            + self.across(stage, spatial, scope, lambda x: self.drain(stage, x, registers))
+        )
+
+    def revisits(self, stage: Stage) -> bool:
+        """Whether a reduction comes back to each element of its tile after draining it."""
+        return any(loop.axis in stage.reduced for loop in stage.loops[: _register_depth(stage)])
+
+    # Statements
+
+    def lanes(
+        self, stage: Stage, scope: Scope, deep: bool = False
+    ) -> tuple[Lanes, dict[Axis, Expr]]:
+        """A statement's lanes, and what each adds to the start of its axis's window."""
+        if (vector := stage.vector) is None:
+            return SCALAR, {}
+        own = {vector.axis: Axis("lane", vector.lanes)}
+        if deep and vector.instruction and vector.depth:
+            own[vector.depth] = Axis("depth", vector.instruction.depth)
+        lanes = Lanes(tuple(own.values()), scope.windows[vector.axis].size)
+        return lanes, {axis: lane.expr for axis, lane in own.items()}
+
+    def at(self, term: Term, scope: Scope, lanes: Mapping[Axis, Expr] = {}) -> Term:
+        """A term at the current step of the loops, with flat addresses."""
+
+        def flatten(term: Term) -> Term:
+            if not isinstance(term, Load | Store):
+                return term
+            buffer, origin = scope.tiles.get(term.buffer, (term.buffer, (0,) * len(term.index)))
+            index = [at - start for at, start in zip(term.index, origin, strict=True)]
+            offset, field = buffer.layout.locate(buffer.shape, index)
+            if isinstance(term, Store) or term.dtype != dtypes.u4:
+                return replace(term, buffer=buffer, index=(offset,))
+            byte = Load(dtypes.u8, replace(buffer, range=None), (offset,))
+            is_low = terms.less(index_value(field, dtypes.i32), Const(dtypes.i32, 1))
+            return cast(
+                terms.select(is_low, binary(Op.AND, byte, 15), binary(Op.DIV, byte, 16)), dtypes.u4
+            )
+
+        values = {axis: scope.windows[axis].start + lanes.get(axis, 0) for axis in term.free}
+        return terms.transform([terms.substitute(term, values)], flatten)[0]
+
+    def write(
+        self, stage: Stage, slot: int, value: Term, scope: Scope, combiner: Combiner | None = None
+    ) -> Write:
+        """Store a value, which is already in terms of the loops, to one of the stage's tiles."""
+        spatial = stage.vector is not None and stage.vector.axis in stage.axes
+        lanes, offsets = self.lanes(stage, scope) if spatial else (SCALAR, {})
+        tile = stage.tiles[slot]
+        target = self.at(terms.load(tile, (axis.expr for axis in stage.axes)), scope, offsets)
+        (address,) = terms.loads([target])
+        store = Store(tile.dtype, address.buffer, address.index, value, combiner)
+        return Write(store, lanes, self.writes_whole_vectors(stage))
+
+    def clear(self, stage: Stage, scope: Scope) -> Code:
+        starts = (
+            Const(x.dtype, x.combiner.identity(x.dtype))
+            for x in stage.values
+            if isinstance(x, Reduce)
+        )
+        return [self.write(stage, slot, start, scope) for slot, start in enumerate(starts)]
+
+    def innermost(self, stage: Stage, scope: Scope, registers: Registers | None) -> Code:
+        code: Code = []
+        lanes, offsets = self.lanes(stage, scope, deep=True)
+        for slot, value in enumerate(stage.values):
+            if isinstance(value, Reduce) and registers is not None:
+                code += self.accumulate(stage, slot, value, scope, registers)
+            elif isinstance(placed := self.at(value, scope, offsets), Store):
+                code.append(Write(placed, lanes))
+            else:
+                code.append(self.write(stage, slot, placed, scope))
+        return code
+
+    def accumulate(
+        self, stage: Stage, slot: int, value: Reduce, scope: Scope, registers: Registers
+    ) -> Code:
+        lanes, offsets = self.lanes(stage, scope, deep=True)
+        vector, operands = stage.vector, [value.body]
+        row = vector.instruction if vector else None
+        if vector and row:
+            pair = factors(value)[:: -1 if vector.swapped else 1]
+            operands = [cast(x, dtype) for x, dtype in zip(pair, row.operands, strict=True)]
+        parts = registers.setdefault(_element(stage, slot, scope), {})
+        part = tuple(n for loop, n in scope.copy if loop.kind is Kind.PARTIAL)
+        if part not in parts:
+            parts[part] = Register(
+                value.dtype, self.name("acc"), value.combiner, lanes.axes[:1], row
+            )
+        placed = tuple(self.at(operand, scope, offsets) for operand in operands)
+        masked = vector is not None and vector.axis in stage.reduced and lanes.is_partial
+        code: Code = []
+        for name, distance in stage.prefetch:
+            for load in (
+                x for x in terms.loads(placed) if x.buffer.name == name and not x.children
+            ):
+                offset = (
+                    load.index[0].substitute(dict.fromkeys(lanes.axes, 0)) * load.dtype.itemsize
+                )
+                if offset.terms.get((), 0) % CACHE_LINE == 0:
+                    code.append(Prefetch(load.buffer, offset + distance))
+        return [*code, Accumulate(parts[part], placed, lanes, masked)]
+
+    def drain(self, stage: Stage, scope: Scope, registers: Registers) -> Code:
+        """Merge the partial sums and lanes that belong to one element, and store it."""
+        code: Code = []
+        for slot, value in enumerate(x for x in stage.values if isinstance(x, Reduce)):
+            parts = list(registers.get(_element(stage, slot, scope), {}).values())
+            result: Term = (
+                parts[0] if parts else Const(value.dtype, value.combiner.identity(value.dtype))
+            )
+            if len(parts) > 1:
+                result = merged = replace(parts[0], name=self.name("acc"), instruction=None)
+                lanes = Lanes(merged.lanes, product(axis.extent for axis in merged.lanes))
+                code += [Declare(merged), *(Accumulate(merged, (part,), lanes) for part in parts)]
+            if parts and stage.vector and stage.vector.axis in stage.reduced:
+                result = Reduce(value.dtype, value.combiner, parts[0].lanes, result)
+            code.append(
+                self.write(
+                    stage, slot, result, scope, value.combiner if self.revisits(stage) else None
+                )
+            )
+        return code
+
+
+def _element(stage: Stage, slot: int, scope: Scope) -> tuple[object, ...]:
+    return slot, *(n for loop, n in scope.copy if loop.axis in stage.axes)
+
+
+def _register_depth(stage: Stage) -> int:
+    """The outermost point below which the stage touches only a fixed set of elements.
+
+    It stops at a second loop over the same axis, so splitting a long sum makes it a sum of sums.
+    """
+    seen: set[Axis] = set()
+    for depth in reversed(range(len(stage.loops))):
+        if (loop := stage.loops[depth]).rolled:
+            if loop.axis in stage.axes or loop.axis in seen:
+                return depth + 1
+            seen.add(loop.axis)
+    return 0

@@ -1,0 +1,103 @@
+"""A kernel's cost in cycles, from its bytes and operations alone. It picks the first plan."""
+
+import math
+from collections.abc import Iterable
+from functools import cached_property
+
+from snell.compiler import masks, stages, terms
+from snell.compiler.hardware import Hardware
+from snell.compiler.kernel import Kernel
+from snell.compiler.layout import Role
+from snell.compiler.stages import Stage
+from snell.compiler.terms import Axis, Load, Store
+from snell.ir.symbolic import Expr, Var, product
+
+TYPICAL_DIM = 256  # the size that a bucket is planned and timed at, if it holds it
+TYPICAL_LIMIT = 512  # how far a masked loop is supposed to run
+TILE_ROWS, TASK_ROWS = 4, 128  # that share an operand in registers, and in a core's cache
+LAUNCH = 1000  # cycles for a kernel and its barrier
+CYCLES_PER_BYTE = 1 / 8  # from memory; reading a byte again from cache costs a sixteenth of it
+LARGEST_TILE = 1 << 22  # elements that a task may keep for several stages to read
+
+
+def typical(dim: Var) -> int:
+    return min(max(dim.lo, TYPICAL_DIM), dim.hi)
+
+
+def typical_size(size: Expr) -> int:
+    return max(size.evaluate({dim: typical(dim) for dim in size.leaves}), 1)
+
+
+class Workload:
+    """How much a kernel does at typical sizes."""
+
+    def __init__(self, kernel: Kernel, hardware: Hardware) -> None:
+        self.kernel, self.hardware, self.stages = kernel, hardware, stages.cut(kernel)
+        self.sizes = {axis: typical_size(axis.extent) for axis in kernel.all_axes}
+        self.sizes |= {a: min(self.sizes[a], TYPICAL_LIMIT) for a in masks.limits(kernel)}
+        self.inherited = stages.inherited(self.stages)
+
+    def volume(self, axes: Iterable[Axis]) -> int:
+        return math.prod(self.sizes[axis] for axis in axes)
+
+    def compute(self, stage: Stage) -> float:
+        return self._computes[stage.name] if stage.name in self._computes else self._compute(stage)
+
+    @cached_property
+    def _computes(self) -> dict[str, float]:
+        return {stage.name: self._compute(stage) for stage in self.stages}
+
+    def _compute(self, stage: Stage) -> float:
+        """In a register tile, what is the same for several rows is done once for them all."""
+        inside = terms.walk(stage.values)
+        shared = (min(self.volume(set(stage.span) - x.free), TILE_ROWS) for x in inside)
+        operations = sum(stages.cost(x) / rows for x, rows in zip(inside, shared, strict=True))
+        return self.volume(stage.span) * (operations + 0.25) / (2 * self.hardware.lanes)
+
+    def is_minor(self, stage: Stage) -> bool:
+        return self.compute(stage) < sum(map(self.compute, self.stages)) / 50
+
+    def traffic(self, access: Load | Store) -> float:
+        buffer = access.buffer
+        elements = min(self.volume(access.free), typical_size(product(buffer.shape)))
+        return 0 if buffer.role is Role.TILE else elements * buffer.dtype.bits / 8 * CYCLES_PER_BYTE
+
+    @cached_property
+    def serial(self) -> float:
+        """Cycles on one thread."""
+        return self._time(frozenset(), 1)
+
+    @cached_property
+    def division(self) -> tuple[float, frozenset[Axis]]:
+        """Cycles, and the axes to divide among tasks, for the best such axes.
+
+        With fewer axes there are fewer tasks, and operands that they share are read more often.
+        With more, each task repeats the stages that don't follow them all.
+        """
+        threads = min(max(self.hardware.threads, 2), 4)  # more would only ask for split reductions
+        options = dict.fromkeys(reversed(self.inherited.values()))
+        return min(((self._time(axes, threads), axes) for axes in options), key=lambda x: x[0])
+
+    def _time(self, divided: frozenset[Axis], threads: int) -> float:
+        def repeats(followed: frozenset[Axis], rows: int = TASK_ROWS) -> float:
+            missing = self.volume(divided - followed)
+            return min(missing, max(missing / rows, threads / self.volume(divided & followed), 1))
+
+        total = sum(map(self.traffic, self.kernel.stores))
+        for stage in self.stages:
+            followed = self.inherited[stage.name]
+            total += self.compute(stage) * repeats(followed)
+            for load in stage.loads:
+                needed = self.volume(load.free - (divided & followed)) * load.dtype.bits / 8
+                rows = TASK_ROWS if needed <= self.hardware.private_cache / 4 else TILE_ROWS
+                total += self.traffic(load) * (15 + repeats(followed & load.free, rows)) / 16
+        return total / min(threads, self.volume(divided.difference(self.kernel.ordered)))
+
+    @property
+    def cycles(self) -> float:
+        read_by = stages.readers(self.stages)
+        for stage in self.stages:
+            kept = math.prod(a.extent.hi for a in set(stage.axes) - self.inherited[stage.name])
+            if len(read_by[stage.name]) > 1 and kept > LARGEST_TILE:
+                return math.inf
+        return self.division[0] + LAUNCH

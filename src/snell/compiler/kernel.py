@@ -1,0 +1,142 @@
+"""A kernel before it is scheduled: the axes that it loops over, and what it stores."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from snell.compiler import terms
+from snell.compiler.layout import Buffer, Layout, Role
+from snell.compiler.terms import Axis, Load, Loaded, Reduce, Store, Term
+from snell.ir.symbolic import Size, Var
+
+_LETTERS = {Role.INPUT: "x", Role.WEIGHT: "w", Role.STATE: "state", Role.SHARED: "v"}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A store whose index leaves out some of `axes` is a side output: a block's scale, say."""
+
+    axes: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+
+    def __str__(self) -> str:
+        loops = ", ".join(f"{axis} < {axis.extent}" for axis in self.axes)
+        return "\n".join([f"for {loops or 'one element'}:", *(f"  {x}" for x in self.stores)])
+
+    @cached_property
+    def key(self) -> str:
+        return terms.digest(str([x.key for x in (*self.axes, *self.stores)]))
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        return terms.walk(self.stores)
+
+    @cached_property
+    def reads(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(term.buffer for term in self.terms if isinstance(term, Load)))
+
+    @cached_property
+    def writes(self) -> tuple[Buffer, ...]:
+        return tuple(store.buffer for store in self.stores)
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        """Its parameters, in order."""
+        return tuple(dict.fromkeys(self.writes + self.reads))
+
+    @cached_property
+    def dims(self) -> list[Var]:
+        sizes = [size for buffer in self.buffers for size in buffer.shape]
+        sizes += [axis.extent for axis in self.all_axes]
+        found = {leaf for size in sizes for leaf in size.leaves}.union(
+            *map(terms.leaves, self.terms)
+        )
+        extents = {v for leaf in found if leaf.extent for v in leaf.extent.leaves}
+        return sorted(var for var in found | extents if type(var) is Var)
+
+    @cached_property
+    def all_axes(self) -> tuple[Axis, ...]:
+        bound = (axis for x in reversed(self.terms) if isinstance(x, Reduce) for axis in x.axes)
+        return tuple(dict.fromkeys([*self.axes, *bound]))
+
+    @cached_property
+    def can_fail(self) -> bool:
+        """Whether it checks an index or a divisor."""
+        indexes = any(isinstance(x, Loaded) for term in self.terms for x in terms.leaves(term))
+        return indexes or any(map(terms.checks_divisor, self.terms))
+
+    @cached_property
+    def is_recurrence(self) -> bool:
+        return not set(self.writes).isdisjoint(self.reads)
+
+    @cached_property
+    def ordered(self) -> tuple[Axis, ...]:
+        """Axes whose steps may touch the same element, and so must keep their order."""
+        main = self.stores[0]
+        own = (x for x in self.terms if isinstance(x, Load) and x.buffer == main.buffer)
+        others = [x.index for x in own]
+        plain = {x.atom for n, x in enumerate(main.index) if all(o[n] == x for o in others)}
+        return tuple(axis for axis in self.axes if axis not in plain)
+
+    @cached_property
+    def is_definition(self) -> bool:
+        """Whether its first store gives each element of its buffer by a formula of its own."""
+        main = self.stores[0]
+        pairs = zip(main.index, main.buffer.shape, strict=True)
+        own = [(x.atom, size) for x, size in pairs if (x, size) != (0, 1)]
+        whole = own == [(axis, axis.extent) for axis in self.axes]
+        return whole and main.combiner is None and not self.is_recurrence
+
+    @cached_property
+    def overwritable(self) -> tuple[Buffer, ...]:
+        """Arguments whose memory the result may take: each element is read only to replace it."""
+        if len(self.stores) > 1 or not self.is_definition:
+            return ()
+        (out,) = self.stores
+        reduced = terms.loads(term for term in self.terms if isinstance(term, Reduce))
+        elsewhere = (x for x in self.terms if isinstance(x, Load) and x.index != out.index)
+        barred = {x.buffer for x in (*reduced, *elsewhere)}
+        form = out.buffer.shape, out.buffer.dtype, out.buffer.layout
+        return tuple(
+            b for b in self.reads if b not in barred and (b.shape, b.dtype, b.layout) == form
+        )
+
+    @property
+    def is_copy(self) -> bool:
+        value = self.stores[0].value
+        return isinstance(value, Load) and value.buffer in self.overwritable
+
+    def canonical(self, layouts: Mapping[str, Layout]) -> Kernel:
+        """With its buffers laid out and everything renamed, so that equal kernels are equal."""
+        count, buffers = Counter[str](), {}
+        for buffer in self.buffers:
+            role = Role.SHARED if buffer.role is Role.TEMPORARY else buffer.role
+            letter = "y" if buffer in self.writes else _LETTERS[role]
+            layout = layouts.get(buffer.name, buffer.layout)
+            buffers[buffer] = replace(
+                buffer, name=f"{letter}{count[letter]}", role=role, layout=layout
+            )
+            count[letter] += 1
+        names = itertools.chain("ijklmnpqr", (f"axis{n}" for n in itertools.count()))
+        axes = {axis: Axis(next(names), axis.extent) for axis in self.all_axes}
+        values: dict[Var, Size] = {old: new.expr for old, new in axes.items()}
+        new: dict[Term, Term] = {}
+        for term in self.terms:
+            match terms.rebuild(term, new, values):
+                case Load(buffer=buffer) | Store(buffer=buffer) as access:
+                    new[term] = replace(access, buffer=buffers[buffer])
+                case Reduce(axes=bound) as reduction:
+                    new[term] = replace(reduction, axes=tuple(axes[axis] for axis in bound))
+                case other:
+                    new[term] = other
+        return Kernel(
+            tuple(axes[axis] for axis in self.axes), as_stores(new[x] for x in self.stores)
+        )
+
+
+def as_stores(values: Iterable[Term]) -> tuple[Store, ...]:
+    return tuple(value for value in values if isinstance(value, Store))

@@ -1,0 +1,248 @@
+"""From a region to index notation: a definition for each value that a plan might store.
+
+Views are folded into the indices at which values are read. A definition is the smallest kernel:
+it loops over its own axes and stores one value.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from snell.compiler import terms
+from snell.compiler.kernel import Kernel
+from snell.compiler.layout import Buffer, Layout, Role
+from snell.compiler.regions import Region, buffer_name
+from snell.compiler.terms import (
+    Axis,
+    Const,
+    Index,
+    Load,
+    Term,
+    cast,
+    index_value,
+    less,
+    load,
+    store,
+)
+from snell.ir import dtypes
+from snell.ir.graph import ARITHMETIC, ELEMENTWISE, REDUCTIONS, VIEWS, Combiner, Node, Op
+from snell.ir.symbolic import Expr, Shape, Var, as_expr, maximum, minimum, product, recombine
+
+ZERO = as_expr(0)
+
+
+def lower(region: Region, dims: Mapping[Var, Expr]) -> tuple[Kernel, ...]:
+    """`dims` narrows each symbolic size to its bucket."""
+    return _Lowering(region, dims).run()
+
+
+def index_for(shape: Shape) -> tuple[tuple[Axis, ...], Shape]:
+    """An axis for each dim that isn't of size one, and the index that they make."""
+    axes: list[Axis] = []
+    index = []
+    for size in shape:
+        if size != 1:
+            axes.append(terms.fresh_axis(size, axes))
+        index.append(axes[-1].expr if size != 1 else ZERO)
+    return tuple(axes), tuple(index)
+
+
+class _Lowering:
+    def __init__(self, region: Region, dims: Mapping[Var, Expr]) -> None:
+        self.region, self.dims = region, dims
+        self.shapes = {n: tuple(size.substitute(dims) for size in n.shape) for n in region.nodes}
+        self.values: dict[Node, Term] = {}  # over the axes that `index_for` gives its shape
+        self.definitions: list[Kernel] = []
+        self.reads = Counter[Node]()  # two stands for "more than once an element"
+        self.pinned: set[Node] = set()
+        for node in reversed([node for node in region.nodes if node not in region.given]):
+            for arg in set(node.args):
+                self.reads[arg] += self.reads[node] if node.op in VIEWS or _widens(node) else 1
+            grows = node.op in (Op.EXPAND, Op.WINDOW, Op.GATHER)
+            if grows and product(self.shapes[node]) != product(self.shapes[node.args[0]]):
+                self.reads[node.args[0]] += 2
+            if node.op is Op.PAD and min(size.lo for size in self.shapes[node.args[0]]) <= 0:
+                self.pinned.add(node.args[0])  # its clamped index needs an element to land on
+
+    def run(self) -> tuple[Kernel, ...]:
+        for position, node in enumerate(self.region.nodes):
+            shape = self.shapes[node]
+            role = self.region.roles.get(
+                node, Role.SHARED if node in self.pinned else Role.TEMPORARY
+            )
+            layout = Layout.ordered(range(len(shape)))
+            buffer = Buffer(buffer_name(position), shape, node.dtype, role, layout)
+            if self.is_empty(node):
+                self.values[node] = Const(node.dtype, 0)
+            elif node in self.region.given:
+                self.values[node] = load(buffer, index_for(shape)[1])
+            elif node.op not in VIEWS or node in self.pinned:
+                self.values[node] = self.define(node, buffer)
+        return tuple(self.definitions)
+
+    def is_empty(self, node: Node) -> bool:
+        return any(size.hi <= 0 for size in self.shapes[node])
+
+    def define(self, node: Node, buffer: Buffer) -> Term:
+        axes, index = index_for(buffer.shape)
+        value = self.compute(node, buffer, axes, index)
+        if buffer.role is Role.TEMPORARY and node.op is not Op.SCAN:
+            is_plain = node.op in ELEMENTWISE or node.op is Op.GATHER
+            once = self.reads[node] <= 1 or _widens(node)
+            if not value.children or (is_plain and (once or _is_index_arithmetic(value))):
+                return value
+            if node.dtype.is_integer:
+                buffer = replace(buffer, range=value.range)
+        self.definitions.append(Kernel(axes, (store(buffer, index, value),)))
+        if node.op is Op.SCATTER and not self.is_empty(node.args[1]):
+            self.scatter(node, buffer)
+        return load(buffer, index)
+
+    def compute(self, node: Node, buffer: Buffer, axes: tuple[Axis, ...], index: Shape) -> Term:
+        match node.op, node.attrs:
+            case Op.CONST, (value,):
+                return Const(node.dtype, value)
+            case Op.IOTA, (start,):
+                return index_value(index[0] + start.substitute(self.dims))
+            case Op.SUM_REDUCE | Op.MAX_REDUCE, dims:
+                return self.reduce(node, dims, axes, index)
+            case Op.GATHER, _:
+                source = node.args[0]
+                return self.read(source, self.addresses(source, node.args[1:], index))
+            case Op.SCATTER, _:
+                return self.read(node.args[0], index)
+            case Op.SCAN, (dim, combiner):
+                value = self.read(node.args[0], index)
+                before = load(buffer, _with(index, dim, maximum(index[dim] - 1, 0)))
+                first = less(index_value(index[dim]), Const(dtypes.i64, 1))
+                return terms.select(first, value, _combine(combiner, before, value))
+        if node.op in VIEWS:
+            return self.read(node, index)
+        return _elementwise(
+            node.op, node.dtype, [self.read(x, index) for x in node.args], node.attrs
+        )
+
+    def reduce(self, node: Node, dims: tuple[int, ...], axes: tuple[Axis, ...], at: Shape) -> Term:
+        source, combiner = node.args[0], REDUCTIONS[node.op]
+        if self.is_empty(source):
+            return Const(node.dtype, combiner.identity(node.dtype))
+        # Read the source at its own axes and rename afterwards: one substitution, not two.
+        _, index = index_for(self.shapes[source])
+        own = {dim: x.atom for dim, x in enumerate(index) if isinstance(x.atom, Axis)}
+        kept = dict(zip((axis for dim, axis in own.items() if dim not in dims), axes, strict=True))
+        body = cast(self.read(source, index), dtypes.widened(node.dtype))
+        rest = {old: new.expr for old, new in kept.items() if old in body.free}
+        over = [axis for dim, axis in own.items() if dim in dims]
+        return cast(terms.bind(combiner, over, body, rest), node.dtype)
+
+    def scatter(self, node: Node, buffer: Buffer) -> None:
+        axes, index = index_for(self.shapes[node.args[1]])
+        where = self.addresses(node, node.args[2:], index)
+        write = store(buffer, where, self.read(node.args[1], index))
+        self.definitions.append(Kernel(axes, (replace(write, combiner=node.attrs[0]),)))
+
+    def addresses(self, target: Node, indices: tuple[Node, ...], index: Shape) -> Shape:
+        pairs = zip(indices, self.shapes[target], strict=True)
+        return tuple(terms.loaded(self.read(x, index), size) for x, size in pairs)
+
+    def read(self, node: Node, index: Shape) -> Term:
+        """The element of `node` at `index`, through any chain of views."""
+        margins: list[tuple[Term, Term]] = []
+        while node not in self.values:
+            source = node.args[0]
+            shape, attrs = self.shapes[source], node.attrs
+            attrs = tuple(x.substitute(self.dims) if isinstance(x, Expr) else x for x in attrs)
+            if node.op is Op.PAD:
+                dim, before, fill = attrs
+                inner = index[dim] - before
+                starts, ends = (_below(as_expr(-1), inner), _below(inner, shape[dim]))
+                inside = terms.apply(Op.AND, dtypes.boolean, (starts, ends))
+                margins.append((inside, Const(node.dtype, fill)))
+            node, index = source, _source_index(node.op, attrs, self.shapes[node], shape, index)
+        own = index_for(self.shapes[node])[1]
+        places = {x.atom: at for x, at in zip(own, index, strict=True) if isinstance(x.atom, Axis)}
+        value = terms.substitute(self.values[node], places)
+        for inside, fill in reversed(margins):
+            value = terms.select(inside, value, fill)
+        return value
+
+
+def _widens(node: Node) -> bool:
+    """A cast to a wider type, perhaps with an offset: it is never worth storing."""
+    if node.op is Op.ADD and node.dtype.is_integer and node.args[1].op is Op.CONST:
+        node = node.args[0]
+    return node.op is Op.CAST and node.dtype.bits > node.args[0].dtype.bits
+
+
+def _is_index_arithmetic(value: Term) -> bool:
+    """Positions and masks. Stored, they could neither simplify an address nor limit a loop."""
+    inside = terms.walk([value])
+    reads_floats = any(isinstance(x, Load) and x.dtype.is_float for x in inside)
+    return len(inside) <= 16 and not reads_floats and any(isinstance(x, Index) for x in inside)
+
+
+def _below(a: Expr, b: Expr) -> Term:
+    narrow = all(dtypes.i32.holds((x.lo, x.hi)) for x in (a, b))
+    return less(*(index_value(x, dtypes.i32 if narrow else dtypes.i64) for x in (a, b)))
+
+
+def _with(index: Shape, dim: int, value: Expr) -> Shape:
+    return (*index[:dim], value, *index[dim + 1 :])
+
+
+def _source_index(
+    op: Op, attrs: tuple[Any, ...], shape: Shape, source: Shape, index: Shape
+) -> Shape:
+    match op, attrs:
+        case Op.PERMUTE, order:
+            return tuple(index[order.index(dim)] for dim in range(len(source)))
+        case Op.EXPAND, _:
+            return tuple(ZERO if size == 1 else x for x, size in zip(index, source, strict=True))
+        case Op.SLICE, (dim, start, step):
+            return _with(index, dim, index[dim] * step + start)
+        case Op.PAD, (dim, before, _):
+            return _with(index, dim, maximum(minimum(index[dim] - before, source[dim] - 1), 0))
+        case Op.WINDOW, (dim, step):
+            return _with(index[:-1], dim, index[dim] * step + index[-1])
+    return _reshape(shape, source, index)
+
+
+def _reshape(shape: Shape, source: Shape, index: Shape) -> Shape:
+    """Runs of dims with equal products are matched up, so that most dims pass straight through."""
+    result: list[Expr] = []
+    start = 0
+    for stop in range(1, len(source) + 1):
+        group = source[len(result) : stop]
+        ends = (
+            n for n in range(start, len(shape) + 1) if product(shape[start:n]) == product(group)
+        )
+        end = len(shape) if stop == len(source) else next(ends, None)
+        if end is not None:
+            flat = ZERO
+            for x, size in zip(index[start:end], shape[start:end], strict=True):
+                flat = flat * size + x
+            flat, digits = recombine(flat), []
+            for size in reversed(group[1:]):
+                flat, digits = flat // size, [flat % size, *digits]
+            result += [ZERO if group[0] == 1 else flat, *digits]
+            start = end
+    return tuple(result)
+
+
+def _elementwise(op: Op, dtype: dtypes.DType, args: list[Term], attrs: tuple[Any, ...]) -> Term:
+    """Narrow floats are computed in f32, and rounded after each operation."""
+    if op is Op.CAST and (args[0].dtype, attrs) == (dtype, (None,)):
+        return args[0]
+    if op not in ARITHMETIC and op not in (Op.LESS_THAN, Op.CAST):
+        return terms.apply(op, dtype, args, attrs)
+    wide = [cast(arg, dtypes.widened(arg.dtype)) for arg in args]
+    return cast(terms.apply(op, dtypes.widened(dtype), wide, attrs), dtype)
+
+
+def _combine(combiner: Combiner, a: Term, b: Term) -> Term:
+    if combiner is Combiner.SUM:
+        return _elementwise(Op.ADD, a.dtype, [a, b], ())
+    keeps = _elementwise(Op.LESS_THAN, dtypes.boolean, [b, a], (True,))
+    is_number = _elementwise(Op.LESS_THAN, dtypes.boolean, [a, a], (True,))
+    return terms.select(is_number, terms.select(keeps, a, b), a)

@@ -1,0 +1,189 @@
+"""Bounds what any correct schedule of a kernel may compute, on a sample of its outputs.
+
+Each value is an interval in its own dtype. Exact operations keep it a point. A sum widens it by
+the magnitudes of its terms, and a rounding near a tie may then go either way.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping
+from functools import reduce
+
+import numpy as np
+
+from snell.compiler import masks, terms
+from snell.compiler.kernel import Kernel
+from snell.compiler.layout import Buffer
+from snell.compiler.terms import Apply, Axis, Const, Index, Load, Loaded, Reduce, Store, Term
+from snell.errors import OutOfRangeError
+from snell.ir import dtypes, reference
+from snell.ir.dtypes import Array, DType
+from snell.ir.graph import Combiner, Op
+from snell.ir.symbolic import Atom, Compound, Expr, Var
+
+Interval = tuple[Array, Array]  # the same array twice, where it is exact
+LARGEST_SAMPLE = 1 << 21  # elements in any one array
+APPROXIMATE = (Op.EXP2, Op.LOG2, Op.SIN)  # within 4 units in the last place
+_COMPOUNDS = {"//": np.floor_divide, "%": np.mod, "min": np.minimum, "max": np.maximum}
+
+
+class Oracle:
+    def __init__(
+        self, kernel: Kernel, arrays: Mapping[Buffer, Array], dims: Mapping[Var, int], seed: int
+    ) -> None:
+        """`arrays` holds each of the kernel's buffers as it is before the kernel runs."""
+        self.kernel, self.arrays, self.dims = kernel, arrays, dims
+        self.sizes = {axis: axis.extent.evaluate(dims) for axis in kernel.all_axes}
+        self.steps = {axis: np.arange(self.sizes[axis]) for axis in kernel.axes}
+        self.known: dict[tuple[Term, frozenset[Axis]], Interval] = {}
+        with np.errstate(all="ignore"):
+            for axis, limit in masks.limits(kernel).items():
+                furthest = int(self.interval(limit, frozenset())[1].max(initial=1))
+                self.sizes[axis] = min(self.sizes[axis], furthest + 1)
+            self.known.clear()
+            self.sample(np.random.default_rng(seed))
+            self.expected = [self.stored(store) for store in kernel.stores]
+        self.known.clear()
+
+    def mismatch(self, results: Mapping[Buffer, Array]) -> str | None:
+        """Where the results leave their bounds, if they do."""
+        for store, (where, (low, high)) in zip(self.kernel.stores, self.expected, strict=True):
+            got, lows, highs = np.broadcast_arrays(results[store.buffer][where], low, high)
+            with np.errstate(invalid="ignore"):
+                unknown = (
+                    (lows != lows) | (highs != highs) | ((lows == -np.inf) & (highs == np.inf))
+                )
+                excused = unknown if low is not high else unknown & (got != got)
+                wrong = np.flatnonzero(~((lows <= got) & (got <= highs) | excused))
+            for n in wrong[:1]:
+                bounds = f"[{lows.flat[n]}, {highs.flat[n]}]"
+                return (
+                    f"{len(wrong)} of {got.size} values are wrong: {got.flat[n]} isn't in {bounds}"
+                )
+        return None
+
+    def sample(self, rng: np.random.Generator) -> None:
+        """Thin out the longest axes, keeping both ends, where tails are."""
+        counts = {
+            axis: self.sizes[axis] for axis in self.kernel.axes if axis not in self.kernel.ordered
+        }
+        bound = {axis for x in self.kernel.terms if isinstance(x, Reduce) for axis in x.axes}
+
+        def largest() -> int:
+            sizes = self.sizes | {axis: n for axis, n in counts.items() if axis not in bound}
+            return max(math.prod(sizes[axis] for axis in term.free) for term in self.kernel.terms)
+
+        while largest() > LARGEST_SAMPLE and max(counts.values(), default=0) > 3:
+            axis = max(counts, key=counts.__getitem__)
+            counts[axis] = max(counts[axis] * 2 // 3, 3)
+        for axis, count in counts.items():
+            if count < (size := self.sizes[axis]):
+                middle = 1 + rng.choice(size - 2, count - 2, replace=False)
+                self.steps[axis] = np.array([0, *middle, size - 1])
+
+    def stored(self, store: Store) -> tuple[tuple[Array, ...], Interval]:
+        where = tuple(self.index(at, frozenset()) for at in store.index)
+        low, high = self.interval(store.value, frozenset())
+        if not self.kernel.ordered and store.combiner is None:
+            return where, (low, high)
+        steps = [self.index(axis.expr, frozenset()) for axis in self.kernel.axes]
+        flat = [x.ravel() for x in np.broadcast_arrays(low, high, *where, *steps)]
+        at, ends = tuple(flat[2 : 2 + len(where)]), []
+        for values in flat[:2]:
+            ends.append(self.arrays[store.buffer].copy())
+            if store.combiner is None:
+                ends[-1][at] = values
+            else:
+                reference.UFUNCS[store.combiner].at(ends[-1], at, values)
+        return at, (ends[0][at], ends[1][at])
+
+    def index(self, expr: Expr, full: frozenset[Axis]) -> Array:
+        def atom(x: Atom) -> Array | int:
+            if isinstance(x, Compound):
+                return np.asarray(_COMPOUNDS[x.op](self.index(x.a, full), self.index(x.b, full)))
+            if isinstance(x, Loaded):
+                low, high = self.interval(x.value, full)
+                if (low != high).any() or ((low < 0) | (low >= x.extent.evaluate(self.dims))).any():
+                    raise OutOfRangeError("these arguments don't give definite, valid indices")
+                return low
+            if isinstance(x, Axis):
+                steps = np.arange(self.sizes[x]) if x in full else self.steps[x]
+                return steps.reshape([-1 if axis == x else 1 for axis in self.kernel.all_axes])
+            return next(size for dim, size in self.dims.items() if dim == x)
+
+        zero = np.zeros([1] * len(self.kernel.all_axes), np.int64)
+        return np.asarray(sum((c * math.prod(map(atom, m)) for m, c in expr.terms.items()), zero))
+
+    def interval(self, root: Term, full: frozenset[Axis]) -> Interval:
+        """The axes in `full` run over their whole extent, and the others over their samples."""
+        for term in terms.walk([root], lambda x: isinstance(x, Apply)):
+            if (term, full & term.free) not in self.known:
+                self.known[term, full & term.free] = self.compute(term, full)
+        return self.known[root, full & root.free]
+
+    def compute(self, term: Term, full: frozenset[Axis]) -> Interval:
+        match term:
+            case Apply(args=args):
+                return _apply(term, [self.known[arg, full & arg.free] for arg in args])
+            case Reduce(axes=axes, body=body):
+                ends = self.interval(body, full.union(axes))
+                shape = [self.sizes[axis] if axis in axes else 1 for axis in self.kernel.all_axes]
+                dims = tuple(self.kernel.all_axes.index(axis) for axis in axes)
+                low, high = (np.broadcast_to(x, np.broadcast_shapes(x.shape, shape)) for x in ends)
+                return _reduce(term, (low, low if ends[0] is ends[1] else high), dims)
+            case Load(buffer=buffer, index=index):
+                value = np.asarray(self.arrays[buffer][tuple(self.index(at, full) for at in index)])
+            case Index(expr=expr):
+                value = self.index(expr, full).astype(term.dtype.numpy)
+            case Const():
+                value = np.array(term.value, term.dtype.numpy)
+        return value, value
+
+
+def _widened(low: Array, high: Array, error: Array | float, dtype: DType) -> Interval:
+    error = np.where(np.isfinite(error), error, 0) + np.finfo(dtype.numpy).tiny
+    return np.asarray(low - error, dtype.numpy), np.asarray(high + error, dtype.numpy)
+
+
+def _reduce(term: Reduce, ends: Interval, dims: tuple[int, ...]) -> Interval:
+    ufunc, start = reference.UFUNCS[term.combiner], term.combiner.identity(term.dtype)
+    rounds = term.dtype.is_float and term.combiner is Combiner.SUM
+    wide = np.float64 if rounds else term.dtype.numpy
+    low = ufunc.reduce(ends[0], dims, wide, keepdims=True, initial=start)
+    high = low if ends[0] is ends[1] else ufunc.reduce(ends[1], dims, wide, None, True, start)
+    if not rounds:
+        return low, high
+    count = math.prod(ends[0].shape[dim] for dim in dims)
+    magnitude = np.maximum(abs(ends[0]), abs(ends[1])).sum(dims, np.float64, keepdims=True)
+    roundings = min(count, 8 * math.sqrt(count)) + 2
+    low, high = _widened(
+        low, high, magnitude * roundings * np.finfo(term.dtype.numpy).epsneg, term.dtype
+    )
+    may_overflow = magnitude >= np.finfo(term.dtype.numpy).max
+    return np.where(may_overflow, np.nan, low), high
+
+
+def _apply(term: Apply, args: list[Interval]) -> Interval:
+    corners = itertools.product(*((low,) if low is high else (low, high) for low, high in args))
+    values = [reference.elementwise(term.op, term.dtype, corner, term.attrs) for corner in corners]
+    low, high = reduce(np.minimum, values), reduce(np.maximum, values)
+    if len(values) > 1:
+        # The corners bound only what is monotonic between them.
+        unsure = reduce(np.logical_or, ((a != a) | (b != b) for a, b in args))
+        if term.op in (Op.MOD, Op.BITCAST) or (term.op is Op.AND and term.dtype != dtypes.boolean):
+            unsure = reduce(np.logical_or, (a != b for a, b in args))
+        elif term.op in (Op.DIV, Op.RECIP):
+            unsure = unsure | ((args[-1][0] <= 0) & (args[-1][1] >= 0))
+        elif term.op is Op.SIN:
+            low, high = _widened(low, high, args[0][1] - args[0][0], term.dtype)
+        anything = (np.nan, np.nan) if term.dtype.is_float else term.dtype.range
+        ends = (
+            np.where(unsure, np.array(x, low.dtype), end)
+            for x, end in zip(anything, (low, high), strict=True)
+        )
+        low, high = ends
+    if term.op in APPROXIMATE:
+        return _widened(
+            low, high, np.maximum(abs(low), abs(high)) * 4 * np.finfo(low.dtype).eps, term.dtype
+        )
+    return np.asarray(low), np.asarray(high)

@@ -1,0 +1,253 @@
+"""Turns decisions into a schedule, by rewrites from the naive loop nest.
+
+The decisions are the search space. Each lists its options best first, so taking the first of each
+gives the first candidate.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from snell.compiler import masks, rewrites
+from snell.compiler.estimate import LARGEST_TILE, Workload
+from snell.compiler.hardware import Hardware
+from snell.compiler.kernel import Kernel
+from snell.compiler.layout import Role
+from snell.compiler.schedule import Placement, Schedule, finest_step
+from snell.compiler.stages import ROOT, Kind, Loop, Stage
+from snell.compiler.terms import Axis, Load
+from snell.compiler.tiling import Tile, Tiler
+
+SMALLEST_TASK = 4000  # cycles: less than this isn't worth handing to another thread
+LONGEST_RUN = 4096  # steps of a long sum that go into one accumulator, to keep it accurate
+
+
+@dataclass(frozen=True)
+class Candidate:
+    schedule: Schedule
+    choices: Mapping[str, str]  # the option taken at each decision
+    space: Mapping[str, Sequence[str]]  # and all those that were open
+
+
+def propose(kernel: Kernel, hardware: Hardware, wishes: Mapping[str, str] = {}) -> Candidate:
+    """The schedule that takes each wished-for option where it is open, and else the first."""
+    choices: dict[str, str] = {}
+    space: dict[str, list[str]] = {}
+
+    def choose(name: str, options: Sequence[Any]) -> Any:
+        labels = {str(option): option for option in options}
+        space[name] = list(labels)
+        choices[name] = wishes[name] if wishes.get(name) in labels else space[name][0]
+        return labels[choices[name]]
+
+    return Candidate(_Recipe(Tiler(Workload(kernel, hardware), choose)).build(), choices, space)
+
+
+class _Recipe:
+    def __init__(self, tiler: Tiler) -> None:
+        self.tiler, self.work, self.hardware = tiler, tiler.work, tiler.hardware
+        self.schedule = Schedule(self.work.kernel, self.hardware, self.work.stages)
+
+    def do(self, *step: str | int) -> None:
+        self.schedule = rewrites.advance(self.schedule, step)
+
+    def build(self) -> Schedule:
+        for stage in self.tiler.anchors:
+            self.prepare(stage, self.tiler.tiles[stage.name])
+        for name in reversed([stage.name for stage in self.schedule.stages]):
+            sizes = self.work.sizes if name == ROOT else self.place(self.schedule[name])
+            stage = self.schedule[name]
+            self.shape(stage, self.tiler.tiles.get(name) or self.plain_tile(stage, sizes))
+        self.schedule.verify()
+        return self.schedule
+
+    def prepare(self, stage: Stage, tile: Tile) -> None:
+        """Bring a stage's operands into the form that its instruction wants."""
+        if tile.match and tile.match.offset:
+            self.do("offset", stage.name, int(tile.match.swapped), tile.match.offset)
+        for number, load in enumerate(stage.loads):
+            if load.buffer.role is Role.TILE or tile.lane not in load.free:
+                continue
+            if self.tiler.decide(
+                stage, f"copy of operand {number}", self.copy_options(stage, load, tile)
+            ):
+                current = self.schedule[stage.name].loads
+                self.do("stage_tile", stage.name, current.index(load))
+            elif self.tiler.reuse(stage, load) <= 16 and self.work.traffic(load) > SMALLEST_TASK:
+                if ahead := self.tiler.decide(stage, "prefetch", (1024, 0, 512, 2048, 4096)):
+                    self.do("prefetch", stage.name, load.buffer.name, ahead)
+
+    def copy_options(self, stage: Stage, load: Load, tile: Tile) -> tuple[bool, ...]:
+        reuse = self.tiler.reuse(stage, load)
+        if reuse < 4 or load.free.isdisjoint(stage.reduced) or tile.lane not in stage.axes:
+            return (False,)
+        in_panels = len(load.buffer.layout.digits) > len(load.index)
+        if not self.tiler.dense(load, tile) or (reuse >= 32 and not in_panels):
+            return True, False
+        return (False, True) if load.dtype.bits == 16 else (False,)
+
+    def plain_tile(self, stage: Stage, sizes: Mapping[Axis, int]) -> Tile:
+        """For a stage with no operand to keep in registers: lanes, and a few vectors at a time."""
+        lane = self.tiler.rank_lanes(stage, sizes)[0]
+        of_rows = any(x.reduced and lane in self.work.inherited[x.name] for x in self.work.stages)
+        if lane is None or (stage.name == ROOT and self.work.is_minor(stage) and of_rows):
+            return Tile(None, {})
+        vectors = math.ceil(sizes[lane] / self.hardware.lanes)
+        counts = (4, 2, 1) if stage.reduced or vectors <= 4 else (1, 2, 4)
+        count = self.tiler.decide(
+            stage, f"vectors in {stage.name}", [min(n, vectors) for n in counts]
+        )
+        return Tile(lane, {lane: count * self.hardware.lanes})
+
+    def place(self, stage: Stage) -> dict[Axis, int]:
+        """Put a stage where it is computed least often, and return the size of its tile there."""
+        lane = None if self.work.is_minor(stage) else self.tiler.natural.get(stage.name)
+        tile = self.tiler.tiles.get(
+            stage.name, Tile(lane, {lane: 4 * self.hardware.lanes} if lane else {})
+        )
+        options = self.schedule.options(stage, self.schedule.placements)
+        costs, in_task = (
+            [],
+            self.work.sizes
+            | {x.axis: x.step for x in self.schedule[ROOT].loops if x.kind is Kind.PARALLEL},
+        )
+        for option in options:
+            runs, sizes = self.windows(option, self.work.sizes)
+            _, largest = self.windows(option, {axis: axis.extent.hi for axis in sizes})
+            held = math.prod(sizes[axis] for axis in stage.axes) * stage.values[0].dtype.itemsize
+            fits = math.prod(largest[axis] for axis in stage.axes) <= LARGEST_TILE
+            fits &= held <= self.hardware.private_cache / 2
+            least = {
+                axis: min(size, self.work.sizes[axis], in_task[axis])
+                for axis, size in tile.sizes.items()
+            }
+            steps = math.prod(max(sizes[axis], least.get(axis, 1)) for axis in stage.axes)
+            costs.append(runs * steps * (1 if fits else 1 + held / self.hardware.private_cache * 4))
+        best = [
+            option for option, cost in zip(options, costs, strict=True) if cost <= min(costs) * 1.01
+        ][-1]
+        if best is not options[-1]:
+            self.do("compute_at", stage.name, *self.schedule.spot(best.path[-1]))
+        return self.windows(best, self.work.sizes)[1] | {
+            a: self.work.sizes[a] for a in stage.reduced
+        }
+
+    def windows(self, at: Placement, full: Mapping[Axis, int]) -> tuple[float, dict[Axis, int]]:
+        """How often a place is reached, and how much of each axis is left there."""
+        sizes, runs = dict(full), 1.0
+        for name, depth in at.path:
+            owner = self.schedule[name]
+            if depth == 0:
+                sizes |= {
+                    a: full[a] for a in (*owner.reduced, *self.schedule.placements[name].whole)
+                }
+            elif (loop := owner.loops[depth - 1]).step < sizes[loop.axis]:
+                runs, sizes[loop.axis] = runs * sizes[loop.axis] / loop.step, loop.step
+        if at.path == ((ROOT, 0),) and any(
+            x.kind is Kind.PARALLEL for x in self.schedule[ROOT].loops
+        ):
+            runs = self.hardware.threads
+        return runs, sizes | {axis: full[axis] for axis in at.whole}
+
+    def shape(self, stage: Stage, tile: Tile) -> None:
+        """Rewrite a stage's naive loops into those that its tile calls for."""
+        if tile.lane is not None:
+            self.do("vectorise", stage.name, tile.lane.name, self.hardware.lanes)
+            if match := tile.match or self.tiler.match(stage, tile.lane, lambda _, rows: rows[0]):
+                if tile.match or match.row.depth == 1:
+                    self.do("use", stage.name, match.row.name, match.over.name, int(match.swapped))
+        loops = self.loops(self.schedule[stage.name], tile)
+        for loop in sorted(loops, key=lambda loop: loop.step):
+            if loop.step > finest_step(self.schedule[stage.name], loop.axis):
+                self.do("split", stage.name, loop.axis.name, loop.step)
+        names = [loop.name for loop in loops]
+        if names != [loop.name for loop in self.schedule[stage.name].loops]:
+            self.do("reorder", stage.name, *names)
+        marks = {
+            "unroll": Kind.UNROLLED,
+            "split_reduction": Kind.PARTIAL,
+            "parallelise": Kind.PARALLEL,
+        }
+        for rewrite, kind in marks.items():
+            if marked := [loop.name for loop in loops if loop.kind is kind]:
+                self.do(rewrite, stage.name, *marked)
+
+    def loops(self, stage: Stage, tile: Tile) -> list[Loop]:
+        """Tasks, then tiles, then the reduction, then the unrolled register tile."""
+        finest = {axis: finest_step(stage, axis) for axis in stage.span}
+        steps = finest | dict(tile.sizes)
+        if any(stage.name == anchor.name for anchor in self.tiler.anchors):
+            steps |= self.unrolled_reduction(stage, tile, finest)
+        order = sorted(stage.axes, key=lambda axis: (axis in tile.rows, axis == tile.lane))
+        levels: list[Mapping[Axis, int]] = [{}, {}]
+        if stage.name == ROOT:
+            order, levels = self.tasks(stage, steps)
+        outer = [Loop(a, levels[0][a], Kind.PARALLEL) for a in order if a in levels[0]]
+        outer += [Loop(a, step) for a in order for step in (levels[1].get(a, steps[a]), steps[a])]
+        for axis in stage.reduced:
+            if axis.extent.hi > 4 * LONGEST_RUN and axis not in masks.limits(self.work.kernel):
+                outer.append(Loop(axis, LONGEST_RUN * steps[axis] // math.gcd(steps[axis], 64)))
+        outer += [Loop(axis, steps[axis]) for axis in stage.reduced]
+        inner = [
+            Loop(
+                a,
+                finest[a],
+                Kind.PARTIAL if a in stage.reduced and a == tile.lane else Kind.UNROLLED,
+            )
+            for a in sorted(stage.span, key=lambda a: (a in stage.axes, -steps[a] // finest[a]))
+            if steps[a] > finest[a]
+        ]
+        unique = {loop.name: loop for loop in reversed(outer)}
+        return [
+            loop
+            for loop in dict.fromkeys(unique[loop.name] for loop in outer)
+            if loop.step < loop.axis.extent.hi or loop.step == finest[loop.axis]
+        ] + inner
+
+    def unrolled_reduction(
+        self, stage: Stage, tile: Tile, finest: Mapping[Axis, int]
+    ) -> dict[Axis, int]:
+        axis = stage.reduced[-1]
+        steps = math.ceil(axis.extent.hi / finest[axis])
+        copies = math.prod(size // finest[a] for a, size in tile.sizes.items())
+        whole = steps <= 8 and steps * copies <= 128 and axis.extent.is_constant
+        counts = (steps, 2, 4) if whole else (2, 1, 4) if axis.extent % 4 == 0 else (1, 2, 4)
+        return {
+            axis: finest[axis]
+            * self.tiler.decide(stage, "unrolling", [min(n, steps) for n in counts])
+        }
+
+    def tasks(
+        self, root: Stage, steps: Mapping[Axis, int]
+    ) -> tuple[list[Axis], list[Mapping[Axis, int]]]:
+        """The order of the root's loops, and their steps for a task and for the tiles beneath."""
+        sizes, grain, rows = self.work.sizes, dict(steps), set[Axis]()
+        for name, tile in self.tiler.tiles.items():
+            for axis in self.work.inherited[name].intersection(tile.sizes):
+                grain[axis] = math.lcm(grain[axis], tile.sizes[axis])
+                rows |= {axis} & {*tile.rows}
+        ordered = self.work.kernel.ordered
+        divided = [
+            axis for axis in root.axes if axis in self.work.division[1] and axis not in ordered
+        ]
+        order = sorted(root.axes, key=lambda axis: (axis not in divided, axis in rows))
+        threads, choose = self.hardware.threads, self.tiler.choose
+        blocks = {axis: grain[axis] for axis in divided}
+
+        def count() -> int:
+            return math.prod(math.ceil(sizes[axis] / block) for axis, block in blocks.items())
+
+        if self.work.serial < 2 * SMALLEST_TASK and not self.work.kernel.dims:
+            return order, [{}, grain]
+        wanted = max(
+            min(self.work.serial / SMALLEST_TASK, choose("tasks", (32, 8, 128)) * threads), 1
+        )
+        for axis in filter(rows.__contains__, divided):
+            tall = choose("rows in a task", (64, 32, 128, 256)) if sizes[axis] > 32 else sizes[axis]
+            while blocks[axis] * 2 <= tall * 1.5 and count() >= 8 * threads:
+                blocks[axis] *= 2
+        for axis in sorted(reversed(divided), key=lambda axis: axis in rows):
+            while count() >= 2 * wanted and blocks[axis] < sizes[axis]:
+                blocks[axis] *= 2
+        return order, [blocks, grain]

@@ -1,0 +1,167 @@
+"""A schedule: a kernel's stages with their loops, and the tree that their places make."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from snell.compiler import stages as staging
+from snell.compiler.hardware import Hardware
+from snell.compiler.kernel import Kernel
+from snell.compiler.stages import ROOT, Kind, Loop, Stage
+from snell.compiler.terms import Axis
+from snell.errors import CompilerError
+
+MOST_COPIES = 256  # of a stage's body, after unrolling
+
+Step = tuple[str | int, ...]  # a rewrite's name, the stage's, and its other arguments
+Position = tuple[str, int]  # a stage, and how many of its loops enclose the spot
+
+
+class IllegalError(CompilerError):
+    """A rewrite doesn't apply, or would change what the kernel computes."""
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise IllegalError(problem)
+
+
+@dataclass(frozen=True)
+class Placement:
+    path: tuple[Position, ...]  # every position on the way down from the root's start
+    whole: frozenset[Axis]  # axes to compute in full, because a reader loops over them anew
+
+
+@dataclass(frozen=True)
+class Schedule:
+    kernel: Kernel
+    hardware: Hardware
+    stages: tuple[Stage, ...]  # each after those that it reads
+    steps: tuple[Step, ...] = ()  # that lead here from the naive loop nest
+
+    @staticmethod
+    def naive(kernel: Kernel, hardware: Hardware) -> Schedule:
+        return Schedule(kernel, hardware, staging.cut(kernel))
+
+    def __getitem__(self, name: str) -> Stage:
+        found = [stage for stage in self.stages if stage.name == name]
+        require(found, f"there is no stage {name}")
+        return found[0]
+
+    @cached_property
+    def readers(self) -> dict[str, list[Stage]]:
+        return staging.readers(self.stages)
+
+    @cached_property
+    def placements(self) -> dict[str, Placement]:
+        """A stage that hasn't been placed goes as deep as it can."""
+        found = {ROOT: Placement((), frozenset())}
+        for stage in reversed(self.stages[:-1]):
+            options = self.options(stage, found)
+            chosen = [x for x in options if stage.place in (None, self.spot(x.path[-1]))]
+            require(chosen, f"{stage.place} doesn't enclose every reader of {stage.name}")
+            found[stage.name] = chosen[-1]
+        return found
+
+    def options(self, stage: Stage, placed: dict[str, Placement]) -> list[Placement]:
+        """Where `stage` can be computed, outermost first, given where its readers are."""
+        paths = []
+        for reader in self.readers[stage.name]:
+            rolled = sum(loop.rolled for loop in reader.loops)
+            paths.append(
+                [*placed[reader.name].path, *((reader.name, n) for n in range(rolled + 1))]
+            )
+        tasks = sum(loop.kind is Kind.PARALLEL for loop in self[ROOT].loops)
+        options = []
+        for length, here in enumerate(zip(*paths, strict=False), 1):
+            if len(set(here)) > 1:
+                break
+            if here[0][0] == ROOT and 0 < here[0][1] < tasks:
+                continue  # nothing runs between the loops that make up the task index
+            below = {name for path in paths for name, _ in path[length:]} - {here[0][0]}
+            anew = {axis for name in below for axis in (*self[name].reduced, *placed[name].whole)}
+            options.append(Placement(tuple(paths[0][:length]), frozenset(anew & {*stage.axes})))
+        return options
+
+    def spot(self, position: Position) -> tuple[str, str]:
+        """A position by the name of its loop, which later rewrites don't shift."""
+        name, depth = position
+        return name, self[name].loops[depth - 1].name if depth else ""
+
+    @cached_property
+    def children(self) -> dict[Position, list[Stage]]:
+        found = defaultdict[Position, list[Stage]](list)
+        for stage in self.stages[:-1]:
+            found[self.placements[stage.name].path[-1]].append(stage)
+        return found
+
+    def verify(self) -> None:
+        for stage in self.stages:
+            _verify_loops(stage)
+            parallel = [loop for loop in stage.loops if loop.kind is Kind.PARALLEL]
+            require(not parallel or stage.name == ROOT, "only the root's loops can be tasks")
+            require(list(stage.loops[: len(parallel)]) == parallel, "tasks are the outer loops")
+            require(len({x.axis for x in parallel}) == len(parallel), "an axis is divided once")
+        root, ordered = self[ROOT], self.kernel.ordered
+        loops = [loop for loop in root.loops if loop.axis in ordered]
+        ranks = [ordered.index(loop.axis) for loop in loops]
+        keeps = ranks == sorted(ranks) and all(loop.kind is Kind.SERIAL for loop in loops)
+        lanes = root.vector is None or root.vector.axis not in ordered
+        require(keeps and lanes, "steps that touch the same element must keep their order")
+        require(self.placements, "")
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines(self[ROOT], ""))
+
+    def _lines(self, stage: Stage, indent: str) -> Iterator[str]:
+        for depth in range(len(stage.loops) + 1):
+            for child in self.children.get((stage.name, depth), ()):
+                yield f"{indent}{child.name}:"
+                yield from self._lines(child, indent + "  ")
+            if depth < len(stage.loops):
+                loop = stage.loops[depth]
+                yield f"{indent}for {loop.name}" + f" {loop.kind}" * (loop.kind is not Kind.SERIAL)
+                indent += "  "
+        note = ""
+        if vector := stage.vector:
+            using = f", {vector.instruction.name}" if vector.instruction else ""
+            note = f"  # {vector.lanes} lanes of {vector.axis}{using}"
+        for n, value in enumerate(stage.values):
+            yield indent + (f"{stage.tiles[n].name} = " if stage.tiles else "") + f"{value}{note}"
+
+
+def _verify_loops(stage: Stage) -> None:
+    left = {axis: axis.extent.hi for axis in stage.span}
+    seen: set[Axis] = set()
+    copies = 1
+    for loop in stage.loops:
+        nests = loop.axis not in seen or (
+            left[loop.axis] % loop.step == 0 < left[loop.axis] - loop.step
+        )
+        require(nests, f"{loop.name} must divide the step of the loop around it")
+        require(loop.kind is not Kind.PARTIAL or loop.axis in stage.reduced, "nothing to merge")
+        copies *= 1 if loop.rolled else math.ceil(left[loop.axis] / loop.step)
+        left[loop.axis] = loop.step
+        seen.add(loop.axis)
+    rolled = [loop.rolled for loop in stage.loops]
+    require(rolled == sorted(rolled, reverse=True), "unrolled loops are the inner ones")
+    require(copies <= MOST_COPIES, f"{stage.name} is unrolled {copies} times")
+    require(all(left[a] == finest_step(stage, a) for a in stage.span), "elements would be skipped")
+
+
+def finest_step(stage: Stage, axis: Axis) -> int:
+    vector = stage.vector
+    if vector and vector.instruction and axis == vector.depth:
+        return vector.instruction.depth
+    return vector.lanes if vector and axis == vector.axis else 1
+
+
+def with_finest(loops: tuple[Loop, ...], axis: Axis, step: int) -> tuple[Loop, ...]:
+    """The loops once each step of `axis` does `step` elements."""
+    if any(loop.axis == axis and loop.step == step for loop in loops) and step > 1:
+        return tuple(loop for loop in loops if (loop.axis, loop.step) != (axis, 1))
+    return tuple(Loop(axis, step, x.kind) if (x.axis, x.step) == (axis, 1) else x for x in loops)

@@ -1,0 +1,49 @@
+"""The errors that snell raises on purpose. Each message names its cause."""
+
+
+class SnellError(Exception):
+    """The base of every error that snell raises on purpose."""
+
+
+class GraphError(SnellError, ValueError):
+    """A graph was built wrongly: a repeated name, no outputs, a tensor of another graph."""
+
+
+class ShapeError(GraphError):
+    """Shapes or sizes don't fit together."""
+
+
+class DTypeError(GraphError, TypeError):
+    """An operation or an argument has a dtype that it can't take."""
+
+
+class ArgumentError(SnellError, ValueError):
+    """An argument or a setting is missing, unknown or invalid."""
+
+
+class OutOfRangeError(SnellError, IndexError):
+    """An index lies outside the tensor that it reads or writes."""
+
+
+class DivisionError(SnellError, ZeroDivisionError):
+    """An integer was divided by zero."""
+
+
+class ResourceError(SnellError, MemoryError):
+    """The machine has too little memory for the job."""
+
+
+class DeviceError(SnellError):
+    """A device is unknown or can't be used."""
+
+
+class ModelError(SnellError):
+    """A model can't be found, read or run as it is configured."""
+
+
+class CompilerError(SnellError):
+    """A fault in snell itself, such as generated code that doesn't compile."""
+
+
+class MiscompileWarning(RuntimeWarning):
+    """A candidate kernel crashed or disagreed with the reference, and was thrown away."""

@@ -1,0 +1,187 @@
+"""The primitives and views, and the static graph that a model is."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+from typing import Any, Protocol
+
+import numpy as np
+
+from snell.errors import CompilerError
+from snell.ir.dtypes import Array, DType, Scalar, boolean
+from snell.ir.symbolic import Expr, Shape, Var, product
+
+
+class Op(Enum):
+    """What a node does. The comments give its arguments, then its `attrs` in brackets."""
+
+    # Sources
+    INPUT = auto()  # [name]
+    WEIGHT = auto()  # [name, data]
+    STATE = auto()  # [name, data]: the value when the call begins
+    CONST = auto()  # [value], everywhere
+
+    # Primitives. Element-wise arguments have the node's own shape.
+    LOG2 = auto()
+    EXP2 = auto()
+    SIN = auto()  # [quarter turns added to the angle]: 1 gives a cosine that keeps its phase
+    SQRT = auto()
+    RECIP = auto()
+    ADD = auto()
+    MUL = auto()
+    DIV = auto()  # integers round towards zero
+    MOD = auto()  # the sign is the dividend's
+    AND = auto()
+    LESS_THAN = auto()  # [or_equal]
+    SELECT = auto()  # condition, if true, if false
+    CAST = auto()  # [Rounding or None]
+    BITCAST = auto()
+    SUM_REDUCE = auto()  # [dims], which are dropped
+    MAX_REDUCE = auto()  # [dims]; NaN wins
+    SCAN = auto()  # [dim, Combiner]: inclusive
+    IOTA = auto()  # [start]: consecutive i64
+    GATHER = auto()  # source, then an index for each of its dims, all of the node's shape
+    SCATTER = auto()  # base, values, then an index for each dim of the base; [Combiner or None]
+
+    # Views: index arithmetic, and no work
+    RESHAPE = auto()
+    PERMUTE = auto()  # [the source's dim for each dim]
+    EXPAND = auto()  # dims of size one are repeated
+    SLICE = auto()  # [dim, start, step]
+    PAD = auto()  # [dim, before, value]
+    WINDOW = auto()  # [dim, step]: each window runs along a new last dim
+
+
+class Rounding(StrEnum):
+    """How a cast takes a float to a whole number. Without one, a cast to an integer truncates."""
+
+    EVEN = "even"
+    FLOOR = "floor"
+    TRUNC = "trunc"
+
+
+class Combiner(StrEnum):
+    SUM = "sum"
+    MAX = "max"
+
+    def identity(self, dtype: DType) -> Scalar:
+        return 0 if self is Combiner.SUM else -np.inf if dtype.is_float else dtype.range[0]
+
+
+SOURCES = frozenset({Op.INPUT, Op.WEIGHT, Op.STATE})
+VIEWS = frozenset({Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.SLICE, Op.PAD, Op.WINDOW})
+FLOAT_FUNCTIONS = frozenset({Op.LOG2, Op.EXP2, Op.SIN, Op.SQRT, Op.RECIP})
+ARITHMETIC = FLOAT_FUNCTIONS | {Op.ADD, Op.MUL, Op.DIV, Op.MOD, Op.AND}
+ELEMENTWISE = ARITHMETIC | {Op.LESS_THAN, Op.SELECT, Op.CAST, Op.BITCAST}
+REDUCTIONS = {Op.SUM_REDUCE: Combiner.SUM, Op.MAX_REDUCE: Combiner.MAX}
+
+
+class Data(Protocol):
+    """An array, or anything that reads one on demand, such as a tensor in a file."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    def __array__(self) -> Array: ...
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class Node:
+    op: Op
+    args: tuple[Node, ...]
+    shape: Shape
+    dtype: DType
+    attrs: tuple[Any, ...] = ()
+    origin: str = ""  # the user's line
+    serial: int = 0  # later nodes have higher ones
+    guards: tuple[Guard, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """What a source is called."""
+        return str(self.attrs[0])
+
+    @property
+    def bits(self) -> int:
+        return product(self.shape).hi * self.dtype.bits
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A condition on the dims that only a call can settle: `slack` may not be negative."""
+
+    slack: Expr
+    message: str
+
+
+@dataclass(frozen=True)
+class Function:
+    """One entry point. `nodes` are in the order of the user's program, arguments first."""
+
+    nodes: tuple[Node, ...]
+    outputs: Mapping[str, Node]
+    updates: Mapping[Node, Node]
+    dims: tuple[Var, ...] = ()
+    guards: tuple[Guard, ...] = ()
+
+    def sources(self, op: Op) -> list[Node]:
+        return [node for node in self.nodes if node.op is op]
+
+    @property
+    def results(self) -> list[Node]:
+        return [*self.outputs.values(), *self.updates.values()]
+
+    def __str__(self) -> str:
+        names = {node: f"%{number}" for number, node in enumerate(self.nodes)}
+        lines = []
+        for node in self.nodes:
+            attrs = node.attrs[:1] if node.op in SOURCES else node.attrs
+            words = ", ".join([*(names[arg] for arg in node.args), *map(str, attrs)])
+            lines.append(f"{names[node]}: {node.dtype}{list(node.shape)} = {node.op.name}({words})")
+        lines += [f"output {name} = {names[node]}" for name, node in self.outputs.items()]
+        lines += [f"update {old.name} = {names[new]}" for old, new in self.updates.items()]
+        return "\n".join(lines)
+
+
+def needed(nodes: Iterable[Node], roots: Iterable[Node], given: Container[Node] = ()) -> list[Node]:
+    """Those of `nodes` that the roots depend on, looking no further than what is `given`."""
+    ordered, live = list(nodes), set(roots)
+    for node in reversed(ordered):
+        if node in live and node not in given:
+            live.update(node.args)
+    return [node for node in ordered if node in live]
+
+
+def verify(function: Function) -> None:
+    """Raise unless every node follows its arguments, and has shapes and dtypes that fit them."""
+    seen: set[Node] = set()
+    for node in function.nodes:
+        if not seen.issuperset(node.args) or not _well_typed(node):
+            raise CompilerError(f"ill-formed {node.op.name} from {node.origin}")
+        seen.add(node)
+
+
+def _well_typed(node: Node) -> bool:
+    shapes, dtypes = [arg.shape for arg in node.args], [arg.dtype for arg in node.args]
+    if node.op in ELEMENTWISE and any(shape != node.shape for shape in shapes):
+        return False
+    match node.op:
+        case Op.LESS_THAN:
+            return node.dtype == boolean and dtypes[0] == dtypes[1]
+        case Op.SELECT:
+            return dtypes == [boolean, node.dtype, node.dtype]
+        case Op.CAST:
+            return dtypes[0].is_float or node.attrs == (None,)
+        case Op.BITCAST:
+            return dtypes[0].bits == node.dtype.bits
+        case Op.GATHER:
+            return shapes[1:] == [node.shape] * len(shapes[0]) and dtypes[0] == node.dtype
+        case Op.SCATTER:
+            return shapes[2:] == [shapes[1]] * len(node.shape) and dtypes[:2] == [node.dtype] * 2
+        case Op.RESHAPE if product(shapes[0]) != product(node.shape):
+            return False
+    floats = node.dtype.is_float or node.op not in FLOAT_FUNCTIONS
+    return floats and all(dtype == node.dtype for dtype in dtypes)

@@ -1,0 +1,108 @@
+"""From a model's name to a compiled model, refusing as early as it can what won't work."""
+
+import os
+from functools import cached_property
+from typing import Any
+
+import snell
+from snell import ArgumentError, ModelError
+from snell.llm.model import CHUNK, LanguageModel
+from snell.llm.tokenizer import Tokenizer
+from snell.models import checkpoint, llama
+from snell.models.config import Config
+from snell.models.files import Files
+from snell.models.weights import QUANTS, Weights
+from snell.nn.quantised import FORMATS
+from snell.runtime import memory
+
+KV_DTYPES = {"f32": snell.f32, "f16": snell.f16, "bf16": snell.bf16}
+_BITS = {"f32": 32, "bf16": 16, "q8_0": 8.5, "q4_0": 4.5}  # for each weight
+
+
+class Source:
+    """A model's config and tokenizer. Its weights are neither fetched nor read until `load`."""
+
+    def __init__(
+        self,
+        model: str,
+        quant: str = "auto",
+        context: int | None = None,
+        kv_dtype: str | None = None,
+    ) -> None:
+        if quant not in QUANTS:
+            raise ArgumentError(f"quant is one of {', '.join(QUANTS)}, not {quant!r}")
+        if kv_dtype is not None and kv_dtype not in KV_DTYPES:
+            raise ArgumentError(
+                f"the KV cache's dtype is one of {', '.join(KV_DTYPES)}, not {kv_dtype!r}"
+            )
+        self.files, self.quant = Files(model), quant
+        self.kv_dtype = KV_DTYPES[kv_dtype or ("f16" if quant in FORMATS else "f32")]
+        self.raw = self.files.json("config.json", required=True)
+        self.config = Config.parse(self.raw)
+        stored = 32 if (self.raw.get("dtype") or self.raw.get("torch_dtype")) == "float32" else 16
+        weights = int(self.config.parameters * _BITS.get(quant, stored) / 8)
+        advice = (
+            ""
+            if quant == "q4_0"
+            else f"; with --quant q4_0 they take {memory.size(self.config.parameters * 9 // 16)}"
+        )
+        memory.require(weights, f"the weights of {model}", advice)
+        self.context = self._context(context, weights)
+
+    def _context(self, asked: int | None, weights: int) -> int:
+        per_token, trained = (
+            self.config.cached_per_token * self.kv_dtype.itemsize,
+            self.config.positions,
+        )
+        if asked is None:
+            # A power of two, so that tuned kernels still fit when a little less memory is free.
+            fits = max((memory.available() - weights) * 3 // 4 // per_token, 1)
+            return min(trained, 1 << fits.bit_length() - 1)
+        if not 1 <= asked <= trained:
+            raise ArgumentError(
+                f"the context must be from 1 to {trained}, the model's maximum, not {asked}"
+            )
+        memory.require(weights + asked * per_token, f"the weights and a context of {asked} tokens")
+        return asked
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.files)
+
+    def load(self, device: str | None, budget: float | None, threads: int | None) -> LanguageModel:
+        defaults = self.files.json("generation_config.json")
+        stops = frozenset(_token_ids(defaults.get("eos_token_id", self.raw.get("eos_token_id"))))
+        temperature = defaults.get("temperature", 1.0) if defaults.get("do_sample") else 0.0
+        tokenizer, weights = (
+            self.tokenizer,
+            Weights(snell.Graph(), checkpoint.tensors(self.files), self.quant),
+        )
+        graph = llama.build(
+            self.config, weights, self.context, min(CHUNK, self.context), self.kv_dtype
+        )
+        weights.require_all_taken()
+        program = graph.compile(device=device, budget=budget, threads=threads)
+        return LanguageModel(
+            self.context, self.config.vocabulary, program, tokenizer, stops, temperature
+        )
+
+
+def _token_ids(value: Any) -> list[int]:
+    ids = value if isinstance(value, list) else [] if value is None else [value]
+    if not all(isinstance(token, int) for token in ids):
+        raise ModelError(f"eos_token_id must be a token's id or a list of them, not {value!r:.80}")
+    return ids
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    quant: str = "auto",
+    context: int | None = None,
+    kv_dtype: str | None = None,
+    device: str | None = None,
+    budget: float | None = None,
+    threads: int | None = None,
+) -> LanguageModel:
+    """`model` is a Hugging Face id or a folder. The options are those of `snell generate`."""
+    return Source(os.fspath(model), quant, context, kv_dtype).load(device, budget, threads)

@@ -1,0 +1,42 @@
+"""Takes in other libraries' arrays as NumPy arrays, and hands results back in their kind."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from snell.errors import ArgumentError
+from snell.ir import dtypes
+from snell.ir.dtypes import Array
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray | np.generic) or hasattr(value, "__dlpack__")
+
+
+def _torch(value: object) -> Any:
+    """PyTorch, if this is one of its tensors. DLPack can't carry their bf16 to or from NumPy."""
+    torch = sys.modules.get("torch")
+    return torch if torch and isinstance(value, torch.Tensor) else None
+
+
+def to_numpy(value: Any, what: str) -> Array:
+    try:
+        if torch := _torch(value):
+            if value.dtype == torch.bfloat16:
+                return np.from_dlpack(value.detach().view(torch.int16)).view(dtypes.bf16.numpy)
+            return np.from_dlpack(value.detach().resolve_neg())
+        only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+        return np.from_dlpack(value) if only_dlpack else np.asarray(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"{what} can't be read as an array on the CPU: {error}") from None
+
+
+def like(result: Array, example: Any) -> Any:
+    if torch := _torch(example):
+        if result.dtype == dtypes.bf16.numpy:
+            return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(result)
+    if hasattr(example, "__array_namespace__"):
+        return example.__array_namespace__().asarray(result)
+    return result

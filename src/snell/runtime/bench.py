@@ -1,0 +1,121 @@
+"""Compiles, checks and times candidates for the search, in a process of their own."""
+
+import contextlib
+import math
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from snell.backends.cpu.pool import Binary
+from snell.compiler.estimate import Workload
+from snell.compiler.schedule import Schedule
+from snell.errors import MiscompileWarning
+from snell.runtime.builder import PACKAGE, Builder
+from snell.runtime.cache import Cache
+from snell.runtime.worker import UNTESTABLE
+
+PATIENCE = 60  # seconds for an answer, besides what the kernel's size calls for
+SECONDS_PER_CYCLE = 1e-7  # some hundreds of runs
+
+
+class WorkerLostError(Exception):
+    pass
+
+
+class Bench:
+    def __init__(self, builder: Builder, cold: bool) -> None:
+        """`cold` says that the program's weights are too large to stay in the CPU's caches."""
+        self.builder, self.cold = builder, cold
+        self.process: subprocess.Popen[bytes] | None = None
+        self.verdicts: dict[Binary, bool] = {}
+        self.folder: tempfile.TemporaryDirectory[str] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        if self.folder:
+            self.folder.cleanup()
+
+    def measure(self, schedules: Sequence[Schedule]) -> list[float]:
+        self.folder = self.folder or tempfile.TemporaryDirectory(
+            prefix="snell-", ignore_cleanup_errors=True
+        )
+        binaries = self.builder.candidates(schedules, Cache(Path(self.folder.name)))
+        field = {
+            x: schedule
+            for schedule, x in zip(schedules, binaries, strict=True)
+            if self.passes(schedule, x)
+        }
+        times: dict[Binary, float] = {}
+        if field:
+            try:
+                entrants = [(schedule.kernel, binary) for binary, schedule in field.items()]
+                times = dict(zip(field, self.ask([*field.values()], "time", entrants), strict=True))
+            except WorkerLostError as error:
+                warnings.warn(
+                    f"candidates couldn't be timed: {error}", RuntimeWarning, stacklevel=2
+                )
+        return [times.get(binary, math.inf) for binary in binaries]
+
+    def passes(self, schedule: Schedule, binary: Binary) -> bool:
+        if binary not in self.verdicts:
+            try:
+                problem = self.ask([schedule], "check", schedule.kernel, binary)
+            except WorkerLostError as error:
+                problem = str(error)
+            if problem not in (None, UNTESTABLE):
+                message = f"snell threw a candidate away, because {problem}. This is a bug in snell; please report it."
+                warnings.warn(f"{message}\n{schedule}", MiscompileWarning, stacklevel=2)
+            self.verdicts[binary] = problem is None
+        return self.verdicts[binary]
+
+    def ask(self, schedules: Sequence[Schedule], method: str, *arguments: object) -> Any:
+        process = self.process or self.start()
+        cycles = sum(Workload(x.kernel, x.hardware).serial for x in schedules)
+        patience = PATIENCE + cycles * SECONDS_PER_CYCLE
+        watchdog = threading.Timer(patience, process.kill)
+        watchdog.start()
+        try:
+            # Terms go first, children before parents, which keeps pickle from recursing deeply.
+            self.send(([x.kernel.terms for x in schedules], method, arguments))
+            return pickle.load(process.stdout)  # type: ignore[arg-type]
+        except (OSError, EOFError, pickle.UnpicklingError):
+            status, hung = process.wait(), not watchdog.is_alive()
+            self.stop()
+            cause = f"gave no answer in {patience:.0f} s" if hung else f"ended with status {status}"
+            raise WorkerLostError(f"its process {cause}") from None
+        finally:
+            watchdog.cancel()
+
+    def start(self) -> subprocess.Popen[bytes]:
+        paths = os.pathsep.join([*filter(None, sys.path), str(PACKAGE.parent)])
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-c", "from snell.runtime.worker import main; main()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": paths},
+            start_new_session=True,
+        )
+        self.send((self.builder.pool(), self.builder.hardware.threads, self.cold))
+        return self.process
+
+    def send(self, message: object) -> None:
+        if self.process and self.process.stdin:
+            self.process.stdin.write(pickle.dumps(message))
+            self.process.stdin.flush()
+
+    def stop(self) -> None:
+        if self.process:
+            self.process.kill()
+            with contextlib.suppress(OSError):
+                self.process.communicate()
+        self.process = None

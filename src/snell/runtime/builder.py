@@ -1,0 +1,88 @@
+"""Turns kernels into loadable code, through the cache."""
+
+import functools
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from snell.backends.cpu import printer, toolchain
+from snell.backends.cpu.pool import Binary
+from snell.backends.cpu.targets import Target
+from snell.compiler.emit import emit
+from snell.compiler.kernel import Kernel
+from snell.compiler.schedule import Schedule
+from snell.compiler.search import winner
+from snell.compiler.terms import digest
+from snell.runtime.cache import Cache, Records
+
+PACKAGE = Path(__file__).parents[1]
+
+
+@functools.cache
+def compiler_version() -> str:
+    """Changes whenever generated code might."""
+    folders = (PACKAGE / name for name in ("ir", "compiler", "backends"))
+    files = sorted(
+        x for folder in folders for x in folder.rglob("*") if x.suffix in (".py", ".h", ".c")
+    )
+    code = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+    return digest(f"{code} {toolchain.version()}")[:16]
+
+
+def source(schedule: Schedule) -> tuple[str, int]:
+    """C for a schedule, and the scratch bytes that each thread needs to run it."""
+    nest = emit(schedule)
+    return printer.source(nest), nest.scratch_bytes
+
+
+class Builder:
+    def __init__(self, target: Target, threads: int, cache: Cache) -> None:
+        self.target, self.cache, self.hardware = target, cache, target.hardware(threads)
+        machine = f"{target.isa.name}-{self.hardware.private_cache // 1024}k-{threads}-threads"
+        self.records = Records(cache, machine, compiler_version())
+        self._context = f"{compiler_version()} {machine} {target.architecture} {target.system}"
+
+    def schedule(self, kernel: Kernel) -> Schedule:
+        return winner(kernel, self.hardware, self.records.get(kernel.key).steps)
+
+    def kernels(self, kernels: Sequence[Kernel]) -> dict[Kernel, Binary]:
+        """Each kernel's best known schedule. What is cached isn't even scheduled again."""
+        jobs = (
+            (
+                f"{x.key} {self.records.get(x.key).steps}",
+                functools.partial(lambda x: source(self.schedule(x)), x),
+            )
+            for x in kernels
+        )
+        return dict(zip(kernels, self._build(jobs, self.cache), strict=True))
+
+    def candidates(self, schedules: Sequence[Schedule], cache: Cache) -> list[Binary]:
+        return self._build(
+            ((f"{x.kernel.key} {x.steps}", functools.partial(source, x)) for x in schedules), cache
+        )
+
+    def pool(self) -> Path:
+        return self._build([("pool", lambda: ('#include "pool.c"', 0))], self.cache)[0].path
+
+    def _build(
+        self, jobs: Iterable[tuple[str, Callable[[], tuple[str, int]]]], cache: Cache
+    ) -> list[Binary]:
+        def compile_one(name: str, text: str, scratch: int) -> Binary:
+            path = cache.put_library(toolchain.compile_library(text, self.target))
+            cache.put(name, {"library": path.stem, "scratch": scratch})
+            return Binary(path, scratch)
+
+        results: list[Callable[[], Binary]] = []
+        compilers = ThreadPoolExecutor(os.cpu_count())
+        try:
+            for key, write in jobs:
+                name = f"kernels/{digest(self._context + key)}"
+                if (entry := cache.get(name)) and (path := cache.get_library(entry["library"])):
+                    results.append(functools.partial(Binary, path, entry["scratch"]))
+                else:  # the next source is written while this one compiles
+                    results.append(compilers.submit(compile_one, name, *write()).result)
+            return [result() for result in results]
+        finally:
+            compilers.shutdown(cancel_futures=True)

@@ -1,0 +1,128 @@
+"""Made-up arguments for one kernel, on which candidates are checked and timed."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from snell.backends.cpu.pool import Binary, Job, Pool
+from snell.compiler import masks, terms
+from snell.compiler.estimate import TYPICAL_LIMIT, typical
+from snell.compiler.kernel import Kernel
+from snell.compiler.layout import Buffer, Role
+from snell.compiler.oracle import Oracle
+from snell.compiler.terms import Loaded
+from snell.ir import dtypes
+from snell.ir.dtypes import Array, Range
+from snell.ir.symbolic import Var
+from snell.runtime import memory
+
+DISTINCT = 100_003  # values drawn for a buffer; a larger one repeats them, at this prime period
+GUARD = 0xA5  # fills the bytes after each result
+MOST_DIMS = 64
+
+
+class Fixture:
+    """`style` is "random", "extreme", or "timing", in which masks hide a typical share."""
+
+    def __init__(self, kernel: Kernel, dims: Mapping[Var, int], style: str, seed: int = 0) -> None:
+        self.kernel, self.dims, self.seed = kernel, dims, seed
+        rng, known = np.random.default_rng(seed), _index_ranges(kernel, dims, style)
+        self.arrays = {
+            x: _draw(x, self.shape(x), known.get(x), style == "extreme", rng)
+            for x in kernel.buffers
+        }
+        self.packed = {buffer: self.pack(buffer) for buffer in kernel.buffers}
+        self._oracle: Oracle | None = None
+
+    @staticmethod
+    def at(kernel: Kernel, size: int | None, style: str) -> "Fixture":
+        """With each dim as near to `size` as it can be, or else at its typical size."""
+        dims = {x: min(max(size, x.lo), x.hi) if size else typical(x) for x in kernel.dims}
+        return Fixture(kernel, dims, style)
+
+    def shape(self, buffer: Buffer) -> tuple[int, ...]:
+        return tuple(max(size.evaluate(self.dims), 0) for size in buffer.shape)
+
+    def pack(self, buffer: Buffer) -> Array:
+        data = memory.allocate(buffer.nbytes.evaluate(self.dims) + 64)
+        data[-64:] = GUARD
+        buffer.layout.pack(self.arrays[buffer], data)
+        return data
+
+    @property
+    def oracle(self) -> Oracle:
+        self._oracle = self._oracle or Oracle(self.kernel, self.arrays, self.dims, self.seed)
+        return self._oracle
+
+    def job(self, binary: Binary, repeats: int = 1) -> Job:
+        """Each repeat has slots of its own, which all point to this fixture at first."""
+        count = len(self.kernel.buffers)
+        waves = [[(binary, range(n * count, (n + 1) * count))] for n in range(repeats)]
+        job = Job(waves, repeats * count, MOST_DIMS)
+        job.memory[:] = [memory.address(data) for data in self.packed.values()] * repeats
+        for dim, size in self.dims.items():
+            job.dims[int(dim.name[1:])] = size
+        return job
+
+    def check(self, binary: Binary, pool: Pool, threads: int) -> str | None:
+        """What is wrong with a compiled schedule's results, if anything."""
+        self.packed |= {buffer: self.pack(buffer) for buffer in self.kernel.writes}
+        job = self.job(binary)
+        scratch = memory.reserve(job.scratch_bytes * threads)
+        if fault := pool.run(job, memory.address(scratch)):
+            return f"it stopped with {fault}"
+        if any((self.packed[buffer][-64:] != GUARD).any() for buffer in self.kernel.writes):
+            return "it wrote past the end of its result"
+        results = {
+            x: x.layout.unpack(self.packed[x], self.shape(x), x.dtype) for x in self.kernel.writes
+        }
+        return self.oracle.mismatch(results)
+
+
+def _index_ranges(kernel: Kernel, dims: Mapping[Var, int], style: str) -> dict[Buffer, Range]:
+    """Ranges for the integers that become indices, divisors or the limits of loops."""
+    wanted: list[tuple[terms.Term, Range]] = []
+    for term in kernel.terms:
+        indices = (x for x in terms.leaves(term) if isinstance(x, Loaded))
+        wanted += [(x.value, (0, x.extent.evaluate(dims) - 1)) for x in indices]
+        if terms.checks_divisor(term):
+            wanted.append((term.children[1], (1, 100)))
+    for axis, limit in masks.limits(kernel).items():
+        furthest = min(axis.extent.evaluate(dims), TYPICAL_LIMIT) - 1
+        wanted.append((limit, (furthest * 3 // 4 if style == "timing" else 0, furthest)))
+    ranges: dict[Buffer, Range] = {}
+    for value, (low, high) in wanted:
+        for buffer in (x.buffer for x in terms.loads([value]) if x.dtype.is_integer):
+            known = ranges.get(buffer, buffer.range or buffer.dtype.range)
+            top = max(min(high, known[1]), known[0])
+            ranges[buffer] = min(max(low, known[0]), top), top
+    return ranges
+
+
+def _draw(
+    buffer: Buffer,
+    shape: tuple[int, ...],
+    known: Range | None,
+    extreme: bool,
+    rng: np.random.Generator,
+) -> Array:
+    count, dtype = min(math.prod(shape), DISTINCT), buffer.dtype
+    if dtype.is_float:
+        values = rng.standard_normal(count)
+        if extreme:
+            values *= 2.0 ** rng.integers(-12, 12, count) * (rng.random(count) > 0.1)
+    else:
+        low, high = known or buffer.range or dtype.range
+        wide = np.uint64 if dtype == dtypes.u64 else np.int64
+        values = rng.integers(low, high, count, wide, endpoint=True)  # type: ignore[arg-type,assignment]
+        if extreme:  # long runs at either end, which is where narrow sums saturate
+            bias = np.repeat(rng.choice([0, 0.5, 1], count // 128 + 1), 128)[:count]
+            values = np.where(rng.random(count) < bias, wide(high), wide(low))
+    stored = values.astype(dtypes.widened(dtype).numpy).astype(dtype.numpy)
+    return np.resize(stored, shape)
+
+
+def is_resident(buffer: Buffer) -> bool:
+    """Whether a model reads this buffer once a call, after much else has gone through the cache."""
+    return buffer.role in (Role.WEIGHT, Role.STATE)

@@ -1,0 +1,63 @@
+"""Arguments, or else environment variables, or else defaults."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import platformdirs
+import psutil
+
+from snell.errors import ArgumentError, DeviceError
+
+DEVICES = ("cpu", "reference")
+MOST_THREADS = 1024
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    budget: float
+    threads: int
+    cache: Path
+    debug: int
+
+
+def resolve(
+    device: str | None = None, budget: float | None = None, threads: int | None = None
+) -> Settings:
+    device = _setting(device, "SNELL_DEVICE", str, "cpu")
+    budget = _setting(budget, "SNELL_BUDGET", float, 0)
+    threads = _setting(threads, "SNELL_THREADS", int, _cores())
+    if device not in DEVICES:
+        raise DeviceError(f"there is no device {device!r}; snell has {' and '.join(DEVICES)}")
+    if not isinstance(budget, int | float) or not 0 <= budget < math.inf:
+        raise ArgumentError(f"the budget is in seconds, zero or more, and can't be {budget!r}")
+    if not isinstance(threads, int) or not 1 <= threads <= MOST_THREADS:
+        raise ArgumentError(f"threads must be from 1 to {MOST_THREADS}, not {threads!r}")
+    cache = _setting(None, "SNELL_CACHE_DIR", Path, platformdirs.user_cache_path("snell"))
+    return Settings(
+        device,
+        budget,
+        threads,
+        cache.expanduser().absolute(),
+        _setting(None, "SNELL_DEBUG", int, 0),
+    )
+
+
+def _setting(given: _T | None, variable: str, parse: Callable[[str], _T], default: _T) -> _T:
+    if given is not None:
+        return given
+    try:
+        return parse(text) if (text := os.environ.get(variable)) else default
+    except ValueError:
+        raise ArgumentError(f"{variable} must be a number, not {text!r}") from None
+
+
+def _cores() -> int:
+    """Physical cores that this process may use: a second thread on one only shares its units."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else MOST_THREADS
+    return min(allowed, psutil.cpu_count(logical=False) or os.cpu_count() or 1)

@@ -1,0 +1,102 @@
+"""The process in which candidates run, so that one that crashes or hangs takes nothing with it.
+
+It answers pickled requests from its parent on standard input, until that is closed.
+"""
+
+import itertools
+import math
+import pickle
+import signal
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from snell.backends.cpu.pool import Binary, Pool
+from snell.compiler.kernel import Kernel
+from snell.errors import SnellError
+from snell.runtime import memory
+from snell.runtime.fixtures import Fixture, is_resident
+
+CHECKS = ((149, "random"), (37, "extreme"), (3, "random"))  # prime sizes leave tails
+COLD_BYTES = 128 << 20  # to go through before a weight is read again: more than any cache holds
+MOST_COPIES = 512
+SAMPLE_SECONDS = 0.004
+ROUNDS = 9
+UNTESTABLE = "untestable"
+
+
+class Worker:
+    def __init__(self, pool: Path, threads: int, cold: bool) -> None:
+        self.pool, self.threads, self.cold = Pool.shared(pool, threads), threads, cold
+        self.fixtures: dict[Kernel, list[Fixture]] = {}
+
+    def check(self, kernel: Kernel, binary: Binary) -> str | None:
+        if kernel not in self.fixtures:
+            self.fixtures = {kernel: []}  # one kernel's at a time: they can be large
+            for size, style in CHECKS if kernel.dims else CHECKS[:2]:
+                try:
+                    fixture = Fixture.at(kernel, size, style)
+                    self.fixtures[kernel] += [fixture] if fixture.oracle else []
+                except (SnellError, IndexError, MemoryError):
+                    pass  # the kernel needs more of its arguments than can be read off it
+        problems = (x.check(binary, self.pool, self.threads) for x in self.fixtures[kernel])
+        return next(filter(None, problems), None) if self.fixtures[kernel] else UNTESTABLE
+
+    def time(self, field: Sequence[tuple[Kernel, Binary]]) -> list[float]:
+        """The candidates take turns, and the lower quartile of each one's samples counts."""
+        stages = {kernel: self.stage(kernel) for kernel in {kernel for kernel, _ in field}}
+        timers = [stages[kernel](binary) for kernel, binary in field]
+        samples = [[timer() for timer in timers] for _ in range(ROUNDS)]
+        return [float(x) for x in np.quantile(samples, 0.25, axis=0, method="lower")]
+
+    def stage(self, kernel: Kernel) -> Callable[[Binary], Callable[[], float]]:
+        """Arguments for a kernel, with enough copies of its weights that each is met cold."""
+        fixture = Fixture.at(kernel, None, "timing")
+        resident = sum(len(data) for buffer, data in fixture.packed.items() if is_resident(buffer))
+        count = min(math.ceil(COLD_BYTES / resident), MOST_COPIES) if resident and self.cold else 1
+        copies = [list(fixture.packed.values())]
+        for _ in range(count - 1):
+            copies.append(
+                [_copy(x) if is_resident(buffer) else x for buffer, x in fixture.packed.items()]
+            )
+        turns = itertools.cycle([[memory.address(x) for x in copy] for copy in copies])
+
+        def timer(binary: Binary, repeats: int = 0) -> Callable[[], float]:
+            if not repeats:
+                once = timer(binary, 1)
+                repeats = min(math.ceil(SAMPLE_SECONDS / min(once(), once())), 500)
+            job = fixture.job(binary, repeats)
+            scratch = memory.reserve(job.scratch_bytes * self.threads)
+
+            def sample(_keep: object = copies) -> float:
+                job.memory[:] = [x for copy in itertools.islice(turns, repeats) for x in copy]
+                start = time.perf_counter()
+                fault = self.pool.run(job, memory.address(scratch))
+                return math.inf if fault else (time.perf_counter() - start) / repeats
+
+            return sample
+
+        return timer
+
+
+def _copy(data: np.ndarray) -> np.ndarray:  # type: ignore[type-arg]
+    copy = memory.allocate(len(data))
+    copy[:] = data
+    return copy
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
+    requests, answers = sys.stdin.buffer, sys.stdout.buffer
+    worker = Worker(*pickle.load(requests))
+    while requests.peek(1):  # type: ignore[attr-defined]
+        _, method, arguments = pickle.load(requests)
+        pickle.dump(getattr(worker, method)(*arguments), answers)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    main()

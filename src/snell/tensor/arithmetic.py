@@ -1,0 +1,351 @@
+"""Casts, type promotion, operators and comparisons, with PyTorch's rules."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, Self
+
+import numpy as np
+
+from snell.errors import ArgumentError, DTypeError
+from snell.ir import dtypes
+from snell.ir.dtypes import DType, boolean, f32, i64, widened
+from snell.ir.graph import Op, Rounding
+from snell.ir.symbolic import Expr, as_expr
+from snell.runtime import arrays
+from snell.tensor.base import Base, as_dtype, fail
+from snell.tensor.views import ONE, Views, broadcast_shapes
+
+Operand = Any  # a tensor, a number, an array, or an expression in the graph's dims
+_CATEGORIES = {"bool": 0, "uint": 1, "int": 1, "float": 2}
+_NUMBERS: dict[type, DType] = {bool: boolean, int: i64, float: f32, Expr: i64}
+
+
+def promote(a: DType, b: DType) -> DType:
+    if a == b or _CATEGORIES[a.kind] != _CATEGORIES[b.kind]:
+        return max(a, b, key=lambda x: _CATEGORIES[x.kind])
+    if a.is_float:
+        return max(a, b, key=lambda x: x.bits) if a.bits != b.bits else f32
+    holders = [x for x in dtypes.DTYPES if x.holds(a.range) and x.holds(b.range)]
+    return (
+        min(holders, key=lambda x: x.bits)
+        if holders
+        else fail(f"no dtype holds both {a} and {b}", DTypeError)
+    )
+
+
+def result_type(operands: Sequence[Operand]) -> DType:
+    """Tensors outrank 0-d tensors, which outrank numbers, unless those are of a higher category."""
+    ranks: list[list[DType]] = [[], [], []]
+    for x in operands:
+        ranks[2 if not isinstance(x, Base) else 0 if x.ndim else 1].append(
+            _NUMBERS.get(type(x)) or x.dtype
+        )
+    found = max(
+        (reduce(promote, rank) for rank in ranks if rank), key=lambda x: _CATEGORIES[x.kind]
+    )
+    return dtypes.u8 if found == dtypes.u4 else found
+
+
+class Arithmetic(Views):
+    __slots__ = ()
+
+    @classmethod
+    def _operand(cls, x: Operand) -> Operand:
+        """A tensor, or else a Python number or an expression. An array becomes a weight."""
+        if isinstance(x, Base) or type(x) in _NUMBERS:
+            return x
+        if isinstance(x, np.generic | int | float):
+            return np.asarray(x).item()
+        if not arrays.is_array(x):
+            fail(f"expected a tensor, an array or a number, not {type(x).__name__}", DTypeError)
+        array = np.array(arrays.to_numpy(x, "an operand"), order="C")
+        name = f"constant {array.dtype} {array.shape} {hashlib.sha256(array.tobytes()).hexdigest()}"
+        return cls._make(
+            Op.WEIGHT,
+            (),
+            tuple(map(as_expr, array.shape)),
+            dtypes.from_numpy(array.dtype),
+            [name, array],
+        )
+
+    @classmethod
+    def _tensor(cls, x: Operand, dtype: DType | None = None) -> Self:
+        x = cls._operand(x)
+        dtype = dtype or _NUMBERS.get(type(x)) or x.dtype
+        if isinstance(x, Expr):
+            x = cls._iota(ONE, x).reshape(())
+        return x.to(dtype) if isinstance(x, cls) else cls._const(x, dtype)
+
+    @classmethod
+    def _apply(
+        cls,
+        op: Op,
+        operands: Sequence[Operand],
+        dtype: DType,
+        result: DType | None = None,
+        *attrs: Any,
+    ) -> Self:
+        shape = broadcast_shapes(*(x._shape for x in operands if isinstance(x, Base)), ())
+        args = [cls._tensor(x, dtype).expand(shape) for x in operands]
+        return cls._make(op, args, shape, result or dtype, attrs)
+
+    @classmethod
+    def _common(cls, *operands: Operand) -> tuple[list[Operand], DType]:
+        found = [cls._operand(x) for x in operands]
+        return found, result_type(found)
+
+    @classmethod
+    def _binary(cls, op: Op, a: Operand, b: Operand, floating: bool = False) -> Self:
+        operands, dtype = cls._common(a, b)
+        dtype = f32 if floating and not dtype.is_float else dtype
+        if op in (Op.MUL, Op.DIV) and not all(isinstance(x, Base) for x in operands):
+            return cls._apply(op, operands, widened(dtype)).to(
+                dtype
+            )  # a factor isn't rounded first
+        return cls._apply(op, operands, dtype)
+
+    @classmethod
+    def _select(cls, condition: Operand, a: Operand, b: Operand) -> Self:
+        test, (values, dtype) = cls._tensor(condition), cls._common(a, b)
+        if test.dtype != boolean:
+            fail(f"a condition must be bool, not {test.dtype}", DTypeError)
+        args = [test, *(cls._tensor(x, dtype) for x in values)]
+        shape = broadcast_shapes(*(x._shape for x in args))
+        return cls._make(Op.SELECT, [x.expand(shape) for x in args], shape, dtype)
+
+    # Casts
+
+    def to(self, dtype: DType) -> Self:
+        return (
+            self
+            if as_dtype(dtype) == self.dtype
+            else self._make(Op.CAST, [self], self._shape, dtype, [None])
+        )
+
+    def view(self, *shape_or_dtype: Any) -> Self:
+        """The same elements in another shape, or the same bits as another dtype of the same size."""
+        match shape_or_dtype:
+            case (DType() as dtype,):
+                if dtype.bits != self.dtype.bits:
+                    fail(f"can't view {self.dtype} as {dtype}: their sizes differ", DTypeError)
+                return self._make(Op.BITCAST, [self], self._shape, dtype)
+        return self.reshape(*shape_or_dtype)
+
+    def _rounded(self, rounding: Rounding) -> Self:
+        return self._unary(Op.CAST, rounding) if self.dtype.is_float else self
+
+    def round(self) -> Self:
+        return self._rounded(Rounding.EVEN)
+
+    def floor(self) -> Self:
+        return self._rounded(Rounding.FLOOR)
+
+    def trunc(self) -> Self:
+        return self._rounded(Rounding.TRUNC)
+
+    def ceil(self) -> Self:
+        return -(-self).floor()
+
+    # Arithmetic
+
+    def __add__(self, other: Operand) -> Self:
+        return self._binary(Op.ADD, self, other)
+
+    def __mul__(self, other: Operand) -> Self:
+        return self._binary(Op.MUL, self, other)
+
+    def __neg__(self) -> Self:
+        if self.dtype == boolean:
+            fail("bool tensors can't be negated or subtracted: use ~ or ^", DTypeError)
+        return self._apply(Op.MUL, [self, -1], result_type([self]))
+
+    def __sub__(self, other: Operand) -> Self:
+        (_, b), dtype = self._common(self, other)
+        return self._apply(
+            Op.ADD, [self, -self._tensor(b, dtype) if isinstance(b, Base) else -b], dtype
+        )
+
+    def __rsub__(self, other: Operand) -> Self:
+        b, a = self._pair(other)
+        return a - b
+
+    def __truediv__(self, other: Operand) -> Self:
+        return self._binary(Op.DIV, self, other, floating=True)
+
+    def __rtruediv__(self, other: Operand) -> Self:
+        return self._binary(Op.DIV, other, self, floating=True)
+
+    def _pair(self, other: Operand) -> tuple[Self, Self]:
+        _, dtype = self._common(self, other)
+        return self.to(dtype), self._tensor(other, dtype)
+
+    def _divisible(self, other: Operand) -> tuple[Self, Self]:
+        a, b = self._pair(other)
+        if a.dtype == boolean:
+            fail("bool tensors have no quotient or remainder: cast them first", DTypeError)
+        return a, b
+
+    def fmod(self, other: Operand) -> Self:
+        return self._binary(Op.MOD, *self._divisible(other))
+
+    def _overshoots(self, divisor: Self) -> Self:
+        """Whether this remainder of a truncated division is on the wrong side for a floored one."""
+        return (self != 0) & ((self < 0) != (divisor < 0))
+
+    def __mod__(self, other: Operand) -> Self:
+        a, b = self._divisible(other)
+        rest = a.fmod(b)
+        return self._select(rest._overshoots(b), rest + b, rest)
+
+    def __floordiv__(self, other: Operand) -> Self:
+        a, b = self._divisible(other)
+        dtype = a.dtype
+        a, b = a.to(widened(dtype)), b.to(widened(dtype))
+        rest = a.fmod(b)
+        if not dtype.is_float:
+            return self._binary(Op.DIV, a, b) - rest._overshoots(b).to(dtype)
+        quotient = (((a - rest) / b) - rest._overshoots(b).to(a.dtype)).round()
+        return self._select(b == 0, a / b, quotient).to(dtype)
+
+    def __rmod__(self, other: Operand) -> Self:
+        b, a = self._pair(other)
+        return a % b
+
+    def __rfloordiv__(self, other: Operand) -> Self:
+        b, a = self._pair(other)
+        return a // b
+
+    def div(self, other: Operand, *, rounding_mode: str | None = None) -> Self:
+        if rounding_mode == "trunc":
+            return self._binary(Op.DIV, *self._divisible(other)).trunc()
+        if rounding_mode not in (None, "floor"):
+            fail(f"rounding_mode is None, 'trunc' or 'floor', not {rounding_mode!r}", ArgumentError)
+        return self // other if rounding_mode else self / other
+
+    def __abs__(self) -> Self:
+        if self.dtype.kind in ("bool", "uint"):
+            return self
+        return self._select(self < 0, -self, self + 0)  # adding zero clears a zero's sign
+
+    def sign(self) -> Self:
+        return (
+            self if self.dtype == boolean else (self > 0).to(self.dtype) - (self < 0).to(self.dtype)
+        )
+
+    def maximum(self, other: Operand) -> Self:
+        a, b = self._pair(other)
+        return self._select(a < b, b, a)._or_nan(other, b)
+
+    def minimum(self, other: Operand) -> Self:
+        a, b = self._pair(other)
+        return self._select(b < a, b, a)._or_nan(other, b)
+
+    def _or_nan(self, given: Operand, operand: Self) -> Self:
+        is_number = isinstance(given, int | float) and given == given
+        return (
+            self
+            if is_number or not self.dtype.is_float
+            else self._select(operand <= operand, self, operand)
+        )
+
+    def clamp(self, min: Operand = None, max: Operand = None) -> Self:  # noqa: A002
+        self = self if min is None else self.maximum(min)
+        return self if max is None else self.minimum(max)
+
+    def where(self, condition: Operand, other: Operand) -> Self:
+        return self._select(condition, self, other)
+
+    def masked_fill(self, mask: Operand, value: Operand) -> Self:
+        return self._select(mask, self._tensor(value, self.dtype), self)
+
+    # Comparisons
+
+    @classmethod
+    def _less(cls, a: Operand, b: Operand, or_equal: bool) -> Self:
+        operands, dtype = cls._common(a, b)
+        if dtype.is_integer:  # a number that the dtype can't hold must not wrap
+            bounds = [as_expr(x) for x in operands if not isinstance(x, Base)]
+            if not all(dtype.holds((x.lo, x.hi)) for x in bounds):
+                dtype = (
+                    i64
+                    if all(i64.holds(r) for r in (dtype.range, *((x.lo, x.hi) for x in bounds)))
+                    else dtypes.f64
+                )
+        return cls._apply(Op.LESS_THAN, operands, dtype, boolean, or_equal)
+
+    def __lt__(self, other: Operand) -> Self:
+        return self._less(self, other, False)
+
+    def __le__(self, other: Operand) -> Self:
+        return self._less(self, other, True)
+
+    def __gt__(self, other: Operand) -> Self:
+        return self._less(other, self, False)
+
+    def __ge__(self, other: Operand) -> Self:
+        return self._less(other, self, True)
+
+    def __eq__(self, other: Operand) -> Self:  # type: ignore[override]
+        return NotImplemented if other is None else (self <= other) & (self >= other)
+
+    def __ne__(self, other: Operand) -> Self:  # type: ignore[override]
+        return NotImplemented if other is None else ~(self == other)
+
+    __hash__ = Views.__hash__
+
+    def isnan(self) -> Self:
+        return ~(self <= self)
+
+    def isinf(self) -> Self:
+        return abs(self) >= np.inf
+
+    def isfinite(self) -> Self:
+        return abs(self) < np.inf
+
+    # Bits
+
+    def _bits(self, other: Operand) -> tuple[Self, Self]:
+        a, b = self._pair(other)
+        if a.dtype.is_float:
+            fail(f"bitwise operations need integers or bools, not {a.dtype}", DTypeError)
+        return a, b
+
+    def __and__(self, other: Operand) -> Self:
+        return self._binary(Op.AND, *self._bits(other))
+
+    def __invert__(self) -> Self:
+        x, _ = self._bits(False)
+        return x._less(x, True, False) if x.dtype == boolean else -x - 1
+
+    def __or__(self, other: Operand) -> Self:
+        a, b = self._bits(other)
+        return a + b if a.dtype == boolean else a + b - (a & b)
+
+    def __xor__(self, other: Operand) -> Self:
+        a, b = self._bits(other)
+        return a != b if a.dtype == boolean else a + b - (a & b) * 2
+
+    def _shift(self, count: int) -> tuple[Self, int]:
+        if not isinstance(count, int) or count < 0:
+            fail(f"a shift takes a number of bits, zero or more, not {count!r}", ArgumentError)
+        x, _ = self._bits(0)
+        return x, min(count, x.dtype.bits)
+
+    def __lshift__(self, count: int) -> Self:
+        x, count = self._shift(count)
+        return x * (1 << count)
+
+    def __rshift__(self, count: int) -> Self:
+        x, count = self._shift(count)
+        if 1 << count > x.dtype.range[1]:
+            return -(x < 0).to(x.dtype)
+        return self._binary(Op.DIV, x if x.dtype.kind == "uint" else x & -(1 << count), 1 << count)
+
+    add = __radd__ = __add__
+    mul = __rmul__ = __mul__
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+    sub, neg, abs, remainder, floor_divide = __sub__, __neg__, __abs__, __mod__, __floordiv__
+    lt, le, gt, ge, eq, ne = __lt__, __le__, __gt__, __ge__, __eq__, __ne__

@@ -1,0 +1,155 @@
+"""What every tensor has: a node, the graph that it belongs to, and a way to make more nodes."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn, Self
+
+from snell.errors import DTypeError, GraphError, ShapeError, SnellError
+from snell.ir import dtypes
+from snell.ir.dtypes import DType, Scalar
+from snell.ir.graph import Guard, Node, Op
+from snell.ir.symbolic import Expr, Shape, Size, as_expr, at_most, product
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))  # noqa: PTH120
+_OURS = tuple(os.path.join(_PACKAGE, name, "") for name in ("tensor", "nn"))  # noqa: PTH118
+_SERIALS = itertools.count(1)
+MOST_ELEMENTS = 1 << 62
+
+
+def origin() -> str:
+    """The line of the user's code that is running."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
+        frame = frame.f_back
+    return f"at {frame.f_code.co_filename}:{frame.f_lineno}, in {frame.f_code.co_name}"
+
+
+def fail(message: str, kind: type[SnellError] = ShapeError) -> NoReturn:
+    raise kind(f"{message}\n  {origin()}")
+
+
+def at_least(large: Size, small: Size, problem: str) -> tuple[Guard, ...]:
+    """Requires large >= small: now if the ranges settle it, and else at each call."""
+    slack = as_expr(large) - small
+    if slack.hi < 0:
+        fail(problem)
+    return () if at_most(small, large) else (Guard(slack, f"{problem}\n  {origin()}"),)
+
+
+def as_size(value: Any) -> Expr:
+    try:
+        return value if isinstance(value, Expr) else as_expr(operator.index(value))
+    except TypeError:
+        fail(f"a size is a whole number or a dim, not {value!r}")
+
+
+def as_shape(sizes: Any) -> Shape:
+    """From either `f(2, 3)` or `f((2, 3))`."""
+    nested = len(sizes) == 1 and isinstance(sizes[0], Sequence)
+    return tuple(map(as_size, sizes[0] if nested else sizes))
+
+
+def valid_shape(sizes: Any) -> tuple[Shape, tuple[Guard, ...]]:
+    shape = as_shape([sizes])
+    if product(shape).hi >= MOST_ELEMENTS:
+        fail(f"shape {shape} has more elements than 64-bit addresses can count")
+    problem = f"shape {shape} has a negative size"
+    return shape, tuple(
+        guard for size in shape if size.lo < 0 for guard in at_least(size, 0, problem)
+    )
+
+
+def as_dtype(value: object) -> DType:
+    if not isinstance(value, DType):
+        fail(f"a dtype is one of snell's, such as snell.f32, not {value!r}", DTypeError)
+    return value
+
+
+class Base:
+    __slots__ = ("_graph", "_node")
+    __array_ufunc__ = None  # so that `array + tensor` comes to us
+
+    def __init__(self, node: Node, graph: object) -> None:
+        self._node, self._graph = node, graph  # a constant has no graph, and can join any
+
+    @classmethod
+    def _make(
+        cls,
+        op: Op,
+        args: Sequence[Base],
+        shape: Shape,
+        dtype: DType,
+        attrs: Iterable[Any] = (),
+        guards: tuple[Guard, ...] = (),
+        graph: object = None,
+    ) -> Self:
+        for arg in args:
+            if graph is not None and arg._graph is not None and arg._graph is not graph:
+                fail("these tensors belong to different graphs", GraphError)
+            graph = graph if arg._graph is None else arg._graph
+        nodes = tuple(arg._node for arg in args)
+        return cls(
+            Node(op, nodes, shape, dtype, tuple(attrs), origin(), next(_SERIALS), guards), graph
+        )
+
+    def _unary(
+        self, op: Op, *attrs: Any, shape: Shape | None = None, guards: tuple[Guard, ...] = ()
+    ) -> Self:
+        return self._make(
+            op, [self], self._shape if shape is None else shape, self.dtype, attrs, guards
+        )
+
+    @classmethod
+    def _const(cls, value: Scalar, dtype: DType, shape: Shape = ()) -> Self:
+        if not dtype.is_float and isinstance(value, float) and not abs(value) < float("inf"):
+            fail(f"{value} can't be an {dtype}", DTypeError)
+        return cls._make(Op.CONST, (), shape, dtype, [dtype.convert(value)])
+
+    @classmethod
+    def _iota(cls, count: Expr, start: Size = 0) -> Self:
+        return cls._make(Op.IOTA, (), (count,), dtypes.i64, [as_expr(start)])
+
+    @property
+    def _shape(self) -> Shape:
+        return self._node.shape
+
+    def _dim(self, dim: int, extra: int = 0) -> int:
+        """A dim counted from the front. As in PyTorch, a scalar answers to 0 and -1."""
+        count = max(self.ndim + extra, 1)
+        if not hasattr(dim, "__index__") or not -count <= dim < count:
+            fail(f"dim {dim!r} is out of range for shape {self.shape}")
+        return operator.index(dim) % count
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Each size is an int, or an expression in the graph's dims."""
+        return tuple(size if size.leaves else size.lo for size in self._shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self._node.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[self._dim(dim)]
+
+    def numel(self) -> Any:
+        count = product(self._shape)
+        return count if count.leaves else count.lo
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.dtype}{list(self.shape)})"
+
+    def __bool__(self) -> bool:
+        fail("a tensor has no value while its graph is being built: use snell.where", GraphError)

@@ -1,0 +1,189 @@
+"""`Graph`: names a model's inputs, weights, state and outputs, and compiles it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from snell.errors import DTypeError, GraphError
+from snell.ir import dtypes
+from snell.ir.dtypes import DType
+from snell.ir.graph import SOURCES, Function, Node, Op
+from snell.ir.symbolic import Expr, Var
+from snell.runtime import arrays, launch, settings
+from snell.runtime.native import is_zero
+from snell.runtime.program import Program
+from snell.tensor.base import as_dtype, as_size, fail, valid_shape
+from snell.tensor.tensor import Tensor
+
+LARGEST_DIM = 1 << 40
+
+
+class Graph:
+    """A static graph. Build it from tensors, name its outputs, and compile it."""
+
+    def __init__(self) -> None:
+        self._dims: dict[str, Var] = {}
+        self._sources: dict[str, Node] = {}
+        self._outputs: dict[str, Node] = {}
+        self._updates: dict[Node, Node] = {}
+
+    def _claim(self, name: str) -> None:
+        if not isinstance(name, str):
+            fail(f"a name is a string, not {name!r}", GraphError)
+        if name in self._sources or name in self._dims:
+            fail(f"the name {name!r} is already taken in this graph", GraphError)
+
+    def dim(self, name: str, *, max: int, min: int = 1) -> Expr:  # noqa: A002
+        """A size that each call sets. A call that has no input of this size passes it by name."""
+        self._claim(name)
+        low, high = as_size(min).lo, as_size(max).lo
+        if not 0 <= low <= high <= LARGEST_DIM:
+            fail(f"dim {name} needs 0 <= min <= max <= 2**40, and has min {min} and max {max}")
+        self._dims[name] = Var(name, low, high)
+        return self._dims[name].expr
+
+    def _source(
+        self, op: Op, name: str, sizes: Sequence[Any], dtype: DType, *data: object
+    ) -> Tensor:
+        self._claim(name)
+        shape, guards = valid_shape(sizes)
+        tensor = Tensor._make(op, (), shape, dtype, (name, *data), guards, graph=self)
+        self._sources[name] = tensor._node
+        return tensor
+
+    def input(self, name: str, shape: Sequence[Any], dtype: DType = dtypes.f32) -> Tensor:
+        return self._source(Op.INPUT, name, shape, as_dtype(dtype))
+
+    def weight(self, name: str, array: Any) -> Tensor:
+        """A constant, which `compile` copies into the layout that its readers want.
+
+        Anything with `shape`, a NumPy `dtype` and `__array__` is read only then, one at a time.
+        """
+        on_demand = isinstance(getattr(array, "dtype", None), np.dtype) and hasattr(
+            array, "__array__"
+        )
+        data = array if on_demand else arrays.to_numpy(array, f"weight {name!r}")
+        return self._source(Op.WEIGHT, name, data.shape, dtypes.from_numpy(data.dtype), data)
+
+    def state(self, name: str, array: Any) -> Tensor:
+        """A value that lives in the program from call to call, and starts as `array`."""
+        data = arrays.to_numpy(array, f"state {name!r}")
+        dtype = dtypes.from_numpy(data.dtype)
+        first = (
+            np.broadcast_to(np.zeros((), data.dtype), data.shape) if is_zero(data) else data.copy()
+        )
+        return self._source(Op.STATE, name, data.shape, dtype, first)
+
+    def _own(self, value: Any) -> Node:
+        tensor = Tensor._tensor(value)
+        if tensor._graph not in (self, None):
+            fail("this tensor belongs to another graph", GraphError)
+        return tensor._node
+
+    def update(self, state: Tensor, value: Tensor) -> None:
+        """Give a state a new value at the end of each call. Within the call, `state` is the old one."""
+        old, new = self._own(state), self._own(value)
+        if old.op is not Op.STATE:
+            fail("only a tensor that Graph.state returned can be updated", GraphError)
+        if old in self._updates:
+            fail(f"state {old.name!r} is already updated in this graph", GraphError)
+        if old.shape != new.shape:
+            fail(f"state {old.name!r} has shape {old.shape}, and its update has {new.shape}")
+        if old.dtype != new.dtype:
+            fail(f"state {old.name!r} is {old.dtype}, and its update is {new.dtype}", DTypeError)
+        self._updates[old] = new
+
+    def output(self, name: str, value: Tensor) -> None:
+        if not isinstance(name, str) or name in self._outputs:
+            fail(
+                f"each output needs a string of its own as a name, and {name!r} isn't one",
+                GraphError,
+            )
+        self._outputs[name] = self._own(value)
+
+    def compile(
+        self, *, device: str | None = None, budget: float | None = None, threads: int | None = None
+    ) -> Program:
+        """`budget` is seconds of search. With none, each kernel is the best known, or else the first."""
+        return compile({"main": self}, device=device, budget=budget, threads=threads)
+
+    def __str__(self) -> str:
+        return str(self._function())
+
+    def _function(self) -> Function:
+        """The nodes that matter, in the order they were made, with repeated work shared."""
+        interface = (node for node in self._sources.values() if node.op is not Op.WEIGHT)
+        pending = [*self._outputs.values(), *self._updates.values(), *interface]
+        live = set(pending)
+        while pending:
+            for arg in pending.pop().args:
+                if arg not in live:
+                    live.add(arg)
+                    pending.append(arg)
+        new: dict[Node, Node] = {}
+        distinct: dict[object, Node] = {}
+        for node in (ordered := sorted(live, key=lambda node: node.serial)):
+            args = tuple([new[arg] for arg in node.args])
+            attrs = node.name if node.op in SOURCES else repr(node.attrs)  # 0.0 isn't -0.0
+            if (key := (node.op, args, node.shape, node.dtype.name, attrs)) not in distinct:
+                distinct[key] = node if args == node.args else replace(node, args=args)
+            new[node] = distinct[key]
+        guards = tuple(
+            {guard.slack: guard for node in reversed(ordered) for guard in node.guards}.values()
+        )
+        sizes = {
+            x
+            for node in distinct.values()
+            for x in (*node.shape, *node.attrs[:2])
+            if isinstance(x, Expr)
+        }
+        used = {dim for size in (*sizes, *(guard.slack for guard in guards)) for dim in size.leaves}
+        for dim in used.difference(self._dims.values()):
+            raise GraphError(f"dim {dim} belongs to another graph")
+        return Function(
+            tuple(distinct.values()),
+            {name: new[node] for name, node in self._outputs.items()},
+            {state: new[node] for state, node in self._updates.items()},
+            tuple(dim for dim in self._dims.values() if dim in used),
+            guards[::-1],
+        )
+
+
+def compile(  # noqa: A001
+    graphs: Graph | Mapping[str, Graph],
+    *,
+    device: str | None = None,
+    budget: float | None = None,
+    threads: int | None = None,
+) -> Program:
+    """One program with an entry point for each graph. Weights and state of the same name are shared."""
+    chosen = settings.resolve(device, budget, threads)
+    functions = {
+        name: graph._function()
+        for name, graph in ({"main": graphs} if isinstance(graphs, Graph) else graphs).items()
+    }
+    if not functions or not all(function.results for function in functions.values()):
+        raise GraphError("there is nothing to compute: a graph needs an output or an update")
+    seen: dict[str, Node] = {}
+    for node in (
+        x
+        for function in functions.values()
+        for x in function.nodes
+        if x.op in (Op.WEIGHT, Op.STATE)
+    ):
+        if not _same_source(seen.setdefault(node.name, node), node):
+            raise GraphError(f"the graphs give different values to {node.name!r}\n  {node.origin}")
+    return launch.build(functions, chosen)
+
+
+def _same_source(a: Node, b: Node) -> bool:
+    if (a.op, a.shape, a.dtype) != (b.op, b.shape, b.dtype):
+        return False
+    if a.attrs[1] is b.attrs[1]:
+        return True
+    x, y = (np.asarray(node.attrs[1]).view(f"u{node.dtype.itemsize}") for node in (a, b))
+    return (is_zero(x) and is_zero(y)) or np.array_equal(x, y)

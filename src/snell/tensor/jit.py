@@ -1,0 +1,115 @@
+"""`jit`: a function over tensors, traced and compiled for each kind of arguments that it meets."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, overload
+
+from snell.errors import ArgumentError
+from snell.ir import dtypes
+from snell.runtime import arrays
+from snell.runtime.program import Program
+from snell.tensor.graph import Graph
+from snell.tensor.tensor import Tensor
+
+MOST_PROGRAMS = 256  # kept for one function; the least recently used goes first
+Function = Callable[..., Any]
+
+
+class _Output:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+def _map(leaf: Callable[[Any], Any], tree: Any) -> Any:
+    """The same tuples, lists and dicts, with `leaf` applied to everything else."""
+    if isinstance(tree, dict):
+        return {key: _map(leaf, value) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        items = [_map(leaf, item) for item in tree]
+        return getattr(tree, "_make", type(tree))(items)
+    return leaf(tree)
+
+
+@overload
+def jit(
+    fn: Function, *, device: str | None = ..., budget: float | None = ..., threads: int | None = ...
+) -> Function: ...
+@overload
+def jit(
+    *, device: str | None = ..., budget: float | None = ..., threads: int | None = ...
+) -> Callable[[Function], Function]: ...
+def jit(
+    fn: Function | None = None,
+    *,
+    device: str | None = None,
+    budget: float | None = None,
+    threads: int | None = None,
+) -> Any:
+    """Arrays among the arguments become tensors, and other values are constants of the trace.
+
+    The result has the structure that `fn` returned, with new arrays of the caller's kind.
+    """
+    if fn is None:
+        return functools.partial(jit, device=device, budget=budget, threads=threads)
+    programs: dict[object, tuple[Program | None, Any]] = {}
+    lock = threading.RLock()
+
+    def trace(arguments: Any) -> tuple[Program | None, Any]:
+        graph, inputs, outputs = Graph(), list[Tensor](), list[_Output]()
+
+        def enter(value: Any) -> Any:
+            if not arrays.is_array(value):
+                return value
+            array = arrays.to_numpy(value, "an argument")
+            inputs.append(
+                graph.input(str(len(inputs)), array.shape, dtypes.from_numpy(array.dtype))
+            )
+            return inputs[-1]
+
+        def leave(value: Any) -> Any:
+            if not isinstance(value, Tensor) and not arrays.is_array(value):
+                return value
+            outputs.append(_Output(str(len(outputs))))
+            graph.output(outputs[-1].name, value)
+            return outputs[-1]
+
+        args, kwargs = _map(enter, arguments)
+        result = _map(leave, fn(*args, **kwargs))
+        return graph.compile(
+            device=device, budget=budget, threads=threads
+        ) if outputs else None, result
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        leaves: list[Any] = []
+        structure = repr(_map(leaves.append, (args, kwargs)))
+        if any(isinstance(leaf, Tensor) for leaf in leaves):  # called while another graph is built
+            return fn(*args, **kwargs)
+        given = [leaf for leaf in leaves if arrays.is_array(leaf)]
+        key = structure, *map(_kind, leaves)
+        with lock:
+            program, result = programs[key] = programs.pop(key, None) or trace((args, kwargs))
+            if len(programs) > MOST_PROGRAMS:
+                del programs[next(iter(programs))]
+        outputs = program(**{str(n): array for n, array in enumerate(given)}) if program else {}
+        example = given[0] if given else None
+        return _map(
+            lambda x: arrays.like(outputs[x.name], example) if isinstance(x, _Output) else x, result
+        )
+
+    return call
+
+
+def _kind(leaf: Any) -> object:
+    """What a trace may depend on."""
+    if arrays.is_array(leaf):
+        array = arrays.to_numpy(leaf, "an argument")
+        return array.shape, array.dtype
+    try:
+        hash(leaf)
+    except TypeError:
+        raise ArgumentError(
+            f"an argument must be an array or hashable, and {type(leaf).__name__} is neither"
+        ) from None
+    return type(leaf), repr(leaf) if isinstance(leaf, float) else leaf

@@ -1,0 +1,171 @@
+"""`Tensor` itself, its contractions, and the functions that make or join tensors."""
+
+from __future__ import annotations
+
+import string
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from snell.errors import ArgumentError, DTypeError
+from snell.ir import dtypes
+from snell.ir.dtypes import DType, widened
+from snell.ir.symbolic import Expr, ceil_div, maximum
+from snell.tensor.arithmetic import Operand
+from snell.tensor.base import as_dtype, as_size, fail, valid_shape
+from snell.tensor.indexing import Indexing
+from snell.tensor.views import broadcast_shapes, with_size
+
+
+class Tensor(Indexing):
+    """A value in a graph. It has PyTorch's methods, and nothing is computed until a program runs."""
+
+    __slots__ = ()
+
+    def __matmul__(self, other: Operand) -> Tensor:
+        a, b = self, self._tensor(other)
+        if not a.ndim or not b.ndim:
+            fail(f"matmul of {a.shape} and {b.shape}: both need at least one dim")
+        if (left := a._shape[-1]) != (right := b._shape[max(b.ndim - 2, 0)]):
+            fail(f"matmul of {a.shape} and {b.shape}: the inner sizes {left} and {right} differ")
+        if a.dtype != b.dtype:
+            fail(f"matmul of {a.dtype} and {b.dtype}: cast one of them first", DTypeError)
+        if a.ndim == 1 or b.ndim == 1:
+            return _contract(a, b.mT if b.ndim > 1 else b, [-1])
+        broadcast_shapes(a._shape[:-2], b._shape[:-2])
+        return _contract(a.unsqueeze(-2), b.mT.unsqueeze(-3), [-1])
+
+    def __rmatmul__(self, other: Operand) -> Tensor:
+        return self._tensor(other) @ self
+
+    matmul = __matmul__
+
+    def float(self) -> Tensor:
+        return self.to(dtypes.f32)
+
+    def double(self) -> Tensor:
+        return self.to(dtypes.f64)
+
+    def half(self) -> Tensor:
+        return self.to(dtypes.f16)
+
+    def bfloat16(self) -> Tensor:
+        return self.to(dtypes.bf16)
+
+    def int(self) -> Tensor:
+        return self.to(dtypes.i32)
+
+    def long(self) -> Tensor:
+        return self.to(dtypes.i64)
+
+    def bool(self) -> Tensor:
+        return self.to(dtypes.boolean)
+
+
+def _contract(a: Tensor, b: Tensor, dims: Sequence[int]) -> Tensor:
+    wide = widened(a.dtype)
+    products = a.to(wide) * b.to(wide)
+    return (products.sum(dims, dtype=wide) if dims else products).to(a.dtype)
+
+
+def where(condition: Operand, input: Operand, other: Operand) -> Tensor:  # noqa: A002
+    return Tensor._select(condition, input, other)
+
+
+def full(size: Sequence[Any], fill_value: Operand, *, dtype: DType | None = None) -> Tensor:
+    return Tensor._tensor(fill_value, dtype and as_dtype(dtype)).expand(valid_shape(size)[0])
+
+
+def arange(start: Any, end: Any = None, step: int = 1, *, dtype: DType = dtypes.i64) -> Tensor:
+    """Whole numbers, as `range` gives them. The ends may be expressions in a graph's dims."""
+    first, last = map(as_size, (0, start) if end is None else (start, end))
+    if (stride := as_size(step)).leaves or stride == 0:
+        fail(f"arange's step must be a number other than zero, not {step}", ArgumentError)
+    count = maximum(ceil_div(last - first if stride.lo > 0 else first - last, abs(stride.lo)), 0)
+    return (
+        Tensor._iota(count, first) if stride == 1 else Tensor._iota(count) * stride.lo + first
+    ).to(dtype)
+
+
+def cat(tensors: Sequence[Operand], dim: int = 0) -> Tensor:
+    parts = [Tensor._tensor(x) for x in tensors]
+    if not parts or not parts[0].ndim:
+        fail("cat needs at least one tensor, with at least one dim")
+    dim, dtype = parts[0]._dim(dim), Tensor._common(*parts)[1]
+    if len({(x.ndim, with_size(x._shape, dim)) for x in parts}) > 1:
+        fail(f"can't join shapes {' and '.join(str(x.shape) for x in parts)} along dim {dim}")
+    if len(parts) == 1:
+        return parts[0].to(dtype)
+    left, right = (
+        cat(half, dim).to(dtype) for half in (parts[: len(parts) // 2], parts[len(parts) // 2 :])
+    )
+    sizes = left._shape[dim], right._shape[dim]
+    left, right = left._pad(dim, as_size(0), sizes[1]), right._pad(dim, sizes[0], as_size(0))
+    return where(Tensor._positions(left._shape, dim) < sizes[0], left, right)
+
+
+def stack(tensors: Sequence[Operand], dim: int = 0) -> Tensor:
+    return cat([Tensor._tensor(x).unsqueeze(dim) for x in tensors], dim)
+
+
+def einsum(equation: str, *operands: Operand) -> Tensor:
+    """As in PyTorch. Several operands are contracted from left to right."""
+    tensors = [Tensor._tensor(x) for x in operands]
+    inputs, output = _subscripts(equation, [x.ndim for x in tensors])
+    dtype = Tensor._common(*tensors)[1]
+    sizes: dict[str, Expr] = {}
+    for x, letters in zip(tensors, inputs, strict=True):
+        for letter, size in zip(letters, x._shape, strict=True):
+            if size != 1 and sizes.setdefault(letter, size) != size:
+                fail(f"einsum {equation!r}: {letter} has sizes {sizes[letter]} and {size}")
+    result, held = _diagonal(tensors[0].to(dtype), inputs[0])
+    for n in range(1, len(tensors)):
+        x, letters = _diagonal(tensors[n].to(dtype), inputs[n])
+        both = "".join(dict.fromkeys(held + letters))
+        kept = "".join(dict.fromkeys(c for c in output + "".join(inputs[n + 1 :]) if c in both))
+        order = kept + "".join(c for c in both if c not in kept)
+        dims = range(len(kept), len(order))
+        result, held = (
+            _contract(_aligned(result, held, order), _aligned(x, letters, order), dims),
+            kept,
+        )
+    rest = "".join(c for c in held if c not in output)
+    result = _aligned(result, held, output + rest)
+    return result.sum(range(len(output), result.ndim), dtype=dtype) if rest else result
+
+
+def _subscripts(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
+    """Each operand's letters and the result's, with digits for the dims of an ellipsis."""
+    left, arrow, output = equation.replace(" ", "").partition("->")
+    inputs, spare = left.split(","), 0
+    for n, (text, rank) in enumerate(zip(inputs, ranks, strict=False)):
+        missing = max(rank - len(text) + 3, 0) * ("..." in text)
+        inputs[n], spare = (
+            text.replace("...", string.digits[:missing][::-1], 1),
+            max(spare, missing),
+        )
+    counts = Counter("".join(inputs))
+    once = "".join(sorted(c for c in counts if counts[c] == 1 and c.isalpha()))
+    output = (output if arrow else "..." + once).replace("...", string.digits[:spare][::-1], 1)
+    letters = set(equation.replace("->", "").replace("...", "")) <= set(string.ascii_letters + ", ")
+    if (
+        not letters
+        or list(map(len, inputs)) != list(ranks)
+        or Counter(output) - Counter(set(counts))
+    ):
+        fail(f"einsum {equation!r} doesn't fit operands with {list(ranks)} dims")
+    return inputs, output
+
+
+def _diagonal(x: Tensor, letters: str) -> tuple[Tensor, str]:
+    distinct = "".join(dict.fromkeys(letters))
+    if distinct == letters:
+        return x, letters
+    shape = tuple(x._shape[letters.index(c)] for c in distinct)
+    return x._gather([Tensor._positions(shape, distinct.index(c)) for c in letters]), distinct
+
+
+def _aligned(x: Tensor, letters: str, order: str) -> Tensor:
+    x = x.permute([letters.index(c) for c in order if c in letters])
+    sizes = iter(x._shape)
+    return x.reshape([next(sizes) if c in letters else 1 for c in order])
