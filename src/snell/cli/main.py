@@ -1,5 +1,6 @@
 """The commands. Results go to standard output, and progress and errors to standard error."""
 
+import gc
 import io
 import json
 import sys
@@ -11,7 +12,7 @@ import typer
 import snell
 from snell.llm import benchmark
 from snell.llm.loading import KV_DTYPES, Source
-from snell.llm.model import require_room
+from snell.llm.model import LanguageModel, require_room
 from snell.llm.sampling import Sampler
 from snell.models.weights import QUANTS
 
@@ -44,6 +45,19 @@ _CUT_SHORT = {
     "max_tokens": "[stopped at --max-tokens]",
     "context": "[stopped: the context is full]",
 }
+
+
+def _load(
+    source: Source, device: str | None, budget: float | None, threads: int | None
+) -> LanguageModel:
+    """A graph is many small objects with no cycles, and scanning them would be a fifth of start-up."""
+    if not budget:
+        gc.disable()
+    try:
+        return source.load(device, budget, threads)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _version(asked: bool) -> None:
@@ -83,7 +97,7 @@ def generate(
     Sampler(temperature or 0, seed)  # what can be refused is refused before the weights are loaded
     source = Source(model, quant, context, kv_dtype)
     require_room(len(source.tokenizer.encode(prompt, raw)), source.context)
-    loaded = source.load(device, budget, threads)
+    loaded = _load(source, device, budget, threads)
     answer = loaded.generate(
         prompt, raw=raw, max_tokens=max_tokens, temperature=temperature, seed=seed
     )
@@ -118,7 +132,7 @@ def bench(
             f"this benchmark takes {needed} tokens, and the context holds {source.context}"
         )
     rates = benchmark.rates(
-        source.load(device, budget, threads), prompt_tokens, gen_tokens, depth, repeats
+        _load(source, device, budget, threads), prompt_tokens, gen_tokens, depth, repeats
     )
     lines = (f"{name.split('_')[0]:8}{rate:10.1f} tokens/s" for name, rate in rates.items())
     print(json.dumps(rates) if as_json else "\n".join(lines))

@@ -9,8 +9,8 @@ from snell.compiler.kernel import Kernel
 from snell.compiler.layout import SLACK, Buffer, Layout, Role
 from snell.compiler.regions import Partition, Region
 from snell.ir import dtypes
-from snell.ir.graph import SOURCES, Node, Op
-from snell.ir.symbolic import Expr, Var
+from snell.ir.graph import ELEMENTWISE, SOURCES, Node, Op
+from snell.ir.symbolic import Expr, Shape, Var
 
 ALIGNMENT = 64
 
@@ -46,7 +46,7 @@ class Launch:
 class Call:
     kernel: Kernel
     slots: tuple[int, ...]  # for each of its buffers
-    region: Region | None
+    suspects: tuple[tuple[str, Shape], ...]  # if it fails: user's lines, and the sizes they index
 
 
 @dataclass(frozen=True)
@@ -102,8 +102,14 @@ def assemble(parts: Partition, launches: Sequence[Launch], dims: tuple[Var, ...]
     waves: list[list[Call]] = [[] for _ in range(max(levels, default=-1) + 1)]
     for launch, level in zip(launches, levels, strict=True):
         values = tuple(position[home[value]] for value in launch.values)
-        waves[level].append(Call(launch.kernel, values, launch.region))
+        waves[level].append(Call(launch.kernel, values, _suspects(launch)))
     return Assembly(dims, tuple(map(tuple, waves)), tuple(map(slot, buffers)))
+
+
+def _suspects(launch: Launch) -> tuple[tuple[str, Shape], ...]:
+    region = launch.region if launch.kernel.can_fail else None
+    nodes = (x for x in region.nodes if x.can_fail and x not in region.given) if region else ()
+    return tuple((x.origin, () if x.op in ELEMENTWISE else x.args[0].shape) for x in nodes)
 
 
 def _in_place(

@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 from snell.compiler import masks, terms
 from snell.compiler.layout import SLACK, Buffer, Layout
@@ -34,7 +34,7 @@ from snell.compiler.stages import ROOT, Kind, Loop, Stage
 from snell.compiler.terms import Axis, Const, Load, Reduce, Store, Term, binary, cast, index_value
 from snell.ir import dtypes
 from snell.ir.graph import Combiner, Op
-from snell.ir.symbolic import Expr, Shape, as_expr, ceil_div, maximum, minimum, product
+from snell.ir.symbolic import Expr, Shape, Var, as_expr, ceil_div, maximum, minimum, product
 
 LARGEST_ON_STACK = 2048  # bytes in a tile that the C compiler may keep in registers
 CACHE_LINE = 64
@@ -71,6 +71,8 @@ class _Emitter:
         self.numbers = defaultdict[str, "itertools.count[int]"](itertools.count)
         self.scratch: dict[Buffer, int] = {}
         self.scratch_bytes = 0
+        self.placed: dict[object, Term] = {}
+        self.walk = cache(lambda term: terms.walk([term]))
 
     def name(self, stem: str) -> str:
         return f"{stem}_{next(self.numbers[stem])}"
@@ -274,25 +276,18 @@ class _Emitter:
         lanes = Lanes(tuple(own.values()), scope.windows[vector.axis].size)
         return lanes, {axis: lane.expr for axis, lane in own.items()}
 
-    def at(self, term: Term, scope: Scope, lanes: Mapping[Axis, Expr] = {}) -> Term:
+    def at(self, root: Term, scope: Scope, lanes: Mapping[Axis, Expr] = {}) -> Term:
         """A term at the current step of the loops, with flat addresses."""
-
-        def flatten(term: Term) -> Term:
-            if not isinstance(term, Load | Store):
-                return term
-            buffer, origin = scope.tiles.get(term.buffer, (term.buffer, (0,) * len(term.index)))
-            index = [at - start for at, start in zip(term.index, origin, strict=True)]
-            offset, field = buffer.layout.locate(buffer.shape, index)
-            if isinstance(term, Store) or term.dtype != dtypes.u4:
-                return replace(term, buffer=buffer, index=(offset,))
-            byte = Load(dtypes.u8, replace(buffer, range=None), (offset,))
-            is_low = terms.less(index_value(field, dtypes.i32), Const(dtypes.i32, 1))
-            return cast(
-                terms.select(is_low, binary(Op.AND, byte, 15), binary(Op.DIV, byte, 16)), dtypes.u4
-            )
-
-        values = {axis: scope.windows[axis].start + lanes.get(axis, 0) for axis in term.free}
-        return terms.transform([terms.substitute(term, values)], flatten)[0]
+        values: dict[Var, Expr] = {a: scope.windows[a].start + lanes.get(a, 0) for a in root.free}
+        new: dict[Term, Term] = {}
+        for term in self.walk(root):
+            tile = scope.tiles.get(term.buffer) if isinstance(term, Load) else None
+            own = {var: values[var] for var in terms.leaves(term) if var in values}
+            key = term, tile, *own.values(), *map(new.get, term.children)
+            if key not in self.placed:  # unrolled copies have most of their loads in common
+                self.placed[key] = _flatten(terms.rebuild(term, new, own), tile)
+            new[term] = self.placed[key]
+        return new[root]
 
     def write(
         self, stage: Stage, slot: int, value: Term, scope: Scope, combiner: Combiner | None = None
@@ -375,6 +370,21 @@ class _Emitter:
                 )
             )
         return code
+
+
+def _flatten(term: Term, tile: tuple[Buffer, Shape] | None) -> Term:
+    if not isinstance(term, Load | Store):
+        return term
+    buffer, origin = tile or (term.buffer, (0,) * len(term.index))
+    index = [at - start for at, start in zip(term.index, origin, strict=True)]
+    offset, field = buffer.layout.locate(buffer.shape, index)
+    if isinstance(term, Store):
+        return replace(term, index=(offset,))
+    if term.dtype != dtypes.u4:
+        return terms.load(buffer, [offset])
+    byte = Load(dtypes.u8, replace(buffer, range=None), (offset,))
+    is_low = terms.less(index_value(field, dtypes.i32), Const(dtypes.i32, 1))
+    return cast(terms.select(is_low, binary(Op.AND, byte, 15), binary(Op.DIV, byte, 16)), dtypes.u4)
 
 
 def _element(stage: Stage, slot: int, scope: Scope) -> tuple[object, ...]:

@@ -15,12 +15,10 @@ from snell.ir.symbolic import Expr
 
 @dataclass(frozen=True)
 class Fold:
-    """Run `function` on the `weights`, in the order of its inputs, to get the weights `names`."""
-
     function: Function
     key: str  # the same for all folds that differ only in their weights
-    weights: tuple[Node, ...]
-    names: tuple[str, ...]
+    inputs: dict[str, str]  # the weight that each input is
+    outputs: dict[str, str]  # and that each output becomes
 
 
 def signature(node: Node, args: Iterable[object]) -> str:
@@ -71,9 +69,7 @@ def _interface(function: Function) -> list[Node]:
 
 
 def _copy(node: Node, new: dict[Node, Node]) -> Node:
-    args = tuple(new[arg] for arg in node.args)
-    same = args == node.args
-    return node if same else Node(node.op, args, node.shape, node.dtype, node.attrs, node.origin)
+    return node.taking(tuple(new[arg] for arg in node.args))
 
 
 def _extract(results: list[Node], names: dict[Node, str], order: dict[Node, int]) -> Fold:
@@ -95,6 +91,6 @@ def _extract(results: list[Node], names: dict[Node, str], order: dict[Node, int]
     return Fold(
         Function(tuple(new.values()), outputs, {}),
         digest(f"{text} {list(outputs)}"),
-        tuple(node for node in nodes if node.op is Op.WEIGHT),
-        tuple(names[node] for node in results),
+        {new[node].name: node.name for node in nodes if node.op is Op.WEIGHT},
+        {output: names[node] for output, node in zip(outputs, results, strict=True)},
     )

@@ -23,6 +23,13 @@ class Kernel:
     axes: tuple[Axis, ...]
     stores: tuple[Store, ...]
 
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Terms go first, children before parents, which keeps pickle from recursing deeply."""
+        return _unpickle, (self.terms, self.axes, self.stores)
+
     def __str__(self) -> str:
         loops = ", ".join(f"{axis} < {axis.extent}" for axis in self.axes)
         return "\n".join([f"for {loops or 'one element'}:", *(f"  {x}" for x in self.stores)])
@@ -136,6 +143,10 @@ class Kernel:
         return Kernel(
             tuple(axes[axis] for axis in self.axes), as_stores(new[x] for x in self.stores)
         )
+
+
+def _unpickle(_: object, axes: tuple[Axis, ...], stores: tuple[Store, ...]) -> Kernel:
+    return Kernel(axes, stores)
 
 
 def as_stores(values: Iterable[Term]) -> tuple[Store, ...]:

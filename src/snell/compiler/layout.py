@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -52,8 +52,9 @@ class Layout:
         """How many values a digit takes; None for the leading digit of its dim."""
         return min((u // unit for d, u in self.digits if d == dim and u > unit), default=None)
 
-    def sizes(self, shape: Shape) -> list[Expr]:
-        return [as_expr(self._radix(d, u) or ceil_div(shape[d], u)) for d, u in self.digits]
+    @lru_cache(maxsize=1024)  # noqa: B019
+    def sizes(self, shape: Shape) -> Shape:
+        return tuple(as_expr(self._radix(d, u) or ceil_div(shape[d], u)) for d, u in self.digits)
 
     def locate(self, shape: Shape, index: Sequence[Expr]) -> tuple[Expr, Expr]:
         """An element's offset, and its field within the byte there."""

@@ -7,6 +7,7 @@ it loops over its own axes and stores one value.
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from snell.compiler import terms
@@ -37,6 +38,7 @@ def lower(region: Region, dims: Mapping[Var, Expr]) -> tuple[Kernel, ...]:
     return _Lowering(region, dims).run()
 
 
+@lru_cache(maxsize=1024)
 def index_for(shape: Shape) -> tuple[tuple[Axis, ...], Shape]:
     """An axis for each dim that isn't of size one, and the index that they make."""
     axes: list[Axis] = []

@@ -5,15 +5,16 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
-from snell.compiler.assemble import Assembly, Launch, assemble
+from snell.compiler.assemble import Launch, Named, assemble
 from snell.compiler.estimate import LAUNCH, Workload
-from snell.compiler.fold import Fold, fold
+from snell.compiler.executable import Entry, Executable, Preparation
+from snell.compiler.fold import fold
 from snell.compiler.hardware import Hardware
 from snell.compiler.kernel import Kernel
-from snell.compiler.layout import Layout, Role
+from snell.compiler.layout import Buffer, Layout, Role
 from snell.compiler.lower import lower
 from snell.compiler.plan import Plan, plan
 from snell.compiler.regions import Partition, Region, partition
@@ -30,27 +31,6 @@ PLAN_SHARE = 0.2  # of the budget
 PLAN_MARGIN = 0.9
 SECONDS_PER_CYCLE = 1 / 3e9
 
-Owner = tuple[Op, str]  # a weight or a state
-
-
-@dataclass(frozen=True)
-class Entry:
-    function: Function
-    assemblies: tuple[Assembly, ...]  # one for each bucket
-
-
-@dataclass(frozen=True)
-class Executable:
-    entries: Mapping[str, Entry]
-    folds: tuple[tuple[Fold, Entry], ...]  # to run once, at load time
-    layouts: Mapping[Owner, Layout]  # of the weights and state that aren't stored plainly
-
-    @property
-    def kernels(self) -> list[Kernel]:
-        entries = [*self.entries.values(), *(entry for _, entry in self.folds)]
-        assemblies = {id(x): x for entry in entries for x in entry.assemblies}.values()
-        return list(dict.fromkeys(x.kernel for a in assemblies for wave in a.waves for x in wave))
-
 
 def compile_functions(
     functions: Mapping[str, Function], hardware: Hardware, tuning: Tuning
@@ -64,10 +44,16 @@ def compile_functions(
     entries = {name: compiler.entry(part) for name, part in parts.items()}
     if tuning.budget:
         search(_shares(entries.values(), hardware), hardware, tuning, start + tuning.budget)
-    folds = {x.names: x for _, found in folded.values() for x in found}.values()
+    folds = {tuple(x.outputs.values()): x for _, found in folded.values() for x in found}.values()
     distinct = {x.key: x.function for x in folds}
     loaders = {key: compiler.entry(partition(function)) for key, function in distinct.items()}
-    return Executable(entries, tuple((x, loaders[x.key]) for x in folds), compiler.layouts)
+    stored = (x for f, _ in folded.values() for x in f.nodes if x.op in (Op.WEIGHT, Op.STATE))
+    return Executable(
+        entries,
+        tuple(Preparation(loaders[x.key], x.inputs, x.outputs) for x in folds),
+        {Named(node.op, node.name): compiler.buffer(node) for node in stored},
+        {key: tuning.records.get(key).choices for key in compiler.pieces},
+    )
 
 
 def buckets(dims: tuple[Var, ...]) -> list[tuple[Var, ...]]:
@@ -120,7 +106,7 @@ class _Compiler:
     def __init__(self, hardware: Hardware, tuning: Tuning) -> None:
         self.hardware, self.tuning = hardware, tuning
         self.pieces: dict[str, _Piece] = {}
-        self.layouts: dict[Owner, Layout] = {}
+        self.layouts: dict[Named, Layout] = {}
 
     def piece(self, region: Region, part: Partition, bucket: tuple[Var, ...]) -> _Piece:
         dims = {a: b for a, b in zip(part.function.dims, bucket, strict=True) if a in region.dims}
@@ -131,7 +117,7 @@ class _Compiler:
                 piece.chosen = plan(piece.definitions, self.hardware, forced)
         return self.pieces[key]
 
-    def each(self, parts: Iterable[Partition]) -> list[tuple[_Piece, dict[str, Owner]]]:
+    def each(self, parts: Iterable[Partition]) -> list[tuple[_Piece, dict[str, Named]]]:
         """Every region in every bucket, with the weights and state among its buffers."""
         return [
             (self.piece(region, part, bucket), _owners(region, part))
@@ -140,7 +126,7 @@ class _Compiler:
             for region in part.regions
         ]
 
-    def fixed(self, owners: Mapping[str, Owner]) -> dict[str, Layout]:
+    def fixed(self, owners: Mapping[str, Named]) -> dict[str, Layout]:
         return {name: self.layouts[x] for name, x in owners.items() if x in self.layouts}
 
     def lay_out(self, parts: Iterable[Partition]) -> None:
@@ -159,7 +145,12 @@ class _Compiler:
                     values = tuple(region.boundary.get(name, (number, name)) for name in names)
                     launches.append(Launch(kernel, values, region))
             assemblies.append(assemble(part, launches, bucket))
-        return Entry(part.function, tuple(assemblies))
+        outputs = {name: (x.shape, x.dtype) for name, x in part.function.outputs.items()}
+        return Entry(part.function.dims, outputs, tuple(assemblies))
+
+    def buffer(self, node: Node) -> Buffer:
+        layout = self.layouts.get(Named(node.op, node.name), Layout.ordered(range(len(node.shape))))
+        return Buffer(node.name, node.shape, node.dtype, Role(node.op.name.lower()), layout)
 
     def time_rival_plans(self, parts: Iterable[Partition], deadline: float) -> None:
         """Time the plans that the estimate could hardly tell from the chosen one."""
@@ -195,9 +186,9 @@ class _Compiler:
         return [sum(seconds[x] + LAUNCH * SECONDS_PER_CYCLE for x in side) for side in sides]
 
 
-def _owners(region: Region, part: Partition) -> dict[str, Owner]:
+def _owners(region: Region, part: Partition) -> dict[str, Named]:
     nodes: dict[str, Node] = {name: part.states.get(x, x) for name, x in region.boundary.items()}
-    return {name: (x.op, x.name) for name, x in nodes.items() if x.op in (Op.WEIGHT, Op.STATE)}
+    return {name: Named(x.op, x.name) for name, x in nodes.items() if x.op in (Op.WEIGHT, Op.STATE)}
 
 
 def _shares(entries: Iterable[Entry], hardware: Hardware) -> dict[Kernel, float]:

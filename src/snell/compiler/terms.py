@@ -259,13 +259,20 @@ def apply(op: Op, dtype: DType, args: Sequence[Term], attrs: tuple[Any, ...] = (
     return Apply(dtype, op, tuple(args), attrs)
 
 
+_ON_INDICES: dict[Op, Callable[[Expr, Expr], Expr]] = {
+    Op.CAST: lambda a, _: a,
+    Op.ADD: Expr.__add__,
+    Op.MUL: Expr.__mul__,
+    Op.DIV: Expr.__floordiv__,
+    Op.MOD: Expr.__mod__,
+}
+
+
 def _integer(op: Op, dtype: DType, args: Sequence[Term]) -> Term | None:
     if len(exprs := [x for x in map(index_of, args) if x is not None]) == len(args):
         a, b = exprs[0], exprs[-1]
-        results = {Op.CAST: a, Op.ADD: a + b, Op.MUL: a * b}
-        if a.lo >= 0 and b.lo > 0:
-            results |= {Op.DIV: a // b, Op.MOD: a % b}
-        if op in results and (x := results[op]) and dtype.holds((x.lo, x.hi)):
+        defined = op in (Op.CAST, Op.ADD, Op.MUL) or (a.lo >= 0 and b.lo > 0)
+        if defined and op in _ON_INDICES and dtype.holds(((x := _ON_INDICES[op](a, b)).lo, x.hi)):
             return index_value(x, dtype) if max(-x.lo, x.hi) < 2**62 else None
     match op, args:
         case (Op.ADD, (x, Const(value=0))) | (Op.MUL, (x, Const(value=1))):
@@ -298,7 +305,7 @@ def walk(roots: Iterable[Term], enter: Callable[[Term], bool] = lambda _: True) 
     return list(order)
 
 
-def leaves(term: Term) -> set[Var]:
+def leaves(term: Term) -> list[Var]:
     """The variables in a term's own index expressions."""
     own = (
         term.index
@@ -307,7 +314,7 @@ def leaves(term: Term) -> set[Var]:
         if isinstance(term, Index)
         else []
     )
-    return {leaf for expr in own for leaf in expr.leaves}
+    return list(dict.fromkeys(leaf for expr in own for leaf in expr.leaves))
 
 
 def checks_divisor(term: Term) -> bool:

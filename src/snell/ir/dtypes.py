@@ -15,7 +15,7 @@ Scalar = bool | int | float
 Range = tuple[int, int]  # both ends included
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class DType:
     name: str
     kind: Literal["bool", "uint", "int", "float"]
@@ -25,24 +25,28 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> str:
+        """There is one of each, so a pickle refers to it by name."""
+        return "boolean" if self.kind == "bool" else self.name
+
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         return np.dtype(self.scalar_type)
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
-    @property
+    @cached_property
     def itemsize(self) -> int:
         """Bytes for one element, where no layout packs it tighter."""
         return max(self.bits // 8, 1)
 
-    @property
+    @cached_property
     def range(self) -> Range:
         """The values of an integer or boolean type."""
         half = 1 << self.bits - 1

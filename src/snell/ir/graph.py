@@ -17,6 +17,8 @@ from snell.ir.symbolic import Expr, Shape, Var, product
 class Op(Enum):
     """What a node does. The comments give its arguments, then its `attrs` in brackets."""
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and graphs hash a great deal
+
     # Sources
     INPUT = auto()  # [name]
     WEIGHT = auto()  # [name, data]
@@ -99,10 +101,22 @@ class Node:
     serial: int = 0  # later nodes have higher ones
     guards: tuple[Guard, ...] = ()
 
+    def taking(self, args: tuple[Node, ...]) -> Node:
+        """The same operation on other arguments."""
+        same = args == self.args
+        return (
+            self if same else Node(self.op, args, self.shape, self.dtype, self.attrs, self.origin)
+        )
+
     @property
     def name(self) -> str:
         """What a source is called."""
         return str(self.attrs[0])
+
+    @property
+    def can_fail(self) -> bool:
+        divides = self.op in (Op.DIV, Op.MOD) and self.dtype.is_integer
+        return divides or self.op in (Op.GATHER, Op.SCATTER)
 
     @property
     def bits(self) -> int:

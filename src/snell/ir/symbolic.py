@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
+from functools import lru_cache, reduce
 from numbers import Integral
 
 
@@ -32,7 +32,7 @@ class Atom:
 
     @property
     def expr(self) -> Expr:
-        return as_expr(self.lo) if self.lo == self.hi else Expr({(self,): 1})
+        return _alone(self)
 
 
 class Var(Atom):
@@ -80,9 +80,9 @@ class Expr:
             self.lo, self.hi = self.lo + min(ends), self.hi + max(ends)
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, int):
-            return not self.leaves and self.lo == other
-        return isinstance(other, Expr) and self.key == other.key
+        if isinstance(other, Expr):
+            return self.key == other.key
+        return isinstance(other, int) and not self.leaves and self.lo == other
 
     def __hash__(self) -> int:
         return hash(self.key if self.leaves else self.lo)
@@ -91,16 +91,10 @@ class Expr:
         return self.format(repr)
 
     def __add__(self, other: Size) -> Expr:
-        return total((self, other)) if isinstance(other, _OPERANDS) else NotImplemented
+        return _add(self, as_expr(other)) if isinstance(other, _OPERANDS) else NotImplemented
 
     def __mul__(self, other: Size) -> Expr:
-        if not isinstance(other, _OPERANDS):
-            return NotImplemented
-        product = defaultdict[Monomial, int](int)
-        for right, scale in as_expr(other).terms.items():
-            for left, coefficient in self.terms.items():
-                product[tuple(sorted(left + right))] += coefficient * scale
-        return Expr(product)
+        return _multiply(self, as_expr(other)) if isinstance(other, _OPERANDS) else NotImplemented
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -167,7 +161,10 @@ _OPERANDS = int, Expr, Integral
 Shape = tuple[Expr, ...]
 
 
-@lru_cache(maxsize=4096)
+_remembered = lru_cache(maxsize=16384)  # the same few sizes and indices come up again and again
+
+
+@_remembered
 def _constant(value: int) -> Expr:
     return Expr({(): value})
 
@@ -176,22 +173,38 @@ def as_expr(value: Size) -> Expr:
     return value if isinstance(value, Expr) else _constant(int(value))
 
 
-def total(values: Iterable[Size]) -> Expr:
+@_remembered
+def _alone(atom: Atom) -> Expr:
+    return as_expr(atom.lo) if atom.lo == atom.hi else Expr({(atom,): 1})
+
+
+@_remembered
+def _add(a: Expr, b: Expr) -> Expr:
+    return Expr({m: a.terms.get(m, 0) + b.terms.get(m, 0) for m in (*a.terms, *b.terms)})
+
+
+@_remembered
+def _multiply(a: Expr, b: Expr) -> Expr:
     result = defaultdict[Monomial, int](int)
-    for value in values:
-        for monomial, coefficient in as_expr(value).terms.items():
-            result[monomial] += coefficient
+    for right, scale in b.terms.items():
+        for left, coefficient in a.terms.items():
+            result[tuple(sorted(left + right))] += coefficient * scale
     return Expr(result)
 
 
+def total(values: Iterable[Size]) -> Expr:
+    return reduce(_add, map(as_expr, values), _constant(0))
+
+
 def product(values: Iterable[Size]) -> Expr:
-    return as_expr(math.prod(v.lo if isinstance(v, Expr) and v.is_constant else v for v in values))
+    return reduce(_multiply, map(as_expr, values), _constant(1))
 
 
 def ceil_div(a: Size, b: int) -> Expr:
     return (as_expr(a) + (b - 1)) // b
 
 
+@_remembered
 def at_most(a: Size, b: Size) -> bool:
     """True only if a <= b whatever the variables are."""
     gap = as_expr(b) - a
@@ -237,7 +250,7 @@ def _multiples(x: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     return Expr(exact), x - Expr(exact) * divisor
 
 
-@lru_cache(maxsize=16384)
+@_remembered
 def _divide(x: Expr, d: Expr) -> tuple[Expr, Expr]:
     """The floor of x / d and the remainder, for a positive d."""
     if d.hi <= 0:  # the size of an empty tensor: nothing is ever indexed
@@ -267,6 +280,7 @@ def _divide(x: Expr, d: Expr) -> tuple[Expr, Expr]:
     return quotient + more, remainder
 
 
+@_remembered
 def recombine(x: Expr) -> Expr:
     """Join digits that were split apart: (a // d) * d + a % d is a."""
     for monomial, coefficient in x.terms.items():

@@ -13,7 +13,7 @@ from snell.models.config import Config
 from snell.models.files import Files
 from snell.models.weights import QUANTS, Weights
 from snell.nn.quantised import FORMATS
-from snell.runtime import memory
+from snell.runtime import launch, memory, settings
 
 KV_DTYPES = {"f32": snell.f32, "f16": snell.f16, "bf16": snell.bf16}
 _BITS = {"f32": 32, "bf16": 16, "q8_0": 8.5, "q4_0": 4.5}  # for each weight
@@ -73,15 +73,17 @@ class Source:
         defaults = self.files.json("generation_config.json")
         stops = frozenset(_token_ids(defaults.get("eos_token_id", self.raw.get("eos_token_id"))))
         temperature = defaults.get("temperature", 1.0) if defaults.get("do_sample") else 0.0
-        tokenizer, weights = (
-            self.tokenizer,
-            Weights(snell.Graph(), checkpoint.tensors(self.files), self.quant),
-        )
-        graph = llama.build(
-            self.config, weights, self.context, min(CHUNK, self.context), self.kv_dtype
-        )
-        weights.require_all_taken()
-        program = graph.compile(device=device, budget=budget, threads=threads)
+        chosen, tokenizer = settings.resolve(device, budget, threads), self.tokenizer
+        stored = checkpoint.tensors(self.files)
+
+        def trace() -> launch.Functions:
+            weights, chunk = Weights(snell.Graph(), stored, self.quant), min(CHUNK, self.context)
+            graph = llama.build(self.config, weights, self.context, chunk, self.kv_dtype)
+            weights.require_all_taken()
+            return {"main": graph._function()}
+
+        identity = repr((self.config, self.quant, self.context, self.kv_dtype, stored))
+        program = launch.build_known(identity, trace, chosen)
         return LanguageModel(
             self.context, self.config.vocabulary, program, tokenizer, stops, temperature
         )

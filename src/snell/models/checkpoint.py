@@ -21,12 +21,13 @@ _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 @dataclass(frozen=True)
 class StoredTensor:
     path: Path
+    modified: int  # when the file last changed, which tells one checkpoint from its successor
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]  # that it is given out in
 
     def __array__(self, dtype: object = None, copy: object = None) -> NDArray[Any]:
-        with _opened(self.path) as file:  # each time anew, so that its pages don't stay mapped
+        with _opened(self.path) as file:
             return np.asarray(file.get_tensor(self.name), self.dtype)
 
 
@@ -37,20 +38,23 @@ def tensors(files: Files) -> dict[str, StoredTensor]:
     found = {}
     for path in map(files.path, names):
         with _opened(path) as file:
+            modified = path.stat().st_mtime_ns
             for name in file.keys():  # noqa: SIM118
                 part = file.get_slice(name)
                 if (dtype := _DTYPES.get(part.get_dtype())) is None:
                     raise ModelError(
                         f"{name} in {path} has type {part.get_dtype()}, which isn't supported"
                     )
-                found[name] = StoredTensor(path, name, tuple(part.get_shape()), dtype.numpy)
+                found[name] = StoredTensor(
+                    path.absolute(), modified, name, tuple(part.get_shape()), dtype.numpy
+                )
     return found
 
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
+    try:  # read, not mapped: mapped pages would count as the process's memory
+        with safetensors.safe_open(path, "numpy", backend="pread") as file:
             yield file
     except OSError as error:
         raise ModelError(f"{path} can't be read: {error}") from None

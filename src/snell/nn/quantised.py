@@ -23,7 +23,7 @@ class Quantised:
         return self.codes.int() - self.zero
 
     def dequantise(self) -> Tensor:
-        return (self.integers.float() * self.scales.float()[..., None]).flatten(-2)
+        return self.integers.flatten(-2).float() * self.scales.float().repeat_interleave(BLOCK, -1)
 
     def times(self, x: Tensor) -> Tensor:
         """x @ self.T. `x` is quantised too, so that the sum over each block is in integers."""

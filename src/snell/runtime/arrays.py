@@ -1,6 +1,7 @@
 """Takes in other libraries' arrays as NumPy arrays, and hands results back in their kind."""
 
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,23 @@ import numpy as np
 from snell.errors import ArgumentError
 from snell.ir import dtypes
 from snell.ir.dtypes import Array
+
+
+@dataclass(frozen=True)
+class Zeros:
+    """An array of zeros that takes no memory."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Array:
+        return np.broadcast_to(np.zeros((), self.dtype), self.shape)
+
+
+def is_zero(array: Array) -> bool:
+    """Whether every bit is zero. An array that only repeats an element is answered at once."""
+    distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    return not distinct.view(f"u{array.itemsize}").any()
 
 
 def is_array(value: object) -> bool:

@@ -19,8 +19,8 @@ from snell.compiler.schedule import Schedule
 from snell.errors import MiscompileWarning
 from snell.runtime.builder import PACKAGE, Builder
 from snell.runtime.cache import Cache
-from snell.runtime.worker import UNTESTABLE
 
+UNTESTABLE = "untestable"  # the answer for a kernel whose arguments can't be made up
 PATIENCE = 60  # seconds for an answer, besides what the kernel's size calls for
 SECONDS_PER_CYCLE = 1e-7  # some hundreds of runs
 
@@ -85,8 +85,7 @@ class Bench:
         watchdog = threading.Timer(patience, process.kill)
         watchdog.start()
         try:
-            # Terms go first, children before parents, which keeps pickle from recursing deeply.
-            self.send(([x.kernel.terms for x in schedules], method, arguments))
+            self.send((method, arguments))
             return pickle.load(process.stdout)  # type: ignore[arg-type]
         except (OSError, EOFError, pickle.UnpicklingError):
             status, hung = process.wait(), not watchdog.is_alive()

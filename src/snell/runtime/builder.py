@@ -21,14 +21,11 @@ PACKAGE = Path(__file__).parents[1]
 
 
 @functools.cache
-def compiler_version() -> str:
-    """Changes whenever generated code might."""
-    folders = (PACKAGE / name for name in ("ir", "compiler", "backends"))
-    files = sorted(
-        x for folder in folders for x in folder.rglob("*") if x.suffix in (".py", ".h", ".c")
-    )
-    code = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
-    return digest(f"{code} {toolchain.version()}")[:16]
+def code_version(*folders: str) -> str:
+    """Changes whenever the code in these folders of the package does."""
+    found = (path for folder in folders for path in (PACKAGE / folder).rglob("*"))
+    files = sorted(path for path in found if path.suffix in (".py", ".h", ".c"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
 
 
 def source(schedule: Schedule) -> tuple[str, int]:
@@ -41,8 +38,13 @@ class Builder:
     def __init__(self, target: Target, threads: int, cache: Cache) -> None:
         self.target, self.cache, self.hardware = target, cache, target.hardware(threads)
         machine = f"{target.isa.name}-{self.hardware.private_cache // 1024}k-{threads}-threads"
-        self.records = Records(cache, machine, compiler_version())
-        self._context = f"{compiler_version()} {machine} {target.architecture} {target.system}"
+        compiler = f"{code_version('ir', 'compiler', 'backends')} zig {toolchain.version()}"
+        self.records = Records(cache, machine, compiler)
+        self._context = f"{compiler} {machine} {target.architecture} {target.system}"
+
+    def entry(self, folder: str, key: str) -> str:
+        """A name in the cache for something that only holds for this compiler and this machine."""
+        return f"{folder}/{digest(self._context + key)}"
 
     def schedule(self, kernel: Kernel) -> Schedule:
         return winner(kernel, self.hardware, self.records.get(kernel.key).steps)
@@ -70,7 +72,7 @@ class Builder:
         self, jobs: Iterable[tuple[str, Callable[[], tuple[str, int]]]], cache: Cache
     ) -> list[Binary]:
         def compile_one(name: str, text: str, scratch: int) -> Binary:
-            path = cache.put_library(toolchain.compile_library(text, self.target))
+            path = cache.put_blob(toolchain.compile_library(text, self.target))
             cache.put(name, {"library": path.stem, "scratch": scratch})
             return Binary(path, scratch)
 
@@ -78,8 +80,8 @@ class Builder:
         compilers = ThreadPoolExecutor(os.cpu_count())
         try:
             for key, write in jobs:
-                name = f"kernels/{digest(self._context + key)}"
-                if (entry := cache.get(name)) and (path := cache.get_library(entry["library"])):
+                name = self.entry("kernels", key)
+                if (entry := cache.get(name)) and (path := cache.get_blob(entry["library"])):
                     results.append(functools.partial(Binary, path, entry["scratch"]))
                 else:  # the next source is written while this one compiles
                     results.append(compilers.submit(compile_one, name, *write()).result)

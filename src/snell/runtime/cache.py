@@ -10,6 +10,7 @@ import functools
 import hashlib
 import json
 import os
+import pickle
 import shutil
 import tempfile
 import uuid
@@ -61,17 +62,25 @@ class Cache:
         entry = {"format": FORMAT, "checksum": digest(json.dumps(value)), "value": value}
         self._write(f"{name}.json", json.dumps(entry).encode())
 
-    def get_library(self, checksum: str) -> Path | None:
-        for path in self._places(f"libraries/{checksum}.bin"):
+    def get_blob(self, checksum: str | None) -> Path | None:
+        for path in self._places(f"blobs/{checksum}.bin") if checksum else ():
             with contextlib.suppress(OSError):
                 if hashlib.sha256(path.read_bytes()).hexdigest() == checksum:
                     return path
         return None
 
-    def put_library(self, data: bytes) -> Path:
-        """Libraries are named by their checksums, which is the stem of the path."""
+    def put_blob(self, data: bytes) -> Path:
+        """Blobs are named by their checksums, which is the stem of the path."""
         checksum = hashlib.sha256(data).hexdigest()
-        return self.get_library(checksum) or self._write(f"libraries/{checksum}.bin", data)
+        return self.get_blob(checksum) or self._write(f"blobs/{checksum}.bin", data)
+
+    def get_object(self, name: str) -> Any:
+        """The cache holds machine code, so a pickle asks for no more trust than it already has."""
+        path = self.get_blob(self.get(name))
+        return pickle.loads(path.read_bytes()) if path else None
+
+    def put_object(self, name: str, value: object) -> None:
+        self.put(name, self.put_blob(pickle.dumps(value)).stem)
 
 
 def _write_whole(path: Path, data: bytes) -> Path:

@@ -1,15 +1,19 @@
-"""From functions to a program on a device."""
+"""From functions to a program on a device, skipping whatever the cache already holds."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from snell.backends.cpu.targets import Target, usable_targets
-from snell.compiler.pipeline import Executable, compile_functions
+from snell.compiler.executable import Executable
+from snell.compiler.fold import signature
+from snell.compiler.pipeline import compile_functions
 from snell.compiler.search import Tuning
-from snell.ir.graph import Function, Op
+from snell.compiler.terms import digest
+from snell.ir.graph import SOURCES, Function, Op
 from snell.runtime import progress
 from snell.runtime.bench import Bench
-from snell.runtime.builder import Builder, source
+from snell.runtime.builder import Builder, code_version, source
 from snell.runtime.cache import Cache
 from snell.runtime.engine import Interpreter, named
 from snell.runtime.native import Native
@@ -17,28 +21,93 @@ from snell.runtime.program import Program
 from snell.runtime.settings import Settings
 
 STAYS_IN_CACHE = 8 << 20  # bytes of weights
+Functions = Mapping[str, Function]
 
 
-def build(
-    functions: Mapping[str, Function], settings: Settings, target: Target | None = None
-) -> Program:
+def build(functions: Functions, settings: Settings, target: Target | None = None) -> Program:
     if settings.device == "reference":
         return Program(functions, Interpreter(functions), settings.device)
-    builder = Builder(target or usable_targets()[0], settings.threads, Cache(settings.cache))
+    builder, name = _builder(settings, target), _fingerprint(functions)
+    executable = _recall(name, builder, settings) or _compile(name, functions, builder, settings)
+    return _load(functions, executable, builder, settings)
+
+
+def build_known(identity: str, trace: Callable[[], Functions], settings: Settings) -> Program:
+    """As `build`, but a later process needn't even trace the graphs.
+
+    `identity` must settle what `trace` returns. Its weights are cached with it, so they should be
+    references to files.
+    """
+    if settings.device == "reference":
+        return build(trace(), settings)
+    builder, key = _builder(settings), f"outlines/{digest(identity + code_version('.'))}"
+    name, outlines = builder.cache.get_object(key) or ("", {})
+    if not (executable := _recall(name, builder, settings)):
+        name = _fingerprint(functions := trace())
+        executable = _recall(name, builder, settings) or _compile(
+            name, functions, builder, settings
+        )
+        outlines = {entry: _outline(function) for entry, function in functions.items()}
+        builder.cache.put_object(key, (name, outlines))
+    return _load(outlines, executable, builder, settings)
+
+
+def _builder(settings: Settings, target: Target | None = None) -> Builder:
+    return Builder(target or usable_targets()[0], settings.threads, Cache(settings.cache))
+
+
+def _outline(function: Function) -> Function:
+    """What is left for a program to know once the function is compiled."""
+    sources = tuple(node for node in function.nodes if node.op in SOURCES)
+    return replace(function, nodes=sources, outputs={}, updates={})
+
+
+def _fingerprint(functions: Functions) -> str:
+    """Covers everything that compilation depends on, which the values of weights aren't."""
+    parts: list[object] = []
+    for entry, function in functions.items():
+        number = {node: n for n, node in enumerate(function.nodes)}
+        for node in function.nodes:
+            detail = node.name if node.op in SOURCES else node.origin * node.can_fail
+            parts.append((signature(node, map(number.get, node.args)), detail))
+        outputs = [(name, number[node]) for name, node in function.outputs.items()]
+        updates = [(number[old], number[new]) for old, new in function.updates.items()]
+        parts.append((entry, outputs, updates, [dim.key for dim in function.dims]))
+    return digest(str(parts))
+
+
+def _recall(name: str, builder: Builder, settings: Settings) -> Executable | None:
+    """An earlier compilation, unless this one is to search or to be watched, or plans changed."""
+    if settings.budget or settings.debug:
+        return None
+    found: Executable | None = builder.cache.get_object(builder.entry("programs", name))
+    plans = found.plans.items() if found else ()
+    return found if all(builder.records.get(key).choices == x for key, x in plans) else None
+
+
+def _compile(name: str, functions: Functions, builder: Builder, settings: Settings) -> Executable:
     cold = sum(node.bits for node in named(functions, Op.WEIGHT).values()) > 8 * STAYS_IN_CACHE
     with Bench(builder, cold) as bench, progress.searching(settings.budget) as report:
         tuning = Tuning(builder.records, bench, settings.budget, report)
         executable = compile_functions(functions, builder.hardware, tuning)
+    builder.cache.put_object(builder.entry("programs", name), executable)
     if settings.debug:
-        _show(executable, builder, settings.debug)
-    return Program(functions, Native(executable, builder), settings.device)
+        _show(functions, executable, builder, settings.debug)
+    return executable
 
 
-def _show(executable: Executable, builder: Builder, level: int) -> None:
+def _load(
+    functions: Functions, executable: Executable, builder: Builder, settings: Settings
+) -> Program:
+    weights = {name: node.attrs[1] for name, node in named(functions, Op.WEIGHT).items()}
+    return Program(functions, Native(executable, weights, builder), settings.device)
+
+
+def _show(functions: Functions, executable: Executable, builder: Builder, level: int) -> None:
     """Level 1 prints the kernels and their schedules, 2 every stage, and 3 the C too."""
     sections: list[tuple[str, object]] = []
     for name, entry in executable.entries.items() if level >= 2 else ():
-        sections.append((f"graph {name}", entry.function))
+        sections.append((f"graph {name}", functions[name]))
         sections += [(f"{name} with {[(x.lo, x.hi) for x in a.dims]}", a) for a in entry.assemblies]
     for kernel in executable.kernels:
         schedule, name = builder.schedule(kernel), kernel.key[:8]

@@ -1,7 +1,7 @@
 """The `cpu` device: loads weights into their layouts, and runs compiled kernels."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from typing import Self
 
@@ -9,70 +9,59 @@ import numpy as np
 
 from snell.backends.cpu.pool import BAD_INDEX, Binary, Fault, Job, Pool
 from snell.compiler.assemble import Assembly, Named
+from snell.compiler.executable import Entry, Executable
 from snell.compiler.kernel import Kernel
-from snell.compiler.layout import Buffer, Layout, Role
-from snell.compiler.pipeline import Entry, Executable
 from snell.errors import DivisionError, OutOfRangeError, SnellError
 from snell.ir.dtypes import Array
-from snell.ir.graph import Node, Op
+from snell.ir.graph import Data, Op
 from snell.ir.symbolic import Var
 from snell.runtime import memory
+from snell.runtime.arrays import is_zero
 from snell.runtime.builder import Builder
-from snell.runtime.engine import named
 
 
 class Native:
-    def __init__(self, executable: Executable, builder: Builder) -> None:
-        self.executable, self.threads = executable, builder.hardware.threads
-        functions = {name: entry.function for name, entry in executable.entries.items()}
-        weights, states = named(functions, Op.WEIGHT), named(functions, Op.STATE)
-        self.buffers = {
-            Named(x.op, x.name): self._buffer(x) for x in (*weights.values(), *states.values())
-        }
-        memory.require(
-            sum(self.buffers[Named(Op.WEIGHT, x)].nbytes.hi for x in weights), "the weights"
-        )
+    def __init__(
+        self, executable: Executable, weights: Mapping[str, Data], builder: Builder
+    ) -> None:
+        self.executable, self.buffers = executable, executable.buffers
+        held = (x.nbytes.hi for key, x in self.buffers.items() if key.kind is Op.WEIGHT)
+        memory.require(sum(held), "the weights")
         self.binaries: Mapping[Kernel, Binary] = builder.kernels(executable.kernels)
-        self.pool = builder.pool()
+        self.pool, self.threads = builder.pool(), builder.hardware.threads
         self.stored: dict[Named, Array] = {}
+        self.blank: set[Named] = set()  # states that are known to be all zeros
         self._forget_calls()
         self._load_weights(weights)
-
-    def _buffer(self, node: Node) -> Buffer:
-        layout = self.executable.layouts.get(
-            (node.op, node.name), Layout.ordered(range(len(node.shape)))
-        )
-        return Buffer(node.name, node.shape, node.dtype, Role(node.op.name.lower()), layout)
 
     def _forget_calls(self) -> None:
         self.calls: dict[int, _Call] = {}
         self.arena = self.scratch = np.empty(0, np.uint8)
 
-    def _load_weights(self, weights: Mapping[str, Node]) -> None:
-        """One at a time and the largest first, so that the copies in flight don't raise the peak."""
+    def _load_weights(self, weights: Mapping[str, Data]) -> None:
+        """One at a time and the largest first, so that copies in flight don't raise the peak."""
 
         def keep(name: str, array: Array) -> None:
             buffer = self.buffers[key := Named(Op.WEIGHT, name)]
             self.stored[key] = memory.allocate(buffer.nbytes.hi)
             buffer.layout.pack(array, self.stored[key])
 
-        for fold, entry in sorted(
-            self.executable.folds, key=lambda x: -max(w.bits for w in x[0].weights)
-        ):
-            pairs = zip(entry.function.sources(Op.INPUT), fold.weights, strict=True)
-            results = self._run(
-                entry,
-                {x.name: np.require(np.asarray(w.attrs[1]), None, "CA") for x, w in pairs},
-                (),
-            )
-            for name, output in zip(fold.names, list(results), strict=True):
+        def size(names: Iterable[str]) -> int:
+            return sum(math.prod(weights[name].shape) for name in names)
+
+        for step in sorted(self.executable.preparations, key=lambda x: -size(x.inputs.values())):
+            inputs = {x: np.require(weights[name], None, "CAE") for x, name in step.inputs.items()}
+            results = self._run(step.entry, inputs, ())
+            inputs.clear()
+            for output, name in step.outputs.items():
                 keep(name, results.pop(output))
         self._forget_calls()
-        for node in sorted(weights.values(), key=lambda node: -node.bits):
-            if node.attrs[1] is not None:
-                keep(node.name, np.asarray(node.attrs[1]))
+        for name in sorted(weights, key=lambda name: -size([name])):
+            if Named(Op.WEIGHT, name) in self.buffers:
+                keep(name, np.asarray(weights[name]))
 
     def run(self, entry: str, inputs: Mapping[str, Array], dims: Sequence[int]) -> dict[str, Array]:
+        self.blank.clear()
         return self._run(self.executable.entries[entry], inputs, dims)
 
     def _run(
@@ -91,11 +80,11 @@ class Native:
         if job.scratch_bytes * self.threads > len(self.scratch):
             self.scratch = memory.reserve(job.scratch_bytes * self.threads)
         call.place(self.arena)
-        sizes, outputs = dict(zip(entry.function.dims, dims, strict=True)), {}
-        for name, node in entry.function.outputs.items():
-            shape = [size.evaluate(sizes) for size in node.shape]
-            data = memory.allocate(math.prod(shape) * node.dtype.itemsize)
-            outputs[name] = data.view(node.dtype.numpy).reshape(shape)
+        sizes, outputs = dict(zip(entry.dims, dims, strict=True)), {}
+        for name, (symbolic, dtype) in entry.outputs.items():
+            shape = [size.evaluate(sizes) for size in symbolic]
+            data = memory.allocate(math.prod(shape) * dtype.itemsize)
+            outputs[name] = data.view(dtype.numpy).reshape(shape)
         for number, slot in call.passed:
             job.memory[number] = memory.address((inputs if slot.kind else outputs)[slot.name])
         job.dims[:] = list(dims)
@@ -112,7 +101,10 @@ class Native:
     def write(self, state: str, value: Array) -> None:
         buffer = self.buffers[key := Named(Op.STATE, state)]
         data = memory.reserve(buffer.nbytes.hi)
-        if not is_zero(value):
+        if is_zero(value):
+            self.blank.add(key)
+        else:
+            self.blank.discard(key)
             buffer.layout.pack(value, data)
         self.stored[key] = data
         self.calls.clear()
@@ -120,16 +112,15 @@ class Native:
     def clone(self) -> Self:
         twin = copy(self)
         twin.stored = {
-            k: memory.sparse_copy(x) if k.kind is Op.STATE else x for k, x in self.stored.items()
+            key: self._copy(key) if key.kind is Op.STATE else x for key, x in self.stored.items()
         }
+        twin.blank = set(self.blank)
         twin._forget_calls()
         return twin
 
-
-def is_zero(array: Array) -> bool:
-    """Whether every bit is zero. An array that only repeats an element is answered at once."""
-    distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-    return not distinct.view(f"u{array.itemsize}").any()
+    def _copy(self, key: Named) -> Array:
+        data = self.stored[key]
+        return memory.reserve(len(data)) if key in self.blank else memory.sparse_copy(data)
 
 
 class _Call:
@@ -167,16 +158,12 @@ class _Call:
 
 
 def _explain(fault: Fault, assembly: Assembly, sizes: Mapping[Var, int]) -> SnellError:
-    region = [launch for wave in assembly.waves for launch in wave][fault.launch].region
-    nodes = region.nodes if region else ()
+    suspects = [call for wave in assembly.waves for call in wave][fault.launch].suspects
     if fault.kind == BAD_INDEX:
-        suspects = [x for x in nodes if x.op in (Op.GATHER, Op.SCATTER)]
-        suspects = [
-            x for x in suspects if fault.size in (n.evaluate(sizes) for n in x.args[0].shape)
-        ]
+        lines = [x for x, shape in suspects if fault.size in (n.evaluate(sizes) for n in shape)]
         error: type[SnellError] = OutOfRangeError
         message = f"index {fault.index} is out of range for size {fault.size}"
     else:
-        suspects = [x for x in nodes if x.op in (Op.DIV, Op.MOD) and x.dtype.is_integer]
+        lines = [line for line, shape in suspects if not shape]
         error, message = DivisionError, "integer division by zero"
-    return error(message + "\n  " + "\n  or ".join(dict.fromkeys(node.origin for node in suspects)))
+    return error(message + "\n  " + "\n  or ".join(dict.fromkeys(lines)))

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from typing import Any
 
+import numpy as np
+
 from snell.errors import ArgumentError, ShapeError
 from snell.ir.dtypes import Array
 from snell.ir.graph import Function, Op
@@ -57,7 +59,7 @@ class Program:
         """Give each state its first value again."""
         with self._lock:
             for name, node in self._states.items():
-                self._engine.write(name, node.attrs[1])
+                self._engine.write(name, np.asarray(node.attrs[1]))
 
     def clone(self) -> Program:
         """A program that shares this one's weights and code, with a copy of its present state."""

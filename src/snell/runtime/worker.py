@@ -18,6 +18,7 @@ from snell.backends.cpu.pool import Binary, Pool
 from snell.compiler.kernel import Kernel
 from snell.errors import SnellError
 from snell.runtime import memory
+from snell.runtime.bench import UNTESTABLE
 from snell.runtime.fixtures import Fixture, is_resident
 
 CHECKS = ((149, "random"), (37, "extreme"), (3, "random"))  # prime sizes leave tails
@@ -25,7 +26,6 @@ COLD_BYTES = 128 << 20  # to go through before a weight is read again: more than
 MOST_COPIES = 512
 SAMPLE_SECONDS = 0.004
 ROUNDS = 9
-UNTESTABLE = "untestable"
 
 
 class Worker:
@@ -93,7 +93,7 @@ def main() -> None:
     requests, answers = sys.stdin.buffer, sys.stdout.buffer
     worker = Worker(*pickle.load(requests))
     while requests.peek(1):  # type: ignore[attr-defined]
-        _, method, arguments = pickle.load(requests)
+        method, arguments = pickle.load(requests)
         pickle.dump(getattr(worker, method)(*arguments), answers)
         answers.flush()
 

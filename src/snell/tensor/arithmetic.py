@@ -13,7 +13,7 @@ from snell.errors import ArgumentError, DTypeError
 from snell.ir import dtypes
 from snell.ir.dtypes import DType, boolean, f32, i64, widened
 from snell.ir.graph import Op, Rounding
-from snell.ir.symbolic import Expr, as_expr
+from snell.ir.symbolic import Expr, Shape, as_expr
 from snell.runtime import arrays
 from snell.tensor.base import Base, as_dtype, fail
 from snell.tensor.views import ONE, Views, broadcast_shapes
@@ -80,6 +80,12 @@ class Arithmetic(Views):
         return x.to(dtype) if isinstance(x, cls) else cls._const(x, dtype)
 
     @classmethod
+    def _spread(cls, x: Operand, dtype: DType, shape: Shape) -> Self:
+        if type(x) in (bool, int, float):
+            return cls._const(x, dtype, shape)
+        return cls._tensor(x, dtype)._broadcast(shape)
+
+    @classmethod
     def _apply(
         cls,
         op: Op,
@@ -89,7 +95,7 @@ class Arithmetic(Views):
         *attrs: Any,
     ) -> Self:
         shape = broadcast_shapes(*(x._shape for x in operands if isinstance(x, Base)), ())
-        args = [cls._tensor(x, dtype).expand(shape) for x in operands]
+        args = [cls._spread(x, dtype, shape) for x in operands]
         return cls._make(op, args, shape, result or dtype, attrs)
 
     @classmethod
@@ -112,9 +118,9 @@ class Arithmetic(Views):
         test, (values, dtype) = cls._tensor(condition), cls._common(a, b)
         if test.dtype != boolean:
             fail(f"a condition must be bool, not {test.dtype}", DTypeError)
-        args = [test, *(cls._tensor(x, dtype) for x in values)]
-        shape = broadcast_shapes(*(x._shape for x in args))
-        return cls._make(Op.SELECT, [x.expand(shape) for x in args], shape, dtype)
+        shape = broadcast_shapes(*(x._shape for x in (test, *values) if isinstance(x, Base)))
+        args = [test._broadcast(shape), *(cls._spread(x, dtype, shape) for x in values)]
+        return cls._make(Op.SELECT, args, shape, dtype)
 
     # Casts
 

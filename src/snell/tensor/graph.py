@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,10 @@ import numpy as np
 from snell.errors import DTypeError, GraphError
 from snell.ir import dtypes
 from snell.ir.dtypes import DType
-from snell.ir.graph import SOURCES, Function, Node, Op
+from snell.ir.graph import ELEMENTWISE, SOURCES, Function, Node, Op
 from snell.ir.symbolic import Expr, Var
 from snell.runtime import arrays, launch, settings
-from snell.runtime.native import is_zero
+from snell.runtime.arrays import Zeros, is_zero
 from snell.runtime.program import Program
 from snell.tensor.base import as_dtype, as_size, fail, valid_shape
 from snell.tensor.tensor import Tensor
@@ -73,9 +72,7 @@ class Graph:
         """A value that lives in the program from call to call, and starts as `array`."""
         data = arrays.to_numpy(array, f"state {name!r}")
         dtype = dtypes.from_numpy(data.dtype)
-        first = (
-            np.broadcast_to(np.zeros((), data.dtype), data.shape) if is_zero(data) else data.copy()
-        )
+        first = Zeros(data.shape, data.dtype) if is_zero(data) else data.copy()
         return self._source(Op.STATE, name, data.shape, dtype, first)
 
     def _own(self, value: Any) -> Node:
@@ -129,9 +126,8 @@ class Graph:
         for node in (ordered := sorted(live, key=lambda node: node.serial)):
             args = tuple([new[arg] for arg in node.args])
             attrs = node.name if node.op in SOURCES else repr(node.attrs)  # 0.0 isn't -0.0
-            if (key := (node.op, args, node.shape, node.dtype.name, attrs)) not in distinct:
-                distinct[key] = node if args == node.args else replace(node, args=args)
-            new[node] = distinct[key]
+            key = node.op, args, node.op in ELEMENTWISE or node.shape, node.dtype, attrs
+            new[node] = distinct.get(key) or distinct.setdefault(key, node.taking(args))
         guards = tuple(
             {guard.slack: guard for node in reversed(ordered) for guard in node.guards}.values()
         )

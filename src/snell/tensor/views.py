@@ -1,6 +1,7 @@
 """Methods that only move elements around."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Self
 
 from snell.ir.dtypes import Scalar
@@ -15,6 +16,7 @@ def with_size(shape: Shape, dim: int, *sizes: Expr) -> Shape:
     return (*shape[:dim], *sizes, *shape[dim + 1 :])
 
 
+@lru_cache(maxsize=1024)
 def broadcast_shapes(*shapes: Shape) -> Shape:
     result = []
     for dim in range(-max(map(len, shapes)), 0):
@@ -91,8 +93,6 @@ class Views(Base):
 
     def expand(self, *sizes: Any) -> Self:
         shape = as_shape(sizes)
-        if shape == self._shape:
-            return self
         own = (ONE,) * (len(shape) - self.ndim) + self._shape
         shape, guards = valid_shape(
             [old if new == -1 else new for old, new in zip(own, shape, strict=False)]
@@ -101,8 +101,15 @@ class Views(Base):
             old not in (1, new) for old, new in zip(own, shape, strict=True)
         ):
             fail(f"can't expand {self._shape} to {as_shape(sizes)}: only sizes of one can grow")
-        if self._node.op is Op.CONST and not guards:
-            return self._make(Op.CONST, (), shape, self.dtype, self._node.attrs)
+        return self._broadcast(shape, guards)
+
+    def _broadcast(self, shape: Shape, guards: tuple[Guard, ...] = ()) -> Self:
+        """`expand`, to a shape that is known to fit."""
+        if shape == self._shape:
+            return self
+        if self._node.op is Op.CONST:
+            return self._make(Op.CONST, (), shape, self.dtype, self._node.attrs, guards)
+        own = (ONE,) * (len(shape) - self.ndim) + self._shape
         padded = self if len(own) == self.ndim else self._unary(Op.RESHAPE, shape=own)
         return padded if own == shape else padded._unary(Op.EXPAND, shape=shape, guards=guards)
 
