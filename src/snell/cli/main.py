@@ -55,6 +55,9 @@ def _load(
         gc.disable()
     try:
         return source.load(device, budget, threads)
+    except KeyboardInterrupt:
+        print("snell: interrupted; what was compiled or measured so far is kept", file=sys.stderr)
+        raise
     finally:
         gc.freeze()
         gc.enable()
@@ -153,7 +156,7 @@ def tune(
 ) -> None:
     """Search for this machine's fastest kernels. Later commands use what is found."""
     start = time.monotonic()
-    Source(model, quant, context, kv_dtype).load(device, budget, threads)
+    _load(Source(model, quant, context, kv_dtype), device, budget, threads)
     seconds = round(time.monotonic() - start, 1)
     print(json.dumps({"seconds": seconds}) if as_json else f"Tuned in {seconds:.0f} s.")
 

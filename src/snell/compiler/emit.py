@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from snell.compiler import masks, terms
-from snell.compiler.layout import SLACK, Buffer, Layout
+from snell.compiler.layout import SLACK, Buffer, Layout, Role
 from snell.compiler.nest import (
     SCALAR,
     Accumulate,
@@ -31,7 +31,7 @@ from snell.compiler.nest import (
 from snell.compiler.rewrites import factors
 from snell.compiler.schedule import Schedule
 from snell.compiler.stages import ROOT, Kind, Loop, Stage
-from snell.compiler.terms import Axis, Const, Load, Reduce, Store, Term, binary, cast, index_value
+from snell.compiler.terms import Axis, Const, Load, Loaded, Reduce, Store, Term, binary, cast, index_value
 from snell.ir import dtypes
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Expr, Shape, Var, as_expr, ceil_div, maximum, minimum, product
@@ -50,6 +50,7 @@ class Window:
 class Scope:
     windows: dict[Axis, Window]
     tiles: dict[Buffer, tuple[Buffer, Shape]]  # the memory of each tile in sight, and its origin
+    stops: dict[Axis, Expr]  # where the loops over each axis end, which a mask may bring forward
     copy: tuple[tuple[Loop, int], ...] = ()  # which step of each unrolled loop this is
 
     def narrowed(self, axis: Axis, start: Expr, size: Expr | int) -> "Scope":
@@ -89,11 +90,11 @@ class _Emitter:
 
     def nest(self) -> Nest:
         root = self.schedule[ROOT]
-        scope = Scope({axis: Window(as_expr(0), axis.extent) for axis in root.axes}, {})
+        scope = Scope({axis: Window(as_expr(0), axis.extent) for axis in root.axes}, {}, {})
         parallel = [loop for loop in root.loops if loop.kind is Kind.PARALLEL]
         counts = [ceil_div(loop.axis.extent, loop.step) for loop in parallel]
         task = Local("task", 0, product(counts).hi - 1)
-        once: Code = []
+        once = self.checks(scope)
         if parallel:
             scope = self.children(root, 0, scope, once, lasting=True)
 
@@ -121,6 +122,18 @@ class _Emitter:
             self.schedule, task, product(counts), once, body, self.scratch, self.scratch_bytes
         )
 
+    def checks(self, scope: Scope) -> Code:
+        """State is written in place, so all its indices are checked before any is used."""
+        main, code = self.schedule.kernel.stores[0], Code()
+        for index in terms.leaves(main) if main.buffer.role is Role.STATE else ():
+            if isinstance(index, Loaded) and not any(isinstance(x, Reduce) for x in self.walk(index.value)):
+                loops = [Loop(axis) for axis in sorted(index.value.free)]
+                code += self.across(None, loops, scope, partial(self.check, index))
+        return code
+
+    def check(self, index: Loaded, scope: Scope) -> Code:
+        return [Let(Local(self.name("index"), 0, index.hi), self.at(index_value(index.expr), scope))]
+
     def children(
         self, owner: Stage, depth: int, scope: Scope, code: Code, lasting: bool = False
     ) -> Scope:
@@ -128,7 +141,10 @@ class _Emitter:
         for stage in self.schedule.children.get((owner.name, depth), ()):
             inner = replace(scope, copy=())
             for axis in (*sorted(self.schedule.placements[stage.name].whole), *stage.reduced):
-                inner = inner.narrowed(axis, as_expr(0), self.extent(axis, scope, code))
+                # A tile must reach as far as the stage around it, which may serve more rows.
+                stop = None if axis in stage.reduced else scope.stops.get(axis)
+                stop = stop or self.extent(axis, scope, code)
+                inner = replace(inner.narrowed(axis, as_expr(0), stop), stops=inner.stops | {axis: stop})
             origin = tuple(inner.windows[axis].start for axis in stage.axes)
             tiles = {
                 x: (self.allocate(stage, x, inner, code, lasting), origin) for x in stage.tiles
@@ -285,7 +301,8 @@ class _Emitter:
             own = {var: values[var] for var in terms.leaves(term) if var in values}
             key = term, tile, *own.values(), *map(new.get, term.children)
             if key not in self.placed:  # unrolled copies have most of their loads in common
-                self.placed[key] = _flatten(terms.rebuild(term, new, own), tile)
+                moved = terms.rebuild(term, new, own)
+                self.placed[key] = _flatten(moved, tile) if isinstance(term, Load | Store) else moved
             new[term] = self.placed[key]
         return new[root]
 

@@ -48,9 +48,10 @@ class Workload:
         return {stage.name: self._compute(stage) for stage in self.stages}
 
     def _compute(self, stage: Stage) -> float:
-        """In a register tile, what is the same for several rows is done once for them all."""
+        """What doesn't vary is hoisted out of its loop, or in a reduction, shared by a tile's rows."""
         inside = terms.walk(stage.values)
-        shared = (min(self.volume(set(stage.span) - x.free), TILE_ROWS) for x in inside)
+        most = (TILE_ROWS if x.free.intersection(stage.reduced) else math.inf for x in inside)
+        shared = map(min, (self.volume(set(stage.span) - x.free) for x in inside), most)
         operations = sum(stages.cost(x) / rows for x, rows in zip(inside, shared, strict=True))
         return self.volume(stage.span) * (operations + 0.25) / (2 * self.hardware.lanes)
 

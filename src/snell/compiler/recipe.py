@@ -127,7 +127,7 @@ class _Recipe:
         best = [
             option for option, cost in zip(options, costs, strict=True) if cost <= min(costs) * 1.01
         ][-1]
-        if best is not options[-1]:
+        if best != self.schedule.placements[stage.name]:
             self.do("compute_at", stage.name, *self.schedule.spot(best.path[-1]))
         return self.windows(best, self.work.sizes)[1] | {
             a: self.work.sizes[a] for a in stage.reduced

@@ -58,14 +58,23 @@ class Schedule:
 
     @cached_property
     def placements(self) -> dict[str, Placement]:
-        """A stage that hasn't been placed goes as deep as it can."""
+        """A stage that hasn't been placed goes in the innermost loop that it follows."""
         found = {ROOT: Placement((), frozenset())}
         for stage in reversed(self.stages[:-1]):
-            options = self.options(stage, found)
-            chosen = [x for x in options if stage.place in (None, self.spot(x.path[-1]))]
+            first, *inner = options = self.options(stage, found)
+            if stage.place:
+                chosen = [x for x in options if self.spot(x.path[-1]) == stage.place]
+            else:
+                chosen = [first, *(x for x in inner if self._narrows(x, stage))]
             require(chosen, f"{stage.place} doesn't enclose every reader of {stage.name}")
             found[stage.name] = chosen[-1]
         return found
+
+    def _narrows(self, placement: Placement, stage: Stage) -> bool:
+        name, depth = placement.path[-1]
+        loops = self[name].loops[:depth]
+        entered = loops if loops and loops[-1].kind is Kind.PARALLEL else loops[-1:]
+        return any(x.axis in stage.axes and x.axis not in placement.whole for x in entered)
 
     def options(self, stage: Stage, placed: dict[str, Placement]) -> list[Placement]:
         """Where `stage` can be computed, outermost first, given where its readers are."""

@@ -91,11 +91,14 @@ class Reductions(Functions):
     def argmin(self, dim: int | None = None, keepdim: bool = False) -> Self:
         return self._reversed().argmax(dim, keepdim)
 
+    def _truth(self, value: Self) -> Self:
+        return value.to(dtypes.u8) if self.dtype == dtypes.u8 else value  # as PyTorch does
+
     def any(self, dim: Dims = None, keepdim: bool = False) -> Self:
-        return self.to(dtypes.boolean).sum(dim, keepdim) > 0
+        return self._truth(self.to(dtypes.boolean).sum(dim, keepdim) > 0)
 
     def all(self, dim: Dims = None, keepdim: bool = False) -> Self:
-        return ~(~self.to(dtypes.boolean)).any(dim, keepdim)
+        return self._truth(~(~self.to(dtypes.boolean)).any(dim, keepdim))
 
     def _shifted(self, dim: int) -> Self:
         return self if 0 in self.shape else self - self.amax(dim, True)

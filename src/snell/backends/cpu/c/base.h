@@ -1,5 +1,7 @@
 // What kernels and the thread pool share. There is no C library: nothing here needs one.
 
+#pragma once
+
 typedef signed char i8;
 typedef short i16;
 typedef int i32;

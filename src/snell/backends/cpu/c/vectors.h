@@ -1,6 +1,8 @@
 // Vector types, and the scalar helpers of generated kernels.
 // Every value is a vector, of one lane if need be: that spares C's promotions of narrow integers.
 
+#pragma once
+
 #include "base.h"
 
 #define VECTOR(type, n) typedef type type##x##n __attribute__((ext_vector_type(n)));

@@ -1,0 +1,110 @@
+"""Every instruction set and system, as far as this machine can try them."""
+
+import platform
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import snell
+from snell.backends.cpu import toolchain
+from snell.backends.cpu.targets import INSTRUCTION_SETS, Target, usable_targets
+from snell.compiler.recipe import propose
+from snell.runtime.builder import source
+from snell.runtime.fixtures import Fixture
+from support.compiling import cached_attention, calls, heaviest, linear, problems
+
+HERE = Path(__file__).parent
+SETS = {isa.name: isa for isa in INSTRUCTION_SETS}
+MAGIC = {"linux": b"\x7fELF", "macos": b"\xcf\xfa\xed\xfe", "windows": b"MZ"}
+
+
+def every_primitive():
+    graph = snell.Graph()
+    x, n = graph.input("x", (67,)), graph.input("n", (67,), snell.i32)
+    for name, v in (("single", x), ("double", x.double())):
+        rounded = v.floor() + v.round() + v.trunc() + v.fmod(3) + v.long() + v.half() + v.bfloat16()
+        graph.output(name, v.exp2() + v.abs().log2() + v.sin() + (v * 1e7).cos() + v.abs().sqrt() + rounded)
+    graph.output("whole", n // (n * 0 + 7) + n % 5)
+    return graph
+
+
+def dot_schedules(target):
+    """A quantised matmul by each row of the table that is exact for it."""
+    hardware = target.hardware(2)
+    for quant in ("q8_0", "q4_0"):
+        kernel = calls(linear(quant, 64, 40), target)[-1]
+        for name, options in propose(kernel, hardware).space.items():
+            if name.startswith("instruction"):
+                yield from (propose(kernel, hardware, {name: row}).schedule for row in options)
+
+
+def schedules(target):
+    kernels = [*calls(every_primitive(), target), heaviest(cached_attention(), target)]
+    kernels += calls(linear("q8_0", 64, 40), target)[:1] + calls(linear("f32", 64, 40), target)
+    return [*dot_schedules(target), *(propose(x, target.hardware(2)).schedule for x in kernels)]
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_every_dot_product_in_the_table_is_used(name):
+    target = Target(SETS[name], "x86_64", "linux")
+    used = {step[2] for schedule in dot_schedules(target) for step in schedule.steps if step[0] == "use"}
+    assert used >= {row.name for row in SETS[name].instructions if row.depth > 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "systems"),
+    [
+        *((name, SETS[name].architecture, tuple(MAGIC)) for name in ("avx512-vnni", "avx2", "neon-dot")),
+        *((name, SETS[name].architecture, ("linux",)) for name in ("avx512", "neon")),
+        ("portable", "x86_64", tuple(MAGIC)),
+        ("portable", "riscv64", ("linux",)),
+    ],
+)
+def test_kernels_and_the_pool_compile_and_link(name, architecture, systems):
+    targets = [Target(SETS[name], architecture, system) for system in systems]
+    for text in ['#include "pool.c"', *(source(x)[0] for x in schedules(targets[0]))]:
+        for target in targets:
+            assert toolchain.compile_library(text, target).startswith(MAGIC[target.system])
+
+
+@pytest.mark.parametrize("target", usable_targets(), ids=lambda target: target.isa.name)
+def test_kernels_are_right_on_each_set_that_this_cpu_has(target):
+    assert not any(problems([schedule], target)[0] for schedule in schedules(target))
+
+
+@pytest.mark.parametrize("name", ["avx512", "avx512-vnni"])
+def test_avx512_rows_are_right_when_emulated(name, cache, monkeypatch):
+    own = next((x for x in usable_targets() if x.isa.name in ("avx2", "neon")), None)
+    if own is None:
+        pytest.skip("the emulation needs a fused multiply-add")
+    monkeypatch.setattr(toolchain, "FLAGS", (*toolchain.FLAGS, "-include", str(HERE / "emulated_avx512.h")))
+    target = replace(own, isa=replace(SETS[name], cpu=own.isa.cpu))
+    assert not any(problems([schedule], target)[0] for schedule in schedules(target))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["neon", "neon-dot"])
+def test_neon_kernels_are_right_under_qemu(name, tmp_path):
+    emulator = [] if platform.machine() == "aarch64" else [shutil.which("qemu-aarch64")]
+    assert None not in emulator, "this test needs qemu-user"
+    target = Target(SETS[name], "aarch64", "linux")
+    flags = [x for x in toolchain.FLAGS if x not in ("-nostdlib", "-ffreestanding", "-fPIC")]
+    for schedule in schedules(target):
+        text, scratch = source(schedule)
+        (tmp_path / "kernel.c").write_text(text)
+        command = [toolchain.zig(), "cc", "-target", "aarch64-linux-musl", f"-mcpu={target.isa.cpu}", *flags]
+        shutil.copy(HERE / "driver.c", tmp_path)
+        subprocess.run([*command, "-I", toolchain.SOURCES, "driver.c", "-o", "driver"], cwd=tmp_path, check=True)
+        for fixture in (Fixture.at(schedule.kernel, 37, style) for style in ("random", "extreme")):
+            parts = [np.array(list(fixture.dims.values()), np.int64), *fixture.packed.values()]
+            given = b"".join(np.int64(x.nbytes).tobytes() + x.tobytes() for x in parts)
+            done = subprocess.run([*emulator, tmp_path / "driver", str(scratch)], input=given, capture_output=True, check=True)
+            buffers = np.split(np.frombuffer(done.stdout, np.uint8), np.cumsum([x.nbytes for x in parts[1:-1]]))
+            results = {
+                x: x.layout.unpack(data, fixture.shape(x), x.dtype) for x, data in zip(fixture.packed, buffers, strict=True)
+            }
+            assert fixture.oracle.mismatch(results) is None

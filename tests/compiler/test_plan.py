@@ -1,0 +1,116 @@
+"""What is fused, what is stored, and how it is laid out."""
+
+import math
+
+import numpy as np
+import pytest
+
+import snell
+from snell import nn
+from snell.compiler import masks
+from snell.compiler.assemble import Named
+from snell.ir.graph import Op
+from support.compiling import cached_attention, calls, executable, heaviest, linear, normal
+
+
+def graph_of(function, *shapes):
+    graph = snell.Graph()
+    graph.output("y", function(*(graph.input(f"x{n}", shape) for n, shape in enumerate(shapes))))
+    return graph
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: (x.tanh() + 1).exp().T * 2,
+        lambda x, w: x.softmax(-1),
+        lambda x, w: x * (x * x).mean(-1, keepdim=True).rsqrt(),
+        lambda x, w: (x @ w + 1).silu() + x,
+    ],
+    ids=["element-wise", "softmax", "norm", "epilogue"],
+)
+def test_one_kernel(function):
+    assert len(calls(graph_of(function, (512, 512), (512, 512)))) == 1
+
+
+def test_a_large_matmul_is_not_recomputed_inside_the_next():
+    assert len(calls(graph_of(lambda x, w: (x @ w).relu() @ w, (256, 2048), (2048, 2048)))) == 2
+
+
+@pytest.mark.parametrize("bucket", range(3))
+def test_attention_stores_no_scores_copies_no_cache_and_stops_at_its_mask(bucket):
+    graph = cached_attention(context=8192)
+    kernels, attention = calls(graph, bucket=bucket), heaviest(graph, bucket=bucket)
+    large = [x for x in kernels if any(8192 in buffer.shape for buffer in x.writes)]
+    assert [x.can_fail for x in large] == [True, True]  # the scatters, and no copy before them
+    assert [axis.extent for axis in masks.limits(attention)] == [8192]
+
+
+def test_what_a_mask_hides_is_never_read():
+    graph = snell.Graph()
+    table, pages = graph.input("table", (4,)), graph.input("pages", (64,), snell.i32)
+    used = snell.arange(64) < graph.input("length", (), snell.i64)
+    graph.output("y", snell.where(used, table[pages], 0).sum())
+    program, arrays = graph.compile(), {"table": np.arange(4, dtype=np.float32), "pages": [3, 1, 2] + [99] * 61}
+    assert program(length=3, **arrays)["y"] == 6
+    with pytest.raises(snell.OutOfRangeError, match="index 99"):
+        program(length=4, **arrays)
+
+
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        lambda x, seen: snell.where(seen, x, 1).sum(-1),
+        lambda x, seen: snell.where(seen, x, 0).amax(-1),
+        lambda x, seen: (x * seen).sum(-1),  # an infinity that this hides becomes NaN
+        lambda x, seen: snell.where(seen, x, -math.inf).sum(-1),
+        lambda x, seen: snell.where(~seen, x, 0).sum(-1),
+    ],
+)
+def test_a_mask_whose_far_side_counts_is_no_limit(reduce):
+    seen = snell.arange(64) <= snell.arange(32)[:, None]
+    assert not any(map(masks.limits, calls(graph_of(lambda x: reduce(x, seen), (32, 64)))))
+
+
+def stack_of_layers(count):
+    graph = snell.Graph()
+    x = graph.input("x", (64, 256)).exp()
+    for n in range(count):
+        up, down = (graph.weight(f"{name}{n}", normal(256, 256)) for name in ("up", "down"))
+        x = x + (x @ up).relu() @ down
+    graph.output("y", x.sum())
+    return executable(graph)
+
+
+def test_repeated_layers_are_compiled_once_and_share_an_arena():
+    few, many = stack_of_layers(4), stack_of_layers(40)
+    assert set(many.kernels) == set(few.kernels)
+    assert many.plans.keys() == few.plans.keys()
+    assert len({x.entries["main"].assemblies[0].arena([])[1] for x in (few, many)}) == 1
+
+
+def test_a_deep_graph_does_not_recurse():
+    def chain(x):
+        for _ in range(3000):
+            x = (x + 1).T
+        return x
+
+    assert (snell.jit(chain)(np.zeros((3, 5), np.float32)) == 3000).all()
+
+
+@pytest.mark.parametrize(("quant", "bits"), [("f32", 32), ("q8_0", 8.5), ("q4_0", 4.5)])
+def test_weights_are_held_once_at_their_own_size_in_panels(quant, bits):
+    buffers = executable(linear(quant, inputs=256, outputs=128)).buffers.values()
+    assert sum(buffer.nbytes.lo for buffer in buffers) == 256 * 128 * bits / 8
+    assert all(len(buffer.layout.digits) > len(buffer.shape) for buffer in buffers)
+
+
+def test_a_gather_reads_through_the_layout_of_a_tied_weight():
+    graph, table = snell.Graph(), normal(100, 64)
+    weight = graph.weight("table", table)
+    rows = nn.Embedding(weight)(graph.input("ids", (9,), snell.i32))
+    graph.output("rows", rows)
+    graph.output("logits", nn.Linear(weight)(rows))
+    assert len(executable(graph).buffers[Named(Op.WEIGHT, "table")].layout.digits) == 3
+    ids = np.arange(9, dtype=np.int32) * 12
+    np.testing.assert_array_equal(graph.compile()(ids=ids)["rows"], table[ids])

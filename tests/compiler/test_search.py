@@ -1,0 +1,124 @@
+import math
+import random
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import snell
+from snell.backends.cpu import printer
+from snell.backends.cpu.targets import usable_targets
+from snell.compiler import search
+from snell.compiler.recipe import propose
+from snell.compiler.search import Record, Tuning
+from snell.runtime import bench
+from support.compiling import builder, cached_attention, calls, linear, normal, problems
+from support.random_graphs import random_schedule
+
+
+class Scripted:
+    """Times a schedule by how far its decisions are from a target's."""
+
+    def __init__(self, target, rounds=math.inf):
+        self.target, self.rounds, self.seen = set(target.steps), rounds, []
+
+    def measure(self, schedules):
+        if len(self.seen) >= self.rounds:
+            raise KeyboardInterrupt
+        self.seen.append([search.label(x) for x in schedules])
+        return [1 + len(self.target ^ set(x.steps)) for x in schedules]
+
+
+@pytest.fixture
+def job(cache):
+    own, (kernel,) = builder(), calls(linear("f32", 256, 512, rows=128))
+    space = propose(kernel, own.hardware).space
+    wishes = {name: options[-1] for name, options in space.items() if name.startswith(("unroll", "rows"))}
+    target = propose(kernel, own.hardware, wishes).schedule
+
+    def run(timer):
+        search.search({kernel: 1}, own.hardware, Tuning(own.records, timer), time.monotonic() + 600)
+
+    return own, kernel, target, run
+
+
+def test_it_climbs_to_the_fastest_and_then_stops(job):
+    own, kernel, target, run = job
+    assert own.schedule(kernel) != target
+    run(Scripted(target))
+    assert own.schedule(kernel) == target
+    run(again := Scripted(target))
+    assert not again.seen
+
+
+def test_an_interrupted_search_keeps_what_it_measured_and_resumes(job):
+    own, kernel, target, run = job
+    with pytest.raises(KeyboardInterrupt):
+        run(before := Scripted(target, rounds=1))
+    assert set(own.records.get(kernel.key).trials) == set(before.seen[0])
+    run(Scripted(target))
+    assert own.schedule(kernel) == target
+
+
+def test_a_record_that_no_longer_applies_gives_the_first_candidate(job):
+    own, kernel, _, _ = job
+    own.records.put(kernel.key, Record({}, (("split", "s9", "z", 3),)))
+    assert own.schedule(kernel) == propose(kernel, own.hardware).schedule
+
+
+def test_a_tiny_graph_is_not_searched(monkeypatch):
+    monkeypatch.setattr(bench.Bench, "start", lambda _: pytest.fail("a worker was started"))
+    assert snell.jit(lambda x: x + 1, budget=600)(np.ones(3, np.float32)).tolist() == [2, 2, 2]
+
+
+def test_searching_real_kernels_keeps_the_answer(cache):
+    graph = cached_attention(context=600, kv_dtype=snell.f32)
+    arrays = {name: normal(heads, 23, 32, seed=heads) for name, heads in zip("qkv", (6, 2, 2), strict=True)}
+    got, expected = (
+        graph.compile(**options)(positions=np.arange(23, dtype=np.int32), **arrays)["y"]
+        for options in ({"budget": 8}, {"device": "reference"})
+    )
+    np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-5)
+    assert any(builder().records.get(kernel.key).trials for kernel in calls(graph))
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("y0[0] += 1;", "wrong"),
+        ("y0[64 * 72] = 0;", "past the end"),
+        ("__builtin_trap();", "ended with status"),
+        ('for (;;) __asm__ volatile("");', "no answer"),
+    ],
+)
+def test_a_bad_candidate_is_reported_and_cannot_win(fault, cause, cache, monkeypatch):
+    own, (kernel,) = builder(), calls(linear("f32", rows=64))
+    good = propose(kernel, own.hardware).schedule
+    bad, honest = type(good).naive(kernel, own.hardware), printer.source
+    monkeypatch.setattr(bench, "PATIENCE", 10)
+    monkeypatch.setattr(
+        printer, "source", lambda x: honest(x).replace("return OK;", fault * (x.schedule is bad) + "return OK;")
+    )
+    with bench.Bench(own, cold=False) as timer, pytest.warns(snell.MiscompileWarning, match=cause):
+        seconds = timer.measure([bad, good])
+    assert seconds[0] == math.inf > seconds[1] > 0
+
+
+def test_extreme_values_catch_an_instruction_that_saturates(cache):
+    """The offset that makes q8_0 unsigned is wrong for vpmaddubsw, and only its ranges say so."""
+    target = usable_targets()[0]
+    rows = [replace(x, product=None, cost=0) for x in target.isa.instructions if x.name == "vpmaddubsw"]
+    if not rows:
+        pytest.skip("this CPU has no saturating dot product")
+    careless = replace(target, isa=replace(target.isa, instructions=tuple(rows)))
+    kernel = calls(linear("q8_0"), careless)[-1]
+    (problem,) = problems([propose(kernel, builder(careless).hardware).schedule], careless)
+    assert "wrong" in problem
+
+
+@pytest.mark.parametrize("graph", [linear("q4_0"), cached_attention()], ids=["q4_0", "attention"])
+def test_the_check_accepts_every_legal_schedule(graph):
+    rng, hardware = random.Random(0), builder().hardware
+    for kernel in calls(graph):
+        assert problems([random_schedule(kernel, hardware, rng) for _ in range(5)]) == [None] * 5

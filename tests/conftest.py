@@ -1,0 +1,52 @@
+import os
+import shutil
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from support import tiny_llama
+
+hypothesis.settings.register_profile(
+    "snell",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    print_blob=True,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("snell")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_settings(tmp_path_factory):
+    """Tests neither read nor fill the user's cache, and always have a second thread."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("SNELL_")]:
+            patch.delenv(name)
+        patch.setenv("SNELL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("SNELL_THREADS", "2")
+        yield
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty cache of the test's own."""
+    monkeypatch.setenv("SNELL_CACHE_DIR", str(folder := tmp_path / "cache"))
+    return folder
+
+
+@pytest.fixture(params=["reference", "cpu"])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A small Llama's folder, not to be changed."""
+    return tiny_llama.write(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def scratch_model(tiny, tmp_path):
+    return Path(shutil.copytree(tiny, tmp_path / "a model's [copy]"))

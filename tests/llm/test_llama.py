@@ -1,0 +1,111 @@
+import codecs
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import snell.llm
+from snell.llm.model import feed
+from snell.llm.sampling import Sampler
+from snell.llm.tokenizer import Tokenizer
+from snell.models import llama
+from snell.models.files import Files
+from support import tiny_llama
+
+TOKENS = np.random.default_rng(0).integers(0, 256, 560).tolist()
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 64, "rope_theta": 500.0}
+AWKWARD = {"dtype": torch.bfloat16, "shard": "40KB", "head_dim": 24, "num_key_value_heads": 1}
+AWKWARD |= {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "rope_parameters": LLAMA3}
+
+
+def logits_in_steps(model, ends):
+    """A prompt of several chunks, then a few tokens at once, then single ones."""
+    program = model._new_cache()
+    return np.array([feed(program, TOKENS[a:b], a) for a, b in zip([0, *ends], ends, strict=False)])
+
+
+@pytest.mark.parametrize("settings", [{}, AWKWARD], ids=["plain", "awkward"])
+def test_logits_agree_with_transformers(settings, tmp_path):
+    folder, ends = tiny_llama.write(tmp_path, **settings), np.array([541, 548, 549, 550])
+    expected = tiny_llama.logits(folder, TOKENS)[ends - 1]
+    np.testing.assert_allclose(logits_in_steps(snell.llm.load(folder), ends), expected, atol=2e-4)
+
+
+def test_rope_scaling_is_read_under_its_older_keys(scratch_model):
+    old = {"rope_parameters": None, "rope_theta": 300, "rope_scaling": {"type": "linear", "factor": 2.0}}
+    tiny_llama.edit(scratch_model / "config.json", **old)
+    got = logits_in_steps(snell.llm.load(scratch_model, device="reference", context=32), [20])
+    np.testing.assert_allclose(got[0], tiny_llama.logits(scratch_model, TOKENS[:20])[-1], atol=2e-4)
+
+
+@pytest.mark.parametrize(("quant", "error"), [("bf16", 0.02), ("q8_0", 0.04), ("q4_0", 0.4)])
+def test_narrow_formats_stay_near(tiny, quant, error):
+    ends = np.array([30, 37, 38])
+    got, exact = logits_in_steps(snell.llm.load(tiny, quant=quant), ends), tiny_llama.logits(tiny, TOKENS[:38])[ends - 1]
+    assert 0 < np.linalg.norm(got - exact) / np.linalg.norm(exact) < error
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_greedy_text_is_that_of_transformers(tiny, raw):
+    prompt, oracle = "naïve {{ 7 * 7 }} 東京", transformers.AutoTokenizer.from_pretrained(tiny)
+    chat = oracle.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
+    answer = snell.llm.load(tiny).generate(prompt, raw=raw, max_tokens=12, temperature=0)
+    assert "".join(answer) == answer.text
+    assert answer.prompt_token_ids == (oracle(prompt) if raw else chat)["input_ids"]
+    scores = tiny_llama.logits(tiny, answer.prompt_token_ids + answer.token_ids)
+    assert answer.token_ids == scores[-13:-1].argmax(-1).tolist()
+
+
+def test_generation_stops_at_any_stop_token_or_a_full_context(scratch_model):
+    def run(**options):
+        answer = snell.llm.load(scratch_model, **options).generate("ab", raw=True, max_tokens=20)
+        list(answer)
+        return answer
+
+    free = run()
+    assert (len(free.token_ids), free.finish_reason) == (20, "max_tokens")
+    full = run(context=8, device="reference")
+    assert (full.token_ids, full.finish_reason) == (free.token_ids[:6], "context")
+    tiny_llama.edit(scratch_model / "generation_config.json", eos_token_id=[257, free.token_ids[3]])
+    stopped = run()
+    assert stopped.token_ids == free.token_ids[: free.token_ids.index(free.token_ids[3]) + 1]
+    assert stopped.finish_reason == "stop"
+
+
+def test_a_seed_repeats_a_sample_even_beside_another(tiny):
+    model = snell.llm.load(tiny)
+    answers = [model.generate("x", max_tokens=16, temperature=1, seed=seed) for seed in (1, 2, 1)]
+    list(zip(*answers, strict=False))
+    assert answers[0].token_ids == answers[2].token_ids != answers[1].token_ids
+
+
+def test_samples_follow_the_softmax():
+    logits, sample = np.log(np.array([1, 4, 1e-30, 9], np.float32)), Sampler(2, seed=0)
+    counts = np.bincount([sample(logits) for _ in range(6000)])
+    np.testing.assert_allclose(counts, [1000, 2000, 0, 3000], rtol=0.1)
+
+
+def test_a_character_split_across_tokens_comes_out_whole(tiny):
+    tokenizer = Tokenizer(Files(str(tiny)))
+    decode = tokenizer.decoder(tokenizer.encode("über 東京東京東", raw=True))
+    assert [decode(token) for token in tokenizer.encode("é🙂", raw=True)[1:]] == ["", "é", "", "", "", "🙂"]
+
+
+def test_files_with_a_byte_order_mark_and_crlf_give_the_same_tokens(tiny, scratch_model):
+    for path in (*scratch_model.glob("*.json"), *scratch_model.glob("*.jinja")):
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
+    clean, saved = (snell.llm.load(x).generate("hello", max_tokens=4) for x in (tiny, scratch_model))
+    assert (list(clean), clean.prompt_token_ids) == (list(saved), saved.prompt_token_ids)
+
+
+def test_a_second_load_traces_nothing_but_sees_new_weights(scratch_model, monkeypatch):
+    before = logits_in_steps(snell.llm.load(scratch_model), [5])
+    with monkeypatch.context() as patch:
+        patch.setattr(llama, "build", None)
+        np.testing.assert_array_equal(logits_in_steps(snell.llm.load(scratch_model), [5]), before)
+    model = transformers.AutoModelForCausalLM.from_pretrained(scratch_model)
+    model.lm_head.weight.data = model.lm_head.weight.data * 2
+    model.save_pretrained(scratch_model)
+    np.testing.assert_array_equal(logits_in_steps(snell.llm.load(scratch_model), [5]), before * 2)

@@ -1,0 +1,71 @@
+"""Ways into the compiler's stages, from a graph."""
+
+import numpy as np
+
+import snell
+from snell import nn
+from snell.backends.cpu.pool import Pool
+from snell.backends.cpu.targets import usable_targets
+from snell.compiler.estimate import Workload
+from snell.compiler.pipeline import compile_functions
+from snell.compiler.search import Tuning
+from snell.runtime import settings
+from snell.runtime.builder import Builder
+from snell.runtime.cache import Cache
+from snell.runtime.fixtures import Fixture
+
+
+def builder(target=None):
+    chosen = settings.resolve()
+    return Builder(target or usable_targets()[0], chosen.threads, Cache(chosen.cache))
+
+
+def executable(graph, target=None):
+    own = builder(target)
+    return compile_functions({"main": graph._function()}, own.hardware, Tuning(own.records, None))
+
+
+def calls(graph, target=None, bucket=0):
+    """The kernels that a call runs, in order. Bucket 0 holds the largest sizes."""
+    assembly = executable(graph, target).entries["main"].assemblies[bucket]
+    return [call.kernel for wave in assembly.waves for call in wave]
+
+
+def heaviest(graph, target=None, bucket=0):
+    hardware = builder(target).hardware
+    return max(calls(graph, target, bucket), key=lambda kernel: Workload(kernel, hardware).serial)
+
+
+def problems(schedules, target=None):
+    """What the search's own check finds wrong with each schedule of a kernel."""
+    own, kernel = builder(target), schedules[0].kernel
+    pool, threads = Pool.shared(own.pool(), own.hardware.threads), own.hardware.threads
+    fixtures = [Fixture.at(kernel, 37, "random"), Fixture.at(kernel, 19, "extreme")]
+    return [
+        next(filter(None, (x.check(binary, pool, threads) for x in fixtures)), None)
+        for binary in own.candidates(schedules, own.cache)
+    ]
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def linear(quant, inputs=96, outputs=72, rows=None):
+    """A linear layer, by default with any number of rows up to 300."""
+    graph = snell.Graph()
+    x = graph.input("x", (rows or graph.dim("m", max=300), inputs))
+    weight = graph.weight("w", normal(outputs, inputs))
+    graph.output("y", nn.Linear(weight if quant == "f32" else nn.quantise(weight, quant))(x))
+    return graph
+
+
+def cached_attention(context=200, kv_dtype=snell.f16):
+    graph = snell.Graph()
+    count = graph.dim("count", max=40)
+    positions = graph.input("positions", (count,), snell.i32)
+    q, k, v = (graph.input(name, (n, count, 32)) for name, n in zip("qkv", (6, 2, 2), strict=True))
+    keys, values = (nn.KVCache(graph, x, (2, context, 32), kv_dtype) for x in ("keys", "values"))
+    visible = snell.arange(context, dtype=snell.i32) <= positions[:, None]
+    graph.output("y", nn.attention(q, keys(k, positions), values(v, positions), visible))
+    return graph
