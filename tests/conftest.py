@@ -4,7 +4,6 @@ from pathlib import Path
 
 import hypothesis
 import pytest
-
 from support import tiny_llama
 
 hypothesis.settings.register_profile(

@@ -27,9 +27,21 @@ def test_it_answers_without_pytorch_or_a_c_compiler(source, tmp_path, cache):
     subprocess.run([programs / "pip", "install", "-q", requirement], check=True)
     assert not list((tmp_path / "env").rglob("site-packages/torch"))
 
-    words = "generate", MODEL, "--prompt", "Why is the sky blue?", "--quant", "q8_0", "--max-tokens", "40", "--json"
+    words = (
+        "generate",
+        MODEL,
+        "--prompt",
+        "Why is the sky blue?",
+        "--quant",
+        "q8_0",
+        "--max-tokens",
+        "40",
+        "--json",
+    )
     bare = os.environ | {"PATH": str(programs), "PYTHONPATH": ""}
-    answer = json.loads(subprocess.check_output([programs / "snell", *words], env=bare, cwd=tmp_path))
+    answer = json.loads(
+        subprocess.check_output([programs / "snell", *words], env=bare, cwd=tmp_path)
+    )
     prompt, chosen = answer["prompt_token_ids"], answer["token_ids"]
     oracle = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     logits = oracle(torch.tensor([prompt + chosen])).logits[0, len(prompt) - 1 : -1]

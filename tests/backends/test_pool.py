@@ -3,7 +3,6 @@ import time
 
 import numpy as np
 import pytest
-
 from support.compiling import linear, normal
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.compiling import cached_attention, calls, heaviest, linear, problems
 
 import snell
 from snell.backends.cpu import toolchain
@@ -15,7 +16,6 @@ from snell.backends.cpu.targets import INSTRUCTION_SETS, Target, usable_targets
 from snell.compiler.recipe import propose
 from snell.runtime.builder import source
 from snell.runtime.fixtures import Fixture
-from support.compiling import cached_attention, calls, heaviest, linear, problems
 
 HERE = Path(__file__).parent
 SETS = {isa.name: isa for isa in INSTRUCTION_SETS}
@@ -27,7 +27,9 @@ def every_primitive():
     x, n = graph.input("x", (67,)), graph.input("n", (67,), snell.i32)
     for name, v in (("single", x), ("double", x.double())):
         rounded = v.floor() + v.round() + v.trunc() + v.fmod(3) + v.long() + v.half() + v.bfloat16()
-        graph.output(name, v.exp2() + v.abs().log2() + v.sin() + (v * 1e7).cos() + v.abs().sqrt() + rounded)
+        graph.output(
+            name, v.exp2() + v.abs().log2() + v.sin() + (v * 1e7).cos() + v.abs().sqrt() + rounded
+        )
     graph.output("whole", n // (n * 0 + 7) + n % 5)
     return graph
 
@@ -51,14 +53,19 @@ def schedules(target):
 @pytest.mark.parametrize("name", SETS)
 def test_every_dot_product_in_the_table_is_used(name):
     target = Target(SETS[name], "x86_64", "linux")
-    used = {step[2] for schedule in dot_schedules(target) for step in schedule.steps if step[0] == "use"}
+    used = {
+        step[2] for schedule in dot_schedules(target) for step in schedule.steps if step[0] == "use"
+    }
     assert used >= {row.name for row in SETS[name].instructions if row.depth > 1}
 
 
 @pytest.mark.parametrize(
     ("name", "architecture", "systems"),
     [
-        *((name, SETS[name].architecture, tuple(MAGIC)) for name in ("avx512-vnni", "avx2", "neon-dot")),
+        *(
+            (name, SETS[name].architecture, tuple(MAGIC))
+            for name in ("avx512-vnni", "avx2", "neon-dot")
+        ),
         *((name, SETS[name].architecture, ("linux",)) for name in ("avx512", "neon")),
         ("portable", "x86_64", tuple(MAGIC)),
         ("portable", "riscv64", ("linux",)),
@@ -81,7 +88,9 @@ def test_avx512_rows_are_right_when_emulated(name, cache, monkeypatch):
     own = next((x for x in usable_targets() if x.isa.name in ("avx2", "neon")), None)
     if own is None:
         pytest.skip("the emulation needs a fused multiply-add")
-    monkeypatch.setattr(toolchain, "FLAGS", (*toolchain.FLAGS, "-include", str(HERE / "emulated_avx512.h")))
+    monkeypatch.setattr(
+        toolchain, "FLAGS", (*toolchain.FLAGS, "-include", str(HERE / "emulated_avx512.h"))
+    )
     target = replace(own, isa=replace(SETS[name], cpu=own.isa.cpu))
     assert not any(problems([schedule], target)[0] for schedule in schedules(target))
 
@@ -96,15 +105,34 @@ def test_neon_kernels_are_right_under_qemu(name, tmp_path):
     for schedule in schedules(target):
         text, scratch = source(schedule)
         (tmp_path / "kernel.c").write_text(text)
-        command = [toolchain.zig(), "cc", "-target", "aarch64-linux-musl", f"-mcpu={target.isa.cpu}", *flags]
+        command = [
+            toolchain.zig(),
+            "cc",
+            "-target",
+            "aarch64-linux-musl",
+            f"-mcpu={target.isa.cpu}",
+            *flags,
+        ]
         shutil.copy(HERE / "driver.c", tmp_path)
-        subprocess.run([*command, "-I", toolchain.SOURCES, "driver.c", "-o", "driver"], cwd=tmp_path, check=True)
+        subprocess.run(
+            [*command, "-I", toolchain.SOURCES, "driver.c", "-o", "driver"],
+            cwd=tmp_path,
+            check=True,
+        )
         for fixture in (Fixture.at(schedule.kernel, 37, style) for style in ("random", "extreme")):
             parts = [np.array(list(fixture.dims.values()), np.int64), *fixture.packed.values()]
             given = b"".join(np.int64(x.nbytes).tobytes() + x.tobytes() for x in parts)
-            done = subprocess.run([*emulator, tmp_path / "driver", str(scratch)], input=given, capture_output=True, check=True)
-            buffers = np.split(np.frombuffer(done.stdout, np.uint8), np.cumsum([x.nbytes for x in parts[1:-1]]))
+            done = subprocess.run(
+                [*emulator, tmp_path / "driver", str(scratch)],
+                input=given,
+                capture_output=True,
+                check=True,
+            )
+            buffers = np.split(
+                np.frombuffer(done.stdout, np.uint8), np.cumsum([x.nbytes for x in parts[1:-1]])
+            )
             results = {
-                x: x.layout.unpack(data, fixture.shape(x), x.dtype) for x, data in zip(fixture.packed, buffers, strict=True)
+                x: x.layout.unpack(data, fixture.shape(x), x.dtype)
+                for x, data in zip(fixture.packed, buffers, strict=True)
             }
             assert fixture.oracle.mismatch(results) is None

@@ -9,16 +9,18 @@ import threading
 import time
 
 import pytest
+from support import tiny_llama
 
 import snell
-from support import tiny_llama
 
 SNELL = [sys.executable, "-m", "snell"]
 
 
 def run(*words, **environment):
     command = [*SNELL, *map(str, words)]
-    return subprocess.run(command, capture_output=True, encoding="utf-8", env=os.environ | environment, check=False)
+    return subprocess.run(
+        command, capture_output=True, encoding="utf-8", env=os.environ | environment, check=False
+    )
 
 
 def refusal(*words, **environment):
@@ -33,19 +35,39 @@ def test_version():
 
 
 def test_generate_streams_the_text_that_it_reports(tiny):
-    words = "generate", tiny, "--prompt", "[bold]hi", "--max-tokens", 9, "--temperature", 0.7, "--seed", 3
+    words = (
+        "generate",
+        tiny,
+        "--prompt",
+        "[bold]hi",
+        "--max-tokens",
+        9,
+        "--temperature",
+        0.7,
+        "--seed",
+        3,
+    )
     answer = json.loads(run(*words, "--json").stdout)
     assert len(answer["token_ids"]) == 9
     assert run(*words).stdout == answer["text"].replace("\r", "\n") + "\n"
 
 
 def test_bench_reports_both_rates(tiny):
-    rates = json.loads(run("bench", tiny, "--prompt-tokens", 40, "--gen-tokens", 5, "--depth", 600, "--json").stdout)
+    rates = json.loads(
+        run(
+            "bench", tiny, "--prompt-tokens", 40, "--gen-tokens", 5, "--depth", 600, "--json"
+        ).stdout
+    )
     assert rates["prefill_tokens_per_s"] > 0 < rates["decode_tokens_per_s"]
 
 
 def test_ctrl_c_while_tuning_keeps_what_was_measured(tiny, cache):
-    process = subprocess.Popen([*SNELL, "tune", tiny, "--budget", "600"], stderr=subprocess.PIPE, text=True, start_new_session=True)
+    process = subprocess.Popen(
+        [*SNELL, "tune", tiny, "--budget", "600"],
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
     while not (records := list(cache.glob("records/*/*.json"))) and process.poll() is None:
         time.sleep(0.2)
     os.killpg(process.pid, signal.SIGINT)  # as a terminal does
@@ -66,7 +88,10 @@ def test_ctrl_c_while_tuning_keeps_what_was_measured(tiny, cache):
         ({"sliding_window": 16}, "sliding_window"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "'yarn'"),
-        ({"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        (
+            {"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}},
+            "partial_rotary_factor",
+        ),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"intermediate_size": 128}, "gate_proj.weight has shape (96, 64)"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
@@ -84,11 +109,19 @@ def test_an_unsupported_config_is_named(scratch_model, changes, message):
     [
         ("model.safetensors", lambda x: x[:-100], "model.safetensors is truncated"),
         ("model.safetensors", lambda x: x[:20], "model.safetensors is truncated"),
-        ("model.safetensors", lambda _: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (
+            "model.safetensors",
+            lambda _: b"version https://git-lfs.github.com/spec/v1\n",
+            "Git LFS pointer",
+        ),
         ("model.safetensors", None, "has no model.safetensors"),
         ("config.json", lambda x: x[:50], "isn't valid JSON"),
         ("tokenizer.json", lambda _: b"{}", "tokenizer.json"),
-        ("chat_template.jinja", lambda _: b"{{ ''.__class__.__mro__[1].__subclasses__() }}", "unsafe"),
+        (
+            "chat_template.jinja",
+            lambda _: b"{{ ''.__class__.__mro__[1].__subclasses__() }}",
+            "unsafe",
+        ),
     ],
 )
 def test_a_damaged_file_is_named(scratch_model, name, damage, message):
@@ -132,7 +165,11 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hf"), "NO_PROXY": "*"}
+        yield {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "hf"),
+            "NO_PROXY": "*",
+        }
         server.shutdown()
 
 
@@ -155,7 +192,9 @@ def test_without_a_network_only_a_cached_model_runs(hub, tiny, tmp_path):
         unanswered.bind(("127.0.0.1", 0))
         offline = hub | {"HF_ENDPOINT": f"http://127.0.0.1:{unanswered.getsockname()[1]}"}
         words = "generate", "owner/model", "--prompt", "hi", "--max-tokens", 2, "--json"
-        assert "no cached copy of owner/model (config.json), and the network" in refusal(*words, **offline)
+        assert "no cached copy of owner/model (config.json), and the network" in refusal(
+            *words, **offline
+        )
         assert "HF_HUB_OFFLINE" in refusal(*words, **offline, HF_HUB_OFFLINE="1")
         repository, commit = tmp_path / "hf" / "hub" / "models--owner--model", "1" * 40
         for part in ("refs", "snapshots"):

@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 import pytest
+from support.compiling import cached_attention, calls, executable, heaviest, linear, normal
 
 import snell
 from snell import nn
 from snell.compiler import masks
 from snell.compiler.assemble import Named
 from snell.ir.graph import Op
-from support.compiling import cached_attention, calls, executable, heaviest, linear, normal
 
 
 def graph_of(function, *shapes):
@@ -51,7 +51,10 @@ def test_what_a_mask_hides_is_never_read():
     table, pages = graph.input("table", (4,)), graph.input("pages", (64,), snell.i32)
     used = snell.arange(64) < graph.input("length", (), snell.i64)
     graph.output("y", snell.where(used, table[pages], 0).sum())
-    program, arrays = graph.compile(), {"table": np.arange(4, dtype=np.float32), "pages": [3, 1, 2] + [99] * 61}
+    program, arrays = (
+        graph.compile(),
+        {"table": np.arange(4, dtype=np.float32), "pages": [3, 1, 2] + [99] * 61},
+    )
     assert program(length=3, **arrays)["y"] == 6
     with pytest.raises(snell.OutOfRangeError, match="index 99"):
         program(length=4, **arrays)

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import compiling
+from support.random_graphs import random_graph, random_schedule
 
 from snell.backends.cpu.targets import usable_targets
 from snell.compiler.plan import Action
@@ -14,8 +16,6 @@ from snell.compiler.search import Record
 from snell.ir.graph import verify
 from snell.runtime import launch
 from snell.runtime.settings import resolve
-from support import compiling
-from support.random_graphs import random_graph, random_schedule
 
 SEEDS = st.integers(0, 2**32)
 
@@ -48,7 +48,9 @@ def scramble(graph, target, rng):
         forced = {f"v{n}": rng.choice(list(Action)) for n in range(300) if rng.random() < 0.5}
         builder.records.put(key, Record(forced))
     for kernel in compiling.executable(graph, target).kernels:
-        builder.records.put(kernel.key, Record({}, random_schedule(kernel, builder.hardware, rng).steps))
+        builder.records.put(
+            kernel.key, Record({}, random_schedule(kernel, builder.hardware, rng).steps)
+        )
 
 
 @settings(max_examples=50)

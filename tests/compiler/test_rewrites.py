@@ -1,17 +1,19 @@
 """The speed is searched, not dictated: fast kernels are the naive loop nest plus named rewrites."""
 
 import pytest
+from support.compiling import builder, calls, heaviest, linear, problems
 
 import snell
 from snell.compiler import nest, rewrites
 from snell.compiler.emit import emit
 from snell.compiler.recipe import propose
 from snell.compiler.schedule import IllegalError, Schedule
-from support.compiling import builder, calls, heaviest, linear, problems
 
 
 def prefixes(kernel, hardware, steps):
-    return [rewrites.replay(Schedule.naive(kernel, hardware), steps[:n]) for n in range(len(steps) + 1)]
+    return [
+        rewrites.replay(Schedule.naive(kernel, hardware), steps[:n]) for n in range(len(steps) + 1)
+    ]
 
 
 def register_tile(block):
@@ -30,7 +32,9 @@ def test_every_step_from_the_naive_nest_to_the_winner_runs(quant, cache):
     winner = own.schedule(kernel)
     assert {"vectorise", "split", "unroll", "parallelise"} <= {step[0] for step in winner.steps}
     schedules = prefixes(kernel, own.hardware, winner.steps)
-    assert all(loop.rolled and loop.step == 1 for stage in schedules[0].stages for loop in stage.loops)
+    assert all(
+        loop.rolled and loop.step == 1 for stage in schedules[0].stages for loop in stage.loops
+    )
     assert schedules[-1] == winner
     assert problems(schedules) == [None] * len(schedules)
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.compiling import builder, cached_attention, calls, linear, normal, problems
+from support.random_graphs import random_schedule
 
 import snell
 from snell.backends.cpu import printer
@@ -13,8 +15,6 @@ from snell.compiler import search
 from snell.compiler.recipe import propose
 from snell.compiler.search import Record, Tuning
 from snell.runtime import bench
-from support.compiling import builder, cached_attention, calls, linear, normal, problems
-from support.random_graphs import random_schedule
 
 
 class Scripted:
@@ -34,7 +34,9 @@ class Scripted:
 def job(cache):
     own, (kernel,) = builder(), calls(linear("f32", 256, 512, rows=128))
     space = propose(kernel, own.hardware).space
-    wishes = {name: options[-1] for name, options in space.items() if name.startswith(("unroll", "rows"))}
+    wishes = {
+        name: options[-1] for name, options in space.items() if name.startswith(("unroll", "rows"))
+    }
     target = propose(kernel, own.hardware, wishes).schedule
 
     def run(timer):
@@ -74,7 +76,10 @@ def test_a_tiny_graph_is_not_searched(monkeypatch):
 
 def test_searching_real_kernels_keeps_the_answer(cache):
     graph = cached_attention(context=600, kv_dtype=snell.f32)
-    arrays = {name: normal(heads, 23, 32, seed=heads) for name, heads in zip("qkv", (6, 2, 2), strict=True)}
+    arrays = {
+        name: normal(heads, 23, 32, seed=heads)
+        for name, heads in zip("qkv", (6, 2, 2), strict=True)
+    }
     got, expected = (
         graph.compile(**options)(positions=np.arange(23, dtype=np.int32), **arrays)["y"]
         for options in ({"budget": 8}, {"device": "reference"})
@@ -98,7 +103,9 @@ def test_a_bad_candidate_is_reported_and_cannot_win(fault, cause, cache, monkeyp
     bad, honest = type(good).naive(kernel, own.hardware), printer.source
     monkeypatch.setattr(bench, "PATIENCE", 10)
     monkeypatch.setattr(
-        printer, "source", lambda x: honest(x).replace("return OK;", fault * (x.schedule is bad) + "return OK;")
+        printer,
+        "source",
+        lambda x: honest(x).replace("return OK;", fault * (x.schedule is bad) + "return OK;"),
     )
     with bench.Bench(own, cold=False) as timer, pytest.warns(snell.MiscompileWarning, match=cause):
         seconds = timer.measure([bad, good])
@@ -108,7 +115,9 @@ def test_a_bad_candidate_is_reported_and_cannot_win(fault, cause, cache, monkeyp
 def test_extreme_values_catch_an_instruction_that_saturates(cache):
     """The offset that makes q8_0 unsigned is wrong for vpmaddubsw, and only its ranges say so."""
     target = usable_targets()[0]
-    rows = [replace(x, product=None, cost=0) for x in target.isa.instructions if x.name == "vpmaddubsw"]
+    rows = [
+        replace(x, product=None, cost=0) for x in target.isa.instructions if x.name == "vpmaddubsw"
+    ]
     if not rows:
         pytest.skip("this CPU has no saturating dot product")
     careless = replace(target, isa=replace(target.isa, instructions=tuple(rows)))

@@ -7,15 +7,27 @@ from snell.ir.symbolic import Var, as_expr, at_most, maximum, minimum, recombine
 
 N = Var("n", 1, 12)
 I, J, K = Var("i", 0, 11, N.expr), Var("j", 0, 7), Var("k", -5, 20)  # noqa: E741
-OPERATIONS = [(operator.add,) * 2, (operator.sub,) * 2, (operator.mul,) * 2, (minimum, min), (maximum, max)]
+OPERATIONS = [
+    (operator.add,) * 2,
+    (operator.sub,) * 2,
+    (operator.mul,) * 2,
+    (minimum, min),
+    (maximum, max),
+]
 
 
 def grow(children):
     """Each is an expression beside a function that computes the same thing on integers."""
-    divisors = st.sampled_from([*map(constant, (1, 2, 3, 4, 8, 16, 24)), variable(N), (N.expr + 2, lambda v: v[N] + 2)])
+    divisors = st.sampled_from(
+        [*map(constant, (1, 2, 3, 4, 8, 16, 24)), variable(N), (N.expr + 2, lambda v: v[N] + 2)]
+    )
     dividing = st.sampled_from([(operator.floordiv,) * 2, (operator.mod,) * 2])
-    triples = st.tuples(st.sampled_from(OPERATIONS), children, children) | st.tuples(dividing, children, divisors)
-    return triples.map(lambda t: (t[0][0](t[1][0], t[2][0]), lambda v: t[0][1](t[1][1](v), t[2][1](v))))
+    triples = st.tuples(st.sampled_from(OPERATIONS), children, children) | st.tuples(
+        dividing, children, divisors
+    )
+    return triples.map(
+        lambda t: (t[0][0](t[1][0], t[2][0]), lambda v: t[0][1](t[1][1](v), t[2][1](v)))
+    )
 
 
 def constant(n):
@@ -29,7 +41,9 @@ def variable(var):
 leaves = st.sampled_from([*map(variable, (N, I, J, K)), *map(constant, (-3, 0, 1, 2, 4, 8, 32))])
 expressions = st.recursive(leaves, grow, max_leaves=8)
 points = st.integers(1, 12).flatmap(
-    lambda n: st.fixed_dictionaries({N: st.just(n), I: st.integers(0, n - 1), J: st.integers(0, 7), K: st.integers(-5, 20)})
+    lambda n: st.fixed_dictionaries(
+        {N: st.just(n), I: st.integers(0, n - 1), J: st.integers(0, 7), K: st.integers(-5, 20)}
+    )
 )
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from support import tiny_llama
 
 import snell.llm
 from snell.llm.model import feed
@@ -11,13 +12,17 @@ from snell.llm.sampling import Sampler
 from snell.llm.tokenizer import Tokenizer
 from snell.models import llama
 from snell.models.files import Files
-from support import tiny_llama
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 560).tolist()
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 64, "rope_theta": 500.0}
 AWKWARD = {"dtype": torch.bfloat16, "shard": "40KB", "head_dim": 24, "num_key_value_heads": 1}
-AWKWARD |= {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "rope_parameters": LLAMA3}
+AWKWARD |= {
+    "attention_bias": True,
+    "mlp_bias": True,
+    "tie_word_embeddings": True,
+    "rope_parameters": LLAMA3,
+}
 
 
 def logits_in_steps(model, ends):
@@ -34,7 +39,11 @@ def test_logits_agree_with_transformers(settings, tmp_path):
 
 
 def test_rope_scaling_is_read_under_its_older_keys(scratch_model):
-    old = {"rope_parameters": None, "rope_theta": 300, "rope_scaling": {"type": "linear", "factor": 2.0}}
+    old = {
+        "rope_parameters": None,
+        "rope_theta": 300,
+        "rope_scaling": {"type": "linear", "factor": 2.0},
+    }
     tiny_llama.edit(scratch_model / "config.json", **old)
     got = logits_in_steps(snell.llm.load(scratch_model, device="reference", context=32), [20])
     np.testing.assert_allclose(got[0], tiny_llama.logits(scratch_model, TOKENS[:20])[-1], atol=2e-4)
@@ -43,14 +52,19 @@ def test_rope_scaling_is_read_under_its_older_keys(scratch_model):
 @pytest.mark.parametrize(("quant", "error"), [("bf16", 0.02), ("q8_0", 0.04), ("q4_0", 0.4)])
 def test_narrow_formats_stay_near(tiny, quant, error):
     ends = np.array([30, 37, 38])
-    got, exact = logits_in_steps(snell.llm.load(tiny, quant=quant), ends), tiny_llama.logits(tiny, TOKENS[:38])[ends - 1]
+    got, exact = (
+        logits_in_steps(snell.llm.load(tiny, quant=quant), ends),
+        tiny_llama.logits(tiny, TOKENS[:38])[ends - 1],
+    )
     assert 0 < np.linalg.norm(got - exact) / np.linalg.norm(exact) < error
 
 
 @pytest.mark.parametrize("raw", [False, True])
 def test_greedy_text_is_that_of_transformers(tiny, raw):
     prompt, oracle = "naïve {{ 7 * 7 }} 東京", transformers.AutoTokenizer.from_pretrained(tiny)
-    chat = oracle.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
+    chat = oracle.apply_chat_template(
+        [{"role": "user", "content": prompt}], add_generation_prompt=True
+    )
     answer = snell.llm.load(tiny).generate(prompt, raw=raw, max_tokens=12, temperature=0)
     assert "".join(answer) == answer.text
     assert answer.prompt_token_ids == (oracle(prompt) if raw else chat)["input_ids"]
@@ -90,13 +104,22 @@ def test_samples_follow_the_softmax():
 def test_a_character_split_across_tokens_comes_out_whole(tiny):
     tokenizer = Tokenizer(Files(str(tiny)))
     decode = tokenizer.decoder(tokenizer.encode("über 東京東京東", raw=True))
-    assert [decode(token) for token in tokenizer.encode("é🙂", raw=True)[1:]] == ["", "é", "", "", "", "🙂"]
+    assert [decode(token) for token in tokenizer.encode("é🙂", raw=True)[1:]] == [
+        "",
+        "é",
+        "",
+        "",
+        "",
+        "🙂",
+    ]
 
 
 def test_files_with_a_byte_order_mark_and_crlf_give_the_same_tokens(tiny, scratch_model):
     for path in (*scratch_model.glob("*.json"), *scratch_model.glob("*.jinja")):
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
-    clean, saved = (snell.llm.load(x).generate("hello", max_tokens=4) for x in (tiny, scratch_model))
+    clean, saved = (
+        snell.llm.load(x).generate("hello", max_tokens=4) for x in (tiny, scratch_model)
+    )
     assert (list(clean), clean.prompt_token_ids) == (list(saved), saved.prompt_token_ids)
 
 

@@ -2,15 +2,18 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
+from support.compiling import normal
 
 import snell
 from snell import nn
-from support.compiling import normal
 
 
 def awkward_weights():
     """Coarse values, so that magnitudes tie and products land on halves; and a block of zeros."""
-    weights = np.concatenate([normal(40, 96), normal(40, 96, dtype=ml_dtypes.bfloat16), normal(7, 96).round()], dtype=np.float32)
+    weights = np.concatenate(
+        [normal(40, 96), normal(40, 96, dtype=ml_dtypes.bfloat16), normal(7, 96).round()],
+        dtype=np.float32,
+    )
     weights[3, 32:64] = 0
     weights[4, :32] = [127, *np.arange(31) - 15.5]
     return weights
@@ -38,7 +41,11 @@ def test_a_quantised_layer_multiplies_the_dequantised_values(name, device):
     program = graph.compile(device=device)
     for rows in (1, 7, 37):
         # Whole numbers that reach 127 in each block are their own q8_0 codes.
-        inputs = np.random.default_rng(rows).choice([-127, 127, 127, 5, 0], (rows, 96)).astype(np.float32)
+        inputs = (
+            np.random.default_rng(rows)
+            .choice([-127, 127, 127, 5, 0], (rows, 96))
+            .astype(np.float32)
+        )
         inputs[:, ::32] = 127
         expected = inputs.astype(np.float64) @ through_gguf(weights, name).T
         np.testing.assert_allclose(program(x=inputs)["y"], expected, rtol=1e-6, atol=2e-3)

@@ -3,12 +3,12 @@ import subprocess
 import sys
 
 import pytest
+from support.compiling import linear, normal
 
 from snell.backends.cpu import toolchain
 from snell.compiler.search import Record
 from snell.runtime import launch
 from snell.runtime.cache import Cache, Records
-from support.compiling import linear, normal
 
 SCRIPT = """
 import numpy as np, snell
@@ -17,7 +17,9 @@ print(snell.jit(lambda x: (x @ x).sum())(np.ones((9, 9), np.float32)))
 
 
 def run_script():
-    return subprocess.Popen([sys.executable, "-c", SCRIPT], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.Popen(
+        [sys.executable, "-c", SCRIPT], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
 
 
 def test_a_second_compilation_neither_lowers_nor_compiles(cache, monkeypatch):
@@ -30,7 +32,9 @@ def test_a_second_compilation_neither_lowers_nor_compiles(cache, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["*.json", "*.bin"])
 @pytest.mark.parametrize(
-    "damage", [lambda x: x[: len(x) // 2], lambda x: x.replace(b"0", b"1"), lambda _: b"[]"], ids=["cut", "edited", "other"]
+    "damage",
+    [lambda x: x[: len(x) // 2], lambda x: x.replace(b"0", b"1"), lambda _: b"[]"],
+    ids=["cut", "edited", "other"],
 )
 def test_corrupt_entries_are_rebuilt(cache, kind, damage):
     assert run_script().communicate()[0] == "729.0\n"
@@ -53,13 +57,16 @@ def test_an_unwritable_cache_only_costs_time(cache):
 
 def test_a_record_of_format_1_opens(tmp_path):
     text = (
-        '{"format": 1, "checksum": "d5850346aa0511e9ccd319b2ff2d40f3", "value": {"compiler": "old", '
+        '{"format": 1, "checksum": "d5850346aa0511e9ccd319b2ff2d40f3", '
+        '"value": {"compiler": "old", '
         '"choices": {"tasks": "8"}, "steps": [["split", "out", "i", 4]], "trials": {"a": 0.5}}}'
     )
     (path := tmp_path / "records" / "machine" / "key.json").parent.mkdir(parents=True)
     path.write_text(text)
     steps = (("split", "out", "i", 4),)
-    assert Records(Cache(tmp_path), "machine", "old").get("key") == Record({"tasks": "8"}, steps, {"a": 0.5})
+    assert Records(Cache(tmp_path), "machine", "old").get("key") == Record(
+        {"tasks": "8"}, steps, {"a": 0.5}
+    )
     # Another compiler keeps the winner, and measures again.
     assert Records(Cache(tmp_path), "machine", "new").get("key") == Record({"tasks": "8"}, steps)
     path.write_text(json.dumps(json.loads(text) | {"format": 2}))

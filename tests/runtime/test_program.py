@@ -3,10 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support.compiling import cached_attention, normal
 
 import snell
 from snell.backends.cpu import toolchain
-from support.compiling import cached_attention, normal
 
 
 def counter(device=None):
@@ -63,7 +63,9 @@ def test_entry_points_share_weights_and_state(device):
     read = graph(lambda g, memory, w: g.output("y", w @ memory))
     program = snell.compile({"write": write, "read": read}, device=device)
     assert program["write"](x=normal(8)) == {}
-    np.testing.assert_allclose(program["read"]()["y"], normal(8, 8) @ (normal(8) @ normal(8, 8)), atol=1e-5)
+    np.testing.assert_allclose(
+        program["read"]()["y"], normal(8, 8) @ (normal(8) @ normal(8, 8)), atol=1e-5
+    )
     with pytest.raises(snell.ArgumentError, match="entry points"):
         program()
     other = snell.Graph()
@@ -110,7 +112,9 @@ def test_names_are_only_text():
 def sliced(device):
     graph = snell.Graph()
     s, start = graph.dim("s", max=8), graph.dim("start", min=0, max=9)
-    graph.output("y", graph.input("x", (s, 2)) + graph.weight("w", normal(10, 2))[start : start + s])
+    graph.output(
+        "y", graph.input("x", (s, 2)) + graph.weight("w", normal(10, 2))[start : start + s]
+    )
     return graph.compile(device=device)
 
 
@@ -119,10 +123,18 @@ def sliced(device):
     [
         ({"x": normal(9, 2), "start": 0}, snell.ShapeError, "dim s is 9, past its maximum of 8"),
         ({"x": normal(0, 2), "start": 0}, snell.ShapeError, "dim s is 0, below its minimum"),
-        ({"x": normal(3, 3), "start": 0}, snell.ShapeError, "input 'x' has shape (3, 3), and must have (s, 2)"),
+        (
+            {"x": normal(3, 3), "start": 0},
+            snell.ShapeError,
+            "input 'x' has shape (3, 3), and must have (s, 2)",
+        ),
         ({"x": normal(3), "start": 0}, snell.ShapeError, "input 'x' has shape (3,)"),
         ({"x": normal(3, 2), "start": 8}, snell.ShapeError, "is outside size 10"),
-        ({"x": np.ones((3, 2)), "start": 0}, snell.DTypeError, "input 'x' must be f32, and got float64"),
+        (
+            {"x": np.ones((3, 2)), "start": 0},
+            snell.DTypeError,
+            "input 'x' must be f32, and got float64",
+        ),
         ({"x": "text", "start": 0}, snell.DTypeError, "input 'x' must be f32"),
         ({"x": normal(3, 2)}, snell.ArgumentError, "pass it by name, as start="),
         ({"x": normal(3, 2), "start": 0.5}, snell.ArgumentError, "whole numbers"),
@@ -133,22 +145,31 @@ def sliced(device):
 def test_a_bad_call_is_named(sliced, arguments, error, message):
     with pytest.raises(error, match=re.escape(message)):
         sliced(**arguments)
-    np.testing.assert_array_equal(sliced(x=np.zeros((3, 2), np.float32), start=7)["y"], normal(10, 2)[7:])
+    np.testing.assert_array_equal(
+        sliced(x=np.zeros((3, 2), np.float32), start=7)["y"], normal(10, 2)[7:]
+    )
 
 
 @pytest.mark.parametrize("index", [5, -6, 2**40])
 def test_an_index_out_of_range_raises_with_the_users_line(device, index):
     pick = snell.jit(lambda x, i: x[i] * 2, device=device)
-    with pytest.raises(snell.OutOfRangeError, match=rf"index {index} .* size 5\n  at .*test_program.py:\d+"):
+    with pytest.raises(
+        snell.OutOfRangeError, match=rf"index {index} .* size 5\n  at .*test_program.py:\d+"
+    ):
         pick(normal(5, 3), np.array([0, index]))
     assert pick(normal(5, 3), np.array([4, -5])).shape == (2, 3)
 
 
 def test_a_call_that_fails_leaves_state_as_it_was(device):
     graph = snell.Graph()
-    calls, rows = graph.state("calls", np.int32(0)), graph.state("rows", np.ones((4, 3), np.float32))
+    calls, rows = (
+        graph.state("calls", np.int32(0)),
+        graph.state("rows", np.ones((4, 3), np.float32)),
+    )
     graph.update(calls, calls + 1)
-    graph.update(rows, rows.index_copy(0, graph.input("at", (2,), snell.i32), graph.input("x", (2, 3))))
+    graph.update(
+        rows, rows.index_copy(0, graph.input("at", (2,), snell.i32), graph.input("x", (2, 3)))
+    )
     program = graph.compile(device=device)
     with pytest.raises(snell.OutOfRangeError):
         program(at=[1, 4], x=normal(2, 3))
@@ -167,19 +188,26 @@ def test_too_much_memory_is_refused():
     graph = snell.Graph()
     huge = np.broadcast_to(np.float32(1), (1 << 22, 1 << 22))
     graph.output("y", graph.weight("w", huge) @ graph.input("x", (1 << 22,)))
-    with pytest.raises(snell.ResourceError, match="the weights would take 65,536.0 GiB"):
+    with pytest.raises(snell.ResourceError, match=r"the weights would take 65,536\.0 GiB"):
         graph.compile()
 
 
 @pytest.mark.parametrize(
     ("variable", "value", "message"),
-    [("SNELL_DEVICE", "tpu", "no device 'tpu'"), ("SNELL_THREADS", "many", "SNELL_THREADS"), ("SNELL_BUDGET", "-1", "budget")],
+    [
+        ("SNELL_DEVICE", "tpu", "no device 'tpu'"),
+        ("SNELL_THREADS", "many", "SNELL_THREADS"),
+        ("SNELL_BUDGET", "-1", "budget"),
+    ],
 )
 def test_bad_settings_are_named_and_arguments_win(variable, value, message, monkeypatch):
     monkeypatch.setenv(variable, value)
     with pytest.raises(snell.SnellError, match=message):
         snell.jit(lambda x: x + 1)(np.ones(2))
-    assert snell.jit(lambda x: x + 1, device="cpu", budget=0, threads=1)(np.ones(2)).tolist() == [2, 2]
+    assert snell.jit(lambda x: x + 1, device="cpu", budget=0, threads=1)(np.ones(2)).tolist() == [
+        2,
+        2,
+    ]
 
 
 def test_debugging_shows_each_stage(monkeypatch, capsys):

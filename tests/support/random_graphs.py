@@ -58,7 +58,10 @@ class Sample:
         return self.source(shape, self.rng.choice([snell.i32, snell.i64]), 0, as_expr(size).lo - 1)
 
     def arguments(self):
-        sizes = {x.atom: self.rng.choice([x.lo, x.hi, self.rng.randint(x.lo, x.hi)]) for x in self.dims.values()}
+        sizes = {
+            x.atom: self.rng.choice([x.lo, x.hi, self.rng.randint(x.lo, x.hi)])
+            for x in self.dims.values()
+        }
         arrays = {
             name: self.array([as_expr(size).evaluate(sizes) for size in shape], *rest)
             for name, (shape, *rest) in self.inputs.items()
@@ -162,25 +165,31 @@ def random_graph(rng):
     updates = [x for x in pool if x.shape == state.shape and x.dtype == state.dtype]
     s.graph.update(state, rng.choice([*updates, state.T, small(state + 1)]))
     last = pool[-1].float()
-    s.graph.output("last", rng.choice([pool[-1], pool[-1], last.softmax(-1), last.sin() * last.tanh()]))
+    s.graph.output(
+        "last", rng.choice([pool[-1], pool[-1], last.softmax(-1), last.sin() * last.tanh()])
+    )
     s.graph.output("other", rng.choice(pool))
     return s
 
 
 def random_step(schedule, rng):
     stage = rng.choice(schedule.stages)
-    axes, loops = [axis.name for axis in stage.span] or ["none"], [loop.name for loop in stage.loops]
+    axes, loops = (
+        [axis.name for axis in stage.span] or ["none"],
+        [loop.name for loop in stage.loops],
+    )
     owner = rng.choice(schedule.stages)
     row = rng.choice(schedule.hardware.instructions).name
     shuffled = sorted(stage.loops, key=lambda loop: (not loop.rolled, rng.random()))
     rolled = [loop.name for loop in stage.loops if loop.rolled]
+    widths = [2, 4, 16, *[schedule.hardware.lanes] * 3]
     return rng.choice([
         ("split", stage.name, rng.choice(axes), rng.choice([2, 3, 4, 6, 8, 16, 24, 32])),
         ("split", stage.name, rng.choice(axes), rng.choice([2, 4, 8, 16])),
         ("reorder", stage.name, *(loop.name for loop in shuffled)),
         ("unroll", stage.name, *rolled[-1:]),
         ("split_reduction", stage.name, *(rolled[-1:] or ["none"])),
-        ("vectorise", stage.name, rng.choice(axes), rng.choice([2, 4, 16, *[schedule.hardware.lanes] * 3])),
+        ("vectorise", stage.name, rng.choice(axes), rng.choice(widths)),
         ("parallelise", ROOT, *loops[: rng.randint(1, 2)]),
         ("use", stage.name, row, axes[-1], rng.randint(0, 1)),
         ("offset", stage.name, rng.randint(0, 1), rng.choice([3, 128])),
@@ -204,14 +213,32 @@ def _steps(stage, loop):
     return math.ceil(min(outer, default=loop.axis.extent.hi) / loop.step)
 
 
+def work(schedule):
+    """Steps in all, counting those that a careless placement repeats."""
+    total = 0
+    for stage in schedule.stages:
+        path = schedule.placements[stage.name].path
+        repeats = (
+            _steps(schedule[name], loop)
+            for name, depth in path
+            for loop in schedule[name].loops[depth - 1 : depth] * (depth > 0)
+            if loop.axis not in set(stage.axes) - schedule.placements[stage.name].whole
+        )
+        total += math.prod(repeats) * math.prod(axis.extent.hi for axis in stage.span)
+    return total
+
+
 def random_schedule(kernel, hardware, rng):
     """Either a point of the search's own space, or any legal rewrites of the naive loop nest."""
     if rng.random() < 0.3:
         space = propose(kernel, hardware).space
-        return propose(kernel, hardware, {name: rng.choice(x) for name, x in space.items()}).schedule
+        return propose(
+            kernel, hardware, {name: rng.choice(x) for name, x in space.items()}
+        ).schedule
     schedule = Schedule.naive(kernel, hardware)
     for _ in range(15 * len(schedule.stages)):
         with contextlib.suppress(IllegalError):
             changed = rewrites.replay(schedule, [random_step(schedule, rng)])
-            schedule = changed if copies(changed) < 100 else schedule  # or it compiles slowly
+            quick = copies(changed) < 100 and work(changed) <= max(work(schedule), 3e7)
+            schedule = changed if quick else schedule
     return schedule

@@ -23,11 +23,15 @@ def write(folder, dtype=torch.float32, shard="1GB", **settings):
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
 
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    bytewise = tokenizers.Tokenizer(tokenizers.models.BPE({x: n for n, x in enumerate(alphabet)}, []))
+    bytewise = tokenizers.Tokenizer(
+        tokenizers.models.BPE({x: n for n, x in enumerate(alphabet)}, [])
+    )
     bytewise.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     bytewise.decoder = tokenizers.decoders.ByteLevel()
     bytewise.add_special_tokens(["<s>", "</s>"])
-    bytewise.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
+    bytewise.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 256)]
+    )
     names = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
     transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise, **names).save_pretrained(folder)
     return folder
@@ -38,6 +42,8 @@ def edit(path, **changes):
 
 
 def logits(folder, tokens):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()

@@ -6,15 +6,19 @@ import sys
 import numpy as np
 import pytest
 import torch
+from support.compiling import normal
 
 import snell
-from support.compiling import normal
 
 
 @pytest.mark.parametrize(
     ("build", "error", "message"),
     [
-        (lambda g, x: x @ g.input("w", (512, 64)), snell.ShapeError, "matmul of (s, 576) and (512, 64): the inner sizes 576 and 512 differ"),
+        (
+            lambda g, x: x @ g.input("w", (512, 64)),
+            snell.ShapeError,
+            "matmul of (s, 576) and (512, 64): the inner sizes 576 and 512 differ",
+        ),
         (lambda g, x: x + x[:, :5], snell.ShapeError, "the sizes 576 and 5 differ"),
         (lambda g, x: x + x[1:], snell.ShapeError, "the sizes s and s - 1 differ"),
         (lambda g, x: x.reshape(-1, 7), snell.ShapeError, "can't reshape"),
@@ -38,7 +42,11 @@ from support.compiling import normal
         (lambda g, x: g.input("y", (-1,)), snell.ShapeError, "negative"),
         (lambda g, x: g.dim("t", max=0), snell.ShapeError, "min <= max"),
         (lambda g, x: g.update(x, x), snell.GraphError, "Graph.state"),
-        (lambda g, x: g.update(g.state("c", np.zeros(3, np.float32)), x), snell.ShapeError, "state 'c' has shape"),
+        (
+            lambda g, x: g.update(g.state("c", np.zeros(3, np.float32)), x),
+            snell.ShapeError,
+            "state 'c' has shape",
+        ),
     ],
 )
 def test_a_mistake_is_named_with_the_users_line(build, error, message):
@@ -60,7 +68,9 @@ def test_a_graph_needs_something_to_compute_and_its_own_dims():
 
 def test_wide_unsigned_integers_agree_with_numpy(device):
     for dtype in (np.uint16, np.uint32, np.uint64):
-        x = np.resize(np.array([np.iinfo(dtype).max, 0, 77, np.iinfo(dtype).max // 2 + 9], dtype), 67)
+        x = np.resize(
+            np.array([np.iinfo(dtype).max, 0, 77, np.iinfo(dtype).max // 2 + 9], dtype), 67
+        )
 
         def f(x):
             return x * 3 + 1, x // 5, x % (x | 1), x >> 3, ~x, x < 100, x - x[::2][:1]
@@ -78,7 +88,12 @@ def test_jit_returns_the_structure_that_the_function_did():
 
     result = f(np.arange(3), more=(np.ones(3, np.int64),))
     assert result["range"] == pair(0, 2)
-    assert [x.tolist() for x in result["rest"][:2]] + result["rest"][2:] == [[1, 2, 3], [0, 1, 2], None, 3]
+    assert [x.tolist() for x in result["rest"][:2]] + result["rest"][2:] == [
+        [1, 2, 3],
+        [0, 1, 2],
+        None,
+        3,
+    ]
 
 
 def test_jit_traces_again_only_for_a_new_kind_of_call():
@@ -104,9 +119,12 @@ def test_jit_gives_new_arrays_of_the_callers_kind():
 
 def test_jitted_functions_nest_and_close_over_arrays():
     weight, double = normal(3, 3), snell.jit(lambda x: x * 2)
-    np.testing.assert_allclose(snell.jit(lambda x: weight @ double(x))(normal(3)), weight @ (normal(3) * 2), rtol=1e-5)
+    np.testing.assert_allclose(
+        snell.jit(lambda x: weight @ double(x))(normal(3)), weight @ (normal(3) * 2), rtol=1e-5
+    )
 
 
 def test_importing_snell_loads_no_framework():
-    script = "import snell, sys; print({'torch', 'huggingface_hub', 'tokenizers', 'rich'} & set(sys.modules))"
+    heavy = {"torch", "huggingface_hub", "tokenizers", "rich"}
+    script = f"import snell, sys; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

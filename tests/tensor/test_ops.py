@@ -1,18 +1,20 @@
 import numpy as np
 import pytest
 import torch
+from support.op_cases import CASES
 
 import snell
 from snell.backends.cpu.targets import usable_targets
 from snell.runtime import arrays, launch
-from support.op_cases import CASES
 
 
 def assert_agrees(name, device):
     case = CASES[name]
     tensors = [arrays.like(np.array(x), torch.empty(0)) for x in case.arguments]
     got = snell.jit(lambda *xs: case.function(snell, *xs), device=device)(*tensors)
-    torch.testing.assert_close(got, case.function(torch, *tensors), equal_nan=True, **case.tolerance)
+    torch.testing.assert_close(
+        got, case.function(torch, *tensors), equal_nan=True, **case.tolerance
+    )
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -20,7 +22,9 @@ def test_agrees_with_pytorch(name, device):
     assert_agrees(name, device)
 
 
-@pytest.mark.parametrize("name", [x for x in CASES if any(w in x for w in ("float", "cast", "matmul"))])
+@pytest.mark.parametrize(
+    "name", [x for x in CASES if any(w in x for w in ("float", "cast", "matmul"))]
+)
 def test_agrees_with_pytorch_on_portable_vectors(name, monkeypatch):
     monkeypatch.setattr(launch, "usable_targets", lambda: usable_targets()[-1:])
     assert_agrees(name, "cpu")

@@ -50,7 +50,7 @@ _CUT_SHORT = {
 def _load(
     source: Source, device: str | None, budget: float | None, threads: int | None
 ) -> LanguageModel:
-    """A graph is many small objects with no cycles, and scanning them would be a fifth of start-up."""
+    """A graph is many small objects with no cycles, and scanning them only slows start-up."""
     if not budget:
         gc.disable()
     try:

@@ -31,7 +31,18 @@ from snell.compiler.nest import (
 from snell.compiler.rewrites import factors
 from snell.compiler.schedule import Schedule
 from snell.compiler.stages import ROOT, Kind, Loop, Stage
-from snell.compiler.terms import Axis, Const, Load, Loaded, Reduce, Store, Term, binary, cast, index_value
+from snell.compiler.terms import (
+    Axis,
+    Const,
+    Load,
+    Loaded,
+    Reduce,
+    Store,
+    Term,
+    binary,
+    cast,
+    index_value,
+)
 from snell.ir import dtypes
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Expr, Shape, Var, as_expr, ceil_div, maximum, minimum, product
@@ -126,13 +137,17 @@ class _Emitter:
         """State is written in place, so all its indices are checked before any is used."""
         main, code = self.schedule.kernel.stores[0], Code()
         for index in terms.leaves(main) if main.buffer.role is Role.STATE else ():
-            if isinstance(index, Loaded) and not any(isinstance(x, Reduce) for x in self.walk(index.value)):
+            if isinstance(index, Loaded) and not any(
+                isinstance(x, Reduce) for x in self.walk(index.value)
+            ):
                 loops = [Loop(axis) for axis in sorted(index.value.free)]
                 code += self.across(None, loops, scope, partial(self.check, index))
         return code
 
     def check(self, index: Loaded, scope: Scope) -> Code:
-        return [Let(Local(self.name("index"), 0, index.hi), self.at(index_value(index.expr), scope))]
+        return [
+            Let(Local(self.name("index"), 0, index.hi), self.at(index_value(index.expr), scope))
+        ]
 
     def children(
         self, owner: Stage, depth: int, scope: Scope, code: Code, lasting: bool = False
@@ -144,7 +159,9 @@ class _Emitter:
                 # A tile must reach as far as the stage around it, which may serve more rows.
                 stop = None if axis in stage.reduced else scope.stops.get(axis)
                 stop = stop or self.extent(axis, scope, code)
-                inner = replace(inner.narrowed(axis, as_expr(0), stop), stops=inner.stops | {axis: stop})
+                inner = replace(
+                    inner.narrowed(axis, as_expr(0), stop), stops=inner.stops | {axis: stop}
+                )
             origin = tuple(inner.windows[axis].start for axis in stage.axes)
             tiles = {
                 x: (self.allocate(stage, x, inner, code, lasting), origin) for x in stage.tiles
@@ -302,7 +319,9 @@ class _Emitter:
             key = term, tile, *own.values(), *map(new.get, term.children)
             if key not in self.placed:  # unrolled copies have most of their loads in common
                 moved = terms.rebuild(term, new, own)
-                self.placed[key] = _flatten(moved, tile) if isinstance(term, Load | Store) else moved
+                self.placed[key] = (
+                    _flatten(moved, tile) if isinstance(term, Load | Store) else moved
+                )
             new[term] = self.placed[key]
         return new[root]
 
@@ -392,7 +411,7 @@ class _Emitter:
 def _flatten(term: Term, tile: tuple[Buffer, Shape] | None) -> Term:
     if not isinstance(term, Load | Store):
         return term
-    buffer, origin = tile or (term.buffer, (0,) * len(term.index))
+    buffer, origin = tile or (term.buffer, (as_expr(0),) * len(term.index))
     index = [at - start for at, start in zip(term.index, origin, strict=True)]
     offset, field = buffer.layout.locate(buffer.shape, index)
     if isinstance(term, Store):

@@ -48,7 +48,7 @@ class Workload:
         return {stage.name: self._compute(stage) for stage in self.stages}
 
     def _compute(self, stage: Stage) -> float:
-        """What doesn't vary is hoisted out of its loop, or in a reduction, shared by a tile's rows."""
+        """What doesn't vary is hoisted, or within a reduction, shared by a tile's rows."""
         inside = terms.walk(stage.values)
         most = (TILE_ROWS if x.free.intersection(stage.reduced) else math.inf for x in inside)
         shared = map(min, (self.volume(set(stage.span) - x.free) for x in inside), most)

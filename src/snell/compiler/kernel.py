@@ -36,7 +36,7 @@ class Kernel:
 
     @cached_property
     def key(self) -> str:
-        return terms.digest(str([x.key for x in (*self.axes, *self.stores)]))
+        return terms.digest(str([x.key for x in self.axes] + [x.key for x in self.stores]))
 
     @cached_property
     def terms(self) -> list[Term]:
@@ -94,7 +94,7 @@ class Kernel:
         """Whether its first store gives each element of its buffer by a formula of its own."""
         main = self.stores[0]
         pairs = zip(main.index, main.buffer.shape, strict=True)
-        own = [(x.atom, size) for x, size in pairs if (x, size) != (0, 1)]
+        own = [(x.atom, size) for x, size in pairs if x != 0 or size != 1]
         whole = own == [(axis, axis.extent) for axis in self.axes]
         return whole and main.combiner is None and not self.is_recurrence
 

@@ -224,7 +224,7 @@ def _reshape(shape: Shape, source: Shape, index: Shape) -> Shape:
             flat = ZERO
             for x, size in zip(index[start:end], shape[start:end], strict=True):
                 flat = flat * size + x
-            flat, digits = recombine(flat), []
+            flat, digits = recombine(flat), list[Expr]()
             for size in reversed(group[1:]):
                 flat, digits = flat // size, [flat % size, *digits]
             result += [ZERO if group[0] == 1 else flat, *digits]

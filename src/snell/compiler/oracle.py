@@ -145,45 +145,57 @@ def _widened(low: Array, high: Array, error: Array | float, dtype: DType) -> Int
     return np.asarray(low - error, dtype.numpy), np.asarray(high + error, dtype.numpy)
 
 
+def _unknown(ends: Interval, unsure: Array, dtype: DType) -> Interval:
+    anything = (np.nan, np.nan) if dtype.is_float else dtype.range
+    low, high = (np.array(x, dtype.numpy) for x in anything)
+    return np.where(unsure, low, ends[0]), np.where(unsure, high, ends[1])
+
+
+def _may_wrap(magnitude: Array, low: Array, dtype: DType) -> Array:
+    return np.asarray(~(magnitude <= dtype.range[1]) | ((low < 0) & (dtype.kind != "int")))
+
+
 def _reduce(term: Reduce, ends: Interval, dims: tuple[int, ...]) -> Interval:
-    ufunc, start = reference.UFUNCS[term.combiner], term.combiner.identity(term.dtype)
-    rounds = term.dtype.is_float and term.combiner is Combiner.SUM
-    wide = np.float64 if rounds else term.dtype.numpy
+    dtype, is_point = term.dtype, ends[0] is ends[1]
+    ufunc, start = reference.UFUNCS[term.combiner], term.combiner.identity(dtype)
+    wide = np.float64 if dtype.is_float and term.combiner is Combiner.SUM else dtype.numpy
     low = ufunc.reduce(ends[0], dims, wide, keepdims=True, initial=start)
-    high = low if ends[0] is ends[1] else ufunc.reduce(ends[1], dims, wide, None, True, start)
-    if not rounds:
+    high = low if is_point else ufunc.reduce(ends[1], dims, wide, keepdims=True, initial=start)
+    if term.combiner is Combiner.MAX or (is_point and not dtype.is_float):
         return low, high
-    count = math.prod(ends[0].shape[dim] for dim in dims)
-    magnitude = np.maximum(abs(ends[0]), abs(ends[1])).sum(dims, np.float64, keepdims=True)
-    roundings = min(count, 8 * math.sqrt(count)) + 2
-    low, high = _widened(
-        low, high, magnitude * roundings * np.finfo(term.dtype.numpy).epsneg, term.dtype
-    )
-    may_overflow = magnitude >= np.finfo(term.dtype.numpy).max
-    return np.where(may_overflow, np.nan, low), high
+    sizes = (abs(x.astype(np.float64)) for x in ends)
+    magnitude = reduce(np.maximum, sizes).sum(dims, keepdims=True)
+    if not dtype.is_float:
+        differ = (ends[0] != ends[1]).any(dims, keepdims=True)
+        return _unknown((low, high), differ & _may_wrap(magnitude, low, dtype), dtype)
+    count, limits = math.prod(ends[0].shape[dim] for dim in dims), np.finfo(dtype.numpy)
+    error = magnitude * (min(count, 8 * math.sqrt(count)) + 2) * limits.epsneg
+    return _unknown(_widened(low, high, error, dtype), magnitude >= limits.max, dtype)
 
 
 def _apply(term: Apply, args: list[Interval]) -> Interval:
-    corners = itertools.product(*((low,) if low is high else (low, high) for low, high in args))
-    values = [reference.elementwise(term.op, term.dtype, corner, term.attrs) for corner in corners]
+    corners = list(itertools.product(*((a,) if a is b else (a, b) for a, b in args)))
+    values = [reference.elementwise(term.op, term.dtype, x, term.attrs) for x in corners]
     low, high = reduce(np.minimum, values), reduce(np.maximum, values)
-    if len(values) > 1:
-        # The corners bound only what is monotonic between them.
-        unsure = reduce(np.logical_or, ((a != a) | (b != b) for a, b in args))
-        if term.op in (Op.MOD, Op.BITCAST) or (term.op is Op.AND and term.dtype != dtypes.boolean):
-            unsure = reduce(np.logical_or, (a != b for a, b in args))
-        elif term.op in (Op.DIV, Op.RECIP):
-            unsure = unsure | ((args[-1][0] <= 0) & (args[-1][1] >= 0))
-        elif term.op is Op.SIN:
+    if len(corners) > 1:
+        if term.op is Op.SIN:
             low, high = _widened(low, high, args[0][1] - args[0][0], term.dtype)
-        anything = (np.nan, np.nan) if term.dtype.is_float else term.dtype.range
-        ends = (
-            np.where(unsure, np.array(x, low.dtype), end)
-            for x, end in zip(anything, (low, high), strict=True)
-        )
-        low, high = ends
+        differ = reduce(np.logical_or, (a != b for a, b in args))
+        unsure = reduce(np.logical_or, (a != a for ends in args for a in ends))
+        low, high = _unknown((low, high), unsure | differ & _bends(term, corners), term.dtype)
     if term.op in APPROXIMATE:
-        return _widened(
-            low, high, np.maximum(abs(low), abs(high)) * 4 * np.finfo(low.dtype).eps, term.dtype
-        )
+        error = np.maximum(abs(low), abs(high)) * 4 * np.finfo(low.dtype).eps
+        return _widened(low, high, error, term.dtype)
     return np.asarray(low), np.asarray(high)
+
+
+def _bends(term: Apply, corners: list[tuple[Array, ...]]) -> Array | bool:
+    """Where an operation may not be monotonic between the corners, so that they bound nothing."""
+    low, high = corners[0][-1], corners[-1][-1]
+    if term.op in (Op.DIV, Op.RECIP) or (term.op is Op.CAST and term.dtype == dtypes.boolean):
+        return np.asarray((low <= 0) & (high >= 0))
+    if term.op in (Op.ADD, Op.MUL, Op.CAST) and term.dtype.is_integer:
+        reals = ([x.astype(np.float64) for x in corner] for corner in corners)
+        exact = [reference.elementwise(term.op, dtypes.f64, x, (None,)) for x in reals]
+        return _may_wrap(reduce(np.maximum, map(abs, exact)), reduce(np.minimum, exact), term.dtype)
+    return term.op in (Op.MOD, Op.BITCAST) or (term.op is Op.AND and term.dtype.is_integer)

@@ -87,18 +87,18 @@ class _Planner:
         self, before: list[Kernel], options: dict[Action, list[Kernel]], position: int
     ) -> bool:
         """Whether inlining wins once the values that only this reader needs are inlined too."""
-        kernels, taken = options[Action.INLINE], {}
+        kernels, taken = options[Action.INLINE], dict[str, str]()
         for earlier in reversed(range(position)):
             grown = set(kernels).difference(before)
             buffer = kernels[earlier].writes[0]
             if len(grown) > 1 or len(taken) == LOOKAHEAD or self.ratio(before, kernels) > 4:
                 break
-            if {kernel for kernel in kernels if buffer in kernel.reads} == grown:
-                if (fused := dict(_options(kernels, earlier)).get(Action.INLINE)) is not None:
-                    kernels, taken[buffer.name] = fused, Action.INLINE
-                    if self.ratio(before, kernels) < CLEAR_WIN:
-                        self.forced = taken | self.forced
-                        return True
+            readers = {kernel for kernel in kernels if buffer in kernel.reads}
+            if readers == grown and (fused := dict(_options(kernels, earlier)).get(Action.INLINE)):
+                kernels, taken[buffer.name] = fused, Action.INLINE
+                if self.ratio(before, kernels) < CLEAR_WIN:
+                    self.forced = taken | self.forced
+                    return True
         return False
 
 

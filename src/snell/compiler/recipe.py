@@ -17,9 +17,10 @@ from snell.compiler.layout import Role
 from snell.compiler.schedule import Placement, Schedule, finest_step
 from snell.compiler.stages import ROOT, Kind, Loop, Stage
 from snell.compiler.terms import Axis, Load
-from snell.compiler.tiling import Tile, Tiler
+from snell.compiler.tiling import Tile, Tiler, first
 
 SMALLEST_TASK = 4000  # cycles: less than this isn't worth handing to another thread
+PREFETCH_DISTANCES = 1024, 0, 512, 2048, 4096  # bytes
 LONGEST_RUN = 4096  # steps of a long sum that go into one accumulator, to keep it accurate
 
 
@@ -74,9 +75,12 @@ class _Recipe:
             ):
                 current = self.schedule[stage.name].loads
                 self.do("stage_tile", stage.name, current.index(load))
-            elif self.tiler.reuse(stage, load) <= 16 and self.work.traffic(load) > SMALLEST_TASK:
-                if ahead := self.tiler.decide(stage, "prefetch", (1024, 0, 512, 2048, 4096)):
-                    self.do("prefetch", stage.name, load.buffer.name, ahead)
+                continue
+            streams = (
+                self.tiler.reuse(stage, load) <= 16 and self.work.traffic(load) > SMALLEST_TASK
+            )
+            if streams and (ahead := self.tiler.decide(stage, "prefetch", PREFETCH_DISTANCES)):
+                self.do("prefetch", stage.name, load.buffer.name, ahead)
 
     def copy_options(self, stage: Stage, load: Load, tile: Tile) -> tuple[bool, ...]:
         reuse = self.tiler.reuse(stage, load)
@@ -154,9 +158,9 @@ class _Recipe:
         """Rewrite a stage's naive loops into those that its tile calls for."""
         if tile.lane is not None:
             self.do("vectorise", stage.name, tile.lane.name, self.hardware.lanes)
-            if match := tile.match or self.tiler.match(stage, tile.lane, lambda _, rows: rows[0]):
-                if tile.match or match.row.depth == 1:
-                    self.do("use", stage.name, match.row.name, match.over.name, int(match.swapped))
+            match = tile.match or self.tiler.match(stage, tile.lane, first)
+            if match and (tile.match or match.row.depth == 1):
+                self.do("use", stage.name, match.row.name, match.over.name, int(match.swapped))
         loops = self.loops(self.schedule[stage.name], tile)
         for loop in sorted(loops, key=lambda loop: loop.step):
             if loop.step > finest_step(self.schedule[stage.name], loop.axis):
@@ -247,7 +251,7 @@ class _Recipe:
             tall = choose("rows in a task", (64, 32, 128, 256)) if sizes[axis] > 32 else sizes[axis]
             while blocks[axis] * 2 <= tall * 1.5 and count() >= 8 * threads:
                 blocks[axis] *= 2
-        for axis in sorted(reversed(divided), key=lambda axis: axis in rows):
+        for axis in sorted(divided[::-1], key=lambda axis: axis in rows):
             while count() >= 2 * wanted and blocks[axis] < sizes[axis]:
                 blocks[axis] *= 2
         return order, [blocks, grain]

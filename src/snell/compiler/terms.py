@@ -272,8 +272,10 @@ def _integer(op: Op, dtype: DType, args: Sequence[Term]) -> Term | None:
     if len(exprs := [x for x in map(index_of, args) if x is not None]) == len(args):
         a, b = exprs[0], exprs[-1]
         defined = op in (Op.CAST, Op.ADD, Op.MUL) or (a.lo >= 0 and b.lo > 0)
-        if defined and op in _ON_INDICES and dtype.holds(((x := _ON_INDICES[op](a, b)).lo, x.hi)):
-            return index_value(x, dtype) if max(-x.lo, x.hi) < 2**62 else None
+        if defined and op in _ON_INDICES:
+            result = _ON_INDICES[op](a, b)
+            if dtype.holds((result.lo, result.hi)) and max(-result.lo, result.hi) < 2**62:
+                return index_value(result, dtype)
     match op, args:
         case (Op.ADD, (x, Const(value=0))) | (Op.MUL, (x, Const(value=1))):
             return x
@@ -331,7 +333,7 @@ def rebuild(term: Term, new: Mapping[Term, Term], values: Mapping[Var, Size] = {
 
     def move(expr: Expr) -> Expr:
         inner = (leaf for leaf in expr.leaves if isinstance(leaf, Loaded))
-        moved = {x: loaded(new.get(x.value, x.value), x.extent) for x in inner}
+        moved: dict[Var, Size] = {x: loaded(new.get(x.value, x.value), x.extent) for x in inner}
         return expr.substitute({**values, **moved})
 
     if not values and all(new.get(child, child) is child for child in term.children):

@@ -115,7 +115,10 @@ class Tiler:
 
     def rank_lanes(self, stage: Stage, sizes: Mapping[Axis, int]) -> list[Axis | None]:
         """The axes that could have the lanes, cheapest first. None is scalar code."""
-        accesses = [*stage.loads, *(x for x in stage.values if isinstance(x, Store))]
+        accesses: list[Load | Store] = [
+            *stage.loads,
+            *(x for x in stage.values if isinstance(x, Store)),
+        ]
         costs: dict[Axis | None, float] = {None: stage.operations + len(accesses)}
         for axis in reversed(stage.span):
             if stage.name != stages.ROOT or axis not in self.work.kernel.ordered:
@@ -231,9 +234,9 @@ def wanted_layouts(work: Workload) -> dict[Buffer, Layout]:
     for stage in sorted(work.stages, key=work.compute):
         for load in stage.loads:
             tile = tiler.tiles.get(stage.name)
-            if tile and (layout := tiler.layout_for(stage, load, tile)):
-                wanted[load.buffer] = layout
-            elif load.buffer.role is Role.TEMPORARY and (layout := _undividing(load)):
+            if (tile and (layout := tiler.layout_for(stage, load, tile))) or (
+                load.buffer.role is Role.TEMPORARY and (layout := _undividing(load))
+            ):
                 wanted[load.buffer] = layout
     return wanted
 

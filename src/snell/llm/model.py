@@ -42,7 +42,7 @@ class LanguageModel:
     ) -> "Generation":
         """Iterate over the result to get the answer piece by piece.
 
-        `raw` skips the chat template. A temperature of zero is greedy; the default is the model's own.
+        `raw` skips the chat template. Temperature zero is greedy; the default is the model's.
         """
         if max_tokens is not None and max_tokens < 0:
             raise ArgumentError(f"max_tokens must be zero or more, not {max_tokens}")
@@ -66,7 +66,7 @@ def feed(program: Program, tokens: Sequence[int], start: int) -> NDArray[np.floa
 
 
 class Generation(Iterator[str]):
-    """Yields the text of each new token. It has a KV cache of its own, so several can run at once."""
+    """Yields the text of each new token. Each has its own KV cache, so several can run at once."""
 
     def __init__(
         self, model: LanguageModel, prompt: list[int], sampler: Sampler, max_tokens: int | None

@@ -20,7 +20,7 @@ class Sampler:
         best = int(logits.argmax())
         if not np.isfinite(logits[best]):
             raise ModelError(
-                "the model's logits aren't finite: its weights are damaged, or overflow the KV cache's dtype"
+                "the logits aren't finite: the weights are damaged, or the KV dtype overflows"
             )
         if self.temperature < np.finfo(np.float32).tiny:
             return best

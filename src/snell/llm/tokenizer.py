@@ -34,7 +34,7 @@ class Tokenizer:
         self.template: str | None = template
 
     def encode(self, prompt: str, raw: bool) -> list[int]:
-        """A chat template writes its own special tokens, so the tokenizer must not add them again."""
+        """A chat template writes its own special tokens, so the tokenizer must not add more."""
         raw = raw or self.template is None
         text = prompt if raw else self._render([{"role": "user", "content": prompt}])
         try:

@@ -107,7 +107,10 @@ class Config:
 
     def frequencies(self) -> NDArray[np.float32]:
         """The angle by which each pair of features turns from one position to the next."""
-        rope, exponents = self.rope, np.arange(0, self.head_dim, 2, np.float32) / self.head_dim
+        rope, exponents = (
+            self.rope,
+            np.arange(0, self.head_dim, 2, dtype=np.float32) / self.head_dim,
+        )
         base = 1 / (rope["rope_theta"] ** exponents.astype(np.float64)).astype(np.float32)
         kept: Any = float(self.rope_type == "default")
         if (

@@ -13,7 +13,8 @@ _FIRST = ["config.json"]
 
 def snapshot(model: str) -> tuple[Path, frozenset[str]]:
     """The model's folder in the cache, named for its commit, and the files that belong in it."""
-    from huggingface_hub import errors, utils
+    from huggingface_hub import errors
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     def listed(local: bool) -> tuple[Path, frozenset[str]]:
         folder = Path(
@@ -31,7 +32,7 @@ def snapshot(model: str) -> tuple[Path, frozenset[str]]:
             errors.LocalEntryNotFoundError, errors.CachedRepoTreeNotFoundError
         ):
             return listed(local=True)
-        with utils.disable_progress_bars():
+        with disable_progress_bars():
             return listed(local=False)
 
 
@@ -55,11 +56,11 @@ def _explained(model: str, name: str) -> Iterator[None]:
         if isinstance(cause, errors.HFValidationError):
             message = f"{model!r} is neither a folder nor a Hub id such as owner/name"
         elif isinstance(cause, errors.GatedRepoError):
-            message = f"{model} is gated: accept its terms at huggingface.co/{model}, then run `hf auth login`"
+            message = f"{model} is gated: accept its terms on the Hub, then run `hf auth login`"
         elif isinstance(cause, errors.RepositoryNotFoundError) or status in (401, 404):
-            message = f"{model} was not found, as a folder or on the Hub; if it is private, run `hf auth login`"
+            message = f"{model} was not found, here or on the Hub; if private, run `hf auth login`"
         elif status == 403:
-            message = f"the Hub refused access to {model} (HTTP 403): it is unknown there, or needs permission"
+            message = f"the Hub refused {model} (HTTP 403): it is unknown, or needs permission"
         elif status is not None:
             message = f"the Hub answered HTTP {status} for {name} of {model}; try again later"
         elif constants.HF_HUB_OFFLINE:

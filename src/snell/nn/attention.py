@@ -1,4 +1,4 @@
-"""Attention as the mathematics has it. Fusing it, and skipping what is masked, is the compiler's job.
+"""Attention as the mathematics has it. The compiler fuses it, and skips what is masked.
 
 Queries, keys and values have the shape (heads, tokens, features).
 """

@@ -73,7 +73,7 @@ class Bench:
             except WorkerLostError as error:
                 problem = str(error)
             if problem not in (None, UNTESTABLE):
-                message = f"snell threw a candidate away, because {problem}. This is a bug in snell; please report it."
+                message = f"snell has a bug, and threw a candidate away because {problem}:"
                 warnings.warn(f"{message}\n{schedule}", MiscompileWarning, stacklevel=2)
             self.verdicts[binary] = problem is None
         return self.verdicts[binary]

@@ -26,7 +26,7 @@ FORMAT = 1
 @functools.cache
 def _spare_folder() -> Path:
     folder, owner = Path(tempfile.mkdtemp(prefix="snell-")), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == owner else None)
     return folder
 
 

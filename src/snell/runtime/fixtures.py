@@ -115,7 +115,7 @@ def _draw(
     else:
         low, high = known or buffer.range or dtype.range
         wide = np.uint64 if dtype == dtypes.u64 else np.int64
-        values = rng.integers(low, high, count, wide, endpoint=True)  # type: ignore[arg-type,assignment]
+        values = rng.integers(low, high, count, wide, endpoint=True)
         if extreme:  # long runs at either end, which is where narrow sums saturate
             bias = np.repeat(rng.choice([0, 0.5, 1], count // 128 + 1), 128)[:count]
             values = np.where(rng.random(count) < bias, wide(high), wide(low))

@@ -50,7 +50,10 @@ class Native:
             return sum(math.prod(weights[name].shape) for name in names)
 
         for step in sorted(self.executable.preparations, key=lambda x: -size(x.inputs.values())):
-            inputs = {x: np.require(weights[name], None, "CAE") for x, name in step.inputs.items()}
+            inputs = {
+                x: np.require(weights[name], None, ["C", "A", "E"])
+                for x, name in step.inputs.items()
+            }
             results = self._run(step.entry, inputs, ())
             inputs.clear()
             for output, name in step.outputs.items():
@@ -141,7 +144,7 @@ class _Call:
                 self.passed.append((number, slot))
 
     def grow(self, dims: Sequence[int]) -> int:
-        """The arena's size. Dims are allowed for up to a power of two, so that it seldom changes."""
+        """The arena's size. Dims are rounded up to a power of two, so that it seldom changes."""
         if self.room is None or any(n > room for n, room in zip(dims, self.room, strict=True)):
             self.room = [
                 min(1 << (n - 1).bit_length(), x.hi)

@@ -17,7 +17,7 @@ _KINDS = {"bool": "b", "uint": "biu", "int": "biu", "float": "biuf"}  # that Pyt
 
 
 def checked(value: Any, node: Node, what: str) -> Array:
-    """An array must have the node's own dtype. Python numbers and lists are converted, if they fit."""
+    """An array must have the node's dtype. Python numbers and lists are converted if they fit."""
     array = arrays.to_numpy(value, what)
     if array.dtype != node.dtype.numpy:
         converts = not arrays.is_array(value) and (

@@ -17,6 +17,7 @@ import numpy as np
 from snell.backends.cpu.pool import Binary, Pool
 from snell.compiler.kernel import Kernel
 from snell.errors import SnellError
+from snell.ir.dtypes import Array
 from snell.runtime import memory
 from snell.runtime.bench import UNTESTABLE
 from snell.runtime.fixtures import Fixture, is_resident
@@ -82,7 +83,7 @@ class Worker:
         return timer
 
 
-def _copy(data: np.ndarray) -> np.ndarray:  # type: ignore[type-arg]
+def _copy(data: Array) -> Array:
     copy = memory.allocate(len(data))
     copy[:] = data
     return copy
@@ -92,7 +93,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
     requests, answers = sys.stdin.buffer, sys.stdout.buffer
     worker = Worker(*pickle.load(requests))
-    while requests.peek(1):  # type: ignore[attr-defined]
+    while requests.peek(1):  # type: ignore[union-attr]
         method, arguments = pickle.load(requests)
         pickle.dump(getattr(worker, method)(*arguments), answers)
         answers.flush()

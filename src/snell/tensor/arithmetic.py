@@ -132,7 +132,7 @@ class Arithmetic(Views):
         )
 
     def view(self, *shape_or_dtype: Any) -> Self:
-        """The same elements in another shape, or the same bits as another dtype of the same size."""
+        """The same elements in another shape, or the same bits as another dtype."""
         match shape_or_dtype:
             case (DType() as dtype,):
                 if dtype.bits != self.dtype.bits:
@@ -170,6 +170,7 @@ class Arithmetic(Views):
 
     def __sub__(self, other: Operand) -> Self:
         (_, b), dtype = self._common(self, other)
+        b = float(b) if dtype.is_float and isinstance(b, int) else b  # so that 0 negates to -0.0
         return self._apply(
             Op.ADD, [self, -self._tensor(b, dtype) if isinstance(b, Base) else -b], dtype
         )
@@ -199,7 +200,7 @@ class Arithmetic(Views):
 
     def _overshoots(self, divisor: Self) -> Self:
         """Whether this remainder of a truncated division is on the wrong side for a floored one."""
-        return (self != 0) & ((self < 0) != (divisor < 0))
+        return self.ne(0) & (self < 0).ne(divisor < 0)
 
     def __mod__(self, other: Operand) -> Self:
         a, b = self._divisible(other)
@@ -214,7 +215,7 @@ class Arithmetic(Views):
         if not dtype.is_float:
             return self._binary(Op.DIV, a, b) - rest._overshoots(b).to(dtype)
         quotient = (((a - rest) / b) - rest._overshoots(b).to(a.dtype)).round()
-        return self._select(b == 0, a / b, quotient).to(dtype)
+        return self._select(b.eq(0), a / b, quotient).to(dtype)
 
     def __rmod__(self, other: Operand) -> Self:
         b, a = self._pair(other)
@@ -229,7 +230,7 @@ class Arithmetic(Views):
             return self._binary(Op.DIV, *self._divisible(other)).trunc()
         if rounding_mode not in (None, "floor"):
             fail(f"rounding_mode is None, 'trunc' or 'floor', not {rounding_mode!r}", ArgumentError)
-        return self // other if rounding_mode else self / other
+        return self.__floordiv__(other) if rounding_mode else self.__truediv__(other)
 
     def __abs__(self) -> Self:
         if self.dtype.kind in ("bool", "uint"):
@@ -306,10 +307,10 @@ class Arithmetic(Views):
         return ~(self <= self)
 
     def isinf(self) -> Self:
-        return abs(self) >= np.inf
+        return self.__abs__() >= np.inf
 
     def isfinite(self) -> Self:
-        return abs(self) < np.inf
+        return self.__abs__() < np.inf
 
     # Bits
 

@@ -15,7 +15,8 @@ from snell.tensor.base import fail
 
 LN2, LOG2E = math.log(2), 1 / math.log(2)
 ERF_IS_ONE = 6.0  # from here on, in f64 too
-_T, _P = TypeVar("_T", bound=Arithmetic), ParamSpec("_P")
+_T = TypeVar("_T", bound=Arithmetic)
+_P = ParamSpec("_P")
 
 
 def floating(method: Callable[Concatenate[_T, _P], _T]) -> Callable[Concatenate[_T, _P], _T]:
@@ -97,7 +98,7 @@ class Functions(Arithmetic):
     def log1p(self) -> Self:
         rounded = self + 1  # the ratio below undoes this rounding
         return self._select(
-            (rounded == 1) | (self == math.inf), self, rounded.log() * (self / (rounded - 1))
+            rounded.eq(1) | self.eq(math.inf), self, rounded.log() * (self / (rounded - 1))
         )
 
     @floating
@@ -160,7 +161,7 @@ class Functions(Arithmetic):
             (self._tensor(exponent, widened(dtype)) if is_number else power).to(f64),
         )
         size = self._select(
-            (y == 0) | (x == 1) | (abs(x) == 1) & y.isinf(), 1.0, (y * abs(x).log2()).exp2()
+            y.eq(0) | x.eq(1) | x.abs().eq(1) & y.isinf(), 1.0, (y * abs(x).log2()).exp2()
         )
         whole, negative = y == y.floor(), (x < 0) | (1 / x < 0)
         signed = self._select(negative & whole & ((y * 0.5).floor() * 2 != y), -size, size)

@@ -82,7 +82,7 @@ class Graph:
         return tensor._node
 
     def update(self, state: Tensor, value: Tensor) -> None:
-        """Give a state a new value at the end of each call. Within the call, `state` is the old one."""
+        """Give a state a new value after each call. Within the call, `state` is the old one."""
         old, new = self._own(state), self._own(value)
         if old.op is not Op.STATE:
             fail("only a tensor that Graph.state returned can be updated", GraphError)
@@ -105,7 +105,7 @@ class Graph:
     def compile(
         self, *, device: str | None = None, budget: float | None = None, threads: int | None = None
     ) -> Program:
-        """`budget` is seconds of search. With none, each kernel is the best known, or else the first."""
+        """`budget` is seconds of search. With none, the best known kernels are used."""
         return compile({"main": self}, device=device, budget=budget, threads=threads)
 
     def __str__(self) -> str:
@@ -156,7 +156,7 @@ def compile(  # noqa: A001
     budget: float | None = None,
     threads: int | None = None,
 ) -> Program:
-    """One program with an entry point for each graph. Weights and state of the same name are shared."""
+    """One program with an entry point for each graph. Weights and state are shared by name."""
     chosen = settings.resolve(device, budget, threads)
     functions = {
         name: graph._function()

@@ -63,9 +63,7 @@ class Indexing(Reductions):
         own, dim = self._index(index), self._dim(dim)
         others = (x for n, x in enumerate(zip(own._shape, self._shape, strict=False)) if n != dim)
         if not 0 < own.ndim == self.ndim or not all(at_most(*pair) for pair in others):
-            fail(
-                f"an index of shape {own.shape} doesn't fit shape {self.shape}, apart from dim {dim}"
-            )
+            fail(f"an index of shape {own.shape} doesn't fit {self.shape}, apart from dim {dim}")
         return [own if n == dim else self._positions(own._shape, n) for n in range(self.ndim)]
 
     def gather(self, dim: int, index: Operand) -> Self:
@@ -126,7 +124,7 @@ class Indexing(Reductions):
         return self.narrow(dim, at, 1).reshape(with_size(self._shape, dim))
 
     def _range(self, dim: int, bounds: slice) -> Self:
-        """Bounds that are numbers clamp, as in Python. Those that depend on dims must be in range."""
+        """Bounds that are numbers clamp, as in Python. Those with dims must be in range."""
         size, step = self._shape[dim], as_size(1 if bounds.step is None else bounds.step)
         if step.leaves or step.lo < 1:
             fail(f"a slice's step must be a positive number, not {step}: use flip to reverse")

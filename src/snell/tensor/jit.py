@@ -89,7 +89,8 @@ def jit(
         given = [leaf for leaf in leaves if arrays.is_array(leaf)]
         key = structure, *map(_kind, leaves)
         with lock:
-            program, result = programs[key] = programs.pop(key, None) or trace((args, kwargs))
+            found = programs.pop(key) if key in programs else trace((args, kwargs))
+            program, result = programs[key] = found
             if len(programs) > MOST_PROGRAMS:
                 del programs[next(iter(programs))]
         outputs = program(**{str(n): array for n, array in enumerate(given)}) if program else {}

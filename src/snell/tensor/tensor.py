@@ -18,7 +18,7 @@ from snell.tensor.views import broadcast_shapes, with_size
 
 
 class Tensor(Indexing):
-    """A value in a graph. It has PyTorch's methods, and nothing is computed until a program runs."""
+    """A value in a graph, with PyTorch's methods. Nothing is computed until a program runs."""
 
     __slots__ = ()
 

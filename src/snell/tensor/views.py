@@ -134,7 +134,7 @@ class Views(Base):
     def _slice(
         self, dim: int, start: Expr, count: Expr, step: int = 1, guards: tuple[Guard, ...] = ()
     ) -> Self:
-        if (start, count, step) == (0, self._shape[dim], 1):
+        if start == 0 and count == self._shape[dim] and step == 1:
             return self
         return self._unary(
             Op.SLICE, dim, start, step, shape=with_size(self._shape, dim, count), guards=guards
@@ -145,9 +145,9 @@ class Views(Base):
         size = self._shape[dim] if self.ndim else fail("a scalar can't be narrowed")
         first = first + size if first.hi < 0 else first
         problem = f"{count} elements from {start} are out of range for size {size}"
-        checks = (first, 0), (count, 0), (size, first + count)
+        checks = first, count, size - first - count
         return self._slice(
-            dim, first, count, guards=sum((at_least(*x, problem) for x in checks), ())
+            dim, first, count, guards=sum((at_least(x, 0, problem) for x in checks), ())
         )
 
     def flip(self, *dims: Any) -> Self:
@@ -188,7 +188,7 @@ class Views(Base):
         return self._unary(Op.WINDOW, dim, step, shape=shape, guards=guards)
 
     def pad(self, pad: Sequence[Size], *, value: Scalar = 0) -> Self:
-        """As `torch.nn.functional.pad`: amounts before and after the last dim, then the one before."""
+        """As `torch.nn.functional.pad`: a pair of amounts for each dim, from the last back."""
         amounts = as_shape([pad])
         if len(amounts) % 2 or len(amounts) > 2 * self.ndim:
             fail(f"padding {amounts} isn't pairs of amounts for the last dims of {self.shape}")

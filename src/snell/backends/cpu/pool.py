@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ctypes import c_int32, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 BAD_INDEX, ZERO_DIVISOR = 1, 2
 
@@ -58,13 +59,11 @@ class Job:
         libraries = {binary: ctypes.CDLL(str(binary.path)) for binary in {x[0] for x in flat}}
         entries = {binary: (_address(x.tasks), _address(x.run)) for binary, x in libraries.items()}
         self._slots = [(c_int32 * len(own))(*own) for _, own, _ in flat]
-        self._launches = (_Launch * len(flat))(
-            *(
-                (*entries[binary], ctypes.addressof(own), last)
-                for (binary, _, last), own in zip(flat, self._slots, strict=True)
-            )
-        )
-        self.memory, self.dims = (c_void_p * slots)(), (c_int64 * dims)()
+        self._launches = (_Launch * len(flat))()
+        for n, ((binary, _, last), own) in enumerate(zip(flat, self._slots, strict=True)):
+            self._launches[n] = _Launch(*entries[binary], ctypes.addressof(own), last)
+        self.memory: Any = (c_void_p * slots)()
+        self.dims: Any = (c_int64 * dims)()
         self.scratch_bytes = -(-max((x.scratch_bytes for x in libraries), default=0) // 4096) * 4096
         tables = map(ctypes.addressof, (self.memory, self.dims))
         self.native = _Job(

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterator
+from string import Template
 
+from snell.backends.cpu.toolchain import SOURCES
 from snell.backends.cpu.values import Values, c_type, combine, literal, width_of
 from snell.compiler import nest
 from snell.compiler.layout import Buffer, Role
@@ -24,12 +26,11 @@ from snell.compiler.terms import Index
 def source(code: Nest) -> str:
     schedule, kernel = code.schedule, code.schedule.kernel
     printer = _Printer()
-    with printer.block("if (first)"):
-        printer.statements(code.once)
-    if not code.once:
-        printer.blocks[0].lines.clear()
+    if code.once:
+        with printer.block("if (first)"):
+            printer.statements(code.once)
     printer.statements(code.body)
-    body = "\n".join(f"  {line}" for line in printer.blocks[0].lines if line.strip())
+    body = "\n".join(f"  {line}" for line in printer.blocks[0].lines)
     header = [
         *map(str, kernel.buffers),
         *(f"{dim} is {dim.lo} to {dim.hi}" for dim in kernel.dims),
@@ -39,23 +40,15 @@ def source(code: Nest) -> str:
         *str(schedule).splitlines(),
     ]
     widths = sorted({int(n) for n in re.findall(r"_b?f\d\dx(\d+)\(", body)})
-    dims = "".join(f"  const i64 {dim} = dims[{dim.name[1:]}];\n" for dim in kernel.dims)
     parameters, arguments = zip(*_parameters(code), strict=True)
-    separator = ",\n    "
-    return "\n".join(
-        [
-            *(f"// {line}".rstrip() for line in header),
-            "",
-            '#include "vectors.h"',
-            '#include "instructions.h"',
-            *(f'#define LANES {width}\n#include "floats.h"' for width in widths),
-            "",
-            f"INLINE int kernel(Frame *frame, i64 task, int first,\n    {separator.join(parameters)}) {{",
-            f"{dims}{body}\n  return OK;\n}}\n",
-            f"EXPORT i64 tasks(const i64 *dims) {{\n{dims}  return {printer.index(code.tasks)};\n}}\n",
-            "EXPORT int run(Frame *frame, const i32 *slots, i64 task, int first) {",
-            f"  return kernel(frame, task, first,\n    {separator.join(arguments)});\n}}\n",
-        ]
+    return Template((SOURCES / "kernel.template.c").read_text(encoding="utf-8")).substitute(
+        header="\n".join(f"// {line}".rstrip() for line in header),
+        floats="\n".join(f'#define LANES {width}\n#include "floats.h"' for width in widths),
+        parameters=",\n    ".join(parameters),
+        arguments=",\n    ".join(arguments),
+        dims="".join(f"  const i64 {dim} = dims[{dim.name[1:]}];\n" for dim in kernel.dims),
+        body=body,
+        tasks=printer.index(code.tasks),
     )
 
 
@@ -102,18 +95,8 @@ class _Printer(Values):
             case Declare(Buffer() as tile):
                 size = tile.nbytes.hi // tile.dtype.itemsize + 64  # a last vector may be read whole
                 self.line(f"{c_type(tile.dtype)} {tile.name}[{size}] __attribute__((aligned(64)));")
-            case Declare(
-                Register(dtype=dtype, name=name, combiner=combiner, instruction=row) as register
-            ):
-                held = row.accumulator if row and row.accumulator else dtype
-                width = (
-                    (register.lanes[0].extent.lo if register.lanes else 1)
-                    * dtype.itemsize
-                    // held.itemsize
-                )
-                self.line(
-                    f"{c_type(held, width)} {name} = {literal(combiner.identity(held), held, width)};"
-                )
+            case Declare(Register() as register):
+                self.clear(register)
             case Accumulate():
                 self.accumulate(statement)
             case Write():
@@ -123,6 +106,13 @@ class _Printer(Values):
                 if self.recall(text) is None:
                     self.blocks[-1].known[text] = text
                     self.line(text)
+
+    def clear(self, register: Register) -> None:
+        row, lanes = register.instruction, register.lanes[0].extent.lo if register.lanes else 1
+        held = row.accumulator if row and row.accumulator else register.dtype
+        width = lanes * register.dtype.itemsize // held.itemsize
+        start = literal(register.combiner.identity(held), held, width)
+        self.line(f"{c_type(held, width)} {register.name} = {start};")
 
     def accumulate(self, statement: Accumulate) -> None:
         register, lanes = statement.register, statement.lanes

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from numpy._core import _multiarray_umath
+from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from snell.compiler.hardware import Hardware, Instruction
 from snell.ir.dtypes import f32, f64, i8, i16, i32, u8

@@ -189,8 +189,8 @@ class Values:
             case Apply() if width == 1 or not _lane_by_lane(term):
                 return self._apply(term, [self.value(arg, lanes) for arg in term.args], width)
         name = self.define(term.dtype, width, "0")
-        with self.each_lane(lanes) as lane:
-            self.line(f"{name}[{lane}] = {self.value(term, SCALAR)}[0];")
+        with self.each_lane(lanes) as number:
+            self.line(f"{name}[{number}] = {self.value(term, SCALAR)}[0];")
         return name
 
     def _vector_load(self, load: Load, lanes: Lanes) -> str | None:

@@ -1,0 +1,41 @@
+# Each target sets up what it needs in .venv.
+
+PYTHON ?= python3
+BIN := .venv/bin
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: demo test test-slow lint bench
+
+demo: .venv/installed
+	$(BIN)/snell generate $(MODEL) --prompt "Why is the sky blue?" --quant q8_0 --budget 30
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow --timeout 3600
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed
+	$(BIN)/snell tune $(MODEL) --quant q8_0 --budget 300
+	$(BIN)/snell bench $(MODEL) --quant q8_0
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e .
+	$(BIN)/python -m compileall -q src
+	touch $@
+
+# PyTorch goes first, at this version, so that nothing else asks for a build with CUDA.
+.venv/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q -e ".[dev]"
+	$(BIN)/python -m compileall -q src
+	touch $@ .venv/installed
