@@ -35,10 +35,11 @@ SECONDS_PER_CYCLE = 1 / 3e9
 def compile_functions(
     functions: Mapping[str, Function], hardware: Hardware, tuning: Tuning
 ) -> Executable:
-    start, compiler = time.monotonic(), _Compiler(hardware, tuning)
+    compiler = _Compiler(hardware, tuning)
     folded = {name: fold(function) for name, function in functions.items()}
     parts = {name: partition(function) for name, (function, _) in folded.items()}
     compiler.lay_out(parts.values())
+    start = time.monotonic()
     if tuning.budget:
         compiler.time_rival_plans(parts.values(), start + tuning.budget * PLAN_SHARE)
     entries = {name: compiler.entry(part) for name, part in parts.items()}

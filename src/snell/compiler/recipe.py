@@ -251,7 +251,7 @@ class _Recipe:
             tall = choose("rows in a task", (64, 32, 128, 256)) if sizes[axis] > 32 else sizes[axis]
             while blocks[axis] * 2 <= tall * 1.5 and count() >= 8 * threads:
                 blocks[axis] *= 2
-        for axis in sorted(divided[::-1], key=lambda axis: axis in rows):
+        for axis in sorted(divided, key=lambda axis: (axis in rows, -divided.index(axis))):
             while count() >= 2 * wanted and blocks[axis] < sizes[axis]:
                 blocks[axis] *= 2
         return order, [blocks, grain]

@@ -68,11 +68,13 @@ def search(
     """Give rounds to the kernels in proportion to their shares of the program's time."""
     climbs = {kernel: _climb(kernel, hardware, tuning) for kernel in shares}
     rounds = {kernel: len(tuning.records.get(kernel.key).trials) / BATCH for kernel in shares}
-    while climbs and time.monotonic() < deadline:
+    while climbs:
         kernel = max(climbs, key=lambda kernel: shares[kernel] / (1 + rounds[kernel]))
         rounds[kernel] += 1
         if not next(climbs[kernel], False):
             del climbs[kernel]
+        if time.monotonic() >= deadline:
+            break
 
 
 def label(schedule: Schedule) -> str:

@@ -65,7 +65,7 @@ class Job:
         self.memory: Any = (c_void_p * slots)()
         self.dims: Any = (c_int64 * dims)()
         self.scratch_bytes = -(-max((x.scratch_bytes for x in libraries), default=0) // 4096) * 4096
-        tables = map(ctypes.addressof, (self.memory, self.dims))
+        tables = ctypes.addressof(self.memory), ctypes.addressof(self.dims)
         self.native = _Job(
             ctypes.addressof(self._launches), len(flat), *tables, None, self.scratch_bytes
         )
