@@ -22,6 +22,9 @@ class Named:
     kind: Op | None  # None for an output
     name: str
 
+    def __str__(self) -> str:
+        return f"{self.kind.name.lower() if self.kind else 'output'} {self.name!r}"
+
 
 @dataclass(frozen=True)
 class Transient:
@@ -30,6 +33,9 @@ class Transient:
     nbytes: Expr
     first: int
     last: int
+
+    def __str__(self) -> str:
+        return f"{self.nbytes} bytes of the arena, in waves {self.first} to {self.last}"
 
 
 @dataclass(frozen=True)

@@ -31,8 +31,9 @@ class Kernel:
         return _unpickle, (self.terms, self.axes, self.stores)
 
     def __str__(self) -> str:
-        loops = ", ".join(f"{axis} < {axis.extent}" for axis in self.axes)
-        return "\n".join([f"for {loops or 'one element'}:", *(f"  {x}" for x in self.stores)])
+        legible = self._renamed({})
+        loops = ", ".join(f"{axis} < {axis.extent}" for axis in legible.axes)
+        return "\n".join([f"for {loops or 'one element'}:", *(f"  {x}" for x in legible.stores)])
 
     @cached_property
     def key(self) -> str:
@@ -128,6 +129,9 @@ class Kernel:
                 buffer, name=f"{letter}{count[letter]}", role=role, layout=layout
             )
             count[letter] += 1
+        return self._renamed(buffers)
+
+    def _renamed(self, buffers: Mapping[Buffer, Buffer]) -> Kernel:
         names = itertools.chain("ijklmnpqr", (f"axis{n}" for n in itertools.count()))
         axes = {axis: Axis(next(names), axis.extent) for axis in self.all_axes}
         values: dict[Var, Size] = {old: new.expr for old, new in axes.items()}
@@ -135,7 +139,7 @@ class Kernel:
         for term in self.terms:
             match terms.rebuild(term, new, values):
                 case Load(buffer=buffer) | Store(buffer=buffer) as access:
-                    new[term] = replace(access, buffer=buffers[buffer])
+                    new[term] = replace(access, buffer=buffers.get(buffer, buffer))
                 case Reduce(axes=bound) as reduction:
                     new[term] = replace(reduction, axes=tuple(axes[axis] for axis in bound))
                 case other:

@@ -124,17 +124,21 @@ class Schedule:
         require(self.placements, "")
 
     def __str__(self) -> str:
-        return "\n".join(self._lines(self[ROOT], ""))
+        return "\n".join(self._lines(self[ROOT], "", {}))
 
-    def _lines(self, stage: Stage, indent: str) -> Iterator[str]:
+    def _lines(self, stage: Stage, indent: str, steps: dict[Axis, int]) -> Iterator[str]:
+        """Loops that the loops around them leave a single step aren't shown."""
+        anew = {*stage.reduced, *self.placements[stage.name].whole}
+        steps = {axis: step for axis, step in steps.items() if axis not in anew}
         for depth in range(len(stage.loops) + 1):
             for child in self.children.get((stage.name, depth), ()):
                 yield f"{indent}{child.name}:"
-                yield from self._lines(child, indent + "  ")
-            if depth < len(stage.loops):
-                loop = stage.loops[depth]
-                yield f"{indent}for {loop.name}" + f" {loop.kind}" * (loop.kind is not Kind.SERIAL)
-                indent += "  "
+                yield from self._lines(child, indent + "  ", steps)
+            for loop in stage.loops[depth : depth + 1]:
+                if loop.step < steps.get(loop.axis, math.inf):
+                    kind = "" if loop.kind is Kind.SERIAL else f" {loop.kind}"
+                    yield f"{indent}for {loop.name}{kind}"
+                    steps[loop.axis], indent = loop.step, indent + "  "
         note = ""
         if vector := stage.vector:
             using = f", {vector.instruction.name}" if vector.instruction else ""

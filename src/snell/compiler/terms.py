@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -170,8 +171,19 @@ def _range(term: Term) -> Range | None:
 _SYMBOLS = {Op.ADD: "+", Op.MUL: "*", Op.DIV: "/", Op.MOD: "%", Op.AND: "&", Op.LESS_THAN: "<"}
 
 
-def _show(term: Term, depth: int = 12) -> str:
-    parts = [_show(child, depth - 1) if depth else "..." for child in term.children]
+def _show(root: Term) -> str:
+    """Whatever is used twice gets a name, so that the text is no larger than the term."""
+    order, shown, named = walk([root]), dict[Term, str](), list[str]()
+    uses = Counter(child for term in order for child in term.children)
+    for term in order:
+        shown[term] = _format(term, [shown[child] for child in term.children])
+        if uses[term] > 1 and isinstance(term, Apply | Reduce):
+            named.append(f"t{len(named)} = {shown[term]}")
+            shown[term] = f"t{len(named) - 1}"
+    return shown[root] + (f" where {'; '.join(named)}" if named else "")
+
+
+def _format(term: Term, parts: list[str]) -> str:
     match term:
         case Const(value=value):
             return f"{value:.7g}" if term.dtype.is_float else str(value)
