@@ -19,7 +19,7 @@ from snell.ir.dtypes import boolean as bool  # noqa: A004
 from snell.runtime.program import Program
 from snell.tensor.graph import Graph, compile  # noqa: A004
 from snell.tensor.jit import jit
-from snell.tensor.tensor import Tensor, arange, cat, einsum, full, stack, where
+from snell.tensor.tensor import Tensor, arange, cat, einsum, full, ones, stack, where, zeros
 
 __version__ = "0.1.0"
 __all__ = [
@@ -54,6 +54,7 @@ __all__ = [
     "i32",
     "i64",
     "jit",
+    "ones",
     "stack",
     "u4",
     "u8",
@@ -61,4 +62,5 @@ __all__ = [
     "u32",
     "u64",
     "where",
+    "zeros",
 ]

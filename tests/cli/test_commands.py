@@ -116,6 +116,7 @@ def test_an_unsupported_config_is_named(scratch_model, changes, message):
         ),
         ("model.safetensors", None, "has no model.safetensors"),
         ("config.json", lambda x: x[:50], "isn't valid JSON"),
+        ("generation_config.json", lambda _: b'{"do_sample": "false"}', "do_sample"),
         ("tokenizer.json", lambda _: b"{}", "tokenizer.json"),
         (
             "chat_template.jinja",

@@ -117,3 +117,15 @@ def test_a_gather_reads_through_the_layout_of_a_tied_weight():
     assert len(executable(graph).buffers[Named(Op.WEIGHT, "table")].layout.digits) == 3
     ids = np.arange(9, dtype=np.int32) * 12
     np.testing.assert_array_equal(graph.compile()(ids=ids)["rows"], table[ids])
+
+
+def test_nested_indices_do_not_blow_up():
+    def shuffle(x):
+        for _ in range(20):
+            x = x.reshape(6, 35).T.reshape(10, 21).T + 1
+        for _ in range(20):
+            x = x.flatten()[x % 210]
+        return x
+
+    x = np.random.default_rng(0).permutation(210)
+    np.testing.assert_array_equal(snell.jit(shuffle)(x), shuffle(x))

@@ -11,7 +11,8 @@ from support import compiling
 from support.random_graphs import random_graph, random_schedule
 
 from snell.backends.cpu.targets import usable_targets
-from snell.compiler.plan import Action
+from snell.compiler import pipeline
+from snell.compiler.plan import Action, plan
 from snell.compiler.search import Record
 from snell.ir.graph import verify
 from snell.runtime import launch
@@ -28,7 +29,10 @@ def check(seed, scrambled):
         if scrambled:
             patch.setenv("SNELL_CACHE_DIR", folder)
             scramble(sample.graph, target, rng)
+        patch.setattr(pipeline, "plan", verified_plan)
         compiled = launch.build({"main": function}, resolve(), target)
+        for assembly in compiled._engine.executable.entries["main"].assemblies:
+            assembly.verify()
         reference = sample.graph.compile(device="reference")
         for _ in range(4):
             arguments = sample.arguments()
@@ -39,6 +43,11 @@ def check(seed, scrambled):
                     np.testing.assert_allclose(got[name], value, rtol=1e-5, atol=1e-7, strict=True)
                 else:
                     np.testing.assert_array_equal(got[name], value, strict=True)
+
+
+def verified_plan(*arguments):
+    (result := plan(*arguments)).verify()
+    return result
 
 
 def scramble(graph, target, rng):

@@ -19,7 +19,11 @@ OPERATIONS = [
 def grow(children):
     """Each is an expression beside a function that computes the same thing on integers."""
     divisors = st.sampled_from(
-        [*map(constant, (1, 2, 3, 4, 8, 16, 24)), variable(N), (N.expr + 2, lambda v: v[N] + 2)]
+        [
+            *map(constant, (1, 2, 3, 4, 8, 16, 24, -2, -3)),
+            variable(N),
+            (N.expr + 2, lambda v: v[N] + 2),
+        ]
     )
     dividing = st.sampled_from([(operator.floordiv,) * 2, (operator.mod,) * 2])
     triples = st.tuples(st.sampled_from(OPERATIONS), children, children) | st.tuples(

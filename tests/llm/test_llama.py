@@ -2,6 +2,7 @@ import codecs
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from support import tiny_llama
@@ -9,7 +10,7 @@ from support import tiny_llama
 import snell.llm
 from snell.llm.model import feed
 from snell.llm.sampling import Sampler
-from snell.llm.tokenizer import Tokenizer
+from snell.llm.tokenizer import Decoder, Tokenizer
 from snell.models import llama
 from snell.models.files import Files
 
@@ -66,7 +67,9 @@ def test_greedy_text_is_that_of_transformers(tiny, raw):
         [{"role": "user", "content": prompt}], add_generation_prompt=True
     )
     answer = snell.llm.load(tiny).generate(prompt, raw=raw, max_tokens=12, temperature=0)
-    assert "".join(answer) == answer.text
+    assert (
+        "".join(answer) == answer.text == oracle.decode(answer.token_ids, skip_special_tokens=True)
+    )
     assert answer.prompt_token_ids == (oracle(prompt) if raw else chat)["input_ids"]
     scores = tiny_llama.logits(tiny, answer.prompt_token_ids + answer.token_ids)
     assert answer.token_ids == scores[-13:-1].argmax(-1).tolist()
@@ -103,15 +106,52 @@ def test_samples_follow_the_softmax():
 
 def test_a_character_split_across_tokens_comes_out_whole(tiny):
     tokenizer = Tokenizer(Files(str(tiny)))
-    decode = tokenizer.decoder(tokenizer.encode("über 東京東京東", raw=True))
-    assert [decode(token) for token in tokenizer.encode("é🙂", raw=True)[1:]] == [
+    decoder, tokens = tokenizer.decoder(continues=True), tokenizer.encode("é🙂é", raw=True)[1:-1]
+    assert [*map(decoder.step, tokens), decoder.flush()] == [
         "",
         "é",
         "",
         "",
         "",
         "🙂",
+        "",
+        "\ufffd",
     ]
+
+
+def test_byte_fallback_streams_spaces_and_survives_bytes_that_are_not_text():
+    vocabulary = {f"<0x{n:02X}>": n for n in range(256)} | {"▁a": 256}
+    native = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    steps = tokenizers.decoders
+    native.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1, 0)]
+    )
+    tokens = [256, *"日".encode(), 256, 0x0A, 0xE6, 256, 256]
+    assert "".join(map(Decoder(native, []).step, tokens)) == "a日 a\n\ufffd a a"
+    assert Decoder(native, [256]).step(256) == " a"
+
+
+def test_tokens_that_only_the_tokenizers_config_lists_are_known(scratch_model):
+    added = {"258": {"content": "<|turn|>", "special": True, "normalized": False}}
+    tiny_llama.edit(scratch_model / "tokenizer_config.json", added_tokens_decoder=added)
+    (scratch_model / "chat_template.jinja").write_text(
+        "{%- generation %}<|turn|>{% endgeneration %}"
+    )
+    assert Tokenizer(Files(str(scratch_model))).encode("hi", raw=False) == [258]
+
+
+def test_a_sampling_default_that_is_not_applied_is_named(scratch_model):
+    tiny_llama.edit(scratch_model / "generation_config.json", repetition_penalty=1.5, top_p=0.9)
+    with pytest.warns(UserWarning, match="sets repetition_penalty, which"):
+        snell.llm.load(scratch_model).generate("hi")
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"prompt": None}, {"max_tokens": 2.5}, {"seed": 1.5}, {"temperature": "1"}]
+)
+def test_arguments_of_the_wrong_type_are_refused(tiny, wrong):
+    with pytest.raises(snell.ArgumentError, match=next(iter(wrong))):
+        snell.llm.load(tiny).generate(**{"prompt": "hi"} | wrong)
 
 
 def test_files_with_a_byte_order_mark_and_crlf_give_the_same_tokens(tiny, scratch_model):

@@ -215,3 +215,39 @@ def test_debugging_shows_each_stage(monkeypatch, capsys):
     counter()
     shown = capsys.readouterr().err
     assert all(f"== {title}" in shown for title in ("graph", "kernel", "schedule", "source"))
+
+
+def test_a_dim_of_zero_reads_and_writes_nothing(device):
+    graph = snell.Graph()
+    n = graph.dim("n", min=0, max=8)
+    rows, at = graph.input("rows", (n, 1 << 22)), graph.input("at", (n,), snell.i64)
+    graph.output("twice", twice := rows * 2)
+    graph.output("joined", snell.cat([rows, twice, snell.ones(1, 1 << 22)]).amax(1))
+    graph.output("same", snell.ones(4).index_add(0, at, rows[:, 0]))
+    graph.output("attended", (rows[:, :3] @ rows[:, :3].T).softmax(-1))
+    results = graph.compile(device=device)(
+        rows=np.zeros((0, 1 << 22), np.float32), at=np.full(4, 99)[:0]
+    )
+    assert [results[name].tolist() for name in ("joined", "same", "attended")] == [[1], [1] * 4, []]
+
+
+def test_slices_by_dims_are_pythons(device):
+    def parts(x, s):
+        return x[: -(s // -2)], x[2:] + x[:-2], x[-3:], x[1:4], x[-s:]
+
+    graph = snell.Graph()
+    s = graph.dim("s", max=40)
+    for n, part in enumerate(parts(graph.input("x", (s,), snell.i64), s)):
+        graph.output(str(n), part)
+    program = graph.compile(device=device)
+    for size in (1, 2, 3, 5, 18):
+        got, expected = program(x=np.arange(size)).values(), parts(np.arange(size), size)
+        assert [x.tolist() for x in got] == [x.tolist() for x in expected]
+
+
+def test_a_huge_maximum_costs_nothing_until_it_is_used():
+    graph = snell.Graph()
+    s = graph.dim("s", max=2**31 - 1)
+    graph.output("y", graph.input("x", (64, s)).softmax(1) @ graph.input("w", (s, 64)))
+    got = graph.compile()(x=normal(64, 40), w=np.ones((40, 64), np.float32))["y"]
+    np.testing.assert_allclose(got, 1, rtol=1e-5)

@@ -362,6 +362,48 @@ case(
 )
 
 
+x = normal(5, 37)
+case("largest with its place", lambda _, x: (*x.max(1), *x.min(0, True), x.max(), x.min(-x)), x)
+case(
+    "aliases",
+    lambda _, x: (
+        x.t().mm(x),
+        x[0].outer(x[1]),
+        x[0].expand_as(x),
+        *x.unbind(),
+        x.clamp_min(0).type_as(x.half()),
+    ),
+    x,
+)
+case(
+    "keywords",
+    lambda lib, x: (
+        x.var(1, False),
+        x.flip(dims=(0,)),
+        x.softmax(1, dtype=dtype(lib, "f64")),
+        x.any(()),
+    ),
+    x,
+)
+case(
+    "logic",
+    lambda lib, x: (
+        (x > 0).logical_or(x < -1).logical_and(x).logical_not(),
+        lib.ones(2, 3) + lib.zeros((3,)),
+    ),
+    x,
+)
+case("long running sum", lambda _, x: x.cumsum(0), np.full(1 << 22, 0.1, np.float32))
+
+
+def _masked_sums(lib, x):
+    seen = lib.where(lib.arange(100) < 5, x, 0.0)
+    return (seen / x).sum(), (seen * INF).sum(), (seen * x.log()).sum(), (seen * x).sum()
+
+
+case("NaN that finite data makes behind a mask", _masked_sums, np.float32(np.arange(100) < 50))
+
+
 def _attention(lib, q, k, v, lengths):
     visible = lib.arange(k.shape[1]) < lengths[:, None]
     return lib.where(visible, q @ k.mT * 0.25, -INF).softmax(-1) @ v

@@ -5,6 +5,7 @@ import io
 import json
 import sys
 import time
+import warnings
 from typing import Annotated
 
 import typer
@@ -164,7 +165,8 @@ def tune(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a console may lack some of a model's characters
+    warnings.formatwarning = lambda message, *_, **__: f"snell: {message}\n"
     try:
         app()
-    except (snell.SnellError, MemoryError) as error:
+    except (snell.SnellError, MemoryError, OSError) as error:
         sys.exit(f"snell: {str(error) or 'out of memory'}")

@@ -1,6 +1,7 @@
 """Strings kernels together: where each value lives, and which kernels may run side by side."""
 
-from collections import defaultdict
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from snell.compiler import terms
 from snell.compiler.kernel import Kernel
 from snell.compiler.layout import SLACK, Buffer, Layout, Role
 from snell.compiler.regions import Partition, Region
+from snell.errors import CompilerError
 from snell.ir import dtypes
 from snell.ir.graph import ELEMENTWISE, SOURCES, Node, Op
 from snell.ir.symbolic import Expr, Shape, Var
@@ -67,6 +69,23 @@ class Assembly:
         calls = ([f"{x.kernel.key[:8]}{x.slots}" for x in wave] for wave in self.waves)
         slots = (f"slot {n}: {slot}" for n, slot in enumerate(self.slots))
         return "\n".join([*(f"wave {n}: {' '.join(x)}" for n, x in enumerate(calls)), *slots])
+
+    def verify(self) -> None:
+        """Raise if a wave's calls race, or if two values that are live together overlap."""
+        sizes = [dim.hi for dim in self.dims]
+        dims, (offsets, _) = dict(zip(self.dims, sizes, strict=True)), self.arena(sizes)
+        for number, wave in enumerate(self.waves):
+            users = Counter(slot for call in wave for slot in set(call.slots))
+            races = any(
+                users[x] > 1 for call in wave for x in call.slots[: len(call.kernel.writes)]
+            )
+            spans = sorted(
+                (offsets[n], offsets[n] + slot.nbytes.evaluate(dims))
+                for n, slot in enumerate(self.slots)
+                if isinstance(slot, Transient) and slot.first <= number <= slot.last
+            )
+            if races or any(a[1] > b[0] for a, b in itertools.pairwise(spans)):
+                raise CompilerError(f"wave {number} of this assembly is unsafe:\n{self}")
 
     def arena(self, largest: Sequence[int]) -> tuple[dict[int, int], int]:
         """Offsets, and the bytes in all, for dims up to `largest`. Dead values' room is reused."""

@@ -254,7 +254,8 @@ class _Emitter:
             return code
         if size.hi < step or size == step:
             return guarded(scope, start, size)
-        counter = Local(self.name(str(axis)), 0, math.ceil(size.hi / step) - 1)
+        # Never a constant: what a loop that may be empty reads must stay inside it.
+        counter = Local(self.name(str(axis)), 0, max(math.ceil(size.hi / step) - 1, 1))
         here = start + counter.expr * step
         if size % step != 0 and not self.peels(stage, loop):
             left = self.let("size", minimum(size - counter.expr * step, step), code, lo=1)

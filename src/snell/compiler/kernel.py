@@ -11,6 +11,7 @@ from functools import cached_property
 from snell.compiler import terms
 from snell.compiler.layout import Buffer, Layout, Role
 from snell.compiler.terms import Axis, Load, Loaded, Reduce, Store, Term
+from snell.errors import CompilerError
 from snell.ir.symbolic import Size, Var
 
 _LETTERS = {Role.INPUT: "x", Role.WEIGHT: "w", Role.STATE: "state", Role.SHARED: "v"}
@@ -117,6 +118,16 @@ class Kernel:
     def is_copy(self) -> bool:
         value = self.stores[0].value
         return isinstance(value, Load) and value.buffer in self.overwritable
+
+    def verify(self) -> None:
+        """Raise unless its axes bind all that it uses, and each access fits its buffer."""
+        accesses = [x for x in self.terms if isinstance(x, Load | Store)]
+        fit = all(
+            (len(x.index), x.dtype) == (len(x.buffer.shape), x.buffer.dtype) for x in accesses
+        )
+        closed = all(x.free <= set(self.axes) and x.value.dtype == x.dtype for x in self.stores)
+        if not (fit and closed):
+            raise CompilerError(f"ill-formed kernel:\n{self}")
 
     def canonical(self, layouts: Mapping[str, Layout]) -> Kernel:
         """With its buffers laid out and everything renamed, so that equal kernels are equal."""

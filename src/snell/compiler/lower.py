@@ -31,6 +31,7 @@ from snell.ir.graph import ARITHMETIC, ELEMENTWISE, REDUCTIONS, VIEWS, Combiner,
 from snell.ir.symbolic import Expr, Shape, Var, as_expr, maximum, minimum, product, recombine
 
 ZERO = as_expr(0)
+MOST_DIVISIONS = 3  # each one that is nested in another can double an index's size
 
 
 def lower(region: Region, dims: Mapping[Var, Expr]) -> tuple[Kernel, ...]:
@@ -65,23 +66,35 @@ class _Lowering:
             if grows and product(self.shapes[node]) != product(self.shapes[node.args[0]]):
                 self.reads[node.args[0]] += 2
             if node.op is Op.PAD and min(size.lo for size in self.shapes[node.args[0]]) <= 0:
-                self.pinned.add(node.args[0])  # its clamped index needs an element to land on
+                # Its clamped index needs an element to land on, and the arena always has one.
+                self.pinned.add(node.args[0])
 
     def run(self) -> tuple[Kernel, ...]:
+        divisions = Counter[Node]()  # nested in the index at which each value is read
         for position, node in enumerate(self.region.nodes):
-            shape = self.shapes[node]
-            role = self.region.roles.get(
-                node, Role.SHARED if node in self.pinned else Role.TEMPORARY
-            )
+            shape, role = self.shapes[node], self.region.roles.get(node, Role.TEMPORARY)
             layout = Layout.ordered(range(len(shape)))
             buffer = Buffer(buffer_name(position), shape, node.dtype, role, layout)
             if self.is_empty(node):
                 self.values[node] = Const(node.dtype, 0)
-            elif node in self.region.given:
+                continue
+            if node in self.region.given:
                 self.values[node] = load(buffer, index_for(shape)[1])
-            elif node.op not in VIEWS or node in self.pinned:
+            elif node.op not in VIEWS:
                 self.values[node] = self.define(node, buffer)
+            if role is Role.TEMPORARY and node.op not in REDUCTIONS:
+                divisions[node] = max((divisions[arg] for arg in node.args), default=0)
+                divisions[node] += node.op is Op.RESHAPE and _merges(node.args[0].shape, node.shape)
+            if node in self.pinned or divisions[node] > MOST_DIVISIONS:
+                self.copy(node, replace(buffer, name=f"{buffer.name} copy", role=Role.SHARED))
+                divisions[node] = 0
         return tuple(self.definitions)
+
+    def copy(self, node: Node, buffer: Buffer) -> None:
+        """Store a value in the arena whatever the plan, and read it from there."""
+        axes, index = index_for(buffer.shape)
+        self.definitions.append(Kernel(axes, (store(buffer, index, self.read(node, index)),)))
+        self.values[node] = load(buffer, index)
 
     def is_empty(self, node: Node) -> bool:
         return any(size.hi <= 0 for size in self.shapes[node])
@@ -119,8 +132,6 @@ class _Lowering:
                 before = load(buffer, _with(index, dim, maximum(index[dim] - 1, 0)))
                 first = less(index_value(index[dim]), Const(dtypes.i64, 1))
                 return terms.select(first, value, _combine(combiner, before, value))
-        if node.op in VIEWS:
-            return self.read(node, index)
         return _elementwise(
             node.op, node.dtype, [self.read(x, index) for x in node.args], node.attrs
         )
@@ -168,6 +179,12 @@ class _Lowering:
         for inside, fill in reversed(margins):
             value = terms.select(inside, value, fill)
         return value
+
+
+def _merges(source: Shape, shape: Shape) -> bool:
+    """Whether a reshape joins dims, so that reading through it has to divide."""
+    ends = ({product(x[:n]) for n in range(len(x) + 1)} for x in (source, shape))
+    return not next(ends) <= next(ends)
 
 
 def _widens(node: Node) -> bool:

@@ -13,6 +13,7 @@ from snell.compiler.terms import Apply, Axis, Const, Index, Reduce, Term, cast
 from snell.ir import dtypes
 from snell.ir.graph import Op
 
+_SINGULAR = Op.DIV, Op.MOD, Op.RECIP, Op.LOG2, Op.EXP2, Op.SQRT, Op.BITCAST
 _FAR = 2**40  # beyond any extent, and safe to add to
 
 
@@ -25,7 +26,9 @@ def limits(kernel: Kernel) -> dict[Axis, Term]:
         over = [x for x in reductions if axis in x.axes]
         for test, beyond, limit in _comparisons(over[0].body, axis):
             simple = not any(isinstance(term, Reduce) for term in terms.walk([limit]))
-            idle = (_assume(x.body, test, beyond) == x.combiner.identity(x.dtype) for x in over)
+            idle = (
+                _assume(x.body, axis, test, beyond) == x.combiner.identity(x.dtype) for x in over
+            )
             if simple and limit.free <= steady and all(idle):
                 found[axis] = limit
     return found
@@ -57,34 +60,40 @@ def _clamped(x: Term) -> Term:
     return terms.select(terms.less(high, x), high, x) if x.range[1] > _FAR else x
 
 
-def _assume(body: Term, test: Term, outcome: bool) -> float | None:
-    """What `body` comes to, given the outcome of `test`, if what the mask hides is finite."""
+def _assume(body: Term, axis: Axis, test: Term, outcome: bool) -> float | None:
+    """What `body` comes to, given the outcome of `test`, if the data that it hides is finite."""
     known: dict[Term, float | None] = {}
     for term in _pointwise(body):
         if term == test or isinstance(term, Const):
             known[term] = term.value if isinstance(term, Const) else outcome
-        elif isinstance(term, Apply):
-            known[term] = _propagate(term, [known.get(arg) for arg in term.args])
+        elif isinstance(term, Apply) and axis in term.free:
+            known[term] = _propagate(term, [known.get(arg) for arg in term.args], axis)
     return known.get(body)
 
 
-def _propagate(term: Apply, args: list[float | None]) -> float | None:
-    low = -math.inf
-    match term.op, args:
+def _propagate(term: Apply, args: list[float | None], axis: Axis) -> float | None:
+    """None stands for some finite value, and NaN for one that need not be finite."""
+    low, op = -math.inf, term.op
+    unbounded = [x for x in args if x is not None and not math.isfinite(x)]
+    # Finite data can give an infinity or a NaN in these, at steps of its own.
+    singular = op in _SINGULAR and axis in term.args[-1].free
+    match op, args:
         case Op.SELECT, [test, a, b] if test is not None:
             return a if test else b
-        case Op.LESS_THAN, [a, b] if a is not None and b is not None:
+        case Op.LESS_THAN, [a, b] if a is not None and b is not None and not unbounded:
             return a <= b if term.attrs[0] else a < b
-        case Op.CAST, [a] if term.dtype.is_float and term.args[0].dtype.is_float:
-            return a if a in (0, low) else None
-        case (Op.AND | Op.MUL, [0, _] | [_, 0]) | (Op.DIV, [0, _]):
-            return 0 if low not in args else None
-        case (Op.MUL, [a, b]) | (Op.DIV, [b, a]) if a is not None and b is not None:
-            return (
-                low if (b == low and a > 0) or (term.op is Op.MUL and a == low and b > 0) else None
-            )
-        case Op.ADD, _ if low in args:
-            return low
+        case Op.CAST, [a] if a in (0, low) and term.dtype.is_float and term.args[0].dtype.is_float:
+            return a
         case Op.EXP2, [a] if a == low:
             return 0
-    return None
+        case Op.ADD, _ if set(unbounded) == {low}:
+            return low
+        case Op.MUL | Op.DIV, [a, b] if a == low and b is not None and 0 < b < math.inf:
+            return low
+        case Op.MUL, [a, b] if b == low and a is not None and 0 < a < math.inf:
+            return low
+        case Op.AND | Op.MUL, _ if 0 in args and not unbounded:
+            return 0
+        case Op.DIV, [0, b] if b != 0 and not (unbounded or singular):
+            return 0
+    return math.nan if term.dtype.is_float and (unbounded or singular) else None

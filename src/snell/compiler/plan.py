@@ -16,6 +16,7 @@ from snell.compiler.hardware import Hardware
 from snell.compiler.kernel import Kernel, as_stores
 from snell.compiler.layout import Role
 from snell.compiler.terms import Axis, Load, Reduce, Term
+from snell.errors import CompilerError
 
 LARGEST_KERNEL = 400  # terms
 NEAR = 1.3  # a choice that the estimate rejects by less than this is a rival, worth timing
@@ -37,6 +38,15 @@ class Plan:
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.kernels))
+
+    def verify(self) -> None:
+        """Raise unless each kernel is well formed, and reads only what has been written."""
+        pending = {buffer for kernel in self.kernels for buffer in kernel.writes}
+        for kernel in self.kernels:
+            kernel.verify()
+            pending.difference_update(kernel.writes)
+            if any(x in pending for x in kernel.reads):
+                raise CompilerError(f"a kernel reads a value before it is written:\n{kernel}")
 
 
 def plan(

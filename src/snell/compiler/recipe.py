@@ -86,6 +86,8 @@ class _Recipe:
         reuse = self.tiler.reuse(stage, load)
         if reuse < 4 or load.free.isdisjoint(stage.reduced) or tile.lane not in stage.axes:
             return (False,)
+        if math.prod(axis.extent.hi for axis in stage.reduced) * self.hardware.panel > LARGEST_TILE:
+            return (False,)
         in_panels = len(load.buffer.layout.digits) > len(load.index)
         if not self.tiler.dense(load, tile) or (reuse >= 32 and not in_panels):
             return True, False
@@ -110,32 +112,24 @@ class _Recipe:
         tile = self.tiler.tiles.get(
             stage.name, Tile(lane, {lane: 4 * self.hardware.lanes} if lane else {})
         )
-        options = self.schedule.options(stage, self.schedule.placements)
-        costs, in_task = (
-            [],
-            self.work.sizes
-            | {x.axis: x.step for x in self.schedule[ROOT].loops if x.kind is Kind.PARALLEL},
-        )
-        for option in options:
-            runs, sizes = self.windows(option, self.work.sizes)
+        tasks = {x.axis: x.step for x in self.schedule[ROOT].loops if x.kind is Kind.PARALLEL}
+        full, cache = self.work.sizes, self.hardware.private_cache
+        least = {axis: min(n, full[axis], tasks.get(axis, n)) for axis, n in tile.sizes.items()}
+
+        def cost(option: Placement) -> float:
+            runs, sizes = self.windows(option, full)
             _, largest = self.windows(option, {axis: axis.extent.hi for axis in sizes})
+            if math.prod(largest[axis] for axis in stage.axes) > LARGEST_TILE:
+                return math.inf
             held = math.prod(sizes[axis] for axis in stage.axes) * stage.values[0].dtype.itemsize
-            fits = math.prod(largest[axis] for axis in stage.axes) <= LARGEST_TILE
-            fits &= held <= self.hardware.private_cache / 2
-            least = {
-                axis: min(size, self.work.sizes[axis], in_task[axis])
-                for axis, size in tile.sizes.items()
-            }
             steps = math.prod(max(sizes[axis], least.get(axis, 1)) for axis in stage.axes)
-            costs.append(runs * steps * (1 if fits else 1 + held / self.hardware.private_cache * 4))
-        best = [
-            option for option, cost in zip(options, costs, strict=True) if cost <= min(costs) * 1.01
-        ][-1]
+            return runs * steps * (1 if held <= cache / 2 else 1 + 4 * held / cache)
+
+        costs = {x: cost(x) for x in self.schedule.options(stage, self.schedule.placements)}
+        *_, best = (x for x in costs if costs[x] <= min(costs.values()) * 1.01)
         if best != self.schedule.placements[stage.name]:
             self.do("compute_at", stage.name, *self.schedule.spot(best.path[-1]))
-        return self.windows(best, self.work.sizes)[1] | {
-            a: self.work.sizes[a] for a in stage.reduced
-        }
+        return self.windows(best, full)[1] | {axis: full[axis] for axis in stage.reduced}
 
     def windows(self, at: Placement, full: Mapping[Axis, int]) -> tuple[float, dict[Axis, int]]:
         """How often a place is reached, and how much of each axis is left there."""

@@ -44,9 +44,6 @@ class Loaded(Var):
         super().__init__(f"@{value.key}", 0, max(extent.hi - 1, 1), extent)
         self.value = value
 
-    def __repr__(self) -> str:
-        return f"checked({self.value})"
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Term:
@@ -176,23 +173,30 @@ def _show(root: Term) -> str:
     order, shown, named = walk([root]), dict[Term, str](), list[str]()
     uses = Counter(child for term in order for child in term.children)
     for term in order:
-        shown[term] = _format(term, [shown[child] for child in term.children])
-        if uses[term] > 1 and isinstance(term, Apply | Reduce):
+        shown[term] = _format(term, shown)
+        if uses[term] > 1 and term.children:
             named.append(f"t{len(named)} = {shown[term]}")
             shown[term] = f"t{len(named) - 1}"
     return shown[root] + (f" where {'; '.join(named)}" if named else "")
 
 
-def _format(term: Term, parts: list[str]) -> str:
+def _format(term: Term, shown: Mapping[Term, str]) -> str:
+    parts = [shown[child] for child in term.children]
+    checked = (x for x in leaves(term) if isinstance(x, Loaded))
+    names: dict[Var, Size] = {
+        x: Var(f"checked({shown[x.value]})", x.lo, x.hi).expr for x in checked
+    }
     match term:
         case Const(value=value):
             return f"{value:.7g}" if term.dtype.is_float else str(value)
         case Index(expr=expr):
-            return str(expr)
+            return str(expr.substitute(names))
         case Load(buffer=buffer, index=index):
-            return f"{buffer.name}{list(index)}"
+            return f"{buffer.name}{[x.substitute(names) for x in index]}"
         case Store(buffer=buffer, index=index, combiner=combiner):
-            return f"{buffer.name}{list(index)} {combiner or ''}= {parts[0]}"
+            return (
+                f"{buffer.name}{[x.substitute(names) for x in index]} {combiner or ''}= {parts[0]}"
+            )
         case Reduce(combiner=combiner, axes=axes):
             return f"{combiner}({', '.join(f'{a} < {a.extent}' for a in axes)}: {parts[0]})"
         case Apply(op=op, attrs=attrs) if op in _SYMBOLS:

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, reduce
 from numbers import Integral
 
+from snell.errors import ShapeError
+
 
 class Atom:
     """A factor of a monomial, between `lo` and `hi`, and below `extent` where that is known."""
@@ -108,10 +110,25 @@ class Expr:
         return -self + other
 
     def __floordiv__(self, divisor: Size) -> Expr:
-        return _divide(self, as_expr(divisor))[0]
+        return self._divmod(divisor)[0] if isinstance(divisor, _OPERANDS) else NotImplemented
 
     def __mod__(self, divisor: Size) -> Expr:
-        return _divide(self, as_expr(divisor))[1]
+        return self._divmod(divisor)[1] if isinstance(divisor, _OPERANDS) else NotImplemented
+
+    def __rfloordiv__(self, dividend: Size) -> Expr:
+        return as_expr(dividend) // self
+
+    def __rmod__(self, dividend: Size) -> Expr:
+        return as_expr(dividend) % self
+
+    def _divmod(self, divisor: Size) -> tuple[Expr, Expr]:
+        d = as_expr(divisor)
+        if d == 0:
+            raise ShapeError(f"can't divide {self} by zero")
+        if d.hi <= 0:
+            quotient, remainder = _divide(-self, -d)
+            return quotient, -remainder
+        return _divide(self, d)
 
     @property
     def is_constant(self) -> bool:
@@ -294,8 +311,8 @@ def recombine(x: Expr) -> Expr:
 
 
 _COMPOUNDS: dict[str, Callable[[Expr, Expr], Expr]] = {
-    "//": Expr.__floordiv__,
-    "%": Expr.__mod__,
+    "//": lambda a, b: _divide(a, b)[0],
+    "%": lambda a, b: _divide(a, b)[1],
     "min": minimum,
     "max": maximum,
 }

@@ -2,10 +2,10 @@
 
 import os
 from functools import cached_property
-from typing import Any
 
 import snell
-from snell import ArgumentError, ModelError
+from snell import ArgumentError
+from snell.llm.defaults import Defaults
 from snell.llm.model import CHUNK, LanguageModel
 from snell.llm.tokenizer import Tokenizer
 from snell.models import checkpoint, llama
@@ -16,6 +16,7 @@ from snell.nn.quantised import FORMATS
 from snell.runtime import launch, memory, settings
 
 KV_DTYPES = {"f32": snell.f32, "f16": snell.f16, "bf16": snell.bf16}
+LONGEST_CONTEXT = 1 << 20  # the compiler keeps a few rows of attention's scores for each thread
 _BITS = {"f32": 32, "bf16": 16, "q8_0": 8.5, "q4_0": 4.5}  # for each weight
 
 
@@ -50,17 +51,15 @@ class Source:
         self.context = self._context(context, weights)
 
     def _context(self, asked: int | None, weights: int) -> int:
-        per_token, trained = (
-            self.config.cached_per_token * self.kv_dtype.itemsize,
-            self.config.positions,
-        )
+        per_token = self.config.cached_per_token * self.kv_dtype.itemsize
+        trained = min(self.config.positions, LONGEST_CONTEXT)
         if asked is None:
             # A power of two, so that tuned kernels still fit when a little less memory is free.
             fits = max((memory.available() - weights) * 3 // 4 // per_token, 1)
             return min(trained, 1 << fits.bit_length() - 1)
         if not 1 <= asked <= trained:
             raise ArgumentError(
-                f"the context must be from 1 to {trained}, the model's maximum, not {asked}"
+                f"the context must be from 1 to {trained} for this model, not {asked}"
             )
         memory.require(weights + asked * per_token, f"the weights and a context of {asked} tokens")
         return asked
@@ -70,9 +69,7 @@ class Source:
         return Tokenizer(self.files)
 
     def load(self, device: str | None, budget: float | None, threads: int | None) -> LanguageModel:
-        defaults = self.files.json("generation_config.json")
-        stops = frozenset(_token_ids(defaults.get("eos_token_id", self.raw.get("eos_token_id"))))
-        temperature = defaults.get("temperature", 1.0) if defaults.get("do_sample") else 0.0
+        defaults = Defaults.parse(self.files.json("generation_config.json"), self.raw)
         chosen, tokenizer = settings.resolve(device, budget, threads), self.tokenizer
         stored = checkpoint.tensors(self.files)
 
@@ -84,16 +81,7 @@ class Source:
 
         identity = repr((self.config, self.quant, self.context, self.kv_dtype, stored))
         program = launch.build_known(identity, trace, chosen)
-        return LanguageModel(
-            self.context, self.config.vocabulary, program, tokenizer, stops, temperature
-        )
-
-
-def _token_ids(value: Any) -> list[int]:
-    ids = value if isinstance(value, list) else [] if value is None else [value]
-    if not all(isinstance(token, int) for token in ids):
-        raise ModelError(f"eos_token_id must be a token's id or a list of them, not {value!r:.80}")
-    return ids
+        return LanguageModel(self.context, self.config.vocabulary, program, tokenizer, defaults)
 
 
 def load(

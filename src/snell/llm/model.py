@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from snell import ArgumentError, Program
+from snell import ArgumentError, ModelError, Program
+from snell.llm.defaults import Defaults
 from snell.llm.sampling import Sampler
-from snell.llm.tokenizer import Tokenizer
+from snell.llm.tokenizer import Decoder, Tokenizer
 
 CHUNK = 512  # tokens of a prompt in one call
 
@@ -28,8 +29,7 @@ class LanguageModel:
     vocabulary: int
     _program: Program
     _tokenizer: Tokenizer
-    _stop_tokens: frozenset[int]
-    _temperature: float
+    _defaults: Defaults
 
     def generate(
         self,
@@ -44,12 +44,18 @@ class LanguageModel:
 
         `raw` skips the chat template. Temperature zero is greedy; the default is the model's.
         """
-        if max_tokens is not None and max_tokens < 0:
-            raise ArgumentError(f"max_tokens must be zero or more, not {max_tokens}")
-        sampler = Sampler(self._temperature if temperature is None else temperature, seed)
+        if max_tokens is not None and not (isinstance(max_tokens, int) and max_tokens >= 0):
+            raise ArgumentError(f"max_tokens must be a whole number from zero, not {max_tokens!r}")
+        sampler = Sampler(self._defaults.temperature if temperature is None else temperature, seed)
         tokens = self._tokenizer.encode(prompt, raw)
         require_room(len(tokens), self.context)
-        return Generation(self, tokens, sampler, max_tokens)
+        if max(tokens) >= self.vocabulary:
+            raise ModelError(
+                f"the tokenizer gives id {max(tokens)}, but the model has {self.vocabulary} tokens"
+            )
+        self._defaults.warn_of_unapplied(sampler.temperature)
+        decoder = self._tokenizer.decoder(continues=raw or self._tokenizer.template is None)
+        return Generation(self, tokens, sampler, decoder, max_tokens)
 
     def _new_cache(self) -> Program:
         """The model's own program never runs, so its copies start empty and cost nothing."""
@@ -69,20 +75,26 @@ class Generation(Iterator[str]):
     """Yields the text of each new token. Each has its own KV cache, so several can run at once."""
 
     def __init__(
-        self, model: LanguageModel, prompt: list[int], sampler: Sampler, max_tokens: int | None
+        self,
+        model: LanguageModel,
+        prompt: list[int],
+        sampler: Sampler,
+        decoder: Decoder,
+        max_tokens: int | None,
     ) -> None:
         self.prompt_token_ids = prompt
         self.token_ids: list[int] = []  # with the stop token, if one came
         self.text = ""
         self.finish_reason: str | None = None  # "stop", "max_tokens" or "context"
-        self._pieces = self._run(model, sampler, max_tokens)
+        self._pieces = self._run(model, sampler, decoder, max_tokens)
 
     def __next__(self) -> str:
         return next(self._pieces)
 
-    def _run(self, model: LanguageModel, sample: Sampler, max_tokens: int | None) -> Iterator[str]:
-        program, decode = model._new_cache(), model._tokenizer.decoder(self.prompt_token_ids)
-        pending, position = self.prompt_token_ids, 0
+    def _run(
+        self, model: LanguageModel, sample: Sampler, decoder: Decoder, max_tokens: int | None
+    ) -> Iterator[str]:
+        program, pending, position = model._new_cache(), self.prompt_token_ids, 0
         while self.finish_reason is None:
             if len(self.token_ids) == max_tokens:
                 self.finish_reason = "max_tokens"
@@ -92,8 +104,11 @@ class Generation(Iterator[str]):
                 token = sample(feed(program, pending, position))
                 pending, position = [token], position + len(pending)
                 self.token_ids.append(token)
-                if token in model._stop_tokens:
+                if token in model._defaults.stop_tokens:
                     self.finish_reason = "stop"
                 else:
-                    self.text += (piece := decode(token))
+                    self.text += (piece := decoder.step(token))
                     yield piece
+        if rest := decoder.flush():
+            self.text += rest
+            yield rest

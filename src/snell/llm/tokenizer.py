@@ -2,13 +2,43 @@
 
 import datetime
 import json
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import tokenizers
 
 from snell import ArgumentError, ModelError
 from snell.models.files import Files
+
+LONGEST_HOLD = 32  # tokens, after which bytes that never became a character are let go
+
+
+class Decoder:
+    """Turns tokens into text as they come, holding back a character until it is whole.
+
+    The library's own stream raises on bytes that aren't UTF-8, which a model may well sample.
+    """
+
+    def __init__(self, native: tokenizers.Tokenizer, before: list[int]) -> None:
+        self.native, self.before, self.held = native, before, list[int]()
+
+    def step(self, token: int) -> str:
+        self.held.append(token)
+        unfinished = self.native.decode(self.held).endswith("\ufffd")
+        return "" if unfinished and len(self.held) < LONGEST_HOLD else self.flush()
+
+    def flush(self) -> str:
+        # Whether a token starts with a space can depend on there being one before it.
+        old, new = self.native.decode(self.before), self.native.decode(self.before + self.held)
+        text: str = new[len(old) :] if new.startswith(old) else self.native.decode(self.held)
+        self.before, self.held = self.held if text else self.before + self.held, []
+        return text
+
+
+def _special(config: Mapping[str, Any]) -> dict[str, str]:
+    named = {key: x.get("content") if isinstance(x, dict) else x for key, x in config.items()}
+    return {key: x for key, x in named.items() if key.endswith("_token") and isinstance(x, str)}
 
 
 class Tokenizer:
@@ -21,20 +51,30 @@ class Tokenizer:
             raise ModelError(f"tokenizer.json of {files.model} can't be read: {error}") from None
         self.native.no_truncation()
         self.native.no_padding()
-        config = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
-        named = {key: x.get("content") if isinstance(x, dict) else x for key, x in config.items()}
-        self.special = {
-            key: x for key, x in named.items() if key.endswith("_token") and isinstance(x, str)
-        }
+        config = files.json("tokenizer_config.json")
+        self._add_tokens(config.get("added_tokens_decoder") or {})
+        self.special = _special(config) | _special(files.json("special_tokens_map.json"))
         template = files.text("chat_template.jinja") or config.get("chat_template")
         if isinstance(template, list):
-            template = next(
-                (x.get("template") for x in template if x.get("name") == "default"), None
-            )
-        self.template: str | None = template
+            named = (x for x in template if isinstance(x, dict) and x.get("name") == "default")
+            template = next(named, {}).get("template", template)
+        self.template: object = template
+
+    def _add_tokens(self, listed: Any) -> None:
+        """Tokens that only tokenizer_config.json knows. They must get its ids."""
+        try:
+            for number, fields in sorted((int(n), x) for n, x in listed.items()):
+                if self.native.token_to_id(text := fields["content"]) is None:
+                    self.native.add_tokens([tokenizers.AddedToken(**fields)])
+                    if self.native.token_to_id(text) != number:
+                        raise ValueError(f"{text!r} can't have the id {number}")
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ModelError(f"added_tokens_decoder of {self.model} is invalid: {error}") from None
 
     def encode(self, prompt: str, raw: bool) -> list[int]:
         """A chat template writes its own special tokens, so the tokenizer must not add more."""
+        if not isinstance(prompt, str):
+            raise ArgumentError(f"the prompt must be a string, not {type(prompt).__name__}")
         raw = raw or self.template is None
         text = prompt if raw else self._render([{"role": "user", "content": prompt}])
         try:
@@ -43,23 +83,26 @@ class Tokenizer:
             raise ArgumentError(f"the prompt isn't valid Unicode: {error.reason}") from None
         return list(self.native.encode(text, add_special_tokens=raw).ids)
 
-    def decoder(self, prompt: Sequence[int]) -> Callable[[int], str]:
-        """Gives the text that each next token adds, holding back a character until it is whole."""
-        # Whether a token starts with a space can depend on there being one before it.
-        tail = list(prompt[-8:])
-        stream = tokenizers.decoders.DecodeStream(tail, skip_special_tokens=True)
-        return lambda token: stream.step(self.native, token) or ""
+    def decoder(self, continues: bool) -> "Decoder":
+        """If the text `continues` a prompt, a space at its start is kept."""
+        return Decoder(
+            self.native, self.native.encode("a", add_special_tokens=False).ids * continues
+        )
 
     def _render(self, messages: Sequence[dict[str, str]]) -> str:
         import jinja2.sandbox  # only a chat needs it
+
+        if not isinstance(self.template, str):
+            raise ModelError(f"{self.model} has no default chat template; --raw does without one")
+        # This tag only marks the assistant's words for training.
+        source = re.sub(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})", r"\1with", self.template)
 
         def refuse(message: str) -> NoReturn:
             raise jinja2.TemplateError(message)
 
         def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-            return json.dumps(
-                value, ensure_ascii=ensure_ascii, **options
-            )  # Jinja's own escapes HTML
+            """Jinja's own filter escapes HTML."""
+            return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
         sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -67,7 +110,7 @@ class Tokenizer:
         sandbox.filters["tojson"] = to_json
         helpers = {"raise_exception": refuse, "strftime_now": datetime.datetime.now().strftime}
         try:
-            template = sandbox.from_string(self.template or "", helpers | self.special)
+            template = sandbox.from_string(source, helpers | self.special)
             return template.render(
                 messages=messages, add_generation_prompt=True, tools=None, documents=None
             )

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import snell
 from snell import ModelError
-from snell.models.files import Files
+from snell.models.files import LFS_POINTER, Files
 
 _DTYPES = {"F64": snell.f64, "F32": snell.f32, "F16": snell.f16, "BF16": snell.bf16}
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -34,6 +34,8 @@ class StoredTensor:
 def tensors(files: Files) -> dict[str, StoredTensor]:
     names = [_SINGLE]
     if files.find(_SINGLE) is None and (shards := files.json(_INDEX).get("weight_map")):
+        if not isinstance(shards, dict):
+            raise ModelError(f"weight_map in {_INDEX} of {files.model} must be an object")
         names = sorted(set(map(str, shards.values())))
     found = {}
     for path in map(files.path, names):
@@ -60,7 +62,7 @@ def _opened(path: Path) -> Iterator[Any]:
         raise ModelError(f"{path} can't be read: {error}") from None
     except safetensors.SafetensorError as error:
         with path.open("rb") as raw:
-            if raw.read(64).startswith(b"version https://git-lfs"):
+            if raw.read(64).startswith(LFS_POINTER.encode()):
                 raise ModelError(
                     f"{path} is a Git LFS pointer, not weights: run `git lfs pull`"
                 ) from None

@@ -56,8 +56,8 @@ class Config:
 
     @staticmethod
     def parse(raw: Mapping[str, Any]) -> "Config":
-        architectures = raw.get("architectures") or ["LlamaForCausalLM"]
-        if raw.get("model_type") != "llama" or architectures != ["LlamaForCausalLM"]:
+        architectures = str(raw.get("architectures") or "LlamaForCausalLM").lower()
+        if raw.get("model_type") != "llama" or "llamaforcausallm" not in architectures:
             found = (
                 f"model_type {raw.get('model_type')!r}, architectures {raw.get('architectures')}"
             )
@@ -88,10 +88,10 @@ class Config:
             kv_heads,
             head_dim,
             _count(raw, "max_position_embeddings", 2048),
-            _number(raw, "rms_norm_eps", 1e-6),
-            bool(raw.get("attention_bias")),
-            bool(raw.get("mlp_bias")),
-            bool(raw.get("tie_word_embeddings")),
+            0 if raw.get("rms_norm_eps") == 0 else _number(raw, "rms_norm_eps", 1e-6),
+            _flag(raw, "attention_bias"),
+            _flag(raw, "mlp_bias"),
+            _flag(raw, "tie_word_embeddings"),
             *_rope(raw),
         )
 
@@ -129,6 +129,12 @@ def _number(raw: Mapping[str, Any], key: str, default: float | None = None) -> f
     return value
 
 
+def _flag(raw: Mapping[str, Any], key: str) -> bool:
+    if raw.get(key) not in (None, False, True):
+        raise ModelError(f"config.json needs true or false for {key}, and has {raw[key]!r:.80}")
+    return bool(raw.get(key))
+
+
 def _count(raw: Mapping[str, Any], key: str, default: int | None = None) -> int:
     if (value := _number(raw, key, default)) != int(value):
         raise ModelError(f"config.json needs a whole number for {key}, and has {value}")
@@ -149,5 +155,7 @@ def _rope(raw: Mapping[str, Any]) -> tuple[str, dict[str, float]]:
             raise ModelError(
                 f"config.json's {key} sets {extra}, which isn't supported for type {kind!r}"
             )
+    if raw.get(trained := "original_max_position_embeddings"):
+        given = given | {trained: raw[trained]}  # it wins in transformers too
     theta = _number(given, "rope_theta", _number(raw, "rope_theta", 10000))
     return kind, {"rope_theta": theta} | {name: _number(given, name) for name in _ROPE_KEYS[kind]}

@@ -11,12 +11,12 @@ from snell import ModelError
 _FIRST = ["config.json"]
 
 
-def snapshot(model: str) -> tuple[Path, frozenset[str]]:
+def snapshot(model: str) -> tuple[Path, frozenset[str] | None]:
     """The model's folder in the cache, named for its commit, and the files that belong in it."""
     from huggingface_hub import errors
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    def listed(local: bool) -> tuple[Path, frozenset[str]]:
+    def listed(local: bool) -> tuple[Path, frozenset[str] | None]:
         folder = Path(
             client.snapshot_download(model, allow_patterns=_FIRST, local_files_only=local)
         )
@@ -25,7 +25,7 @@ def snapshot(model: str) -> tuple[Path, frozenset[str]]:
         except errors.CachedRepoTreeNotFoundError:
             if local:
                 raise
-            return folder, frozenset()  # offline, and cached by a library that keeps no listing
+            return folder, None  # offline, and cached by a library that keeps no listing
 
     with _explained(model, "config.json"):
         with contextlib.suppress(

@@ -35,6 +35,8 @@ class Weights:
 
     def tensor(self, part: str, *shape: int) -> Tensor:
         name = self.name(part)
+        if name == _EMBEDDING and name not in self.stored and _HEAD in self.stored:
+            name = _HEAD  # a tied pair may be saved under either name
         if (found := self.stored.get(name)) is None:
             raise ModelError(f"the checkpoint lacks the tensor {name}")
         if found.shape != shape:
@@ -65,7 +67,9 @@ class Weights:
 
     def is_tied(self, config: Config) -> bool:
         """A head that is stored though tied counts only if it differs, as in transformers."""
-        if not config.tied or _HEAD not in self.stored:
+        if _EMBEDDING not in self.stored and not config.tied:
+            raise ModelError(f"the checkpoint lacks the tensor {_EMBEDDING}")
+        if not config.tied or not {_HEAD, _EMBEDDING} <= self.stored.keys():
             return config.tied
         self.taken.add(_HEAD)
         return np.array_equal(self.stored[_HEAD], self.stored[_EMBEDDING])

@@ -131,6 +131,9 @@ class Arithmetic(Views):
             else self._make(Op.CAST, [self], self._shape, dtype, [None])
         )
 
+    def type_as(self, other: Base) -> Self:
+        return self.to(other.dtype)
+
     def view(self, *shape_or_dtype: Any) -> Self:
         """The same elements in another shape, or the same bits as another dtype."""
         match shape_or_dtype:
@@ -262,6 +265,12 @@ class Arithmetic(Views):
         self = self if min is None else self.maximum(min)
         return self if max is None else self.minimum(max)
 
+    def clamp_min(self, min: Operand) -> Self:  # noqa: A002
+        return self.maximum(min)
+
+    def clamp_max(self, max: Operand) -> Self:  # noqa: A002
+        return self.minimum(max)
+
     def where(self, condition: Operand, other: Operand) -> Self:
         return self._select(condition, self, other)
 
@@ -334,6 +343,15 @@ class Arithmetic(Views):
     def __xor__(self, other: Operand) -> Self:
         a, b = self._bits(other)
         return a != b if a.dtype == boolean else a + b - (a & b) * 2
+
+    def logical_not(self) -> Self:
+        return ~self.to(boolean)
+
+    def logical_and(self, other: Operand) -> Self:
+        return self.to(boolean) & self._tensor(other, boolean)
+
+    def logical_or(self, other: Operand) -> Self:
+        return self.to(boolean) | self._tensor(other, boolean)
 
     def _shift(self, count: int) -> tuple[Self, int]:
         if not isinstance(count, int) or count < 0:

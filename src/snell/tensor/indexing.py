@@ -1,6 +1,6 @@
 """Subscripts, gathers and scatters. An index out of range raises when the program runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -130,16 +130,18 @@ class Indexing(Reductions):
             fail(f"a slice's step must be a positive number, not {step}: use flip to reverse")
         guards: list[Guard] = []
 
-        def place(bound: Any, default: Expr) -> Expr:
+        def place(bound: Any, default: Expr, clamp: Callable[[Expr, Expr], Expr]) -> Expr:
+            """Only on its outer side: past the other end, the slice is empty anyway."""
             given = default if bound is None else as_size(bound)
-            at = given + size if given.hi < 0 else given
-            if given.is_constant:
-                return maximum(minimum(at, size), 0)
+            from_end = given.lo < 0 and given.hi <= 0
+            at = given + size if from_end else given
+            if bound is None or given.is_constant:
+                return clamp(at, default)
             problem = f"the slice's bound {given} is outside size {size}"
-            guards.extend(at_least(at, 0, problem) + at_least(size, at, problem))
+            guards.extend(at_least(at, 0, problem) + at_least(size, at + int(from_end), problem))
             return at
 
-        start, stop = place(bounds.start, as_expr(0)), place(bounds.stop, size)
+        start, stop = place(bounds.start, as_expr(0), maximum), place(bounds.stop, size, minimum)
         return self._slice(
             dim, start, maximum(ceil_div(stop - start, step.lo), 0), step.lo, tuple(guards)
         )
@@ -189,6 +191,9 @@ class Indexing(Reductions):
 
     def __iter__(self) -> Iterator[Self]:
         return (self[n] for n in range(len(self)))
+
+    def unbind(self, dim: int = 0) -> tuple[Self, ...]:
+        return tuple(self.movedim(dim, 0).__iter__())
 
     def _offsets(self) -> Self:
         if self.ndim < 2:

@@ -2,17 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 from snell.errors import DTypeError
 from snell.ir import dtypes
 from snell.ir.dtypes import DType, widened
-from snell.ir.graph import Combiner, Op
+from snell.ir.graph import Combiner, Guard, Op
 from snell.ir.symbolic import maximum, product
 from snell.tensor.base import at_least, fail
 from snell.tensor.functions import Functions, floating
 
 Dims = int | Sequence[int] | None  # None, or none at all, is every dim
+
+
+class Extreme(NamedTuple):
+    values: Any
+    indices: Any
 
 
 class Reductions(Functions):
@@ -21,11 +26,8 @@ class Reductions(Functions):
     def _reduced(self, dim: Dims) -> list[int]:
         return list(range(self.ndim)) if dim is None or dim in ((), []) else sorted(self._dims(dim))
 
-    def _reduce(self, op: Op, dim: Dims, keepdim: bool) -> Self:
+    def _reduce(self, op: Op, dim: Dims, keepdim: bool, guards: tuple[Guard, ...] = ()) -> Self:
         dims = self._reduced(dim)
-        problem = f"there is no largest or smallest of no elements, in shape {self.shape}"
-        empty = [self._shape[n] for n in dims if op is Op.MAX_REDUCE and self._shape[n].lo < 1]
-        guards = tuple(guard for size in empty for guard in at_least(size, 1, problem))
         shape = tuple(size for n, size in enumerate(self._shape) if n not in dims)
         result = self._unary(op, *dims, shape=shape, guards=guards) if dims else self
         return (
@@ -47,6 +49,7 @@ class Reductions(Functions):
 
     def cumsum(self, dim: int, *, dtype: DType | None = None) -> Self:
         (wide, dtype), dim = self._summand(dtype), self._dim(dim)
+        wide = wide.to(dtypes.f64) if dtype == dtypes.f32 else wide  # a running f32 sum drifts
         return (wide._unary(Op.SCAN, dim, Combiner.SUM) if self.ndim else wide).to(dtype)
 
     def mean(self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Self:
@@ -58,18 +61,36 @@ class Reductions(Functions):
         )
 
     @floating
-    def var(self, dim: Dims = None, *, correction: int = 1, keepdim: bool = False) -> Self:
+    def var(
+        self,
+        dim: Dims = None,
+        unbiased: bool = True,
+        keepdim: bool = False,
+        *,
+        correction: int | None = None,
+    ) -> Self:
+        correction = int(unbiased) if correction is None else correction
         count = product(self._shape[n] for n in self._reduced(dim))
         return (self - self.mean(dim, True)).square().sum(dim, keepdim) / maximum(
             count - correction, 0
         )
 
     @floating
-    def std(self, dim: Dims = None, *, correction: int = 1, keepdim: bool = False) -> Self:
-        return self.var(dim, correction=correction, keepdim=keepdim).sqrt()
+    def std(
+        self,
+        dim: Dims = None,
+        unbiased: bool = True,
+        keepdim: bool = False,
+        *,
+        correction: int | None = None,
+    ) -> Self:
+        return self.var(dim, unbiased, keepdim, correction=correction).sqrt()
 
     def amax(self, dim: Dims = None, keepdim: bool = False) -> Self:
-        return self._reduce(Op.MAX_REDUCE, dim, keepdim)
+        problem = f"there is no largest or smallest of no elements, in shape {self.shape}"
+        sizes = (self._shape[n] for n in self._reduced(dim))
+        guards = tuple(guard for size in sizes for guard in at_least(size, 1, problem))
+        return self._reduce(Op.MAX_REDUCE, dim, keepdim, guards)
 
     def _reversed(self) -> Self:
         """Values in the opposite order. Negating wouldn't do for the lowest integer."""
@@ -91,33 +112,49 @@ class Reductions(Functions):
     def argmin(self, dim: int | None = None, keepdim: bool = False) -> Self:
         return self._reversed().argmax(dim, keepdim)
 
+    def max(self, dim: Any = None, keepdim: bool = False) -> Any:
+        """Of everything, of this and another tensor, or along a dim with its indices."""
+        if isinstance(dim, int):
+            return Extreme(self.amax(dim, keepdim), self.argmax(dim, keepdim))
+        return self.amax() if dim is None else self.maximum(dim)
+
+    def min(self, dim: Any = None, keepdim: bool = False) -> Any:
+        if isinstance(dim, int):
+            return Extreme(self.amin(dim, keepdim), self.argmin(dim, keepdim))
+        return self.amin() if dim is None else self.minimum(dim)
+
     def _truth(self, value: Self) -> Self:
         return value.to(dtypes.u8) if self.dtype == dtypes.u8 else value  # as PyTorch does
 
     def any(self, dim: Dims = None, keepdim: bool = False) -> Self:
-        return self._truth(self.to(dtypes.boolean).sum(dim, keepdim) > 0)
+        truths = self.to(dtypes.boolean)
+        return self._truth(truths if dim in ((), []) else truths.sum(dim, keepdim) > 0)
 
     def all(self, dim: Dims = None, keepdim: bool = False) -> Self:
         return self._truth(~(~self.to(dtypes.boolean)).any(dim, keepdim))
 
     def _shifted(self, dim: int) -> Self:
-        return self if 0 in self.shape else self - self.amax(dim, True)
+        return self - self._reduce(Op.MAX_REDUCE, dim, True)
+
+    def softmax(self, dim: int, dtype: DType | None = None) -> Self:
+        return self.to(dtype or self.dtype)._softmax(dim)
+
+    def log_softmax(self, dim: int, dtype: DType | None = None) -> Self:
+        return self.to(dtype or self.dtype)._log_softmax(dim)
 
     @floating
-    def softmax(self, dim: int) -> Self:
+    def _softmax(self, dim: int) -> Self:
         weights = self._shifted(dim).exp()
         return weights * weights.sum(dim, True).reciprocal()
 
     @floating
-    def log_softmax(self, dim: int) -> Self:
+    def _log_softmax(self, dim: int) -> Self:
         shifted = self._shifted(dim)
         return shifted - shifted.exp().sum(dim, True).log()
 
     @floating
     def logsumexp(self, dim: Dims, keepdim: bool = False) -> Self:
-        if 0 in self.shape:
-            return self.sum(dim, keepdim).log()
-        top = self.amax(dim, True)
+        top = self._reduce(Op.MAX_REDUCE, dim, True)
         top = top.masked_fill(abs(top) == math.inf, 0)
         total = (self - top).exp().sum(dim, keepdim).log()
         return total + top.reshape(total._shape)

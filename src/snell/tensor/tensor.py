@@ -12,7 +12,7 @@ from snell.ir import dtypes
 from snell.ir.dtypes import DType, widened
 from snell.ir.symbolic import Expr, ceil_div, maximum
 from snell.tensor.arithmetic import Operand
-from snell.tensor.base import as_dtype, as_size, fail, valid_shape
+from snell.tensor.base import as_dtype, as_shape, as_size, fail, valid_shape
 from snell.tensor.indexing import Indexing
 from snell.tensor.views import broadcast_shapes, with_size
 
@@ -38,7 +38,10 @@ class Tensor(Indexing):
     def __rmatmul__(self, other: Operand) -> Tensor:
         return self._tensor(other) @ self
 
-    matmul = __matmul__
+    matmul = mm = bmm = __matmul__
+
+    def outer(self, vec2: Operand) -> Tensor:
+        return einsum("i,j", self, vec2)
 
     def float(self) -> Tensor:
         return self.to(dtypes.f32)
@@ -74,6 +77,14 @@ def where(condition: Operand, input: Operand, other: Operand) -> Tensor:  # noqa
 
 def full(size: Sequence[Any], fill_value: Operand, *, dtype: DType | None = None) -> Tensor:
     return Tensor._tensor(fill_value, dtype and as_dtype(dtype)).expand(valid_shape(size)[0])
+
+
+def zeros(*size: Any, dtype: DType = dtypes.f32) -> Tensor:
+    return full(as_shape(size), 0, dtype=dtype)
+
+
+def ones(*size: Any, dtype: DType = dtypes.f32) -> Tensor:
+    return full(as_shape(size), 1, dtype=dtype)
 
 
 def arange(start: Any, end: Any = None, step: int = 1, *, dtype: DType = dtypes.i64) -> Tensor:

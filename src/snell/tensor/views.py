@@ -42,6 +42,8 @@ class Views(Base):
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         start, stop = self._dim(start_dim), self._dim(end_dim) + 1
+        if start >= stop:
+            fail(f"can't flatten from dim {start_dim} back to dim {end_dim}")
         return self.reshape(
             *self._shape[:start], product(self._shape[start:stop]), *self._shape[stop:]
         )
@@ -66,8 +68,8 @@ class Views(Base):
             fail(f"dims {dims} name a dim twice")
         return found[: self.ndim]
 
-    def permute(self, *dims: Any) -> Self:
-        order = self._dims(dims[0] if len(dims) == 1 else dims)
+    def permute(self, *given: Any, dims: Sequence[int] = ()) -> Self:
+        order = self._dims(given[0] if len(given) == 1 else given or dims)
         if len(order) != self.ndim:
             fail(f"permuting shape {self.shape} takes {self.ndim} dims, not {len(order)}")
         if order == sorted(order):
@@ -91,9 +93,14 @@ class Views(Base):
     def mT(self) -> Self:  # noqa: N802
         return self.transpose(-2, -1)
 
+    def t(self) -> Self:
+        return self.T
+
     def expand(self, *sizes: Any) -> Self:
         shape = as_shape(sizes)
         own = (ONE,) * (len(shape) - self.ndim) + self._shape
+        if -1 in shape[: len(shape) - self.ndim]:
+            fail(f"can't expand {self._shape} to {shape}: a new dim needs a size")
         shape, guards = valid_shape(
             [old if new == -1 else new for old, new in zip(own, shape, strict=False)]
         )
@@ -102,6 +109,12 @@ class Views(Base):
         ):
             fail(f"can't expand {self._shape} to {as_shape(sizes)}: only sizes of one can grow")
         return self._broadcast(shape, guards)
+
+    def expand_as(self, other: Base) -> Self:
+        return self.expand(other._shape)
+
+    def view_as(self, other: Base) -> Self:
+        return self.reshape(other._shape)
 
     def _broadcast(self, shape: Shape, guards: tuple[Guard, ...] = ()) -> Self:
         """`expand`, to a shape that is known to fit."""
@@ -150,8 +163,8 @@ class Views(Base):
             dim, first, count, guards=sum((at_least(x, 0, problem) for x in checks), ())
         )
 
-    def flip(self, *dims: Any) -> Self:
-        for dim in self._dims(dims[0] if len(dims) == 1 else dims):
+    def flip(self, *given: Any, dims: Sequence[int] = ()) -> Self:
+        for dim in self._dims(given[0] if len(given) == 1 else given or dims):
             self = self._slice(dim, self._shape[dim] - 1, self._shape[dim], -1)
         return self
 
@@ -174,7 +187,8 @@ class Views(Base):
         if chunks < 1 or (size.leaves and size % chunks != 0):
             fail(f"can't cut size {size} into {chunks} chunks")
         return self.split(
-            [size // chunks] * chunks if size.leaves else max(ceil_div(size, chunks).lo, 1), dim
+            [size // chunks] * chunks if size.leaves or size == 0 else ceil_div(size, chunks).lo,
+            dim,
         )
 
     def unfold(self, dimension: int, size: int, step: int) -> Self:
