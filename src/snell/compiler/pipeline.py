@@ -169,6 +169,8 @@ class _Compiler:
                     for p in (piece.chosen, rival)
                 )
                 before, after = self.time_kernels(old - new, new - old)
+                if after < before * PLAN_MARGIN:  # it has to win twice
+                    before, after = self.time_kernels(old - new, new - old)
                 if after < before * PLAN_MARGIN < math.inf:
                     piece.chosen, record = rival, replace(record, choices=choices)
                 trials = {**record.trials, trial: after if after < math.inf else None}

@@ -79,7 +79,10 @@ class _Recipe:
             streams = (
                 self.tiler.reuse(stage, load) <= 16 and self.work.traffic(load) > SMALLEST_TASK
             )
-            if streams and (ahead := self.tiler.decide(stage, "prefetch", PREFETCH_DISTANCES)):
+            # Several panels read side by side already keep the memory busy.
+            busy = tile.lane is not None and tile.sizes[tile.lane] >= 3 * self.hardware.panel
+            distances = sorted(PREFETCH_DISTANCES) if busy else PREFETCH_DISTANCES
+            if streams and (ahead := self.tiler.decide(stage, "prefetch", distances)):
                 self.do("prefetch", stage.name, load.buffer.name, ahead)
 
     def copy_options(self, stage: Stage, load: Load, tile: Tile) -> tuple[bool, ...]:
