@@ -58,7 +58,7 @@ def scramble(graph, target, rng):
         builder.records.put(key, Record(forced))
     for kernel in compiling.executable(graph, target).kernels:
         builder.records.put(
-            kernel.key, Record({}, random_schedule(kernel, builder.hardware, rng).steps)
+            kernel.record, Record({}, random_schedule(kernel, builder.hardware, rng).steps)
         )
 
 

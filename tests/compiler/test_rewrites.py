@@ -28,7 +28,7 @@ def test_every_step_from_the_naive_nest_to_the_winner_runs(quant, cache):
     graph = linear(quant, inputs=256, outputs=200, rows=70)
     graph.compile(budget=6)
     kernel, own = heaviest(graph), builder()
-    assert own.records.get(kernel.key).trials
+    assert own.records.get(kernel.record).trials
     winner = own.schedule(kernel)
     assert {"vectorise", "split", "unroll", "parallelise"} <= {step[0] for step in winner.steps}
     schedules = prefixes(kernel, own.hardware, winner.steps)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.compiling import builder, cached_attention, calls, linear, normal, problems
+from support.compiling import builder, cached_attention, calls, executable, linear, normal, problems
 from support.random_graphs import random_schedule
 
 import snell
@@ -58,14 +58,14 @@ def test_an_interrupted_search_keeps_what_it_measured_and_resumes(job):
     own, kernel, target, run = job
     with pytest.raises(KeyboardInterrupt):
         run(before := Scripted(target, rounds=1))
-    assert set(own.records.get(kernel.key).trials) == set(before.seen[0])
+    assert set(own.records.get(kernel.record).trials) == set(before.seen[0])
     run(Scripted(target))
     assert own.schedule(kernel) == target
 
 
 def test_a_record_that_no_longer_applies_gives_the_first_candidate(job):
     own, kernel, _, _ = job
-    own.records.put(kernel.key, Record({}, (("split", "s9", "z", 3),)))
+    own.records.put(kernel.record, Record({}, (("split", "s9", "z", 3),)))
     assert own.schedule(kernel) == propose(kernel, own.hardware).schedule
 
 
@@ -85,7 +85,7 @@ def test_searching_real_kernels_keeps_the_answer(cache):
         for options in ({"budget": 8}, {"device": "reference"})
     )
     np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-5)
-    assert any(builder().records.get(kernel.key).trials for kernel in calls(graph))
+    assert any(builder().records.get(x.record).trials for x in executable(graph).tunable)
 
 
 @pytest.mark.parametrize(

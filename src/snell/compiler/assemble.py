@@ -55,6 +55,9 @@ class Call:
     kernel: Kernel
     slots: tuple[int, ...]  # for each of its buffers
     suspects: tuple[tuple[str, Shape], ...]  # if it fails: user's lines, and the sizes they index
+    region: int | None  # its place in the partition; None for a copy into a state
+    nodes: frozenset[int]  # of that region, whose work it does
+    rules: frozenset[str]  # of the algebra, that made it
 
 
 @dataclass(frozen=True)
@@ -124,10 +127,13 @@ def assemble(parts: Partition, launches: Sequence[Launch], dims: tuple[Var, ...]
         return Transient(buffers[value].nbytes, min(used[value]), max(used[value]))
 
     position = {value: number for number, value in enumerate(buffers)}
+    regions = {id(region): number for number, region in enumerate(parts.regions)}
     waves: list[list[Call]] = [[] for _ in range(max(levels, default=-1) + 1)]
     for launch, level in zip(launches, levels, strict=True):
         values = tuple(position[home[value]] for value in launch.values)
-        waves[level].append(Call(launch.kernel, values, _suspects(launch)))
+        kernel, region = launch.kernel, regions.get(id(launch.region))
+        call = Call(kernel, values, _suspects(launch), region, kernel.nodes, kernel.rules)
+        waves[level].append(call)
     return Assembly(dims, tuple(map(tuple, waves)), tuple(map(slot, buffers)))
 
 

@@ -32,6 +32,7 @@ class Executable:
     preparations: tuple[Preparation, ...]
     buffers: Mapping[Named, Buffer]  # the weights and state, with their layouts
     plans: Mapping[str, Mapping[str, str]]  # the recorded choices that it was planned with
+    tunable: tuple[Kernel, ...]  # the kernels that are worth a search
 
     @property
     def kernels(self) -> list[Kernel]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from snell.compiler import terms
@@ -23,6 +23,10 @@ class Kernel:
 
     axes: tuple[Axis, ...]
     stores: tuple[Store, ...]
+    nodes: frozenset[int] = field(default=frozenset(), compare=False)  # of its region, by position
+    rules: frozenset[str] = field(
+        default=frozenset(), compare=False
+    )  # of the algebra, that made it
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -39,6 +43,12 @@ class Kernel:
     @cached_property
     def key(self) -> str:
         return terms.digest(str([x.key for x in self.axes] + [x.key for x in self.stores]))
+
+    @cached_property
+    def record(self) -> str:
+        """The name of its tuning record. Its first part is the same whatever the layouts are."""
+        plain = {x: replace(x, layout=Layout(())) for x in self.buffers}
+        return f"{self._renamed(plain).key}-{self.key[:16]}"
 
     @cached_property
     def terms(self) -> list[Term]:
@@ -155,9 +165,8 @@ class Kernel:
                     new[term] = replace(reduction, axes=tuple(axes[axis] for axis in bound))
                 case other:
                     new[term] = other
-        return Kernel(
-            tuple(axes[axis] for axis in self.axes), as_stores(new[x] for x in self.stores)
-        )
+        stores = as_stores(new[x] for x in self.stores)
+        return replace(self, axes=tuple(axes[axis] for axis in self.axes), stores=stores)
 
 
 def _unpickle(_: object, axes: tuple[Axis, ...], stores: tuple[Store, ...]) -> Kernel:

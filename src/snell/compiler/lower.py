@@ -57,6 +57,7 @@ class _Lowering:
         self.shapes = {n: tuple(size.substitute(dims) for size in n.shape) for n in region.nodes}
         self.values: dict[Node, Term] = {}  # over the axes that `index_for` gives its shape
         self.definitions: list[Kernel] = []
+        self.inside: dict[Node, frozenset[int]] = {}  # the nodes whose work is still in each value
         self.reads = Counter[Node]()  # two stands for "more than once an element"
         self.pinned: set[Node] = set()
         for node in reversed([node for node in region.nodes if node not in region.given]):
@@ -75,6 +76,9 @@ class _Lowering:
             shape, role = self.shapes[node], self.region.roles.get(node, Role.TEMPORARY)
             layout = Layout.ordered(range(len(shape)))
             buffer = Buffer(buffer_name(position), shape, node.dtype, role, layout)
+            if node not in self.region.given:
+                inside = (self.inside.get(arg, ()) for arg in node.args)
+                self.inside[node] = frozenset([position]).union(*inside)
             if self.is_empty(node):
                 self.values[node] = Const(node.dtype, 0)
                 continue
@@ -93,7 +97,8 @@ class _Lowering:
     def copy(self, node: Node, buffer: Buffer) -> None:
         """Store a value in the arena whatever the plan, and read it from there."""
         axes, index = index_for(buffer.shape)
-        self.definitions.append(Kernel(axes, (store(buffer, index, self.read(node, index)),)))
+        write = store(buffer, index, self.read(node, index))
+        self.definitions.append(Kernel(axes, (write,), self.inside.pop(node, frozenset())))
         self.values[node] = load(buffer, index)
 
     def is_empty(self, node: Node) -> bool:
@@ -109,7 +114,7 @@ class _Lowering:
                 return value
             if node.dtype.is_integer:
                 buffer = replace(buffer, range=value.range)
-        self.definitions.append(Kernel(axes, (store(buffer, index, value),)))
+        self.definitions.append(Kernel(axes, (store(buffer, index, value),), self.inside.pop(node)))
         if node.op is Op.SCATTER and not self.is_empty(node.args[1]):
             self.scatter(node, buffer)
         return load(buffer, index)
@@ -152,8 +157,10 @@ class _Lowering:
     def scatter(self, node: Node, buffer: Buffer) -> None:
         axes, index = index_for(self.shapes[node.args[1]])
         where = self.addresses(node, node.args[2:], index)
-        write = store(buffer, where, self.read(node.args[1], index))
-        self.definitions.append(Kernel(axes, (replace(write, combiner=node.attrs[0]),)))
+        write = replace(
+            store(buffer, where, self.read(node.args[1], index)), combiner=node.attrs[0]
+        )
+        self.definitions.append(Kernel(axes, (write,), self.definitions[-1].nodes))
 
     def addresses(self, target: Node, indices: tuple[Node, ...], index: Shape) -> Shape:
         pairs = zip(indices, self.shapes[target], strict=True)

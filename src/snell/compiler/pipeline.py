@@ -18,7 +18,7 @@ from snell.compiler.layout import Buffer, Layout, Role
 from snell.compiler.lower import lower
 from snell.compiler.plan import Plan, plan
 from snell.compiler.regions import Partition, Region, partition
-from snell.compiler.search import Tuning, search, winner
+from snell.compiler.search import Trial, Tuning, search, winner
 from snell.compiler.terms import digest
 from snell.compiler.tiling import wanted_layouts
 from snell.ir.graph import Function, Node, Op
@@ -54,6 +54,7 @@ def compile_functions(
         tuple(Preparation(loaders[x.key], x.inputs, x.outputs) for x in folds),
         {Named(node.op, node.name): compiler.buffer(node) for node in stored},
         {key: tuning.records.get(key).choices for key in compiler.pieces},
+        tuple(_shares(entries.values(), hardware)),
     )
 
 
@@ -160,7 +161,7 @@ class _Compiler:
         for piece, _ in Counter(piece for piece, _ in everything).most_common():
             for name, action in piece.chosen.rivals:
                 record, trial = records.get(piece.key), f"{action} {name}"
-                if time.monotonic() >= deadline or trial in record.trials:
+                if time.monotonic() >= deadline or trial in record.trials or record.settled:
                     continue
                 choices = {**record.choices, name: action}
                 rival = plan(piece.definitions, self.hardware, choices)
@@ -173,7 +174,10 @@ class _Compiler:
                     before, after = self.time_kernels(old - new, new - old)
                 if after < before * PLAN_MARGIN < math.inf:
                     piece.chosen, record = rival, replace(record, choices=choices)
-                trials = {**record.trials, trial: after if after < math.inf else None}
+                trials = {
+                    **record.trials,
+                    trial: Trial(choices, after if after < math.inf else None, time.time()),
+                }
                 records.put(piece.key, replace(record, trials=trials))
 
     def time_kernels(self, *sides: set[Kernel]) -> list[float]:
@@ -182,7 +186,7 @@ class _Compiler:
         if cycles < WORTH_SEARCHING or any(x.is_recurrence for x in kernels):
             return [math.inf] * len(sides)
         schedules = [
-            winner(x, self.hardware, self.tuning.records.get(x.key).steps) for x in kernels
+            winner(x, self.hardware, self.tuning.records.get(x.record).steps) for x in kernels
         ]
         seconds = dict(zip(kernels, self.tuning.bench.measure(schedules), strict=True))
         self.tuning.report(len(kernels))

@@ -148,7 +148,8 @@ def _inline(source: Kernel, reader: Kernel) -> Kernel:
             return _value_at(source, term)
         return term
 
-    return replace(reader, stores=as_stores(terms.transform(reader.stores, visit)))
+    stores = as_stores(terms.transform(reader.stores, visit))
+    return Kernel(reader.axes, stores, reader.nodes | source.nodes, reader.rules | source.rules)
 
 
 def _merge(source: Kernel, reader: Kernel) -> Kernel | None:

@@ -24,12 +24,21 @@ PAIRS = 20  # random changes of two decisions to try, once no single change help
 
 
 @dataclass(frozen=True)
+class Trial:
+    choices: Mapping[str, str]
+    seconds: float | None  # None if it was rejected
+    at: float  # when it was timed, in seconds since the epoch
+    features: Sequence[float] = ()  # what the cost model knows of it
+
+
+@dataclass(frozen=True)
 class Record:
     """What is known about one kernel, or one region's plans, on one machine."""
 
     choices: Mapping[str, str] = field(default_factory=dict)  # the winner's
     steps: tuple[Step, ...] | None = None  # None while the first candidate leads
-    trials: Mapping[str, float | None] = field(default_factory=dict)  # seconds; None if rejected
+    trials: Mapping[str, Trial] = field(default_factory=dict)  # by label, the oldest first
+    settled: bool = False  # it was tuned elsewhere, on the same hardware, and isn't searched again
 
 
 class Records(Protocol):
@@ -66,8 +75,11 @@ def search(
     shares: Mapping[Kernel, float], hardware: Hardware, tuning: Tuning, deadline: float
 ) -> None:
     """Give rounds to the kernels in proportion to their shares of the program's time."""
+    shares = {x: share for x, share in shares.items() if not tuning.records.get(x.record).settled}
+    for kernel in shares:  # that its first candidate leads is a result too
+        tuning.records.put(kernel.record, tuning.records.get(kernel.record))
     climbs = {kernel: _climb(kernel, hardware, tuning) for kernel in shares}
-    rounds = {kernel: len(tuning.records.get(kernel.key).trials) / BATCH for kernel in shares}
+    rounds = {kernel: len(tuning.records.get(kernel.record).trials) / BATCH for kernel in shares}
     while climbs:
         kernel = max(climbs, key=lambda kernel: shares[kernel] / (1 + rounds[kernel]))
         rounds[kernel] += 1
@@ -82,13 +94,13 @@ def label(schedule: Schedule) -> str:
 
 
 def _climb(kernel: Kernel, hardware: Hardware, tuning: Tuning) -> Iterator[bool]:
-    record = tuning.records.get(kernel.key)
+    record = tuning.records.get(kernel.record)
     best = propose(kernel, hardware, record.choices)
     while batch := _challengers(best, record):
         field = [best, *batch]
         seconds = tuning.bench.measure([x.schedule for x in field])
         timed = {
-            label(x.schedule): t if t < math.inf else None
+            label(x.schedule): Trial(x.choices, t if t < math.inf else None, time.time())
             for x, t in zip(field, seconds, strict=True)
         }
         record = replace(record, trials={**record.trials, **timed})
@@ -98,7 +110,7 @@ def _climb(kernel: Kernel, hardware: Hardware, tuning: Tuning) -> Iterator[bool]
             if min(again) < incumbent * MARGIN:
                 best = finalists[again.index(min(again))]
                 record = replace(record, choices=best.choices, steps=best.schedule.steps)
-        tuning.records.put(kernel.key, record)
+        tuning.records.put(kernel.record, record)
         tuning.report(len(batch))
         if min(seconds) == math.inf:
             return

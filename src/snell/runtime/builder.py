@@ -47,13 +47,13 @@ class Builder:
         return f"{folder}/{digest(self._context + key)}"
 
     def schedule(self, kernel: Kernel) -> Schedule:
-        return winner(kernel, self.hardware, self.records.get(kernel.key).steps)
+        return winner(kernel, self.hardware, self.records.get(kernel.record).steps)
 
     def kernels(self, kernels: Sequence[Kernel]) -> dict[Kernel, Binary]:
         """Each kernel's best known schedule. What is cached isn't even scheduled again."""
         jobs = (
             (
-                f"{x.key} {self.records.get(x.key).steps}",
+                f"{x.key} {self.records.get(x.record).steps}",
                 functools.partial(lambda x: source(self.schedule(x)), x),
             )
             for x in kernels

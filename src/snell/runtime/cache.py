@@ -14,10 +14,11 @@ import pickle
 import shutil
 import tempfile
 import uuid
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from snell.compiler.search import Record
+from snell.compiler.search import Record, Trial
 from snell.compiler.terms import digest
 
 FORMAT = 1
@@ -108,7 +109,10 @@ class Records:
         return Record(
             stored["choices"],
             steps,
-            stored["trials"] if stored["compiler"] == self.compiler else {},
+            {label: Trial(**x) for label, x in stored["trials"].items()}
+            if stored["compiler"] == self.compiler
+            else {},
+            stored["settled"],
         )
 
     def put(self, key: str, record: Record) -> None:
@@ -117,6 +121,7 @@ class Records:
             "compiler": self.compiler,
             "choices": record.choices,
             "steps": record.steps,
-            "trials": trials,
+            "trials": {label: asdict(x) for label, x in trials.items()},
+            "settled": record.settled,
         }
         self.cache.put(f"records/{self.machine}/{key}", stored)
