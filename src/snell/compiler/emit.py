@@ -28,6 +28,7 @@ from snell.compiler.nest import (
     Statement,
     Write,
 )
+from snell.compiler.passes import Carry
 from snell.compiler.rewrites import factors
 from snell.compiler.schedule import Schedule
 from snell.compiler.stages import ROOT, Kind, Loop, Stage
@@ -79,7 +80,7 @@ def emit(schedule: Schedule) -> Nest:
 
 class _Emitter:
     def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self.limits = schedule, masks.limits(schedule.kernel)
+        self.schedule = schedule
         self.numbers = defaultdict[str, "itertools.count[int]"](itertools.count)
         self.scratch: dict[Buffer, int] = {}
         self.scratch_bytes = 0
@@ -155,38 +156,55 @@ class _Emitter:
         """Compute the stages that are placed here, and return a scope that sees their tiles."""
         for stage in self.schedule.children.get((owner.name, depth), ()):
             inner = replace(scope, copy=())
-            for axis in (*sorted(self.schedule.placements[stage.name].whole), *stage.reduced):
+            for axis in (*sorted(self.schedule.placements[stage.name].whole), *stage.walked):
                 # A tile must reach as far as the stage around it, which may serve more rows.
                 stop = None if axis in stage.reduced else scope.stops.get(axis)
                 stop = stop or self.extent(axis, scope, code)
-                inner = replace(
-                    inner.narrowed(axis, as_expr(0), stop), stops=inner.stops | {axis: stop}
-                )
-            origin = tuple(inner.windows[axis].start for axis in stage.axes)
-            tiles = {
-                x: (self.allocate(stage, x, inner, code, lasting), origin) for x in stage.tiles
-            }
-            scope, inner = (replace(x, tiles=x.tiles | tiles) for x in (scope, inner))
-            if stage.reduced and self.revisits(stage):
-                spatial = [loop for loop in stage.loops if loop.axis in stage.axes]
-                code += self.across(stage, spatial, inner, partial(self.clear, stage))
+                start = self.start(stage, axis, stop, scope, code)
+                inner = inner.narrowed(axis, start, minimum(stop - start, axis.extent.hi))
+                inner = replace(inner, stops=inner.stops | {axis: stop})
+            carries = [x for x in self.schedule.stages if x.carry and x.carry.name == stage.name]
+            for maker in () if stage.carry else carries or [stage]:
+                origin = tuple(inner.windows[axis].start for axis in maker.axes)
+                tiles = {
+                    x: (self.allocate(maker, x, inner, code, lasting), origin) for x in maker.tiles
+                }
+                tiles |= {maker.carry.finished: tiles[maker.tiles[0]]} if maker.carry else {}
+                scope, inner = (replace(x, tiles=x.tiles | tiles) for x in (scope, inner))
+                if maker.carry or (maker.reduced and self.revisits(maker)):
+                    spatial = [loop for loop in maker.loops if loop.axis in maker.axes]
+                    code += self.across(maker, spatial, inner, partial(self.clear, maker))
             code += self.descend(stage, 0, inner, None)
         return scope
 
+    def largest(self, value: Term, least: Term, scope: Scope, code: Code) -> Term:
+        """Over the elements in scope."""
+        found = Register(dtypes.i64, self.name("largest"), Combiner.MAX)
+        code += [Declare(found), Accumulate(found, (least,))]
+        loops = [Loop(x) for x in sorted(value.free)]
+        code += self.across(None, loops, scope, lambda x: [Accumulate(found, (self.at(value, x),))])
+        return found
+
     def extent(self, axis: Axis, scope: Scope, code: Code) -> Expr:
         """An axis's extent, or else the furthest that a mask lets any element in scope go."""
-        if (limit := self.limits.get(axis)) is None:
+        if (limit := masks.limits(self.schedule.kernel).get(axis)) is None:
             return axis.extent
-        furthest = Register(dtypes.i64, self.name("furthest"), Combiner.MAX)
-        code += [Declare(furthest), Accumulate(furthest, (Const(dtypes.i64, 1),))]
-        loops = [Loop(x) for x in sorted(limit.free)]
-        code += self.across(
-            None, loops, scope, lambda x: [Accumulate(furthest, (self.at(limit, x),))]
-        )
+        furthest = self.largest(limit, Const(dtypes.i64, 1), scope, code)
         extent = index_value(axis.extent)
         stop = Local(self.name(f"{axis}_stop"), min(axis.extent.lo, 1), axis.extent.hi)
         code.append(Let(stop, terms.select(terms.less(furthest, extent), furthest, extent)))
         return stop.expr
+
+    def start(self, stage: Stage, axis: Axis, stop: Expr, scope: Scope, code: Code) -> Expr:
+        """A pass skips the whole vectors at its start that a mask hides from all in scope."""
+        first = masks.starts(self.schedule.kernel).get(axis) if axis in stage.over else None
+        if first is None or axis.extent.hi <= (unit := self.schedule.hardware.panel):
+            return as_expr(0)
+        back = self.largest(binary(Op.MUL, first, -1), index_value(1 - stop), scope, code)
+        skipped, zero = binary(Op.DIV, back, -unit), Const(dtypes.i64, 0)
+        local = Local(self.name(f"{axis}_start"), 0, axis.extent.hi // unit)
+        code.append(Let(local, terms.select(terms.less(skipped, zero), zero, skipped)))
+        return local.expr * unit
 
     def allocate(
         self, stage: Stage, tile: Buffer, scope: Scope, code: Code, lasting: bool
@@ -281,7 +299,7 @@ class _Emitter:
                 stage, loop, scope, lambda x: self.descend(stage, depth + 1, x, registers)
             )
 
-        if not stage.reduced or depth != _register_depth(stage):
+        if stage.over or not stage.reduced or depth != _register_depth(stage):
             return code + proceed(registers)
         inner = proceed(registers := {})
         code += [Declare(x) for parts in registers.values() for x in parts.values()]
@@ -339,11 +357,8 @@ class _Emitter:
         return Write(store, lanes, self.writes_whole_vectors(stage))
 
     def clear(self, stage: Stage, scope: Scope) -> Code:
-        starts = (
-            Const(x.dtype, x.combiner.identity(x.dtype))
-            for x in stage.values
-            if isinstance(x, Reduce)
-        )
+        combiners = [x.combiner for x in (stage.carry, *stage.values) if isinstance(x, Reduce | Carry)]
+        starts = (Const(x.dtype, y.identity(x.dtype)) for x, y in zip(stage.tiles, combiners, strict=True))
         return [self.write(stage, slot, start, scope) for slot, start in enumerate(starts)]
 
     def innermost(self, stage: Stage, scope: Scope, registers: Registers | None) -> Code:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from snell.compiler import masks, stages, terms
 from snell.compiler.hardware import Hardware
@@ -15,6 +15,7 @@ from snell.ir.symbolic import Expr, Var, product
 TYPICAL_DIM = 256  # the size that a bucket is planned and timed at, if it holds it
 TYPICAL_LIMIT = 512  # how far a masked loop is supposed to run
 TILE_ROWS, TASK_ROWS = 4, 128  # that share an operand in registers, and in a core's cache
+BLOCK = 128  # steps of a pass at a time
 LAUNCH = 1000  # cycles for a kernel and its barrier
 CYCLES_PER_BYTE = 1 / 8  # from memory; reading a byte again from cache costs a sixteenth of it
 LARGEST_TILE = 1 << 22  # elements that a task may keep for several stages to read
@@ -35,6 +36,7 @@ class Workload:
         self.kernel, self.hardware, self.stages = kernel, hardware, stages.cut(kernel)
         self.sizes = {axis: typical_size(axis.extent) for axis in kernel.all_axes}
         self.sizes |= {a: min(self.sizes[a], TYPICAL_LIMIT) for a in masks.limits(kernel)}
+        self.around = stages.passes_around(self.stages)
         self.inherited = stages.inherited(self.stages)
 
     def volume(self, axes: Iterable[Axis]) -> int:
@@ -53,7 +55,9 @@ class Workload:
         most = (TILE_ROWS if x.free.intersection(stage.reduced) else math.inf for x in inside)
         shared = map(min, (self.volume(set(stage.span) - x.free) for x in inside), most)
         operations = sum(stages.cost(x) / rows for x, rows in zip(inside, shared, strict=True))
-        return self.volume(stage.span) * (operations + 0.25) / (2 * self.hardware.lanes)
+        blocks = {a for x in self.around.get(stage.name, ()) for a in x.over}.difference(stage.span)
+        steps = self.volume(stage.span) * math.ceil(self.volume(blocks) / BLOCK) * bool(stage.values)
+        return steps * (operations + 0.25) / (2 * self.hardware.lanes)
 
     def is_minor(self, stage: Stage) -> bool:
         return self.compute(stage) < sum(map(self.compute, self.stages)) / 50
@@ -96,9 +100,15 @@ class Workload:
 
     @property
     def cycles(self) -> float:
-        read_by = stages.readers(self.stages)
+        read_by, blocked = stages.readers(self.stages), {a for x in self.stages for a in x.over}
         for stage in self.stages:
-            kept = math.prod(a.extent.hi for a in set(stage.axes) - self.inherited[stage.name])
+            kept = math.prod(a.extent.hi for a in set(stage.axes) - self.inherited[stage.name] - blocked)
             if len(read_by[stage.name]) > 1 and kept > LARGEST_TILE:
                 return math.inf
         return self.division[0] + LAUNCH
+
+
+@lru_cache(maxsize=1024)
+def workload(kernel: Kernel, hardware: Hardware) -> Workload:
+    """Forms, plans and candidates have most of their kernels in common."""
+    return Workload(kernel, hardware)

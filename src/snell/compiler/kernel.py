@@ -129,6 +129,12 @@ class Kernel:
         value = self.stores[0].value
         return isinstance(value, Load) and value.buffer in self.overwritable
 
+    def value_at(self, read: Load) -> Term:
+        """What a definition gives at the index of a load."""
+        pairs = zip(self.stores[0].index, read.index, strict=True)
+        places = {own.atom: at for own, at in pairs if isinstance(own.atom, Axis)}
+        return terms.substitute(self.stores[0].value, places)
+
     def verify(self) -> None:
         """Raise unless its axes bind all that it uses, and each access fits its buffer."""
         accesses = [x for x in self.terms if isinstance(x, Load | Store)]

@@ -136,7 +136,8 @@ class _Lowering:
                 value = self.read(node.args[0], index)
                 before = load(buffer, _with(index, dim, maximum(index[dim] - 1, 0)))
                 first = less(index_value(index[dim]), Const(dtypes.i64, 1))
-                return terms.select(first, value, _combine(combiner, before, value))
+                pair = (cast(x, dtypes.widened(node.dtype)) for x in (before, value))
+                return terms.select(first, value, cast(terms.combine(combiner, *pair), node.dtype))
         return _elementwise(
             node.op, node.dtype, [self.read(x, index) for x in node.args], node.attrs
         )
@@ -266,9 +267,3 @@ def _elementwise(op: Op, dtype: dtypes.DType, args: list[Term], attrs: tuple[Any
     return cast(terms.apply(op, dtypes.widened(dtype), wide, attrs), dtype)
 
 
-def _combine(combiner: Combiner, a: Term, b: Term) -> Term:
-    if combiner is Combiner.SUM:
-        return _elementwise(Op.ADD, a.dtype, [a, b], ())
-    keeps = _elementwise(Op.LESS_THAN, dtypes.boolean, [b, a], (True,))
-    is_number = _elementwise(Op.LESS_THAN, dtypes.boolean, [a, a], (True,))
-    return terms.select(is_number, terms.select(keeps, a, b), a)

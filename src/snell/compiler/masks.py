@@ -1,17 +1,19 @@
-"""Finds where a mask makes the rest of a reduction pointless, so that its loop can stop there.
+"""Finds where a mask makes the ends of a reduction pointless, so that its loop can skip them.
 
 The mask stays in the kernel. A limit only has to be large enough, so a tile of rows can share the
 largest of theirs, and a row that is masked whole still runs one step and keeps its NaN.
 """
 
 import math
+import operator
 from collections.abc import Iterator
+from functools import lru_cache
 
-from snell.compiler import terms
+from snell.compiler import passes, terms
 from snell.compiler.kernel import Kernel
 from snell.compiler.terms import Apply, Axis, Const, Index, Reduce, Term, cast
 from snell.ir import dtypes
-from snell.ir.graph import Op
+from snell.ir.graph import Combiner, Op
 
 _SINGULAR = Op.DIV, Op.MOD, Op.RECIP, Op.LOG2, Op.EXP2, Op.SQRT, Op.BITCAST
 _FAR = 2**40  # beyond any extent, and safe to add to
@@ -19,17 +21,28 @@ _FAR = 2**40  # beyond any extent, and safe to add to
 
 def limits(kernel: Kernel) -> dict[Axis, Term]:
     """For each axis that has one, a value from which on no step changes any result."""
+    return _bounds(kernel, True)
+
+
+def starts(kernel: Kernel) -> dict[Axis, Term]:
+    """And a value before which none does."""
+    return _bounds(kernel, False)
+
+
+@lru_cache(maxsize=256)
+def _bounds(kernel: Kernel, upper: bool) -> dict[Axis, Term]:
     reductions = [term for term in kernel.terms if isinstance(term, Reduce)]
     steady = set(kernel.axes).difference(*(x.axes for x in reductions))
+    for lane in filter(passes.is_lane, list(reductions)):  # its running maxima count too
+        reductions += [Reduce(x.dtype, Combiner.MAX, lane.axes, x) for x in passes.anchors(lane)]
     found = {}
     for axis in kernel.all_axes[len(kernel.axes) :]:
-        over = [x for x in reductions if axis in x.axes]
+        over = [passes.plain(x) for x in reductions if axis in x.axes]
         for test, beyond, limit in _comparisons(over[0].body, axis):
             simple = not any(isinstance(term, Reduce) for term in terms.walk([limit]))
-            idle = (
-                _assume(x.body, axis, test, beyond) == x.combiner.identity(x.dtype) for x in over
-            )
-            if simple and limit.free <= steady and all(idle):
+            outcomes = (_assume(x.body, axis, test, beyond == upper) for x in over)
+            idle = (x.combiner.identity(x.dtype) for x in over)
+            if simple and limit.free <= steady and all(map(operator.eq, outcomes, idle)):
                 found[axis] = limit
     return found
 
@@ -80,7 +93,7 @@ def _propagate(term: Apply, args: list[float | None], axis: Axis) -> float | Non
     match op, args:
         case Op.SELECT, [test, a, b] if test is not None:
             return a if test else b
-        case Op.LESS_THAN, [a, b] if a is not None and b is not None and not unbounded:
+        case Op.LESS_THAN, [a, b] if a is not None and b is not None and a == a and b == b:
             return a <= b if term.attrs[0] else a < b
         case Op.CAST, [a] if a in (0, low) and term.dtype.is_float and term.args[0].dtype.is_float:
             return a
@@ -92,6 +105,12 @@ def _propagate(term: Apply, args: list[float | None], axis: Axis) -> float | Non
             return low
         case Op.MUL, [a, b] if b == low and a is not None and 0 < a < math.inf:
             return low
+        case Op.ADD, _ if term.dtype == dtypes.boolean and any(args):
+            return True
+        case Op.CAST, [a] if a is not None and term.args[0].dtype == dtypes.boolean:
+            return a
+        case Op.AND, [a, b] if a and b and term.dtype == dtypes.boolean:
+            return True
         case Op.AND | Op.MUL, _ if 0 in args and not unbounded:
             return 0
         case Op.DIV, [0, b] if b != 0 and not (unbounded or singular):

@@ -8,12 +8,14 @@ import itertools
 import math
 from collections.abc import Mapping
 from functools import reduce
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from snell.compiler import masks, terms
+from snell.compiler import masks, passes, terms
 from snell.compiler.kernel import Kernel
-from snell.compiler.layout import Buffer
+from snell.compiler.layout import Buffer, Layout, Role
 from snell.compiler.terms import Apply, Axis, Const, Index, Load, Loaded, Reduce, Store, Term
 from snell.errors import OutOfRangeError
 from snell.ir import dtypes, reference
@@ -23,17 +25,18 @@ from snell.ir.symbolic import Atom, Compound, Expr, Var
 
 Interval = tuple[Array, Array]  # the same array twice, where it is exact
 LARGEST_SAMPLE = 1 << 21  # elements in any one array
+SHORT = 7  # steps of each axis, when two forms are compared
 APPROXIMATE = (Op.EXP2, Op.LOG2, Op.SIN)  # within 4 units in the last place
 _COMPOUNDS = {"//": np.floor_divide, "%": np.mod, "min": np.minimum, "max": np.maximum}
 
 
 class Oracle:
     def __init__(
-        self, kernel: Kernel, arrays: Mapping[Buffer, Array], dims: Mapping[Var, int], seed: int
+        self, kernel: Kernel, arrays: Mapping[Buffer, Any], dims: Mapping[Var, int], seed: int, most: int = 2**62
     ) -> None:
-        """`arrays` holds each of the kernel's buffers as it is before the kernel runs."""
+        """`arrays` holds each buffer as it is before the kernel runs. Axes end at `most` steps."""
         self.kernel, self.arrays, self.dims = kernel, arrays, dims
-        self.sizes = {axis: axis.extent.evaluate(dims) for axis in kernel.all_axes}
+        self.sizes = {axis: min(axis.extent.evaluate(dims), most) for axis in kernel.all_axes}
         self.steps = {axis: np.arange(self.sizes[axis]) for axis in kernel.axes}
         self.known: dict[tuple[Term, frozenset[Axis]], Interval] = {}
         with np.errstate(all="ignore"):
@@ -125,8 +128,8 @@ class Oracle:
         match term:
             case Apply(args=args):
                 return _apply(term, [self.known[arg, full & arg.free] for arg in args])
-            case Reduce(axes=axes, body=body):
-                ends = self.interval(body, full.union(axes))
+            case Reduce(axes=axes):
+                ends = self.interval(passes.plain(term).body, full.union(axes))
                 shape = [self.sizes[axis] if axis in axes else 1 for axis in self.kernel.all_axes]
                 dims = tuple(self.kernel.all_axes.index(axis) for axis in axes)
                 low, high = (np.broadcast_to(x, np.broadcast_shapes(x.shape, shape)) for x in ends)
@@ -138,6 +141,39 @@ class Oracle:
             case Const():
                 value = np.array(term.value, term.dtype.numpy)
         return value, value
+
+
+def agree(axes: tuple[Axis, ...], a: Term, b: Term) -> bool:
+    """Whether two terms give the same on made-up data, with all their axes cut short."""
+    shape, layout = tuple(x.extent for x in axes), Layout.ordered(range(len(axes)))
+    result, index = Buffer("result", shape, a.dtype, Role.SHARED, layout), [x.expr for x in axes]
+    kernels = [Kernel(axes, (terms.store(result, index, x),)) for x in (a, b)]
+    arrays = {x: _Noise(x) for kernel in kernels for x in kernel.reads}
+    dims = {x: min(max(x.lo, SHORT), x.hi) for kernel in kernels for x in kernel.dims}
+    most = max(min(int(LARGEST_SAMPLE ** (1 / len(kernels[0].all_axes))), SHORT), 2)
+    ends = (Oracle(x, arrays, dims, 0, most).expected[0][1] for x in kernels)
+    (low, high), (lower, higher) = ([np.asarray(x, np.float64) for x in pair] for pair in ends)
+    with np.errstate(invalid="ignore"):
+        slack = 16 * _coarsest(a) * np.max(abs(high), initial=0, where=np.isfinite(high))
+        return not ((lower > high + slack) | (low > higher + slack)).any()
+
+
+class _Noise:
+    """An array of any size, whose elements are a hash of their indices."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        rng, dtype = np.random.default_rng(int(terms.digest(buffer.name), 16)), buffer.dtype
+        values = rng.uniform(-2, 2, 251) if dtype.is_float else rng.integers(0, 2, 251)
+        self.values = values.astype(dtype.numpy)
+
+    def __getitem__(self, index: tuple[Array, ...]) -> Any:
+        return self.values[reduce(lambda a, b: (a * 37 + b) % len(self.values), index, np.int64(0))]
+
+
+def _coarsest(root: Term) -> float:
+    """The precision of the narrowest float that a term rounds to."""
+    rounded = (x.dtype for x in terms.walk([root]) if x.children and x.dtype.is_float)
+    return max((float(ml_dtypes.finfo(x.numpy).eps) for x in set(rounded)), default=0)
 
 
 def _widened(low: Array, high: Array, error: Array | float, dtype: DType) -> Interval:
@@ -170,11 +206,16 @@ def _reduce(term: Reduce, ends: Interval, dims: tuple[int, ...]) -> Interval:
         return _unknown((low, high), differ & _may_wrap(magnitude, low, dtype), dtype)
     count, limits = math.prod(ends[0].shape[dim] for dim in dims), np.finfo(dtype.numpy)
     error = magnitude * (min(count, 8 * math.sqrt(count)) + 2) * limits.epsneg
+    if passes.anchors(term):
+        # Its terms are rounded at other scales than here: in each cast, and in exponents of up to
+        # twice the lowest that doesn't underflow.
+        error += magnitude * max(2 * _coarsest(term), -2 * limits.minexp * limits.epsneg)
     return _unknown(_widened(low, high, error, dtype), magnitude >= limits.max, dtype)
 
 
 def _apply(term: Apply, args: list[Interval]) -> Interval:
     corners = list(itertools.product(*((a,) if a is b else (a, b) for a, b in args)))
+    assert isinstance(term.op, Op)
     values = [reference.elementwise(term.op, term.dtype, x, term.attrs) for x in corners]
     low, high = reduce(np.minimum, values), reduce(np.maximum, values)
     if len(corners) > 1:

@@ -1,15 +1,15 @@
-"""The compiler's driver: fold, cut into regions, lower, plan, lay out, assemble and search."""
+"""The compiler's driver: fold, cut into regions, lower, rewrite, plan, lay out, assemble and search."""
 
 import itertools
 import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 
+from snell.compiler import algebra
 from snell.compiler.assemble import Launch, Named, assemble
-from snell.compiler.estimate import LAUNCH, Workload
+from snell.compiler.estimate import typical, workload
 from snell.compiler.executable import Entry, Executable, Preparation
 from snell.compiler.fold import fold
 from snell.compiler.hardware import Hardware
@@ -17,8 +17,9 @@ from snell.compiler.kernel import Kernel
 from snell.compiler.layout import Buffer, Layout, Role
 from snell.compiler.lower import lower
 from snell.compiler.plan import Plan, plan
+from snell.compiler.recipe import Candidate
 from snell.compiler.regions import Partition, Region, partition
-from snell.compiler.search import Trial, Tuning, search, winner
+from snell.compiler.search import Subject, Tuning, search, winner
 from snell.compiler.terms import digest
 from snell.compiler.tiling import wanted_layouts
 from snell.ir.graph import Function, Node, Op
@@ -29,7 +30,6 @@ MOST_BUCKETS = 9
 WORTH_SEARCHING = 20_000  # cycles in a kernel
 PLAN_SHARE = 0.2  # of the budget
 PLAN_MARGIN = 0.9
-SECONDS_PER_CYCLE = 1 / 3e9
 
 
 def compile_functions(
@@ -41,10 +41,12 @@ def compile_functions(
     compiler.lay_out(parts.values())
     start = time.monotonic()
     if tuning.budget:
-        compiler.time_rival_plans(parts.values(), start + tuning.budget * PLAN_SHARE)
+        compiler.search_plans(parts.values(), start + tuning.budget * PLAN_SHARE)
     entries = {name: compiler.entry(part) for name, part in parts.items()}
+    shares = _shares(entries.values(), hardware)
     if tuning.budget:
-        search(_shares(entries.values(), hardware), hardware, tuning, start + tuning.budget)
+        subjects = [Subject.of(x, hardware, share, tuning) for x, share in shares.items()]
+        search(subjects, start + tuning.budget)
     folds = {tuple(x.outputs.values()): x for _, found in folded.values() for x in found}.values()
     distinct = {x.key: x.function for x in folds}
     loaders = {key: compiler.entry(partition(function)) for key, function in distinct.items()}
@@ -54,7 +56,7 @@ def compile_functions(
         tuple(Preparation(loaders[x.key], x.inputs, x.outputs) for x in folds),
         {Named(node.op, node.name): compiler.buffer(node) for node in stored},
         {key: tuning.records.get(key).choices for key in compiler.pieces},
-        tuple(_shares(entries.values(), hardware)),
+        tuple(shares),
     )
 
 
@@ -79,13 +81,13 @@ class _Piece:
         self, region: Region, dims: Mapping[Var, Var], hardware: Hardware, key: str
     ) -> None:
         self.hardware, self.key = hardware, key
-        # The algebra's equivalent forms of these definitions will each be planned from here.
-        self.definitions = lower(region, {dim: narrow.expr for dim, narrow in dims.items()})
-        self.first = self.chosen = plan(self.definitions, hardware)
+        self.elements = math.prod(map(typical, dims.values()))  # so that all buckets count alike
+        self.forms = algebra.forms(lower(region, {dim: x.expr for dim, x in dims.items()}))
+        self.first = self.chosen = plan(self.forms, hardware)
         self.finished: dict[object, list[tuple[Kernel, list[str]]]] = {}
 
     def wishes(self, plan: Plan) -> dict[str, Layout]:
-        works = sorted((Workload(x, self.hardware) for x in plan.kernels), key=lambda x: x.serial)
+        works = sorted((workload(x, self.hardware) for x in plan.kernels), key=lambda x: x.serial)
         return {b.name: layout for work in works for b, layout in wanted_layouts(work).items()}
 
     @cached_property
@@ -94,7 +96,7 @@ class _Piece:
 
     def kernels(self, plan: Plan, fixed: dict[str, Layout]) -> list[tuple[Kernel, list[str]]]:
         """A plan's kernels with their layouts, and the names of the buffers that they take."""
-        if (key := (plan.actions, *fixed.items())) not in self.finished:
+        if (key := (plan.kernels, *fixed.items())) not in self.finished:
             own = {b.name for x in plan.kernels for b in x.writes if b.role is Role.TEMPORARY}
             wishes = self.first_wishes if plan is self.first else self.wishes(plan)
             layouts = {name: wishes[name] for name in own & wishes.keys()} | fixed
@@ -109,15 +111,19 @@ class _Compiler:
         self.hardware, self.tuning = hardware, tuning
         self.pieces: dict[str, _Piece] = {}
         self.layouts: dict[Named, Layout] = {}
+        self.schedule = cache(lambda x: winner(x, hardware, tuning.records.get(x.record).steps))
 
     def piece(self, region: Region, part: Partition, bucket: tuple[Var, ...]) -> _Piece:
         dims = {a: b for a, b in zip(part.function.dims, bucket, strict=True) if a in region.dims}
         key = digest(f"plan {region.key} {[(a.key, b.key) for a, b in dims.items()]}")
         if key not in self.pieces:
-            piece = self.pieces[key] = _Piece(region, dims, self.hardware, key)
-            if forced := self.tuning.records.get(key).choices:
-                piece.chosen = plan(piece.definitions, self.hardware, forced)
+            self.pieces[key] = _Piece(region, dims, self.hardware, key)
+            self.replan(self.pieces[key])
         return self.pieces[key]
+
+    def replan(self, piece: _Piece) -> None:
+        if wishes := self.tuning.records.get(piece.key).choices:
+            piece.chosen = plan(piece.forms, self.hardware, wishes)
 
     def each(self, parts: Iterable[Partition]) -> list[tuple[_Piece, dict[str, Named]]]:
         """Every region in every bucket, with the weights and state among its buffers."""
@@ -154,43 +160,25 @@ class _Compiler:
         layout = self.layouts.get(Named(node.op, node.name), Layout.ordered(range(len(node.shape))))
         return Buffer(node.name, node.shape, node.dtype, Role(node.op.name.lower()), layout)
 
-    def time_rival_plans(self, parts: Iterable[Partition], deadline: float) -> None:
-        """Time the plans that the estimate could hardly tell from the chosen one."""
-        everything = self.each(parts)
-        owners, records = dict(everything), self.tuning.records
-        for piece, _ in Counter(piece for piece, _ in everything).most_common():
-            for name, action in piece.chosen.rivals:
-                record, trial = records.get(piece.key), f"{action} {name}"
-                if time.monotonic() >= deadline or trial in record.trials or record.settled:
-                    continue
-                choices = {**record.choices, name: action}
-                rival = plan(piece.definitions, self.hardware, choices)
-                old, new = (
-                    {x for x, _ in piece.kernels(p, self.fixed(owners[piece]))}
-                    for p in (piece.chosen, rival)
-                )
-                before, after = self.time_kernels(old - new, new - old)
-                if after < before * PLAN_MARGIN:  # it has to win twice
-                    before, after = self.time_kernels(old - new, new - old)
-                if after < before * PLAN_MARGIN < math.inf:
-                    piece.chosen, record = rival, replace(record, choices=choices)
-                trials = {
-                    **record.trials,
-                    trial: Trial(choices, after if after < math.inf else None, time.time()),
-                }
-                records.put(piece.key, replace(record, trials=trials))
+    def candidate(self, piece: _Piece, fixed: dict[str, Layout], wishes: Mapping[str, str]) -> Candidate:
+        """One of a region's plans, with the best known schedule for each kernel."""
+        found = plan(piece.forms, self.hardware, wishes)
+        schedules = tuple(map(self.schedule, (x for x, _ in piece.kernels(found, fixed))))
+        return Candidate(schedules, found.choices, found.space)
 
-    def time_kernels(self, *sides: set[Kernel]) -> list[float]:
-        kernels = [kernel for side in sides for kernel in side]
-        cycles = sum(Workload(kernel, self.hardware).serial for kernel in kernels)
-        if cycles < WORTH_SEARCHING or any(x.is_recurrence for x in kernels):
-            return [math.inf] * len(sides)
-        schedules = [
-            winner(x, self.hardware, self.tuning.records.get(x.record).steps) for x in kernels
-        ]
-        seconds = dict(zip(kernels, self.tuning.bench.measure(schedules), strict=True))
-        self.tuning.report(len(kernels))
-        return [sum(seconds[x] + LAUNCH * SECONDS_PER_CYCLE for x in side) for side in sides]
+    def search_plans(self, parts: Iterable[Partition], deadline: float) -> None:
+        everything, subjects = self.each(parts), []
+        calls = Counter(piece for piece, _ in everything)
+        for piece, owners in dict(everything).items():
+            kernels = piece.chosen.kernels
+            cycles = sum(workload(x, self.hardware).serial for x in kernels)
+            if piece.chosen.space and cycles >= WORTH_SEARCHING and not any(x.is_recurrence for x in kernels):
+                build = partial(self.candidate, piece, self.fixed(owners))
+                share = calls[piece] * cycles / piece.elements
+                subjects.append(Subject(piece.key, build, share, self.tuning, PLAN_MARGIN))
+        search(subjects, deadline)
+        for piece in calls:
+            self.replan(piece)
 
 
 def _owners(region: Region, part: Partition) -> dict[str, Named]:
@@ -203,7 +191,7 @@ def _shares(entries: Iterable[Entry], hardware: Hardware) -> dict[Kernel, float]
     shares: dict[Kernel, float] = {}
     for assembly in (assembly for entry in entries for assembly in entry.assemblies):
         calls = Counter(launch.kernel for wave in assembly.waves for launch in wave)
-        cycles = {kernel: Workload(kernel, hardware).serial for kernel in calls}
+        cycles = {kernel: workload(kernel, hardware).serial for kernel in calls}
         total = sum(calls[kernel] * cycles[kernel] for kernel in calls)
         for kernel in calls:
             if cycles[kernel] >= WORTH_SEARCHING and not kernel.is_recurrence:

@@ -6,19 +6,26 @@ first, so each one's readers are already whole kernels, and the estimate decides
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import cached_property
 
 from snell.compiler import terms
-from snell.compiler.estimate import Workload
+from snell.compiler.algebra import Form
+from snell.compiler.divide import divide
+from snell.compiler.estimate import typical_size, workload
 from snell.compiler.hardware import Hardware
 from snell.compiler.kernel import Kernel, as_stores
 from snell.compiler.layout import Role
-from snell.compiler.terms import Axis, Load, Reduce, Term
+from snell.compiler.terms import Load, Reduce, Term
 from snell.errors import CompilerError
 
-LARGEST_KERNEL = 400  # terms
+LARGEST_KERNEL = 500  # terms
+# The forms that may be taken untimed. The estimate misses the cache that one pass saves.
+TRUSTED = {"as written": 1, "less work": 1, "one pass": 0.75}
+HUGE, HUGE_COST = 64 << 20, 16  # bytes in a value that dwarfs the region's own, and cycles for each
+WORTH_DIVIDING = 100_000  # cycles
 NEAR = 1.3  # a choice that the estimate rejects by less than this is a rival, worth timing
 LOOKAHEAD = 8  # producers to take in, when a first step is uphill,
 CLEAR_WIN = 0.6  # and what that must come to: the kernels that it replaces aren't fused yet
@@ -33,8 +40,8 @@ class Action(StrEnum):
 @dataclass(frozen=True)
 class Plan:
     kernels: tuple[Kernel, ...]
-    actions: tuple[tuple[str, Action], ...]  # by buffer
-    rivals: tuple[tuple[str, Action], ...] = ()
+    choices: Mapping[str, str]  # the option taken where the estimate could hardly tell
+    space: Mapping[str, Sequence[str]]  # and its rivals, the best first
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.kernels))
@@ -49,36 +56,61 @@ class Plan:
                 raise CompilerError(f"a kernel reads a value before it is written:\n{kernel}")
 
 
-def plan(
-    definitions: Sequence[Kernel], hardware: Hardware, forced: Mapping[str, str] | None = None
-) -> Plan:
-    """The best plan by the estimate, among those that take the `forced` actions where they can."""
-    planner = _Planner(hardware, dict(forced or {}))
-    kernels, actions, rivals = list(definitions), [], []
-    for position in reversed(range(len(definitions))):
-        name = kernels[position].writes[0].name
-        options = dict(_options(kernels, position))
-        choice = planner.forced.get(name)
-        if choice not in options and len(options) > 1:
-            choice, near = planner.choose(kernels, position, options)
-            rivals += [(name, action) for action in near]
-        action = Action(choice) if choice in options else Action.STORE
-        kernels = options[action]
-        actions.append((name, action))
-    return Plan(tuple(kernels), tuple(actions), tuple(rivals))
+def plan(forms: Mapping[str, Form], hardware: Hardware, wishes: Mapping[str, str] = {}) -> Plan:
+    """The best plan by the estimate, among those that grant the wishes where they can."""
+    planners = {name: _Planner(form, hardware, wishes) for name, form in forms.items()}
+    ranked = [wishes["form"]] if wishes.get("form") in forms else [x for x in forms if x in TRUSTED]
+    if len(ranked) > 1:
+        ranked.sort(key=lambda x: planners[x].cost(planners[x].kernels, []) * TRUSTED[x])
+    planner = planners[ranked[0]]
+    planner.decide("form", list(dict.fromkeys([*ranked, *forms])))
+    kernels = tuple(x for kernel in planner.kernels for x in planner.divided(kernel))
+    names = sorted(planner.choices, key=lambda name: name != "form")
+    return Plan(kernels, {name: planner.choices[name] for name in names}, planner.space)
 
 
 class _Planner:
-    def __init__(self, hardware: Hardware, forced: dict[str, str]) -> None:
-        self.hardware, self.forced = hardware, forced
-        self.known: dict[Kernel, float] = {}
+    def __init__(self, form: Form, hardware: Hardware, wishes: Mapping[str, str]) -> None:
+        self.form, self.hardware, self.wishes = form, hardware, dict(wishes)
+        self.choices: dict[str, str] = {}
+        self.space: dict[str, Sequence[str]] = {}
+        fixed = (b.nbytes.hi for x in form for b in x.buffers if b.role is not Role.TEMPORARY)
+        self.huge = max(HUGE, 16 * max(fixed, default=0))
+
+    def decide(self, name: str, likely: Sequence[str], legal: Container[str] = ()) -> str:
+        wish = self.wishes.get(name, "")
+        choice = wish if wish in likely or wish in legal else likely[0]
+        if len(options := list(dict.fromkeys([*likely, choice]))) > 1:
+            self.choices[name], self.space[name] = choice, options
+        return choice
+
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        kernels = list(self.form)
+        for position in reversed(range(len(kernels))):
+            if len(options := dict(_options(kernels, position))) > 1:
+                likely = self.choose(kernels, position, options)
+                kernels = options[Action(self.decide(kernels[position].writes[0].name, likely, options))]
+        return kernels
+
+    def divided(self, kernel: Kernel) -> list[Kernel]:
+        """A kernel with too few elements to keep the threads busy shares out a reduction."""
+        work, threads = workload(kernel, self.hardware), self.hardware.threads
+        tasks = work.volume(work.division[1])
+        if threads == 1 or tasks >= 4 * threads or work.serial < WORTH_DIVIDING:
+            return [kernel]
+        options = ["1", str(4 * threads), str(16 * threads)]
+        likely = [*options[1:], "1"] if tasks < threads else options
+        parts = int(self.decide(f"parts of {kernel.writes[0].name}", likely))
+        return divide(kernel, parts) or [kernel]
 
     def cost(self, kernels: list[Kernel], besides: list[Kernel]) -> float:
         changed = set(kernels).difference(besides)
-        for kernel in changed - self.known.keys():
-            too_large = len(kernel.terms) > LARGEST_KERNEL
-            self.known[kernel] = math.inf if too_large else Workload(kernel, self.hardware).cycles
-        return math.fsum(self.known[kernel] for kernel in changed)
+        if any(len(kernel.terms) > LARGEST_KERNEL for kernel in changed):
+            return math.inf
+        stored = (b for kernel in changed for b in kernel.writes if b.nbytes.hi > self.huge)
+        cycles = math.fsum(workload(kernel, self.hardware).cycles for kernel in changed)
+        return cycles + sum(typical_size(b.nbytes) * HUGE_COST for b in stored)
 
     def ratio(self, before: list[Kernel], after: list[Kernel]) -> float:
         new = self.cost(after, before)
@@ -86,12 +118,12 @@ class _Planner:
 
     def choose(
         self, kernels: list[Kernel], position: int, options: dict[Action, list[Kernel]]
-    ) -> tuple[Action, list[Action]]:
+    ) -> list[Action]:
         ratios = {a: self.ratio(kernels, k) if a != Action.STORE else 1 for a, k in options.items()}
         best = min(reversed(ratios), key=ratios.__getitem__)
         if best is Action.STORE and ratios.get(Action.INLINE, math.inf) < 4:
             best = Action.INLINE if self.pays_later(kernels, options, position) else best
-        return best, [a for a in ratios if a != best and ratios[a] < ratios[best] * NEAR]
+        return [best, *(a for a in ratios if a != best and ratios[a] < ratios[best] * NEAR)]
 
     def pays_later(
         self, before: list[Kernel], options: dict[Action, list[Kernel]], position: int
@@ -107,7 +139,7 @@ class _Planner:
             if readers == grown and (fused := dict(_options(kernels, earlier)).get(Action.INLINE)):
                 kernels, taken[buffer.name] = fused, Action.INLINE
                 if self.ratio(before, kernels) < CLEAR_WIN:
-                    self.forced = taken | self.forced
+                    self.wishes = taken | self.wishes
                     return True
         return False
 
@@ -135,17 +167,10 @@ def _options(kernels: list[Kernel], position: int) -> Iterator[tuple[Action, lis
         yield Action.MERGE, kernels[:position] + [merged if k is users[0] else k for k in rest]
 
 
-def _value_at(source: Kernel, read: Load) -> Term:
-    (definition,) = source.stores
-    pairs = zip(definition.index, read.index, strict=True)
-    places = {own.atom: at for own, at in pairs if isinstance(own.atom, Axis)}
-    return terms.substitute(definition.value, places)
-
-
 def _inline(source: Kernel, reader: Kernel) -> Kernel:
     def visit(term: Term) -> Term:
         if isinstance(term, Load) and term.buffer == source.writes[0]:
-            return _value_at(source, term)
+            return source.value_at(term)
         return term
 
     stores = as_stores(terms.transform(reader.stores, visit))
@@ -163,6 +188,6 @@ def _merge(source: Kernel, reader: Kernel) -> Kernel | None:
             matched = [x.extent for atom in own for x in reader.axes if atom == x]
             if matched == [axis.extent for axis in source.axes]:
                 fused = _inline(source, reader)
-                extra = terms.store(buffer, read.index, _value_at(source, read))
+                extra = terms.store(buffer, read.index, source.value_at(read))
                 return replace(fused, stores=(*fused.stores, extra))
     return None

@@ -5,18 +5,20 @@ gives the first candidate.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from snell.compiler import masks, rewrites
-from snell.compiler.estimate import LARGEST_TILE, Workload
+from snell.compiler.estimate import LARGEST_TILE, workload
 from snell.compiler.hardware import Hardware
 from snell.compiler.kernel import Kernel
 from snell.compiler.layout import Role
-from snell.compiler.schedule import Placement, Schedule, finest_step
+from snell.compiler.schedule import Placement, Schedule, Step, finest_step
 from snell.compiler.stages import ROOT, Kind, Loop, Stage
-from snell.compiler.terms import Axis, Load
+from snell.compiler.terms import Axis, Load, digest
 from snell.compiler.tiling import Tile, Tiler, first
 
 SMALLEST_TASK = 4000  # cycles: less than this isn't worth handing to another thread
@@ -26,12 +28,26 @@ LONGEST_RUN = 4096  # steps of a long sum that go into one accumulator, to keep 
 
 @dataclass(frozen=True)
 class Candidate:
-    schedule: Schedule
+    schedules: tuple[Schedule, ...]  # of one kernel, or of each kernel in a plan
     choices: Mapping[str, str]  # the option taken at each decision
     space: Mapping[str, Sequence[str]]  # and all those that were open
+    steps: tuple[Step, ...] | None = None  # if it is one kernel's
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.schedules[0]
+
+    @cached_property
+    def label(self) -> str:
+        return digest(str([x.label for x in self.schedules]))[:16]
 
 
-def propose(kernel: Kernel, hardware: Hardware, wishes: Mapping[str, str] = {}) -> Candidate:
+def propose(
+    kernel: Kernel,
+    hardware: Hardware,
+    wishes: Mapping[str, str] = {},
+    otherwise: Callable[[list[str]], str] = operator.itemgetter(0),
+) -> Candidate:
     """The schedule that takes each wished-for option where it is open, and else the first."""
     choices: dict[str, str] = {}
     space: dict[str, list[str]] = {}
@@ -39,10 +55,13 @@ def propose(kernel: Kernel, hardware: Hardware, wishes: Mapping[str, str] = {}) 
     def choose(name: str, options: Sequence[Any]) -> Any:
         labels = {str(option): option for option in options}
         space[name] = list(labels)
-        choices[name] = wishes[name] if wishes.get(name) in labels else space[name][0]
+        wish = choices.get(name, wishes.get(name))
+        choices[name] = wish if wish in labels else otherwise(space[name])
         return labels[choices[name]]
 
-    return Candidate(_Recipe(Tiler(Workload(kernel, hardware), choose)).build(), choices, space)
+    schedule = _Recipe(Tiler(workload(kernel, hardware), choose)).build()
+    taken = {name: option for name, option in choices.items() if len(space[name]) > 1}
+    return Candidate((schedule,), taken, {name: space[name] for name in taken}, schedule.steps)
 
 
 class _Recipe:
@@ -59,7 +78,10 @@ class _Recipe:
         for name in reversed([stage.name for stage in self.schedule.stages]):
             sizes = self.work.sizes if name == ROOT else self.place(self.schedule[name])
             stage = self.schedule[name]
-            self.shape(stage, self.tiler.tiles.get(name) or self.plain_tile(stage, sizes))
+            if stage.over:
+                self.do("block", name, stage.over[-1].name, self.tiler.tiles[name].sizes[stage.over[-1]])
+            else:
+                self.shape(stage, self.tiler.tiles.get(name) or self.plain_tile(stage, sizes))
         self.schedule.verify()
         return self.schedule
 
@@ -89,7 +111,7 @@ class _Recipe:
         reuse = self.tiler.reuse(stage, load)
         if reuse < 4 or load.free.isdisjoint(stage.reduced) or tile.lane not in stage.axes:
             return (False,)
-        if math.prod(axis.extent.hi for axis in stage.reduced) * self.hardware.panel > LARGEST_TILE:
+        if math.prod(axis.extent.hi for axis in stage.walked) * self.hardware.panel > LARGEST_TILE:
             return (False,)
         in_panels = len(load.buffer.layout.digits) > len(load.index)
         if not self.tiler.dense(load, tile) or (reuse >= 32 and not in_panels):
@@ -120,11 +142,11 @@ class _Recipe:
         least = {axis: min(n, full[axis], tasks.get(axis, n)) for axis, n in tile.sizes.items()}
 
         def cost(option: Placement) -> float:
-            runs, sizes = self.windows(option, full)
-            _, largest = self.windows(option, {axis: axis.extent.hi for axis in sizes})
+            runs, sizes = self.schedule.windows(option, full)
+            _, largest = self.schedule.windows(option, {axis: axis.extent.hi for axis in sizes})
             if math.prod(largest[axis] for axis in stage.axes) > LARGEST_TILE:
                 return math.inf
-            held = math.prod(sizes[axis] for axis in stage.axes) * stage.values[0].dtype.itemsize
+            held = math.prod(sizes[axis] for axis in stage.axes) * max(x.dtype.itemsize for x in (*stage.values, *stage.tiles))
             steps = math.prod(max(sizes[axis], least.get(axis, 1)) for axis in stage.axes)
             return runs * steps * (1 if held <= cache / 2 else 1 + 4 * held / cache)
 
@@ -132,24 +154,7 @@ class _Recipe:
         *_, best = (x for x in costs if costs[x] <= min(costs.values()) * 1.01)
         if best != self.schedule.placements[stage.name]:
             self.do("compute_at", stage.name, *self.schedule.spot(best.path[-1]))
-        return self.windows(best, full)[1] | {axis: full[axis] for axis in stage.reduced}
-
-    def windows(self, at: Placement, full: Mapping[Axis, int]) -> tuple[float, dict[Axis, int]]:
-        """How often a place is reached, and how much of each axis is left there."""
-        sizes, runs = dict(full), 1.0
-        for name, depth in at.path:
-            owner = self.schedule[name]
-            if depth == 0:
-                sizes |= {
-                    a: full[a] for a in (*owner.reduced, *self.schedule.placements[name].whole)
-                }
-            elif (loop := owner.loops[depth - 1]).step < sizes[loop.axis]:
-                runs, sizes[loop.axis] = runs * sizes[loop.axis] / loop.step, loop.step
-        if at.path == ((ROOT, 0),) and any(
-            x.kind is Kind.PARALLEL for x in self.schedule[ROOT].loops
-        ):
-            runs = self.hardware.threads
-        return runs, sizes | {axis: full[axis] for axis in at.whole}
+        return self.schedule.windows(best, full)[1] | {axis: full[axis] for axis in stage.walked}
 
     def shape(self, stage: Stage, tile: Tile) -> None:
         """Rewrite a stage's naive loops into those that its tile calls for."""
@@ -186,7 +191,7 @@ class _Recipe:
             order, levels = self.tasks(stage, steps)
         outer = [Loop(a, levels[0][a], Kind.PARALLEL) for a in order if a in levels[0]]
         outer += [Loop(a, step) for a in order for step in (levels[1].get(a, steps[a]), steps[a])]
-        for axis in stage.reduced:
+        for axis in stage.walked:
             if axis.extent.hi > 4 * LONGEST_RUN and axis not in masks.limits(self.work.kernel):
                 outer.append(Loop(axis, LONGEST_RUN * steps[axis] // math.gcd(steps[axis], 64)))
         outer += [Loop(axis, steps[axis]) for axis in stage.reduced]

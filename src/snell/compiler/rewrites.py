@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
-from snell.compiler import masks, terms
+from snell.compiler import masks, passes, terms
 from snell.compiler.hardware import Instruction
 from snell.compiler.kernel import Kernel
 from snell.compiler.schedule import IllegalError, Schedule, Step, require, with_finest
@@ -69,6 +69,13 @@ def split(_: Schedule, stage: Stage, name: str, step: int) -> Stage:
 
 
 @rewrite
+def block(_: Schedule, stage: Stage, name: str, step: int) -> Stage:
+    """Let a pass take `step` steps of an axis between two updates of what it carries."""
+    require(stage.over and step > 1 and Loop(_axis(stage, name)) in stage.loops, "it isn't a pass")
+    return replace(stage, loops=with_finest(stage.loops, _axis(stage, name), step))
+
+
+@rewrite
 def reorder(_: Schedule, stage: Stage, *names: str) -> Stage:
     """Nest the loops in this order, outermost first."""
     loops = {loop.name: loop for loop in stage.loops}
@@ -120,7 +127,8 @@ def computes(row: Instruction, value: Term, operands: Iterable[Term]) -> bool:
 
 def can_deepen(kernel: Kernel, axis: Axis, depth: int) -> bool:
     """Whether every step of `axis` is sure to have `depth` elements."""
-    return depth == 1 or (axis.extent % depth == 0 and axis not in masks.limits(kernel))
+    in_blocks = any(passes.is_lane(x) and axis in x.children[0].free - x.free for x in kernel.terms)
+    return depth == 1 or (axis.extent % depth == 0 and not in_blocks and axis not in masks.limits(kernel))
 
 
 @rewrite
@@ -154,6 +162,7 @@ def _before(schedule: Schedule, stage: Stage, value: Term) -> tuple[list[Stage],
 @rewrite
 def offset(schedule: Schedule, stage: Stage, factor: int, amount: int) -> Stages:
     """sum(a * b) is sum((a + c) * b) - c * sum(b). This makes a signed integer `a` unsigned."""
+    require(stage.values, "a pass has no sum of its own")
     value = stage.values[0]
     plain = len(stage.values) == 1 and not (stage.vector and stage.vector.instruction)
     if not isinstance(value, Reduce) or not factors(value) or value.dtype.is_float or not plain:
@@ -192,7 +201,8 @@ def share_loops(schedule: Schedule, stage: Stage, name: str) -> Stages:
     """Run an earlier reduction over the same axes in this stage's loops, as a tuple."""
     other = schedule[name]
     order = [x.name for x in schedule.stages]
-    alike = stage.reduced and (other.axes, other.reduced) == (stage.axes, stage.reduced)
+    alike = len({(x.axes, x.reduced, x.within) for x in (stage, other)}) == 1 and stage.reduced
+    require(not (stage.over or other.over), "a pass has its own way to share its loop")
     require(alike and order.index(name) < order.index(stage.name), "the loops differ")
     waiting = [x for x in schedule.readers[name] if order.index(x.name) <= order.index(stage.name)]
     require(not waiting, f"{name} is needed sooner")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,13 +12,14 @@ from snell.compiler import stages as staging
 from snell.compiler.hardware import Hardware
 from snell.compiler.kernel import Kernel
 from snell.compiler.stages import ROOT, Kind, Loop, Stage
-from snell.compiler.terms import Axis
+from snell.compiler.terms import Axis, digest
 from snell.errors import CompilerError
 
 MOST_COPIES = 256  # of a stage's body, after unrolling
 
 Step = tuple[str | int, ...]  # a rewrite's name, the stage's, and its other arguments
 Position = tuple[str, int]  # a stage, and how many of its loops enclose the spot
+Path = tuple[Position, ...]
 
 
 class IllegalError(CompilerError):
@@ -32,7 +33,7 @@ def require(condition: object, problem: str) -> None:
 
 @dataclass(frozen=True)
 class Placement:
-    path: tuple[Position, ...]  # every position on the way down from the root's start
+    path: Path  # every position on the way down from the root's start
     whole: frozenset[Axis]  # axes to compute in full, because a reader loops over them anew
 
 
@@ -53,15 +54,24 @@ class Schedule:
         return found[0]
 
     @cached_property
+    def label(self) -> str:
+        return digest(f"{self.kernel.key} {self.steps}")
+
+    @cached_property
     def readers(self) -> dict[str, list[Stage]]:
         return staging.readers(self.stages)
+
+    @cached_property
+    def passes_around(self) -> dict[str, set[Stage]]:
+        return staging.passes_around(self.stages)
 
     @cached_property
     def placements(self) -> dict[str, Placement]:
         """A stage that hasn't been placed goes in the innermost loop that it follows."""
         found = {ROOT: Placement((), frozenset())}
         for stage in reversed(self.stages[:-1]):
-            first, *inner = options = self.options(stage, found)
+            require(options := self.options(stage, found), f"{stage.name} has no place")
+            first, *inner = options
             if stage.place:
                 chosen = [x for x in options if self.spot(x.path[-1]) == stage.place]
             else:
@@ -92,9 +102,36 @@ class Schedule:
             if here[0][0] == ROOT and 0 < here[0][1] < tasks:
                 continue  # nothing runs between the loops that make up the task index
             below = {name for path in paths for name, _ in path[length:]} - {here[0][0]}
-            anew = {axis for name in below for axis in (*self[name].reduced, *placed[name].whole)}
+            anew = {axis for name in below for axis in (*self[name].walked, *placed[name].whole)}
             options.append(Placement(tuple(paths[0][:length]), frozenset(anew & {*stage.axes})))
+        for around in self.passes_around[stage.name]:
+            block = around.name, len(around.loops)
+            options = [x for x in options if block in x.path]
+            if around.name == stage.within:  # it must see the whole block
+                options = [x for x in options if not self._cuts(x.path, block, placed)]
         return options
+
+    def _cuts(self, path: Path, block: Position, placed: dict[str, Placement]) -> bool:
+        """Whether the way on from a pass's block goes into a stage that has the pass's axes."""
+        after, over = path[path.index(block) + 1 :], set(self[block[0]].over)
+        entered = ((self[name], depth) for name, depth in after)
+        return any(
+            over.intersection((*x.walked, *placed[x.name].whole, *(y.axis for y in x.loops[:depth])))
+            for x, depth in entered
+        )
+
+    def windows(self, at: Placement, full: Mapping[Axis, int]) -> tuple[float, dict[Axis, int]]:
+        """How often a place is reached, and how much of each axis is left there."""
+        sizes, runs = dict(full), 1.0
+        for name, depth in at.path:
+            owner = self[name]
+            if depth == 0:
+                sizes |= {a: full[a] for a in (*owner.walked, *self.placements[name].whole)}
+            elif (loop := owner.loops[depth - 1]).step < sizes[loop.axis]:
+                runs, sizes[loop.axis] = runs * sizes[loop.axis] / loop.step, loop.step
+        if at.path == ((ROOT, 0),) and any(x.kind is Kind.PARALLEL for x in self[ROOT].loops):
+            runs = self.hardware.threads
+        return runs, sizes | {axis: full[axis] for axis in at.whole}
 
     def spot(self, position: Position) -> tuple[str, str]:
         """A position by the name of its loop, which later rewrites don't shift."""
@@ -128,7 +165,7 @@ class Schedule:
 
     def _lines(self, stage: Stage, indent: str, steps: dict[Axis, int]) -> Iterator[str]:
         """Loops that the loops around them leave a single step aren't shown."""
-        anew = {*stage.reduced, *self.placements[stage.name].whole}
+        anew = {*stage.walked, *self.placements[stage.name].whole}
         steps = {axis: step for axis, step in steps.items() if axis not in anew}
         for depth in range(len(stage.loops) + 1):
             for child in self.children.get((stage.name, depth), ()):
@@ -163,6 +200,9 @@ def _verify_loops(stage: Stage) -> None:
     rolled = [loop.rolled for loop in stage.loops]
     require(rolled == sorted(rolled, reverse=True), "unrolled loops are the inner ones")
     require(copies <= MOST_COPIES, f"{stage.name} is unrolled {copies} times")
+    if stage.over:
+        plain = all(loop.kind is Kind.SERIAL and loop.axis in stage.over for loop in stage.loops)
+        return require(plain and not stage.vector, "a pass only takes its blocks in turn")
     require(all(left[a] == finest_step(stage, a) for a in stage.span), "elements would be skipped")
 
 

@@ -1,26 +1,29 @@
-"""Measured search: climbs from each kernel's first candidate, one or two decisions at a time.
+"""Measured search: shares time among kernels or regions, and times what their trees suggest.
 
 A challenger has to beat the incumbent twice, timed side by side. What was learnt is recorded after
 every round, so a search can be stopped at any moment and picked up later.
 """
 
 import math
-import random
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Protocol
 
-from snell.compiler import rewrites
+from snell.compiler import model, rewrites
 from snell.compiler.hardware import Hardware
 from snell.compiler.kernel import Kernel
 from snell.compiler.recipe import Candidate, propose
 from snell.compiler.schedule import IllegalError, Schedule, Step
-from snell.compiler.terms import digest
+from snell.compiler.tree import Tree
+from snell.ir.dtypes import Array
 
-BATCH = 5  # challengers in a round
-MARGIN = 0.975  # of the incumbent's time, to take its place
-PAIRS = 20  # random changes of two decisions to try, once no single change helps
+BATCH = 4  # challengers in a round
+PATIENCE = 80  # trials since the last gain, after which a search is over
+REMEMBERED = 300  # trials that the model is fitted to
+OPTIMISM = 0.7  # standard deviations
+SECONDS_PER_CYCLE = 1 / 3e9
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,9 @@ class Bench(Protocol):
     def measure(self, schedules: Sequence[Schedule]) -> list[float]:
         """Seconds for each, timed in turns. Infinity for one that fails its check, or can't run."""
 
+    def bound(self, kernel: Kernel) -> float:
+        """Seconds at this machine's roofline."""
+
 
 @dataclass(frozen=True)
 class Tuning:
@@ -71,69 +77,112 @@ def winner(kernel: Kernel, hardware: Hardware, steps: Sequence[Step] | None) -> 
     return propose(kernel, hardware).schedule
 
 
-def search(
-    shares: Mapping[Kernel, float], hardware: Hardware, tuning: Tuning, deadline: float
-) -> None:
-    """Give rounds to the kernels in proportion to their shares of the program's time."""
-    shares = {x: share for x, share in shares.items() if not tuning.records.get(x.record).settled}
-    for kernel in shares:  # that its first candidate leads is a result too
-        tuning.records.put(kernel.record, tuning.records.get(kernel.record))
-    climbs = {kernel: _climb(kernel, hardware, tuning) for kernel in shares}
-    rounds = {kernel: len(tuning.records.get(kernel.record).trials) / BATCH for kernel in shares}
-    while climbs:
-        kernel = max(climbs, key=lambda kernel: shares[kernel] / (1 + rounds[kernel]))
-        rounds[kernel] += 1
-        if not next(climbs[kernel], False):
-            del climbs[kernel]
+class Subject:
+    """One kernel's schedules, or one region's plans."""
+
+    def __init__(
+        self,
+        key: str,
+        build: Callable[[Mapping[str, str]], Candidate],
+        share: float,
+        tuning: Tuning,
+        margin: float = 0.975,
+    ) -> None:
+        """`share` is of the program's time. `margin` is of the incumbent's, to take its place."""
+        self.key, self.share, self.tuning, self.margin = key, share, tuning, margin
+        self.record, self.tree = tuning.records.get(key), Tree(build, key)
+        self.counts: dict[str, list[float]] = {}
+        self.room = 1.0  # the part of its time that is above the roofline
+        self.done = self.record.settled
+
+    @staticmethod
+    def of(kernel: Kernel, hardware: Hardware, share: float, tuning: Tuning) -> "Subject":
+        return Subject(kernel.record, partial(propose, kernel, hardware), share, tuning)
+
+    @cached_property
+    def best(self) -> Candidate:
+        try:
+            return self.tree.build(self.record.choices)
+        except IllegalError:
+            return self.tree.build({})
+
+    @property
+    def fruitless(self) -> int:
+        """Trials since the winner's."""
+        trials = list(self.record.trials.values())
+        won = (n for n, x in enumerate(trials) if x.choices == self.record.choices)
+        return len(trials) - next(won, 0)
+
+    @property
+    def gain(self) -> float:
+        """What one more round is expected to save, as a share of the program's time."""
+        return self.share * self.room / (BATCH + self.fruitless + len(self.record.trials) / 4)
+
+    def sample(self, candidate: Candidate) -> model.Sample:
+        if candidate.label not in self.counts:
+            each = zip(*map(model.counts, candidate.schedules), strict=True)
+            self.counts[candidate.label] = [round(sum(x), 1) for x in each]
+        return candidate.choices, self.counts[candidate.label]
+
+    def history(self) -> tuple[list[model.Sample], list[float]]:
+        timed = [x for x in self.record.trials.values() if x.seconds and x.features][-REMEMBERED:]
+        return [(x.choices, x.features) for x in timed], [x.seconds or 0 for x in timed]
+
+    def challengers(self, costs: Array | float) -> list[Candidate]:
+        samples, seconds = self.history()
+        fitted = model.Model(samples or [self.sample(self.best)], seconds or [1], costs)
+
+        def value(candidates: Sequence[Candidate]) -> list[float]:
+            mean, doubt = fitted.predict([self.sample(x) for x in candidates])
+            rejected = [x.label in trials and not trials[x.label].seconds for x in candidates]
+            return [float(x) for x in OPTIMISM * doubt - mean - rejected]
+
+        trials = self.record.trials
+        self.tree.add(self.best, 0)
+        return self.tree.suggest(value, {self.best.label, *trials}, BATCH)
+
+    def time(self, field: Sequence[Candidate]) -> list[float]:
+        """The kernels that all have in common are only estimated."""
+        everyone = [{x.label: x for x in candidate.schedules} for candidate in field]
+        schedules = {name: x for own in everyone for name, x in own.items()}
+        differ = [name for name in schedules if not all(name in own for own in everyone)]
+        seconds = {name: sum(model.counts(x)) * SECONDS_PER_CYCLE for name, x in schedules.items()}
+        seconds |= zip(differ, self.tuning.bench.measure([schedules[x] for x in differ]), strict=True)
+        return [sum(seconds[x.label] for x in candidate.schedules) for candidate in field]
+
+    def round(self, batch: Sequence[Candidate]) -> None:
+        field, trials = [self.best, *batch], dict(self.record.trials)
+        seconds = self.time(field)
+        # A machine's speed drifts, so times are recorded as if the incumbent's were unchanged.
+        before = trials[self.best.label].seconds if self.best.label in trials else None
+        drift = before / seconds[0] if before and seconds[0] < math.inf else 1
+        ranked = sorted(range(len(field)), key=seconds.__getitem__)
+        if finalists := [n for n in ranked[:2] if seconds[n] < seconds[0] * self.margin]:
+            incumbent, *again = self.time([self.best, *(field[n] for n in finalists)])
+            for n, t in zip(finalists, again, strict=True) if incumbent < math.inf else ():
+                seconds[n] = (seconds[n] + t / incumbent * seconds[0]) / 2
+            if min(again) < incumbent * self.margin:
+                self.best = field[finalists[again.index(min(again))]]
+                self.record = replace(self.record, choices=self.best.choices, steps=self.best.steps)
+        for x, t in zip(field, seconds, strict=True):
+            trial = Trial(x.choices, t * drift if t < math.inf else None, time.time(), self.sample(x)[1])
+            trials.setdefault(x.label, trial)
+        self.record = replace(self.record, trials=trials)
+        self.tuning.records.put(self.key, self.record)
+        self.tuning.report(len(batch))
+        bound = sum(self.tuning.bench.bound(x.kernel) for x in self.best.schedules)
+        self.room, self.done = max(1 - bound / min(seconds), 0.05), min(seconds) == math.inf
+
+
+def search(subjects: Sequence[Subject], deadline: float) -> None:
+    """Give each round to the subject that is expected to gain most by it."""
+    for subject in (x for x in subjects if not x.done):  # that the first candidate leads is news too
+        subject.tuning.records.put(subject.key, subject.record)
+    while unfinished := [x for x in subjects if not x.done and x.fruitless < PATIENCE]:
+        subject = max(unfinished, key=lambda x: x.gain)
+        if not (batch := subject.challengers(model.fit_costs(x.history() for x in subjects))):
+            subject.done = True
+            continue
+        subject.round(batch)
         if time.monotonic() >= deadline:
             break
-
-
-def label(schedule: Schedule) -> str:
-    return digest(str(schedule.steps))[:16]
-
-
-def _climb(kernel: Kernel, hardware: Hardware, tuning: Tuning) -> Iterator[bool]:
-    record = tuning.records.get(kernel.record)
-    best = propose(kernel, hardware, record.choices)
-    while batch := _challengers(best, record):
-        field = [best, *batch]
-        seconds = tuning.bench.measure([x.schedule for x in field])
-        timed = {
-            label(x.schedule): Trial(x.choices, t if t < math.inf else None, time.time())
-            for x, t in zip(field, seconds, strict=True)
-        }
-        record = replace(record, trials={**record.trials, **timed})
-        ranked = sorted(zip(seconds, range(len(field)), strict=True))
-        if finalists := [field[n] for t, n in ranked[:2] if t < seconds[0] * MARGIN]:
-            incumbent, *again = tuning.bench.measure([x.schedule for x in (best, *finalists)])
-            if min(again) < incumbent * MARGIN:
-                best = finalists[again.index(min(again))]
-                record = replace(record, choices=best.choices, steps=best.schedule.steps)
-        tuning.records.put(kernel.record, record)
-        tuning.report(len(batch))
-        if min(seconds) == math.inf:
-            return
-        yield True
-
-
-def _challengers(best: Candidate, record: Record) -> list[Candidate]:
-    """Untried neighbours: each decision's next-best option first, so that a round covers many."""
-    changes = [
-        (rank, {name: option})
-        for name, options in best.space.items()
-        for rank, option in enumerate(x for x in options if x != best.choices[name])
-    ]
-    singles = [change for _, change in sorted(changes, key=lambda x: x[0])]
-    rng = random.Random(label(best.schedule))
-    pairs = [rng.choice(singles) | rng.choice(singles) for _ in range(PAIRS if singles else 0)]
-    found: dict[str, Candidate] = {}
-    for change in singles + pairs:
-        candidate = propose(
-            best.schedule.kernel, best.schedule.hardware, {**best.choices, **change}
-        )
-        if (name := label(candidate.schedule)) not in (*record.trials, label(best.schedule)):
-            found[name] = candidate
-        if len(found) == BATCH:
-            break
-    return list(found.values())

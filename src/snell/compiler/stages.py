@@ -13,18 +13,19 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 
-from snell.compiler import terms
+from snell.compiler import passes, terms
 from snell.compiler.hardware import Instruction
 from snell.compiler.kernel import Kernel
 from snell.compiler.layout import Buffer, Layout, Role
-from snell.compiler.terms import Apply, Axis, Load, Reduce, Store, Term
+from snell.compiler.terms import Apply, Axis, Load, Pass, Reduce, Store, Term
 from snell.ir import dtypes
 from snell.ir.graph import Op
 
 ROOT = "out"
 WORTH_A_TILE = 2  # operations
+_COSTS: dict[object, float]
 _COSTS = {Op.EXP2: 12, Op.LOG2: 20, Op.SIN: 40, Op.SQRT: 8, Op.RECIP: 6, Op.DIV: 6, Op.MOD: 20}
-_COSTS |= {Op.BITCAST: 0}
+_COSTS |= {Op.BITCAST: 0, Pass.LANE: 0}
 
 
 class Kind(StrEnum):
@@ -72,10 +73,25 @@ class Stage:
     vector: Vector | None = None
     place: tuple[str, str] | None = None  # inside this stage's loop; "" is before its loops
     prefetch: tuple[tuple[str, int], ...] = ()  # buffers, and how many bytes ahead
+    carry: passes.Carry | None = None  # if it updates one
+    over: tuple[Axis, ...] = ()  # if it is a pass, which has no values: only loops, and results
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     @property
     def reduced(self) -> tuple[Axis, ...]:
-        return self.values[0].axes if isinstance(self.values[0], Reduce) else ()
+        return self.over or (self.values[0].axes if isinstance(self.values[0], Reduce) else ())
+
+    @property
+    def within(self) -> str:
+        """The pass, if the stage reduces only the block that one has reached."""
+        return self.values[0].within if self.values and isinstance(self.values[0], Reduce) else ""
+
+    @property
+    def walked(self) -> tuple[Axis, ...]:
+        """The axes that it goes through from their start."""
+        return () if self.within else self.reduced
 
     @property
     def span(self) -> tuple[Axis, ...]:
@@ -120,10 +136,15 @@ def new_stage(name: str, value: Term, order: Sequence[Axis]) -> tuple[Stage, Ter
 
 def cut(kernel: Kernel) -> tuple[Stage, ...]:
     """The kernel's stages, each after those that it reads. The root comes last."""
-    main, *others = kernel.stores
+    order, stores, carries = kernel.terms, list[Term](kernel.stores), dict[Term, passes.Carry]()
+    if any(map(passes.is_lane, order)):
+        opened, found = passes.opened(order, kernel.all_axes)
+        stores, carries = [opened[x] for x in stores], {x.update: x for x in found}
+        order = terms.walk([*carries, *stores])
+    main, *others = stores
     roots = [main, *(x for x in others if x.free == set(kernel.axes))]
     work: dict[Term, float] = {}  # done at the term's own level of the loop nest
-    for term in kernel.terms:
+    for term in order:
         level = (work[child] for child in term.children if child.free == term.free)
         work[term] = cost(term) + sum(level) if isinstance(term, Apply) else 0
         if isinstance(term, Load) and term.buffer in kernel.writes:
@@ -131,7 +152,7 @@ def cut(kernel: Kernel) -> tuple[Stage, ...]:
 
     spans: dict[Term, frozenset[Axis]] = {main: frozenset(kernel.axes)}
     owners = defaultdict[Term, set[Term]](set, {root: {main} for root in roots})
-    for term in reversed(kernel.terms):
+    for term in reversed(order):
         mine = owners[term]
         repeated = len(mine) > 1 or any(term.free < spans[owner] for owner in mine)
         if not mine or isinstance(term, Reduce) or (repeated and work[term] >= WORTH_A_TILE):
@@ -142,23 +163,50 @@ def cut(kernel: Kernel) -> tuple[Stage, ...]:
 
     stages: list[Stage] = []
     new: dict[Term, Term] = {}
-    for term in kernel.terms:
-        new[term] = terms.rebuild(term, new)
+    for term in order:
+        new[term] = moved = terms.rebuild(term, new)
         if term in spans and term not in roots:
-            stage, new[term] = new_stage(f"s{len(stages) + 1}", new[term], kernel.all_axes)
+            stage, new[term] = new_stage(f"s{len(stages) + 1}", moved, kernel.all_axes)
+            if carry := carries.pop(term, None):
+                tile = carry.update.buffer
+                stage = Stage(tile.name, stage.axes, moved.children, (tile,), stage.loops, carry=carry)
             stages.append(stage)
+            if carry and all(x.name != carry.name for x in carries.values()):
+                stages.append(_pass(carry, stages, kernel))
     loops = tuple(map(Loop, kernel.axes))
     return (*stages, Stage(ROOT, kernel.axes, tuple(new[x] for x in roots), (), loops))
 
 
+def _pass(last: passes.Carry, stages: Sequence[Stage], kernel: Kernel) -> Stage:
+    own = [x.carry for x in stages if x.carry and x.carry.name == last.name]
+    axes = tuple(axis for axis in kernel.all_axes if any(axis in x.update.free for x in own))
+    loops = tuple(map(Loop, last.over))
+    return Stage(last.name, axes, (), tuple(x.finished for x in own), loops, over=last.over)
+
+
 def readers(stages: Sequence[Stage]) -> dict[str, list[Stage]]:
-    """Who reads each stage. A side output counts as read by the root."""
-    maker = {tile: stage.name for stage in stages for tile in stage.tiles}
+    """Who reads each stage. A carry counts as read by its pass, and a side output by the root."""
+    maker = {tile: stage.name for stage in stages for tile in stage.tiles if not stage.carry}
     found: dict[str, list[Stage]] = {stage.name: [] for stage in stages}
     for stage in stages:
-        for name in {maker[x.buffer] for x in stage.loads if x.buffer in maker}:
+        carries = (x.name for x in stages if x.carry and x.carry.name == stage.name)
+        for name in {maker[x.buffer] for x in stage.loads if x.buffer in maker}.union(carries):
             found[name].append(stage)
     return {name: them or [stages[-1]] * (name != ROOT) for name, them in found.items()}
+
+
+def passes_around(stages: Sequence[Stage]) -> dict[str, set[Stage]]:
+    """The passes that each stage must be in, since its value changes from block to block."""
+    named = {x.name: x for x in stages}
+    tiles = {x.tiles[0]: {named[x.carry.name]} for x in stages if x.carry}
+    found: dict[str, set[Stage]] = {}
+    for stage in stages:
+        inner = [x for x in stages if x.carry and x.carry.name == stage.name]
+        around = {named[stage.within]} if stage.within else set()
+        around = around.union(*(tiles.get(x.buffer, ()) for x in stage.loads))
+        found[stage.name] = around.union(*(found[x.name] for x in inner)) - {stage}
+        tiles |= dict.fromkeys(() if stage.carry else stage.tiles, found[stage.name])
+    return found
 
 
 def inherited(stages: Sequence[Stage]) -> dict[str, frozenset[Axis]]:

@@ -11,6 +11,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
 from snell.compiler.layout import Buffer
@@ -43,6 +44,14 @@ class Loaded(Var):
         # A range of one value would turn the index into a constant, and lose its check.
         super().__init__(f"@{value.key}", 0, max(extent.hi - 1, 1), extent)
         self.value = value
+
+
+class Pass(Enum):
+    """What the algebra writes a one-pass reduction with: see `passes.py`."""
+
+    LANE = auto()  # the reduction's body: a summand and, if it has one, a transport
+    OLD = auto()  # the running maximum of its argument before a block of steps,
+    NEW = auto()  # and after it
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -105,7 +114,7 @@ class Load(Term):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Apply(Term):
-    op: Op
+    op: Op | Pass
     args: tuple[Term, ...]
     attrs: tuple[Any, ...] = ()
 
@@ -118,9 +127,10 @@ class Reduce(Term):
     combiner: Combiner
     axes: tuple[Axis, ...]
     body: Term
+    within: str = ""  # a pass, if it only covers the block of steps which that has reached
 
     def __post_init__(self) -> None:
-        self._seal(f"{self.combiner} {[axis.key for axis in self.axes]}", [self.body])
+        self._seal(f"{self.combiner}{self.within} {[x.key for x in self.axes]}", [self.body])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -197,9 +207,10 @@ def _format(term: Term, shown: Mapping[Term, str]) -> str:
             return (
                 f"{buffer.name}{[x.substitute(names) for x in index]} {combiner or ''}= {parts[0]}"
             )
-        case Reduce(combiner=combiner, axes=axes):
-            return f"{combiner}({', '.join(f'{a} < {a.extent}' for a in axes)}: {parts[0]})"
-        case Apply(op=op, attrs=attrs) if op in _SYMBOLS:
+        case Reduce(combiner=combiner, axes=axes, within=within):
+            steps = (f"{a} in the block" if within else f"{a} < {a.extent}" for a in axes)
+            return f"{combiner}({', '.join(steps)}: {parts[0]})"
+        case Apply(op=Op() as op, attrs=attrs) if op in _SYMBOLS:
             return f"({parts[0]} {_SYMBOLS[op]}{'=' * any(attrs)} {parts[1]})"
         case Apply(op=op, attrs=attrs):
             name = term.dtype if op is Op.CAST else op.name.lower()
@@ -252,7 +263,25 @@ def binary(op: Op, a: Term, b: Term | int) -> Term:
     return apply(op, a.dtype, (a, Const(a.dtype, b) if isinstance(b, int) else b))
 
 
-def apply(op: Op, dtype: DType, args: Sequence[Term], attrs: tuple[Any, ...] = ()) -> Term:
+def magnitude(x: Term) -> Term:
+    """|x|, as the tensors spell it. Adding zero clears a zero's sign."""
+    return select(less(x, Const(x.dtype, 0)), binary(Op.MUL, x, -1), binary(Op.ADD, x, 0))
+
+
+def magnitude_of(term: Term) -> Term | None:
+    x = term.children[1].children[:1] if isinstance(term, Apply) and term.op is Op.SELECT else ()
+    return x[0] if x and x[0].dtype.is_float and term == magnitude(x[0]) else None
+
+
+def combine(combiner: Combiner, a: Term, b: Term) -> Term:
+    """Two values of a type that needs no rounding, reduced. NaN wins."""
+    if combiner is Combiner.SUM:
+        return binary(Op.ADD, a, b)
+    keeps, is_number = (apply(Op.LESS_THAN, dtypes.boolean, (x, a), (True,)) for x in (b, a))
+    return select(is_number, select(keeps, a, b), a)
+
+
+def apply(op: Op | Pass, dtype: DType, args: Sequence[Term], attrs: tuple[Any, ...] = ()) -> Term:
     exact = not dtype.is_float and not any(arg.dtype.is_float for arg in args)
     match op, args:
         case Op.SELECT, (Const(value=value), a, b):
@@ -270,7 +299,7 @@ def apply(op: Op, dtype: DType, args: Sequence[Term], attrs: tuple[Any, ...] = (
                     return Const(dtype, at_most(1, gap))
         case Op.AND, (Const(value=value) as a, b) | (b, Const(value=value) as a) if dtype.bits == 1:
             return b if value else a
-        case _ if exact and dtype.is_integer:
+        case Op() as op, _ if exact and dtype.is_integer:
             return _integer(op, dtype, args) or Apply(dtype, op, tuple(args), attrs)
     return Apply(dtype, op, tuple(args), attrs)
 
@@ -376,13 +405,13 @@ def transform(roots: Sequence[Term], visit: Callable[[Term], Term]) -> list[Term
     return [new[root] for root in roots]
 
 
-def fresh_axis(extent: Expr, taken: Iterable[Axis]) -> Axis:
+def fresh_axis(extent: Expr, taken: Iterable[Axis], stem: str = "a") -> Axis:
     """The first axis of this extent that isn't taken.
 
     Naming every axis so makes two loops over the same values the same term.
     """
     used = set(taken)
-    return next(a for n in itertools.count() if (a := Axis(f"a{n}", extent)) not in used)
+    return next(a for n in itertools.count() if (a := Axis(f"{stem}{n}", extent)) not in used)
 
 
 def substitute(root: Term, values: Mapping[Axis, Expr]) -> Term:
@@ -402,11 +431,17 @@ def substitute(root: Term, values: Mapping[Axis, Expr]) -> Term:
     return new[root]
 
 
-def bind(combiner: Combiner, over: Sequence[Axis], body: Term, rest: Mapping[Axis, Expr]) -> Term:
-    """A reduction of `body`, whose other free axes are replaced by `rest`."""
+def bind(
+    combiner: Combiner, over: Sequence[Axis], body: Term, rest: Mapping[Axis, Expr], stem: str = "a"
+) -> Term:
+    """A reduction of `body`, whose other free axes are replaced by `rest`.
+
+    Lanes have names of their own, which agree whichever other axes each of them has.
+    """
+    stem = "p" if isinstance(body, Apply) and body.op is Pass.LANE else stem
     taken = [axis for expr in rest.values() for axis in Index(dtypes.i64, expr).free]
     renamed: dict[Axis, Axis] = {}
     for axis in over:
-        renamed[axis] = fresh_axis(axis.extent, [*taken, *renamed.values()])
+        renamed[axis] = fresh_axis(axis.extent, [*taken, *renamed.values()], stem)
     body = substitute(body, {**rest, **{old: new.expr for old, new in renamed.items()}})
     return Reduce(body.dtype, combiner, tuple(renamed.values()), body) if over else body

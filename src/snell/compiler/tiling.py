@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from snell.compiler import stages, terms
-from snell.compiler.estimate import Workload
+from snell.compiler.estimate import BLOCK, Workload
 from snell.compiler.hardware import Instruction
 from snell.compiler.layout import Buffer, Layout, Role
 from snell.compiler.rewrites import can_deepen, computes, factors
@@ -80,11 +80,13 @@ class Tiler:
             feeds = [
                 x
                 for x in work.stages
-                if x.name in self.tiles
+                if x.name in self.tiles and not x.over
                 and read_by[x.name] == [stage]
                 and {*x.axes} == {*stage.span}
             ]
-            if feeds:  # its steps are those of a stage that it reads, so they share registers
+            if stage.over:
+                self.tiles[stage.name], lane = self.block(stage), None
+            elif feeds:  # its steps are those of a stage that it reads, so they share registers
                 tile = self.tiles[max(feeds, key=work.compute).name]
                 sizes = {axis: n for axis, n in tile.sizes.items() if axis in stage.span}
                 self.tiles[stage.name] = Tile(
@@ -104,8 +106,26 @@ class Tiler:
         """Stages with the same loops, such as two matmuls of one input, decide together."""
         return self.choose(f"{what} of {' '.join(map(str, stage.span))}", options)
 
+    def block(self, stage: Stage) -> Tile:
+        """What a pass takes at once: whole register tiles, and all that shares their work."""
+        inside = [x for x in self.work.stages if stage in self.work.around[x.name]]
+        tiles, sizes = [self.tiles[x.name] for x in inside if x.name in self.tiles], {}
+        for axis in stage.span:
+            unit = math.lcm(*(x.sizes.get(axis, 1) for x in tiles))
+            if axis == stage.over[-1]:
+                unit = math.lcm(unit, 4) if unit % 2 or unit < 8 else unit
+                wanted = self.decide(stage, "steps in a block", (BLOCK, 64, 256, 32, 512, 1024))
+            elif any(axis not in x.span and x.reduced and not self.work.is_minor(x) for x in inside):
+                wanted = self.work.sizes[axis] + unit // 2
+            else:
+                wanted = self.decide(stage, "rows in a block", (64, 32, 128, 256, 1)) if unit > 1 else 1
+            sizes[axis] = max(min(round(wanted / unit), math.ceil(axis.extent.hi / unit)), 1) * unit
+        return Tile(None, sizes)
+
     def reuse(self, stage: Stage, access: Load) -> int:
-        return self.work.volume(set(stage.axes) - access.free)
+        """What changes from one block of a pass to the next serves only that block's rows."""
+        in_blocks = any(access.free.intersection(x.over) for x in self.work.around[stage.name])
+        return min(self.work.volume(set(stage.axes) - access.free), 64 if in_blocks else 2**62)
 
     def reuse_axes(self, stage: Stage, lane: Axis | None = None) -> list[Axis]:
         """Axes along which some operand of the reduction stays the same, longest first."""
@@ -128,8 +148,7 @@ class Tiler:
                 cost *= math.ceil(sizes[axis] / self.lanes) / sizes[axis]
                 cost /= match.row.depth / 2 if match and tile.depth else 1
                 costs[axis] = cost + (axis in stage.reduced) * 8 / self.work.volume(stage.reduced)
-        ranked = sorted(costs, key=costs.__getitem__)
-        return [axis for axis in ranked if costs[axis] <= 1.5 * costs[ranked[0]]]
+        return sorted(costs, key=costs.__getitem__)
 
     def access_cost(self, stage: Stage, access: Load | Store, tile: Tile) -> float:
         if tile.lane not in access.free:
@@ -198,7 +217,7 @@ class Tiler:
             if unit == 1 or v * unit % panel == 0 or panel % (v * unit) == 0
             if (v - 1) * unit < sizes[across]
         ]
-        r, v = self.decide(stage, "tile", sorted(shapes, key=merit, reverse=True)[:6])
+        r, v = self.decide(stage, "tile", sorted(shapes, key=merit, reverse=True))
         return Tile(
             lane, {lane: self.lanes, across: v * unit} | dict.fromkeys(rows, r), tuple(rows), match
         )

@@ -1,0 +1,173 @@
+"""Equivalent forms of a region's definitions, from an e-graph that `rules.egg` grows.
+
+Each reduction goes in with the definitions near it written out, so that a rule can see across
+them. What comes out is cut into definitions again, for the plan to store or fuse.
+"""
+
+import math
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from snell.compiler import oracle, passes, stages, terms
+from snell.compiler.egraph import EGraph, Found
+from snell.compiler.estimate import typical_size
+from snell.compiler.kernel import Kernel
+from snell.compiler.layout import Buffer, Layout, Role
+from snell.compiler.lower import index_for
+from snell.compiler.terms import Load, Reduce, Term
+from snell.errors import MiscompileWarning
+
+_TEXT = Path(__file__).with_name("rules.egg").read_text(encoding="utf-8")
+LANGUAGE, *_NAMED = re.split(r"\n;; (\w+):.*", _TEXT)
+RULES = dict(zip(_NAMED[::2], _NAMED[1::2], strict=True))
+NEARBY = 32  # definitions that are written out in one reduction
+LARGEST_TERM = 500
+WORTH_REWRITING = 20_000  # operations in a region
+CLEAR_GAIN = 0.8  # of the work: less than this needs no timing to be believed
+
+Form = tuple[Kernel, ...]
+
+
+def forms(definitions: Form) -> dict[str, Form]:
+    """The distinct forms, by name."""
+    region = _Region(definitions)
+    roots = list(region.closed.values())
+    if not any(_count(x) > 1 for x in roots) or sum(map(work, roots)) < WORTH_REWRITING:
+        return {"as written": definitions}
+    graph = EGraph(LANGUAGE, RULES.values(), roots)
+    cheapest, fewest = (
+        {k: x for k, x in zip(region.closed, graph.extract(roots, cost), strict=True) if x.rules}
+        for cost in (work, _passes_then_work)
+    )
+    clear = {k: x for k, x in cheapest.items() if work(x.term) < CLEAR_GAIN * work(region.closed[k])}
+    merged = {k: x for k, x in fewest.items() if any(map(passes.is_lane, terms.walk([x.term])))}
+    found = {definitions: "as written"}
+    for name, changes in ("less work", clear), ("one pass", clear | merged), ("least work", cheapest):
+        found.setdefault(region.rewritten(changes), name)
+    return {name: form for form, name in found.items()}
+
+
+def work(root: Term) -> float:
+    """Operations, if no term is computed twice."""
+    total = 0.0
+    for term in terms.walk([root]):
+        axes, cost = (term.axes, 1) if isinstance(term, Reduce) else ((), stages.cost(term))
+        total += cost * math.prod(typical_size(x.extent) for x in term.free.union(axes))
+    return total
+
+
+def _count(root: Term) -> int:
+    return sum(isinstance(x, Reduce) for x in terms.walk([root]))
+
+
+def _passes_then_work(root: Term) -> tuple[float, float]:
+    """A pass counts a little less than a plain reduction, since others may yet join it."""
+    level = passes.levels(terms.walk([root]))
+    lanes = [(x.axes, n) for x, n in level.items() if isinstance(x, Reduce) and passes.is_lane(x)]
+    return _count(root) - len(lanes) + 0.99 * len(set(lanes)), work(root)
+
+
+class _Region:
+    def __init__(self, definitions: Form) -> None:
+        self.definitions = definitions
+        writes = [x.writes[0] for x in definitions]
+        self.by_buffer = {
+            buffer: x
+            for buffer, x in zip(writes, definitions, strict=True)
+            if x.is_definition and writes.count(buffer) == 1 and buffer.role is not Role.STATE
+        }
+        self.loads: dict[Term, Load] = {}  # that each written-out term stands for
+        self.closed: dict[Kernel, Term] = {}
+        self.trusted: dict[Term, bool] = {}
+        for kernel in self.by_buffer.values():
+            if _count(value := kernel.stores[0].value):
+                closed = self.write_out(value, self.nearby(kernel), {})
+                small = closed and len(terms.walk([closed])) <= LARGEST_TERM
+                self.closed |= {kernel: closed} if closed and small else {}
+
+    def nearby(self, root: Kernel) -> set[Buffer]:
+        """A reduction of another length is the last thing on its way to be written out."""
+        found, lengths = [root], {x.extent for x in root.all_axes[len(root.axes) :]}
+        for kernel in found:
+            if {x.extent for x in kernel.all_axes[len(kernel.axes) :]} <= lengths:
+                plain = (x for x in terms.loads(kernel.stores) if _is_plain(x))
+                more = dict.fromkeys(self.by_buffer.get(x.buffer, root) for x in plain)
+                found += [x for x in more if x not in found][: NEARBY - len(found)]
+        return {kernel.writes[0] for kernel in found}
+
+    def write_out(self, root: Term, near: set[Buffer], new: dict[Term, Term]) -> Term | None:
+        """Reductions get names that no root's axis has, so that equal ones are one term."""
+        for term in terms.walk([root], lambda x: not isinstance(x, Reduce | Load) and x not in new):
+            done: Term | None = new.get(term)
+            if len(new) > 4 * LARGEST_TERM:
+                return None
+            if not done and isinstance(term, Reduce):
+                rest = {axis: axis.expr for axis in term.free}
+                named = terms.bind(term.combiner, term.axes, term.body, rest, "r")
+                body = self.write_out(named.children[0], near, new)
+                done = body and terms.rebuild(named, {named.children[0]: body})
+            elif not done and isinstance(term, Load) and term.buffer in near and _is_plain(term):
+                done = self.write_out(self.by_buffer[term.buffer].value_at(term), near, new)
+                self.loads.setdefault(done or term, term)
+            elif not done:
+                done = term if isinstance(term, Load) else terms.rebuild(term, new)
+            if not done:
+                return None
+            new[term] = done
+        return new[root]
+
+    def holds(self, kernel: Kernel, found: Found) -> bool:
+        """A rule that is wrong must not give a wrong answer."""
+        if found.term not in self.trusted:
+            self.trusted[found.term] = oracle.agree(kernel.axes, self.closed[kernel], found.term)
+            if not self.trusted[found.term]:
+                problem = f"snell has a bug: it threw away what {sorted(found.rules)} made of"
+                warnings.warn(f"{problem}\n{kernel}", MiscompileWarning, stacklevel=2)
+        return self.trusted[found.term]
+
+    def rewritten(self, changes: Mapping[Kernel, Found]) -> Form:
+        """With each reduction a definition of its own, and without what nothing reads any more."""
+        result: list[Kernel] = []
+        fresh: dict[Term, Buffer] = {}
+
+        def define(reduction: Reduce, like: Kernel) -> Term:
+            free = sorted(reduction.free, key=lambda x: (*like.axes, x).index(x) * 1.0)
+            axes, index = index_for(shape := tuple(x.extent for x in free))
+            rest = dict(zip(free, index, strict=True))
+            value = terms.bind(reduction.combiner, reduction.axes, reduction.body, rest)
+            if value not in fresh:
+                name, layout = f"{like.writes[0].name}.{len(fresh)}", Layout.ordered(range(len(axes)))
+                fresh[value] = Buffer(name, shape, value.dtype, Role.TEMPORARY, layout)
+                write = terms.store(fresh[value], index, value)
+                result.append(replace(like, axes=axes, stores=(write,)))
+            return terms.load(fresh[value], (x.expr for x in free))
+
+        for kernel in self.definitions:
+            if (found := changes.get(kernel)) and self.holds(kernel, found):
+                kernel, new = replace(kernel, rules=found.rules), dict[Term, Term]()
+                for term in terms.walk([found.term], lambda x: x not in self.loads):
+                    new[term] = moved = self.loads.get(term) or terms.rebuild(term, new)
+                    if isinstance(moved, Reduce):
+                        new[term] = define(moved, kernel)
+                kernel = replace(kernel, stores=(replace(kernel.stores[0], value=new[found.term]),))
+            result.append(kernel)
+        return _live(result)
+
+
+def _is_plain(load: Load) -> bool:
+    return not load.children and not any(at.compounds for at in load.index)
+
+
+def _live(kernels: list[Kernel]) -> Form:
+    """A dead definition's nodes pass to the latest live kernel, which now does their work."""
+    live: list[Kernel] = []
+    for kernel in reversed(kernels):
+        buffer = kernel.writes[0]
+        if buffer.role is not Role.TEMPORARY or any(buffer in x.reads for x in live):
+            live.append(kernel)
+        elif heirs := [n for n, x in enumerate(live) if x.rules]:
+            live[heirs[-1]] = replace(live[heirs[-1]], nodes=live[heirs[-1]].nodes | kernel.nodes)
+    return tuple(reversed(live))
