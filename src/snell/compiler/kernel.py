@@ -33,7 +33,7 @@ class Kernel:
 
     def __reduce__(self) -> tuple[object, ...]:
         """Terms go first, children before parents, which keeps pickle from recursing deeply."""
-        return _unpickle, (self.terms, self.axes, self.stores)
+        return _unpickle, (self.terms, self.axes, self.stores), {"record": self.record}
 
     def __str__(self) -> str:
         legible = self._renamed({})
