@@ -2,6 +2,8 @@
 
 from snell.errors import (
     ArgumentError,
+    CacheError,
+    CacheWarning,
     CompilerError,
     DeviceError,
     DivisionError,
@@ -13,6 +15,7 @@ from snell.errors import (
     ResourceError,
     ShapeError,
     SnellError,
+    UntunedError,
 )
 from snell.ir.dtypes import DType, bf16, f16, f32, f64, i8, i16, i32, i64, u4, u8, u16, u32, u64
 from snell.ir.dtypes import boolean as bool  # noqa: A004
@@ -24,6 +27,8 @@ from snell.tensor.tensor import Tensor, arange, cat, einsum, full, ones, stack, 
 __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
+    "CacheError",
+    "CacheWarning",
     "CompilerError",
     "DType",
     "DTypeError",
@@ -39,6 +44,7 @@ __all__ = [
     "ShapeError",
     "SnellError",
     "Tensor",
+    "UntunedError",
     "arange",
     "bf16",
     "bool",

@@ -41,8 +41,20 @@ class ModelError(SnellError):
     """A model can't be found, read or run as it is configured."""
 
 
+class CacheError(SnellError):
+    """Tuning records can't be exported or imported, or the cache can't be changed."""
+
+
+class UntunedError(SnellError):
+    """In strict mode, a kernel has no tuning record for this machine."""
+
+
 class CompilerError(SnellError):
     """A fault in snell itself, such as generated code that doesn't compile."""
+
+
+class CacheWarning(RuntimeWarning):
+    """The cache holds an entry in a newer format, which is left as it is."""
 
 
 class MiscompileWarning(RuntimeWarning):

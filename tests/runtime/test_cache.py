@@ -5,11 +5,16 @@ import sys
 import pytest
 from support.compiling import linear, normal
 
+import snell
 from snell.backends.cpu import toolchain
-from snell.compiler.search import Record
+from snell.compiler.kernel import Kernel
+from snell.compiler.search import Record, Trial
 from snell.runtime import launch
-from snell.runtime.cache import Cache, Records
+from snell.runtime.cache import Cache
+from snell.runtime.machine import Machine
+from snell.runtime.records import Records
 
+MACHINE = Machine("avx2", 512, 2)
 SCRIPT = """
 import numpy as np, snell
 print(snell.jit(lambda x: (x @ x).sum())(np.ones((9, 9), np.float32)))
@@ -50,24 +55,52 @@ def test_processes_can_fill_one_cache_together(cache):
 def test_an_unwritable_cache_only_costs_time(cache):
     cache.write_text("a file, where a folder should be")
     assert run_script().communicate()[0] == "729.0\n"
-    records, record = Records(Cache(cache), "machine", "compiler"), Record({"tile": "(4, 2)"})
+    records, record = Records(Cache(cache), MACHINE, "compiler"), Record({"tile": "(4, 2)"})
     records.put("key", record)
     assert records.get("key") == record
 
 
 def test_a_record_of_format_1_opens(tmp_path):
     text = (
-        '{"format": 1, "checksum": "d5850346aa0511e9ccd319b2ff2d40f3", '
+        '{"format": 1, "checksum": "97aa6558d7c14ba33a6198f3f634e30b", '
         '"value": {"compiler": "old", '
-        '"choices": {"tasks": "8"}, "steps": [["split", "out", "i", 4]], "trials": {"a": 0.5}}}'
+        '"choices": {"tasks": "8"}, "steps": [["split", "out", "i", 4]], "trials": {"a": '
+        '{"choices": {"tasks": "32"}, "seconds": 0.5, "at": 9.0, "features": [1.0]}}, '
+        '"settled": false}}'
     )
-    (path := tmp_path / "records" / "machine" / "key.json").parent.mkdir(parents=True)
+    (path := tmp_path / "records" / "avx2-512k-2-threads" / "key.json").parent.mkdir(parents=True)
     path.write_text(text)
-    steps = (("split", "out", "i", 4),)
-    assert Records(Cache(tmp_path), "machine", "old").get("key") == Record(
-        {"tasks": "8"}, steps, {"a": 0.5}
-    )
+    steps, trials = (("split", "out", "i", 4),), {"a": Trial({"tasks": "32"}, 0.5, 9, (1,))}
+    old, new = (Records(Cache(tmp_path), MACHINE, compiler) for compiler in ("old", "new"))
+    assert old.get("key") == Record({"tasks": "8"}, steps, trials)
     # Another compiler keeps the winner, and measures again.
-    assert Records(Cache(tmp_path), "machine", "new").get("key") == Record({"tasks": "8"}, steps)
-    path.write_text(json.dumps(json.loads(text) | {"format": 2}))
-    assert Records(Cache(tmp_path), "machine", "old").get("key") == Record()
+    assert new.get("key") == Record({"tasks": "8"}, steps)
+
+
+def test_a_record_of_a_newer_format_is_named_once_and_left_alone(tmp_path):
+    (path := tmp_path / "records" / str(MACHINE) / "key.json").parent.mkdir(parents=True)
+    path.write_text(text := json.dumps({"format": 2, "winner": "unknown"}))
+    records, record = Records(Cache(tmp_path), MACHINE, "compiler"), Record({"tasks": "8"})
+    with pytest.warns(snell.CacheWarning) as caught:
+        assert records.get("key") == Record()
+        records.put("key", record)
+        assert records.get("key") == record  # a search can still go on
+    (warning,) = caught
+    assert str(path) in str(warning.message)
+    assert path.read_text() == text
+
+
+@pytest.mark.parametrize("text", ['{"format": 1, "che', "[" * 100_000], ids=["cut", "nested"])
+def test_a_damaged_record_is_rebuilt(tmp_path, text):
+    (path := tmp_path / "records" / str(MACHINE) / "key.json").parent.mkdir(parents=True)
+    path.write_text(text)
+    records = Records(Cache(tmp_path), MACHINE, "compiler")
+    assert records.get("key") == Record()
+    records.put("key", Record({"tasks": "8"}))
+    assert json.loads(path.read_text())["value"]["choices"] == {"tasks": "8"}
+
+
+def test_a_warm_start_does_not_rename_kernels_to_find_their_records(cache, monkeypatch):
+    linear("f32").compile()
+    monkeypatch.setattr(Kernel, "_renamed", None)
+    linear("f32").compile()

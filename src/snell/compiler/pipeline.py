@@ -185,9 +185,7 @@ class _Compiler:
         cycles = sum(Workload(kernel, self.hardware).serial for kernel in kernels)
         if cycles < WORTH_SEARCHING or any(x.is_recurrence for x in kernels):
             return [math.inf] * len(sides)
-        schedules = [
-            winner(x, self.hardware, self.tuning.records.get(x.record).steps) for x in kernels
-        ]
+        schedules = [winner(x, self.hardware, self.tuning.records.get(x.record)) for x in kernels]
         seconds = dict(zip(kernels, self.tuning.bench.measure(schedules), strict=True))
         self.tuning.report(len(kernels))
         return [sum(seconds[x] + LAUNCH * SECONDS_PER_CYCLE for x in side) for side in sides]

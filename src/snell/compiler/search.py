@@ -61,14 +61,17 @@ class Tuning:
     report: Callable[[int], None] = lambda _: None  # told how many more candidates were timed
 
 
-def winner(kernel: Kernel, hardware: Hardware, steps: Sequence[Step] | None) -> Schedule:
-    """The schedule that recorded steps give, or else the first candidate."""
-    if steps is not None:
+def winner(kernel: Kernel, hardware: Hardware, record: Record) -> Schedule:
+    """The schedule that a record's steps give, or else its choices, or else the first candidate."""
+    if record.steps is not None:
         try:
-            return rewrites.replay(Schedule.naive(kernel, hardware), steps)
-        except (IllegalError, TypeError, ValueError):
+            return rewrites.replay(Schedule.naive(kernel, hardware), record.steps)
+        except (IllegalError, IndexError, TypeError, ValueError):
             pass  # the record is from a compiler with other rewrites
-    return propose(kernel, hardware).schedule
+    try:
+        return propose(kernel, hardware, record.choices).schedule
+    except IllegalError:
+        return propose(kernel, hardware).schedule
 
 
 def search(

@@ -5,6 +5,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from snell.backends.cpu import printer, toolchain
@@ -15,7 +16,10 @@ from snell.compiler.kernel import Kernel
 from snell.compiler.schedule import Schedule
 from snell.compiler.search import winner
 from snell.compiler.terms import digest
-from snell.runtime.cache import Cache, Records
+from snell.runtime import vetting
+from snell.runtime.cache import Cache
+from snell.runtime.machine import Machine
+from snell.runtime.records import Records
 
 PACKAGE = Path(__file__).parents[1]
 
@@ -37,7 +41,7 @@ def source(schedule: Schedule) -> tuple[str, int]:
 class Builder:
     def __init__(self, target: Target, threads: int, cache: Cache) -> None:
         self.target, self.cache, self.hardware = target, cache, target.hardware(threads)
-        machine = f"{target.isa.name}-{self.hardware.private_cache // 1024}k-{threads}-threads"
+        machine = Machine.of(self.hardware)
         compiler = f"{code_version('ir', 'compiler', 'backends')} zig {toolchain.version()}"
         self.records = Records(cache, machine, compiler)
         self._context = f"{compiler} {machine} {target.architecture} {target.system}"
@@ -47,16 +51,20 @@ class Builder:
         return f"{folder}/{digest(self._context + key)}"
 
     def schedule(self, kernel: Kernel) -> Schedule:
-        return winner(kernel, self.hardware, self.records.get(kernel.record).steps)
+        record = self.records.best(kernel.record)
+        if record.steps and not vetting.in_proportion(record.steps, kernel):
+            record = replace(record, steps=None)
+        return winner(kernel, self.hardware, record)
 
     def kernels(self, kernels: Sequence[Kernel]) -> dict[Kernel, Binary]:
         """Each kernel's best known schedule. What is cached isn't even scheduled again."""
+        records = (self.records.best(x.record) for x in kernels)
         jobs = (
             (
-                f"{x.key} {self.records.get(x.record).steps}",
+                f"{x.key} {record.steps} {sorted(record.choices.items())}",
                 functools.partial(lambda x: source(self.schedule(x)), x),
             )
-            for x in kernels
+            for x, record in zip(kernels, records, strict=True)
         )
         return dict(zip(kernels, self._build(jobs, self.cache), strict=True))
 

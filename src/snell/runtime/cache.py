@@ -1,7 +1,8 @@
 """What is kept on disk between runs: compiled kernels and tuning records.
 
 Entries are written whole or not at all, so processes can share a cache. One that fails its checksum
-is a miss. Where the folder can't be written, entries last as long as the process.
+is a miss. Where the folder can't be written, or holds the entry in a newer format, what is put
+lasts as long as the process.
 """
 
 import atexit
@@ -14,14 +15,15 @@ import pickle
 import shutil
 import tempfile
 import uuid
-from dataclasses import asdict
+import warnings
 from pathlib import Path
 from typing import Any
 
-from snell.compiler.search import Record, Trial
 from snell.compiler.terms import digest
+from snell.errors import CacheWarning
 
 FORMAT = 1
+PARTIAL = r"\.[0-9a-f]{32}"  # the name of a file while it is being written
 
 
 @functools.cache
@@ -32,8 +34,10 @@ def _spare_folder() -> Path:
 
 
 class Cache:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, must_last: bool = False) -> None:
+        """With `must_last`, a folder that can't be written raises OSError."""
+        self.folder, self.must_last = folder, must_last
+        self._named: set[Path] = set()  # in a warning
 
     def _places(self, name: str) -> list[Path]:
         """What couldn't go to the folder is newer than anything that is there."""
@@ -45,23 +49,55 @@ class Cache:
 
     def _write(self, name: str, data: bytes) -> Path:
         try:
-            return _write_whole(self.folder / name, data)
+            return write_whole(self.folder / name, data)
         except OSError:
-            return _write_whole(self._spare(name), data)
+            if self.must_last:
+                raise
+            return write_whole(self._spare(name), data)
+
+    def _read(self, path: Path) -> tuple[bool, Any]:
+        """Whether an entry is of a newer format, and else its value, if it is whole."""
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+            entry = json.loads(path.read_bytes())
+            if type(entry["format"]) is int and entry["format"] > FORMAT:
+                return True, None
+            if (entry["format"], entry["checksum"]) == (FORMAT, digest(json.dumps(entry["value"]))):
+                return False, entry["value"]
+        return False, None
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self.folder / folder)  # noqa: PTH208 - thousands of paths are slow
+        except OSError:
+            return []
+
+    def is_newer(self, name: str) -> bool:
+        newer, _ = self._read(path := self.folder / f"{name}.json")
+        if newer:
+            self._warn(path)
+        return newer
+
+    def _warn(self, path: Path) -> None:
+        if path not in self._named:
+            self._named.add(path)
+            message = f"{path} is in a newer snell's format, so it is neither used nor changed"
+            warnings.warn(message, CacheWarning, stacklevel=1)
 
     def get(self, name: str) -> Any:
         for path in self._places(f"{name}.json"):
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                entry = json.loads(path.read_bytes())
-                if entry["format"] == FORMAT and entry["checksum"] == digest(
-                    json.dumps(entry["value"])
-                ):
-                    return entry["value"]
+            newer, value = self._read(path)
+            if newer:
+                self._warn(path)
+            elif value is not None:
+                return value
         return None
 
     def put(self, name: str, value: object) -> None:
         entry = {"format": FORMAT, "checksum": digest(json.dumps(value)), "value": value}
-        self._write(f"{name}.json", json.dumps(entry).encode())
+        if self.is_newer(name):
+            write_whole(self._spare(f"{name}.json"), json.dumps(entry).encode())
+        else:
+            self._write(f"{name}.json", json.dumps(entry).encode())
 
     def get_blob(self, checksum: str | None) -> Path | None:
         for path in self._places(f"blobs/{checksum}.bin") if checksum else ():
@@ -84,7 +120,7 @@ class Cache:
         self.put(name, self.put_blob(pickle.dumps(value)).stem)
 
 
-def _write_whole(path: Path, data: bytes) -> Path:
+def write_whole(path: Path, data: bytes) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}")
     try:
@@ -92,36 +128,3 @@ def _write_whole(path: Path, data: bytes) -> Path:
         return partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-class Records:
-    """Tuning records for one kind of machine. They are data: decisions, steps and times."""
-
-    def __init__(self, cache: Cache, machine: str, compiler: str) -> None:
-        self.cache, self.machine, self.compiler = cache, machine, compiler
-
-    def get(self, key: str) -> Record:
-        stored = self.cache.get(f"records/{self.machine}/{key}")
-        if stored is None:
-            return Record()
-        steps = None if stored["steps"] is None else tuple(map(tuple, stored["steps"]))
-        # Another compiler's winner is still a good start, but its times say nothing.
-        return Record(
-            stored["choices"],
-            steps,
-            {label: Trial(**x) for label, x in stored["trials"].items()}
-            if stored["compiler"] == self.compiler
-            else {},
-            stored["settled"],
-        )
-
-    def put(self, key: str, record: Record) -> None:
-        trials = {**self.get(key).trials, **record.trials}  # another process may be searching too
-        stored = {
-            "compiler": self.compiler,
-            "choices": record.choices,
-            "steps": record.steps,
-            "trials": {label: asdict(x) for label, x in trials.items()},
-            "settled": record.settled,
-        }
-        self.cache.put(f"records/{self.machine}/{key}", stored)

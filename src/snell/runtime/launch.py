@@ -8,10 +8,10 @@ from snell.backends.cpu.targets import Target, usable_targets
 from snell.compiler.executable import Executable
 from snell.compiler.fold import signature
 from snell.compiler.pipeline import compile_functions
-from snell.compiler.search import Tuning
+from snell.compiler.search import Record, Tuning
 from snell.compiler.terms import digest
 from snell.ir.graph import SOURCES, Function, Op
-from snell.runtime import progress
+from snell.runtime import progress, strict
 from snell.runtime.bench import Bench
 from snell.runtime.builder import Builder, code_version, source
 from snell.runtime.cache import Cache
@@ -82,7 +82,7 @@ def _recall(name: str, builder: Builder, settings: Settings) -> Executable | Non
         return None
     found: Executable | None = builder.cache.get_object(builder.entry("programs", name))
     plans = found.plans.items() if found else ()
-    return found if all(builder.records.get(key).choices == x for key, x in plans) else None
+    return found if all(builder.records.best(key).choices == x for key, x in plans) else None
 
 
 def _compile(name: str, functions: Functions, builder: Builder, settings: Settings) -> Executable:
@@ -90,15 +90,29 @@ def _compile(name: str, functions: Functions, builder: Builder, settings: Settin
     with Bench(builder, cold) as bench, progress.searching(settings.budget) as report:
         tuning = Tuning(builder.records, bench, settings.budget, report)
         executable = compile_functions(functions, builder.hardware, tuning)
+    if settings.budget:
+        _conclude(executable, builder)
     builder.cache.put_object(builder.entry("programs", name), executable)
     if settings.debug:
         _show(functions, executable, builder, settings.debug)
     return executable
 
 
+def _conclude(executable: Executable, builder: Builder) -> None:
+    """A plan that no rival beat is a result too: unrecorded, it would be searched on import."""
+    records = builder.records
+    for key, choices in executable.plans.items():
+        if not records.own(key):
+            records.put(key, Record(choices))
+    if imported := sum(records.best(x.record).settled for x in executable.tunable):
+        progress.left_alone(imported, len(executable.tunable))
+
+
 def _load(
     functions: Functions, executable: Executable, builder: Builder, settings: Settings
 ) -> Program:
+    if settings.strict:
+        strict.require_records(executable.tunable, builder.records)
     weights = {name: node.attrs[1] for name, node in named(functions, Op.WEIGHT).items()}
     return Program(functions, Native(executable, weights, builder), settings.device)
 

@@ -1,6 +1,7 @@
 """The progress bar of a search, on standard error."""
 
 import contextlib
+import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -17,6 +18,14 @@ def searching(budget: float) -> Iterator[Callable[[int], None]]:
             show(min(time.monotonic() - start, budget), timed)
 
         yield report
+
+
+def left_alone(imported: int, kernels: int) -> None:
+    print(
+        f"snell: {imported} of {kernels} kernels weren't searched, as their records were imported; "
+        "`snell cache reopen` lets the search go on from them",
+        file=sys.stderr,
+    )
 
 
 @contextlib.contextmanager

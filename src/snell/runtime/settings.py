@@ -24,6 +24,7 @@ class Settings:
     threads: int
     cache: Path
     debug: int
+    strict: bool
 
 
 def resolve(
@@ -45,6 +46,7 @@ def resolve(
         threads,
         cache.expanduser().absolute(),
         _setting(None, "SNELL_DEBUG", int, 0),
+        bool(_setting(None, "SNELL_STRICT", int, 0)),
     )
 
 
