@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 import snell
+from snell.cli import cache
 from snell.llm import benchmark
 from snell.llm.loading import KV_DTYPES, Source
 from snell.llm.model import LanguageModel, require_room
@@ -23,6 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(cache.app, name="cache")
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face id or a folder.")]
 Quant = Annotated[str, typer.Option(metavar="|".join(QUANTS), help="How the weights are held.")]
