@@ -108,5 +108,5 @@ def in_proportion(steps: Sequence[Step], kernel: Kernel) -> bool:
     if added > SPARE_STAGES + sum(isinstance(x, Load | Reduce) for x in kernel.terms):
         return False
     longest = {axis.name: 2 * axis.extent.hi + OVERHANG for axis in kernel.all_axes}
-    splits = (step[2:] for step in steps if step[0] == "split" and len(step) == 4)
-    return all(int(size) <= longest.get(str(axis), math.inf) for axis, size in splits)
+    pairs = (pair for step in steps for pair in itertools.pairwise(step[2:]))
+    return all(n <= longest.get(str(axis), math.inf) for axis, n in pairs if isinstance(n, int))
