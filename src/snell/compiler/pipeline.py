@@ -111,7 +111,7 @@ class _Compiler:
         self.hardware, self.tuning = hardware, tuning
         self.pieces: dict[str, _Piece] = {}
         self.layouts: dict[Named, Layout] = {}
-        self.schedule = cache(lambda x: winner(x, hardware, tuning.records.get(x.record).steps))
+        self.schedule = cache(lambda x: winner(x, hardware, tuning.records.get(x.record)))
 
     def piece(self, region: Region, part: Partition, bucket: tuple[Var, ...]) -> _Piece:
         dims = {a: b for a, b in zip(part.function.dims, bucket, strict=True) if a in region.dims}
