@@ -37,6 +37,7 @@ class Workload:
         self.sizes = {axis: typical_size(axis.extent) for axis in kernel.all_axes}
         self.sizes |= {a: min(self.sizes[a], TYPICAL_LIMIT) for a in masks.limits(kernel)}
         self.around = stages.passes_around(self.stages)
+        self.blocked = {axis for stage in self.stages for axis in stage.over}
         self.inherited = stages.inherited(self.stages)
 
     def volume(self, axes: Iterable[Axis]) -> int:
@@ -60,7 +61,8 @@ class Workload:
         return steps * (operations + 0.25) / (2 * self.hardware.lanes)
 
     def is_minor(self, stage: Stage) -> bool:
-        return self.compute(stage) < sum(map(self.compute, self.stages)) / 50
+        share = 500 if stage.within else 50  # a block's reduction is short, and waits for each step
+        return self.compute(stage) < sum(map(self.compute, self.stages)) / share
 
     def traffic(self, access: Load | Store) -> float:
         buffer = access.buffer
@@ -100,9 +102,9 @@ class Workload:
 
     @property
     def cycles(self) -> float:
-        read_by, blocked = stages.readers(self.stages), {a for x in self.stages for a in x.over}
+        read_by = stages.readers(self.stages)
         for stage in self.stages:
-            kept = math.prod(a.extent.hi for a in set(stage.axes) - self.inherited[stage.name] - blocked)
+            kept = math.prod(a.extent.hi for a in set(stage.axes) - self.inherited[stage.name] - self.blocked)
             if len(read_by[stage.name]) > 1 and kept > LARGEST_TILE:
                 return math.inf
         return self.division[0] + LAUNCH

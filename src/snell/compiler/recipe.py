@@ -231,7 +231,8 @@ class _Recipe:
         sizes, grain, rows = self.work.sizes, dict(steps), set[Axis]()
         for name, tile in self.tiler.tiles.items():
             for axis in self.work.inherited[name].intersection(tile.sizes):
-                grain[axis] = math.lcm(grain[axis], tile.sizes[axis])
+                in_pass = self.work.around[name] or self.work.blocked & {*self.schedule[name].axes}
+                grain[axis] = math.lcm(grain[axis], 1 if in_pass else tile.sizes[axis])
                 rows |= {axis} & {*tile.rows}
         ordered = self.work.kernel.ordered
         divided = [

@@ -108,14 +108,14 @@ class Tiler:
 
     def block(self, stage: Stage) -> Tile:
         """What a pass takes at once: whole register tiles, and all that shares their work."""
-        inside = [x for x in self.work.stages if stage in self.work.around[x.name]]
+        inside = [x for x in self.work.stages if set(stage.over) & set(x.span) and x.values]
         tiles, sizes = [self.tiles[x.name] for x in inside if x.name in self.tiles], {}
+        tiles = [x for x in tiles if x.rows] or tiles
         for axis in stage.span:
-            unit = math.lcm(*(x.sizes.get(axis, 1) for x in tiles))
+            unit = max((x.sizes.get(axis, 1) for x in tiles), default=1)
             if axis == stage.over[-1]:
-                unit = math.lcm(unit, 4) if unit % 2 or unit < 8 else unit
                 wanted = self.decide(stage, "steps in a block", (BLOCK, 64, 256, 32, 512, 1024))
-            elif any(axis not in x.span and x.reduced and not self.work.is_minor(x) for x in inside):
+            elif any(axis not in x.span and x.walked for x in inside):
                 wanted = self.work.sizes[axis] + unit // 2
             else:
                 wanted = self.decide(stage, "rows in a block", (64, 32, 128, 256, 1)) if unit > 1 else 1
@@ -124,8 +124,8 @@ class Tiler:
 
     def reuse(self, stage: Stage, access: Load) -> int:
         """What changes from one block of a pass to the next serves only that block's rows."""
-        in_blocks = any(access.free.intersection(x.over) for x in self.work.around[stage.name])
-        return min(self.work.volume(set(stage.axes) - access.free), 64 if in_blocks else 2**62)
+        rows = self.work.volume(set(stage.axes) - access.free)
+        return min(rows, 64) if access.free & self.work.blocked else rows
 
     def reuse_axes(self, stage: Stage, lane: Axis | None = None) -> list[Axis]:
         """Axes along which some operand of the reduction stays the same, longest first."""

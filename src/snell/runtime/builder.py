@@ -28,7 +28,7 @@ PACKAGE = Path(__file__).parents[1]
 def code_version(*folders: str) -> str:
     """Changes whenever the code in these folders of the package does."""
     found = (path for folder in folders for path in (PACKAGE / folder).rglob("*"))
-    files = sorted(path for path in found if path.suffix in (".py", ".h", ".c"))
+    files = sorted(path for path in found if path.suffix in (".py", ".egg", ".h", ".c"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
 
 

@@ -153,7 +153,7 @@ class Values:
         def opens(term: Term) -> bool:
             varies = width == 1 or not term.free.isdisjoint(lanes.axes)
             whole = isinstance(term, Apply) and (width == 1 or not _lane_by_lane(term))
-            return varies and whole and self.recall((term, lanes)) is None
+            return varies and whole and not terms.magnitude_of(term) and self.recall((term, lanes)) is None
 
         for term in terms.walk([root], opens):
             varies = width == 1 or not term.free.isdisjoint(lanes.axes)
@@ -186,6 +186,8 @@ class Values:
                 return f"({kind}){buffer.name}[{self.index(offset)}]"
             case Load() if text := self._vector_load(term, lanes):
                 return text
+            case Apply() if signed := terms.magnitude_of(term):
+                return f"__builtin_elementwise_abs({self.value(signed, lanes)})"
             case Apply() if width == 1 or not _lane_by_lane(term):
                 return self._apply(term, [self.value(arg, lanes) for arg in term.args], width)
         name = self.define(term.dtype, width, "0")

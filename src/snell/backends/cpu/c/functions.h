@@ -46,6 +46,13 @@ INLINE WIDE(i64) NAMED(u64_of)(F x) {
 
 INLINE F NAMED(exp2)(F x) {
 #pragma clang fp contract(on)
+#if defined(__AVX512DQ__) && LANES == 16 && MANTISSA == 23
+  // These two do the clamping too: an infinity has no fraction, and scales to zero or infinity.
+  F fraction = vreduceps(x), power = (REAL)POWERS_OF_TWO[EXP_DEGREE];
+#pragma unroll
+  for (int k = EXP_DEGREE - 1; k >= 0; k--) power = power * fraction + (REAL)POWERS_OF_TWO[k];
+  return vscalefps(power, x - fraction);
+#else
   const REAL far = BIAS + MANTISSA + 2, shifter = INTEGRAL * 1.5;
   x = x < -far ? (F)-far : x;
   x = x > far ? (F)far : x;
@@ -55,6 +62,7 @@ INLINE F NAMED(exp2)(F x) {
 #pragma unroll
   for (int k = EXP_DEGREE - 1; k >= 0; k--) sum = sum * rest + (REAL)INVERSE_FACTORIALS[k];
   return sum * POWER(half) * POWER(n - half);  // in two steps, to reach subnormals and infinity
+#endif
 }
 
 INLINE F NAMED(log2)(F x) {

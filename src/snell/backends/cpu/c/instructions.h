@@ -23,6 +23,11 @@ PINNED(pin_i16x32, i16x32, "v")
 PINNED(pin_i32x16, i32x16, "v")
 #endif
 
+#ifdef __AVX512DQ__
+BINARY(vscalefps, "vscalefps %2, %1, %0", f32x16, f32x16, f32x16, "v")
+INLINE f32x16 vreduceps(f32x16 x) { __asm__("vreduceps $8, %0, %0" : "+v"(x)); return x; }  // x - round(x)
+#endif
+
 #ifdef __AVX512VNNI__
 ACCUMULATING(vpdpbusd, "vpdpbusd %2, %1, %0", i32x16, u8x64, i8x64, "v")
 #endif

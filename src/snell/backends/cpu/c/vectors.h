@@ -18,7 +18,7 @@ VECTORS(f16) VECTORS(f32) VECTORS(f64)
 #define BITS(type, x) __builtin_bit_cast(type, x)
 #define UNALIGNED(type, address) ((struct __attribute__((packed, may_alias)) { type x; } *)(address))->x
 #define TRUTH(type, comparison) (CONVERT(type, comparison) & 1)
-#define LARGER(a, b) (((a) > (b)) | ((a) != (a)) ? (a) : (b))  // NaN wins
+#define LARGER(a, b) ((a) != (a) ? (a) : (a) > (b) ? (a) : (b))  // NaN wins
 #define UNROLLED _Pragma("unroll")
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
@@ -50,6 +50,10 @@ static const f64 INVERSE_FACTORIALS[] = {
     1., 1., 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320, 1. / 362880,
     1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800, 1. / 87178291200,
     1. / 1307674368000, 1. / 20922789888000, 1. / 355687428096000};
+
+static const f64 POWERS_OF_TWO[] = {  // the series of 2^x: ln(2)^k / k!
+    1., 0.6931471805599453, 0.2402265069591007, 0.05550410866482158, 0.009618129107628477,
+    0.0013333558146428443, 0.00015403530393381608, 0.000015252733804059840};
 
 // pi / 2 in three parts. The first two have 33 bits, so their products with 20 bits are exact.
 #define QUARTER_TURN_1 0x1.921fb54400000p+0
