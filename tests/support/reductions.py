@@ -192,6 +192,5 @@ def two_softmaxes(lib, q, k, v):
     return plain(lib, q, k, v) - 0.5 * plain(lib, q.flip(-1), k, v)
 
 
-@one_pass
 def their_difference(lib, q, k, v):
     return (scores(q, k).softmax(-1) - 0.5 * scores(q.flip(-1), k).softmax(-1)) @ v

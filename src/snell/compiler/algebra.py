@@ -9,6 +9,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial, reduce
 from pathlib import Path
 
 from snell.compiler import oracle, passes, stages, terms
@@ -17,14 +18,17 @@ from snell.compiler.estimate import typical_size
 from snell.compiler.kernel import Kernel
 from snell.compiler.layout import Buffer, Layout, Role
 from snell.compiler.lower import index_for
-from snell.compiler.terms import Load, Reduce, Term
+from snell.compiler.terms import Apply, Axis, Index, Load, Reduce, Term
 from snell.errors import MiscompileWarning
+from snell.ir.graph import Op
+from snell.ir.symbolic import Expr, as_expr
 
 _TEXT = Path(__file__).with_name("rules.egg").read_text(encoding="utf-8")
 LANGUAGE, *_NAMED = re.split(r"\n;; (\w+):.*", _TEXT)
 RULES = dict(zip(_NAMED[::2], _NAMED[1::2], strict=True))
 NEARBY = 32  # definitions that are written out in one reduction
 LARGEST_TERM = 500
+FEW = 4  # steps
 WORTH_REWRITING = 20_000  # operations in a region
 CLEAR_GAIN = 0.8  # of the work: less than this needs no timing to be believed
 
@@ -42,10 +46,16 @@ def forms(definitions: Form) -> dict[str, Form]:
         {k: x for k, x in zip(region.closed, graph.extract(roots, cost), strict=True) if x.rules}
         for cost in (work, _passes_then_work)
     )
-    clear = {k: x for k, x in cheapest.items() if work(x.term) < CLEAR_GAIN * work(region.closed[k])}
+    clear = {
+        k: x for k, x in cheapest.items() if work(x.term) < CLEAR_GAIN * work(region.closed[k])
+    }
     merged = {k: x for k, x in fewest.items() if any(map(passes.is_lane, terms.walk([x.term])))}
     found = {definitions: "as written"}
-    for name, changes in ("less work", clear), ("one pass", clear | merged), ("least work", cheapest):
+    for name, changes in (
+        ("less work", clear),
+        ("one pass", clear | merged),
+        ("least work", cheapest),
+    ):
         found.setdefault(region.rewritten(changes), name)
     return {name: form for form, name in found.items()}
 
@@ -93,8 +103,7 @@ class _Region:
         found, lengths = [root], {x.extent for x in root.all_axes[len(root.axes) :]}
         for kernel in found:
             if {x.extent for x in kernel.all_axes[len(kernel.axes) :]} <= lengths:
-                plain = (x for x in terms.loads(kernel.stores) if _is_plain(x))
-                more = dict.fromkeys(self.by_buffer.get(x.buffer, root) for x in plain)
+                more = dict.fromkeys(self.by_buffer.get(x, root) for x in kernel.reads)
                 found += [x for x in more if x not in found][: NEARBY - len(found)]
         return {kernel.writes[0] for kernel in found}
 
@@ -105,10 +114,7 @@ class _Region:
             if len(new) > 4 * LARGEST_TERM:
                 return None
             if not done and isinstance(term, Reduce):
-                rest = {axis: axis.expr for axis in term.free}
-                named = terms.bind(term.combiner, term.axes, term.body, rest, "r")
-                body = self.write_out(named.children[0], near, new)
-                done = body and terms.rebuild(named, {named.children[0]: body})
+                done = self.write_out_reduction(term, near, new)
             elif not done and isinstance(term, Load) and term.buffer in near and _is_plain(term):
                 done = self.write_out(self.by_buffer[term.buffer].value_at(term), near, new)
                 self.loads.setdefault(done or term, term)
@@ -118,6 +124,26 @@ class _Region:
                 return None
             new[term] = done
         return new[root]
+
+    def write_out_reduction(
+        self, term: Reduce, near: set[Buffer], new: dict[Term, Term]
+    ) -> Term | None:
+        """A few steps that are joined to either end are taken apart from the others."""
+        named = terms.bind(term.combiner, term.axes, term.body, {x: x.expr for x in term.free}, "r")
+        assert isinstance(named, Reduce)
+        axis, body = named.axes[-1], self.write_out(named.body, near, new)
+        if not body or len(named.axes) > 1 or not (joint := _joint(body, axis)):
+            return body and replace(named, body=body)
+        (first, count), rest = joint, {x: x.expr for x in named.free}
+        inner = Axis("inner", axis.extent - count)
+        main = terms.substitute(named.body, {axis: inner.expr + count * (first == 0)})
+        ends = (terms.substitute(named.body, {axis: first + n}) for n in range(count))
+        whole = reduce(
+            partial(terms.combine, term.combiner),
+            ends,
+            terms.bind(term.combiner, [inner], main, rest),
+        )
+        return self.write_out(whole, near, new)
 
     def holds(self, kernel: Kernel, found: Found) -> bool:
         """A rule that is wrong must not give a wrong answer."""
@@ -139,7 +165,10 @@ class _Region:
             rest = dict(zip(free, index, strict=True))
             value = terms.bind(reduction.combiner, reduction.axes, reduction.body, rest)
             if value not in fresh:
-                name, layout = f"{like.writes[0].name}.{len(fresh)}", Layout.ordered(range(len(axes)))
+                name, layout = (
+                    f"{like.writes[0].name}.{len(fresh)}",
+                    Layout.ordered(range(len(axes))),
+                )
                 fresh[value] = Buffer(name, shape, value.dtype, Role.TEMPORARY, layout)
                 write = terms.store(fresh[value], index, value)
                 result.append(replace(like, axes=axes, stores=(write,)))
@@ -155,6 +184,20 @@ class _Region:
                 kernel = replace(kernel, stores=(replace(kernel.stores[0], value=new[found.term]),))
             result.append(kernel)
         return _live(result)
+
+
+def _joint(body: Term, axis: Axis) -> tuple[Expr, int] | None:
+    """The first of the few steps that a concatenation puts at one end, and how many they are."""
+    for term in terms.walk([body], lambda x: not isinstance(x, Reduce)):
+        match term:
+            case Apply(op=Op.LESS_THAN, args=(Index(expr=at), end), attrs=(False,)) if (
+                at.atom == axis
+            ):
+                cut = terms.index_of(end)
+                for count in range(1, FEW + 1) if axis.extent.lo > FEW else ():
+                    if cut in (count, axis.extent - count):
+                        return as_expr(0) if cut == count else axis.extent - count, count
+    return None
 
 
 def _is_plain(load: Load) -> bool:

@@ -42,7 +42,9 @@ def divide(kernel: Kernel, parts: int) -> list[Kernel] | None:
             axes = [part] * (count > 1) + [x for x in kernel.axes if x in reduction.free]
             name = f"{kernel.writes[0].name} part {len(kernels)}.{len(stores)}"
             shape, index = tuple(x.extent for x in axes), [x.expr for x in axes]
-            buffer = Buffer(name, shape, reduction.dtype, Role.TEMPORARY, Layout.ordered(range(len(axes))))
+            buffer = Buffer(
+                name, shape, reduction.dtype, Role.TEMPORARY, Layout.ordered(range(len(axes)))
+            )
             first = start + part.expr * length * (count > 1)
             stores.append(terms.store(buffer, index, _stretch(reduction, axis, first, length)))
             found[reduction].append((part, terms.load(buffer, index)))
@@ -53,15 +55,28 @@ def divide(kernel: Kernel, parts: int) -> list[Kernel] | None:
         totals = []
         for n, (part, value) in enumerate(found[reduction]):
             for transport in reduction.body.children[1:] if passes.is_lane(reduction) else ():
-                tops = {x: passes.lane(Combiner.MAX, main.axes, x) for x in passes.anchors(reduction)}
-                own, whole = {x: found[y][n][1] for x, y in tops.items()}, {x: merged(y) for x, y in tops.items()}
-                value = terms.binary(Op.MUL, value, passes.anchored(transport, own.__getitem__, whole.__getitem__))
-            totals.append(Reduce(value.dtype, reduction.combiner, (part,), value) if part in value.free else value)
+                tops = {
+                    x: passes.lane(Combiner.MAX, main.axes, x) for x in passes.anchors(reduction)
+                }
+                own, whole = (
+                    {x: found[y][n][1] for x, y in tops.items()},
+                    {x: merged(y) for x, y in tops.items()},
+                )
+                value = terms.binary(
+                    Op.MUL, value, passes.anchored(transport, own.__getitem__, whole.__getitem__)
+                )
+            totals.append(
+                Reduce(value.dtype, reduction.combiner, (part,), value)
+                if part in value.free
+                else value
+            )
         return reduce(lambda a, b: terms.combine(reduction.combiner, a, b), totals)
 
     new: dict[Term, Term] = {}
     for term in terms.walk(kernel.stores, lambda x: x not in found):
-        new[term] = merged(term) if isinstance(term, Reduce) and term in found else terms.rebuild(term, new)
+        new[term] = (
+            merged(term) if isinstance(term, Reduce) and term in found else terms.rebuild(term, new)
+        )
     kernels.append(replace(kernel, stores=as_stores(new[x] for x in kernel.stores)))
     return [replace(x, rules=x.rules | {"divide"}) for x in kernels]
 
@@ -70,4 +85,6 @@ def _stretch(reduction: Reduce, axis: Axis, first: Expr, length: Expr) -> Reduce
     """The reduction over only `length` steps of an axis."""
     step = Axis(f"{axis}_part", length)
     body = terms.substitute(reduction.body, {axis: first + step.expr})
-    return replace(reduction, axes=tuple(step if x == axis else x for x in reduction.axes), body=body)
+    return replace(
+        reduction, axes=tuple(step if x == axis else x for x in reduction.axes), body=body
+    )

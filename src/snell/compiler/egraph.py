@@ -14,7 +14,7 @@ from snell.ir.graph import Combiner, Op
 
 MOST_ROUNDS, MOST_ROWS = 48, 20_000
 DATA_BITS = 30.0  # what is loaded is supposed to be no larger than 1e9
-_NAMES = {Op.ADD: "Add", Op.MUL: "Mul", Op.DIV: "Div", Op.RECIP: "Recip", Op.EXP2: "Exp2"}
+_NAMES = {op: op.name.title() for op in (Op.ADD, Op.MUL, Op.DIV, Op.RECIP, Op.EXP2, Op.LOG2)}
 _OPS: dict[str, Op | Pass] = {name: op for op, name in _NAMES.items()}
 _OPS |= {"Old": Pass.OLD, "New": Pass.NEW}
 
@@ -42,7 +42,10 @@ class EGraph:
             ran, sizes = run("(run 1) (print-size)")
             if not ran.report.updated or sum(rows for _, rows in sizes.sizes) > MOST_ROWS:
                 break
-        tables, read = graph.freeze().functions, {"i64": graph.value_to_i64}
+        tables, read = (
+            graph.freeze().functions,
+            {"i64": graph.value_to_i64, "f64": graph.value_to_f64},
+        )
         self.classes = {read["i64"](*row.inputs): row.output for row in tables["term"].rows}
         self.nodes = defaultdict[Any, list[tuple[str, list[Any], list[Any]]]](list)
         for name, table in tables.items():
@@ -111,13 +114,18 @@ class EGraph:
             here, ready = stack.pop()
             if ready:
                 nodes = (x for x in self.nodes[here] if all(arg in best for arg in x[2]))
-                found = [self.build(name, plain, [best[x] for x in args]) for name, plain, args in nodes]
+                found = [
+                    self.build(name, plain, [best[x] for x in args]) for name, plain, args in nodes
+                ]
                 if len(found) > 1:
                     found.sort(key=lambda x: (cost(x.term), len(x.rules), x.term.key))
                 best |= dict.fromkeys([here] * bool(found), found and found[0])
             elif here not in entered:
                 entered.add(here)
-                stack += [(here, True), *((x, False) for *_, args in self.nodes[here] for x in args)]
+                stack += [
+                    (here, True),
+                    *((x, False) for *_, args in self.nodes[here] for x in args),
+                ]
         return [best.get(x, Found(root)) for x, root in zip(classes, roots, strict=True)]
 
     def build(self, name: str, plain: list[Any], found: list[Found]) -> Found:
@@ -146,6 +154,8 @@ class EGraph:
                 return less(x, Const(x.dtype, True))
             case ("Abs",):
                 return terms.magnitude(x)
+            case "Times", factor:
+                return x if factor == 1 else binary(Op.MUL, x, Const(x.dtype, factor))
             case ("Sub",):
                 return binary(Op.ADD, x, binary(Op.MUL, args[1], -1))
             case ("Finite" | "Positive",):
@@ -187,7 +197,11 @@ def _never_negative(term: Term, known: set[Term]) -> bool:
         case Apply(op=Op.SIN | Op.LOG2 | Op.BITCAST):
             return False
     computed = isinstance(term, Apply | Reduce) and term.dtype.is_float
-    return known.issuperset(term.children) if computed else not term.dtype.is_float and term.range[0] >= 0
+    return (
+        known.issuperset(term.children)
+        if computed
+        else not term.dtype.is_float and term.range[0] >= 0
+    )
 
 
 def _floors(term: Term) -> Sequence[Term]:

@@ -357,8 +357,12 @@ class _Emitter:
         return Write(store, lanes, self.writes_whole_vectors(stage))
 
     def clear(self, stage: Stage, scope: Scope) -> Code:
-        combiners = [x.combiner for x in (stage.carry, *stage.values) if isinstance(x, Reduce | Carry)]
-        starts = (Const(x.dtype, y.identity(x.dtype)) for x, y in zip(stage.tiles, combiners, strict=True))
+        combiners = [
+            x.combiner for x in (stage.carry, *stage.values) if isinstance(x, Reduce | Carry)
+        ]
+        starts = (
+            Const(x.dtype, y.identity(x.dtype)) for x, y in zip(stage.tiles, combiners, strict=True)
+        )
         return [self.write(stage, slot, start, scope) for slot, start in enumerate(starts)]
 
     def innermost(self, stage: Stage, scope: Scope, registers: Registers | None) -> Code:

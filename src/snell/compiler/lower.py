@@ -27,7 +27,7 @@ from snell.compiler.terms import (
     store,
 )
 from snell.ir import dtypes
-from snell.ir.graph import ARITHMETIC, ELEMENTWISE, REDUCTIONS, VIEWS, Combiner, Node, Op
+from snell.ir.graph import ARITHMETIC, ELEMENTWISE, REDUCTIONS, VIEWS, Node, Op
 from snell.ir.symbolic import Expr, Shape, Var, as_expr, maximum, minimum, product, recombine
 
 ZERO = as_expr(0)
@@ -265,5 +265,3 @@ def _elementwise(op: Op, dtype: dtypes.DType, args: list[Term], attrs: tuple[Any
         return terms.apply(op, dtype, args, attrs)
     wide = [cast(arg, dtypes.widened(arg.dtype)) for arg in args]
     return cast(terms.apply(op, dtypes.widened(dtype), wide, attrs), dtype)
-
-

@@ -33,8 +33,14 @@ def counts(schedule: Schedule) -> list[float]:
         runs, sizes = schedule.windows(schedule.placements[stage.name], work.sizes)
         sizes |= {axis: work.sizes[axis] for axis in stage.walked}
         total += runs * np.array(_stage_counts(stage, sizes, schedule.hardware.registers))
-    shared = (math.prod(work.sizes[a] / n for a, n in blocks.items() if a not in x.free) for x in terms.loads(schedule.kernel.stores))
-    memory = sum(work.traffic(x) * (7 + max(n, 1)) / 8 for x, n in zip(terms.loads(schedule.kernel.stores), shared, strict=True))
+    shared = (
+        math.prod(work.sizes[a] / n for a, n in blocks.items() if a not in x.free)
+        for x in terms.loads(schedule.kernel.stores)
+    )
+    memory = sum(
+        work.traffic(x) * (7 + max(n, 1)) / 8
+        for x, n in zip(terms.loads(schedule.kernel.stores), shared, strict=True)
+    )
     share = math.ceil(tasks / schedule.hardware.threads) / tasks
     return [*(float(x * share) for x in (*total, memory)), LAUNCH + 20 * tasks * share]
 
@@ -42,8 +48,15 @@ def counts(schedule: Schedule) -> list[float]:
 def _stage_counts(stage: Stage, sizes: Mapping[Axis, int], registers: int) -> list[float]:
     left, trips, copies = dict(sizes), 1.0, dict.fromkeys(stage.span, 1.0)
     for loop in stage.loops:
-        steps, left[loop.axis] = math.ceil(left[loop.axis] / loop.step), min(left[loop.axis], loop.step)
-        trips, copies[loop.axis] = (trips * steps, copies[loop.axis]) if loop.rolled else (trips, copies[loop.axis] * steps)
+        steps, left[loop.axis] = (
+            math.ceil(left[loop.axis] / loop.step),
+            min(left[loop.axis], loop.step),
+        )
+        trips, copies[loop.axis] = (
+            (trips * steps, copies[loop.axis])
+            if loop.rolled
+            else (trips, copies[loop.axis] * steps)
+        )
     vector, row = stage.vector, stage.vector and stage.vector.instruction
     arithmetic = loads = scattered = cached = 0.0
     for term in terms.walk(stage.values):
@@ -54,14 +67,26 @@ def _stage_counts(stage: Stage, sizes: Mapping[Axis, int], registers: int) -> li
         loads += times
         cached += math.prod(sizes[x] for x in term.free) * term.dtype.bits / 8
         if vector and vector.axis in term.free and term.buffer.role is not Role.TILE:
-            steps_of = [(vector.axis, vector.lanes), *[(x, row.depth) for x in [vector.depth] if x and row]]
+            steps_of = [
+                (vector.axis, vector.lanes),
+                *[(x, row.depth) for x in [vector.depth] if x and row],
+            ]
             scattered += times * vector.lanes * (not is_dense(term, term.buffer.layout, steps_of))
-    held = math.prod(n for axis, n in copies.items() if axis in stage.axes or (vector and axis == vector.axis))
+    held = math.prod(
+        n for axis, n in copies.items() if axis in stage.axes or (vector and axis == vector.axis)
+    )
     steps = math.prod(copies.values()) * bool(stage.reduced)
     arithmetic += steps * (row.cost - 1 if row else 1)
     waiting = max(steps / held * LATENCY - arithmetic / 2, 0)
     spills = max(held + math.sqrt(held) + 1 - registers, 0) * steps / held
-    each = arithmetic / 2, max(loads - arithmetic * 0.75, loads / 4) / 2, scattered, waiting, spills, 0.5
+    each = (
+        arithmetic / 2,
+        max(loads - arithmetic * 0.75, loads / 4) / 2,
+        scattered,
+        waiting,
+        spills,
+        0.5,
+    )
     return [*(x * trips for x in each), cached * CYCLES_PER_BYTE / 16]
 
 
@@ -87,7 +112,9 @@ def fit_costs(groups: Iterable[tuple[Sequence[Sample], Sequence[float]]]) -> Arr
 class Model:
     """For one kernel: a Gaussian process over what the fitted counts leave unexplained."""
 
-    def __init__(self, samples: Sequence[Sample], seconds: Sequence[float], costs: Array | float) -> None:
+    def __init__(
+        self, samples: Sequence[Sample], seconds: Sequence[float], costs: Array | float
+    ) -> None:
         self.samples, self.costs = samples, costs
         self.inverse = np.linalg.inv(self.alike(samples) + 0.03**2 * np.eye(len(samples)))
         residuals = np.log(seconds) - self.expected(samples)

@@ -32,7 +32,12 @@ _COMPOUNDS = {"//": np.floor_divide, "%": np.mod, "min": np.minimum, "max": np.m
 
 class Oracle:
     def __init__(
-        self, kernel: Kernel, arrays: Mapping[Buffer, Any], dims: Mapping[Var, int], seed: int, most: int = 2**62
+        self,
+        kernel: Kernel,
+        arrays: Mapping[Buffer, Any],
+        dims: Mapping[Var, int],
+        seed: int,
+        most: int = 2**62,
     ) -> None:
         """`arrays` holds each buffer as it is before the kernel runs. Axes end at `most` steps."""
         self.kernel, self.arrays, self.dims = kernel, arrays, dims

@@ -160,7 +160,9 @@ class _Compiler:
         layout = self.layouts.get(Named(node.op, node.name), Layout.ordered(range(len(node.shape))))
         return Buffer(node.name, node.shape, node.dtype, Role(node.op.name.lower()), layout)
 
-    def candidate(self, piece: _Piece, fixed: dict[str, Layout], wishes: Mapping[str, str]) -> Candidate:
+    def candidate(
+        self, piece: _Piece, fixed: dict[str, Layout], wishes: Mapping[str, str]
+    ) -> Candidate:
         """One of a region's plans, with the best known schedule for each kernel."""
         found = plan(piece.forms, self.hardware, wishes)
         schedules = tuple(map(self.schedule, (x for x, _ in piece.kernels(found, fixed))))
@@ -172,7 +174,11 @@ class _Compiler:
         for piece, owners in dict(everything).items():
             kernels = piece.chosen.kernels
             cycles = sum(workload(x, self.hardware).serial for x in kernels)
-            if piece.chosen.space and cycles >= WORTH_SEARCHING and not any(x.is_recurrence for x in kernels):
+            if (
+                piece.chosen.space
+                and cycles >= WORTH_SEARCHING
+                and not any(x.is_recurrence for x in kernels)
+            ):
                 build = partial(self.candidate, piece, self.fixed(owners))
                 share = calls[piece] * cycles / piece.elements
                 subjects.append(Subject(piece.key, build, share, self.tuning, PLAN_MARGIN))

@@ -90,7 +90,9 @@ class _Planner:
         for position in reversed(range(len(kernels))):
             if len(options := dict(_options(kernels, position))) > 1:
                 likely = self.choose(kernels, position, options)
-                kernels = options[Action(self.decide(kernels[position].writes[0].name, likely, options))]
+                kernels = options[
+                    Action(self.decide(kernels[position].writes[0].name, likely, options))
+                ]
         return kernels
 
     def divided(self, kernel: Kernel) -> list[Kernel]:

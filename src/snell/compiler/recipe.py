@@ -79,7 +79,9 @@ class _Recipe:
             sizes = self.work.sizes if name == ROOT else self.place(self.schedule[name])
             stage = self.schedule[name]
             if stage.over:
-                self.do("block", name, stage.over[-1].name, self.tiler.tiles[name].sizes[stage.over[-1]])
+                self.do(
+                    "block", name, stage.over[-1].name, self.tiler.tiles[name].sizes[stage.over[-1]]
+                )
             else:
                 self.shape(stage, self.tiler.tiles.get(name) or self.plain_tile(stage, sizes))
         self.schedule.verify()
@@ -146,7 +148,9 @@ class _Recipe:
             _, largest = self.schedule.windows(option, {axis: axis.extent.hi for axis in sizes})
             if math.prod(largest[axis] for axis in stage.axes) > LARGEST_TILE:
                 return math.inf
-            held = math.prod(sizes[axis] for axis in stage.axes) * max(x.dtype.itemsize for x in (*stage.values, *stage.tiles))
+            held = math.prod(sizes[axis] for axis in stage.axes) * max(
+                x.dtype.itemsize for x in (*stage.values, *stage.tiles)
+            )
             steps = math.prod(max(sizes[axis], least.get(axis, 1)) for axis in stage.axes)
             return runs * steps * (1 if held <= cache / 2 else 1 + 4 * held / cache)
 

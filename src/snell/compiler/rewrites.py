@@ -128,7 +128,9 @@ def computes(row: Instruction, value: Term, operands: Iterable[Term]) -> bool:
 def can_deepen(kernel: Kernel, axis: Axis, depth: int) -> bool:
     """Whether every step of `axis` is sure to have `depth` elements."""
     in_blocks = any(passes.is_lane(x) and axis in x.children[0].free - x.free for x in kernel.terms)
-    return depth == 1 or (axis.extent % depth == 0 and not in_blocks and axis not in masks.limits(kernel))
+    return depth == 1 or (
+        axis.extent % depth == 0 and not in_blocks and axis not in masks.limits(kernel)
+    )
 
 
 @rewrite

@@ -116,7 +116,9 @@ class Schedule:
         after, over = path[path.index(block) + 1 :], set(self[block[0]].over)
         entered = ((self[name], depth) for name, depth in after)
         return any(
-            over.intersection((*x.walked, *placed[x.name].whole, *(y.axis for y in x.loops[:depth])))
+            over.intersection(
+                (*x.walked, *placed[x.name].whole, *(y.axis for y in x.loops[:depth]))
+            )
             for x, depth in entered
         )
 

@@ -150,7 +150,9 @@ class Subject:
         schedules = {name: x for own in everyone for name, x in own.items()}
         differ = [name for name in schedules if not all(name in own for own in everyone)]
         seconds = {name: sum(model.counts(x)) * SECONDS_PER_CYCLE for name, x in schedules.items()}
-        seconds |= zip(differ, self.tuning.bench.measure([schedules[x] for x in differ]), strict=True)
+        seconds |= zip(
+            differ, self.tuning.bench.measure([schedules[x] for x in differ]), strict=True
+        )
         return [sum(seconds[x.label] for x in candidate.schedules) for candidate in field]
 
     def round(self, batch: Sequence[Candidate]) -> None:
@@ -168,7 +170,9 @@ class Subject:
                 self.best = field[finalists[again.index(min(again))]]
                 self.record = replace(self.record, choices=self.best.choices, steps=self.best.steps)
         for x, t in zip(field, seconds, strict=True):
-            trial = Trial(x.choices, t * drift if t < math.inf else None, time.time(), self.sample(x)[1])
+            trial = Trial(
+                x.choices, t * drift if t < math.inf else None, time.time(), self.sample(x)[1]
+            )
             trials.setdefault(x.label, trial)
         self.record = replace(self.record, trials=trials)
         self.tuning.records.put(self.key, self.record)
@@ -179,7 +183,9 @@ class Subject:
 
 def search(subjects: Sequence[Subject], deadline: float) -> None:
     """Give each round to the subject that is expected to gain most by it."""
-    for subject in (x for x in subjects if not x.done):  # that the first candidate leads is news too
+    for subject in (
+        x for x in subjects if not x.done
+    ):  # that the first candidate leads is news too
         subject.tuning.records.put(subject.key, subject.record)
     while unfinished := [x for x in subjects if not x.done and x.fruitless < PATIENCE]:
         subject = max(unfinished, key=lambda x: x.gain)

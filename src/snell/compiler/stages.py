@@ -169,7 +169,9 @@ def cut(kernel: Kernel) -> tuple[Stage, ...]:
             stage, new[term] = new_stage(f"s{len(stages) + 1}", moved, kernel.all_axes)
             if carry := carries.pop(term, None):
                 tile = carry.update.buffer
-                stage = Stage(tile.name, stage.axes, moved.children, (tile,), stage.loops, carry=carry)
+                stage = Stage(
+                    tile.name, stage.axes, moved.children, (tile,), stage.loops, carry=carry
+                )
             stages.append(stage)
             if carry and all(x.name != carry.name for x in carries.values()):
                 stages.append(_pass(carry, stages, kernel))

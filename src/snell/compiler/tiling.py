@@ -80,7 +80,8 @@ class Tiler:
             feeds = [
                 x
                 for x in work.stages
-                if x.name in self.tiles and not x.over
+                if x.name in self.tiles
+                and not x.over
                 and read_by[x.name] == [stage]
                 and {*x.axes} == {*stage.span}
             ]
@@ -118,7 +119,9 @@ class Tiler:
             elif any(axis not in x.span and x.walked for x in inside):
                 wanted = self.work.sizes[axis] + unit // 2
             else:
-                wanted = self.decide(stage, "rows in a block", (64, 32, 128, 256, 1)) if unit > 1 else 1
+                wanted = (
+                    self.decide(stage, "rows in a block", (64, 32, 128, 256, 1)) if unit > 1 else 1
+                )
             sizes[axis] = max(min(round(wanted / unit), math.ceil(axis.extent.hi / unit)), 1) * unit
         return Tile(None, sizes)
 

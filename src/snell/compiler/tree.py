@@ -48,7 +48,9 @@ class Tree:
                 child = (*parent, (name, options[rank]))  # noqa: B023
                 value = self.values.get(child, self.values[parent] - FIRST_PLAY)
                 prior = self.rng.uniform(0.5, 1.5) / (rank + 2)  # the recipe lists the best first
-                return value + EXPLORATION * prior * math.sqrt(self.visits[parent]) / (4 + 4 * self.visits[child])
+                return value + EXPLORATION * prior * math.sqrt(self.visits[parent]) / (
+                    4 + 4 * self.visits[child]
+                )
 
             node = (*node, (name, options[max(range(len(options)), key=promise)]))
         self.visits[node] += 1
@@ -60,12 +62,19 @@ class Tree:
         wishes = dict(like.choices) | dict(node)
         stuck = node in self.leaves
         for name, options in like.space.items():
-            if (stuck or name not in dict(node)) and self.rng.random() < (1 + stuck) / (len(like.space) + 1):
-                (wishes[name],) = self.rng.choices(options, [1 / (n + 2) for n in range(len(options))])
+            if (stuck or name not in dict(node)) and self.rng.random() < (1 + stuck) / (
+                len(like.space) + 1
+            ):
+                (wishes[name],) = self.rng.choices(
+                    options, [1 / (n + 2) for n in range(len(options))]
+                )
         return wishes
 
     def suggest(
-        self, value: Callable[[Sequence[Candidate]], Sequence[float]], tried: Collection[str], count: int
+        self,
+        value: Callable[[Sequence[Candidate]], Sequence[float]],
+        tried: Collection[str],
+        count: int,
     ) -> list[Candidate]:
         """The most promising candidates that aren't yet tried."""
         known, self.values = list(self.leaves.values()), {}
@@ -78,7 +87,9 @@ class Tree:
                 with suppress(IllegalError):
                     candidate = self.build(wishes)
                     self.add(candidate, *value([candidate]))
-            if time.monotonic() > deadline and any(x.label not in tried for x in self.leaves.values()):
+            if time.monotonic() > deadline and any(
+                x.label not in tried for x in self.leaves.values()
+            ):
                 break
         ranked = (self.leaves[x] for x in sorted(self.leaves, key=lambda path: -self.values[path]))
         return list({x.label: x for x in ranked if x.label not in tried}.values())[:count]

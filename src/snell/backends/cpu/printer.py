@@ -128,6 +128,7 @@ class _Printer(Values):
     def write(self, statement: Write) -> None:
         store, lanes = statement.store, statement.lanes
         (offset,), value = store.index, self.value(store.value, lanes)
+        self.forget(store.buffer.name)
 
         def assign(target: str, new: str) -> None:
             self.line(

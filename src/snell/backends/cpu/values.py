@@ -59,6 +59,7 @@ class Values:
     def __init__(self) -> None:
         self.blocks = [Block(is_loop=False)]
         self.numbers = itertools.count()
+        self.loaded: set[str] = set()  # buffers from which something known may have come
 
     def line(self, text: str) -> None:
         self.blocks[-1].lines.append(text)
@@ -84,6 +85,14 @@ class Values:
 
     def recall(self, key: object) -> str | None:
         return next((x.known[key] for x in reversed(self.blocks) if key in x.known), None)
+
+    def forget(self, buffer: str) -> None:
+        """What was computed from a buffer is stale once that is written."""
+        for block in self.blocks if buffer in self.loaded else ():
+            for key in [x for x in block.known if isinstance(x, tuple)]:
+                if any(x.buffer.name == buffer for x in terms.loads(key[:1])):
+                    del block.known[key]
+        self.loaded.discard(buffer)
 
     def define(self, dtype: DType, width: int, text: str) -> str:
         name = f"t{next(self.numbers)}"
@@ -153,7 +162,12 @@ class Values:
         def opens(term: Term) -> bool:
             varies = width == 1 or not term.free.isdisjoint(lanes.axes)
             whole = isinstance(term, Apply) and (width == 1 or not _lane_by_lane(term))
-            return varies and whole and not terms.magnitude_of(term) and self.recall((term, lanes)) is None
+            return (
+                varies
+                and whole
+                and not terms.magnitude_of(term)
+                and self.recall((term, lanes)) is None
+            )
 
         for term in terms.walk([root], opens):
             varies = width == 1 or not term.free.isdisjoint(lanes.axes)
@@ -166,6 +180,7 @@ class Values:
     def _compute(self, term: Term, lanes: Lanes) -> str:
         width = width_of(lanes)
         kind = c_type(term.dtype, width)
+        self.loaded.update([term.buffer.name] if isinstance(term, Load) else [])
         match term:
             case Register(name=name, instruction=row):
                 return row.finish.format(acc=name) if row else name
