@@ -7,6 +7,7 @@ import numpy as np
 import snell
 from snell.backends.cpu import printer
 from snell.backends.cpu.targets import INSTRUCTION_SETS, Target
+from snell.compiler.algebra import forms
 from snell.compiler.emit import emit
 from snell.compiler.lower import lower
 from snell.compiler.pipeline import buckets, compile_functions
@@ -40,7 +41,7 @@ def stages():
     (region,), (largest,) = partition(function).regions, buckets(function.dims)[0]
     definitions = lower(region, {function.dims[0]: largest.expr})
     yield "lower", lines(definitions)
-    yield "plan", str(plan(definitions, hardware))
+    yield "plan", str(plan(forms(definitions), hardware))
 
     executable = compile_functions({"main": function}, hardware, Tuning(NoRecords(), None))
     assembly = executable.entries["main"].assemblies[0]

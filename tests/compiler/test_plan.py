@@ -4,12 +4,17 @@ import math
 
 import numpy as np
 import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support.compiling import cached_attention, calls, executable, heaviest, linear, normal
 
 import snell
 from snell import nn
-from snell.compiler import masks
+from snell.compiler import masks, terms
 from snell.compiler.assemble import Named
+from snell.compiler.kernel import Kernel
+from snell.compiler.oracle import Oracle
 from snell.ir.graph import Op
 
 
@@ -73,6 +78,33 @@ def test_what_a_mask_hides_is_never_read():
 def test_a_mask_whose_far_side_counts_is_no_limit(reduce):
     seen = snell.arange(64) <= snell.arange(32)[:, None]
     assert not any(map(masks.limits, calls(graph_of(lambda x: reduce(x, seen), (32, 64)))))
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from(["lt", "le", "gt", "ge"]),
+    st.sampled_from([1, -1]),
+    st.integers(-30, 30),
+    st.booleans(),
+    st.booleans(),
+)
+def test_a_limit_is_exactly_where_its_mask_ends(compare, sign, shift, magnitude, loaded):
+    def hidden(lib, rows):
+        steps = lib.arange(64) * sign + 5
+        return getattr(abs(steps) if magnitude else steps, compare)(rows[:, None] + shift)
+
+    graph, rows = snell.Graph(), np.arange(32)
+    seen = hidden(snell, graph.input("rows", (32,), snell.i64) if loaded else snell.arange(32))
+    graph.output("y", snell.where(seen, graph.input("x", (32, 64)), 0).sum(-1))
+    (kernel,), steps = calls(graph), np.arange(64)
+    seen = hidden(torch, torch.from_numpy(rows)).numpy()
+    for bounds, skipped in (masks.limits, np.greater_equal), (masks.starts, np.less):
+        for limit in bounds(kernel).values():
+            each = Kernel(kernel.axes, (terms.fill("limit", kernel.axes, limit),))
+            ((_, (ends, _)),) = Oracle(each, dict.fromkeys(each.reads, rows), {}, 0).expected
+            assert not (seen & skipped(steps, ends[:, None])).any()
+            assert magnitude or (seen | skipped(steps, ends[:, None])).all()
+    assert magnitude or seen.all() or not seen.any() or masks.limits(kernel) or masks.starts(kernel)
 
 
 def stack_of_layers(count):

@@ -55,6 +55,7 @@ def scramble(graph, target, rng):
     builder = compiling.builder(target)
     for key in compiling.executable(graph, target).plans:
         forced = {f"v{n}": rng.choice(list(Action)) for n in range(300) if rng.random() < 0.5}
+        forced["form"] = rng.choice(["as written", "one pass", "least work"])
         builder.records.put(key, Record(forced))
     for kernel in compiling.executable(graph, target).kernels:
         builder.records.put(

@@ -195,6 +195,7 @@ def random_step(schedule, rng):
         ("offset", stage.name, rng.randint(0, 1), rng.choice([3, 128])),
         ("stage_tile", stage.name, rng.randint(0, 2)),
         ("compute_at", stage.name, owner.name, rng.choice(["", *(x.name for x in owner.loops)])),
+        ("block", stage.name, axes[-1], rng.choice([2, 3, 8, 16, 32])),
         ("share_loops", stage.name, owner.name),
         ("prefetch", stage.name, rng.choice(schedule.kernel.buffers).name, 256),
     ])  # fmt: skip
@@ -231,10 +232,8 @@ def work(schedule):
 def random_schedule(kernel, hardware, rng):
     """Either a point of the search's own space, or any legal rewrites of the naive loop nest."""
     if rng.random() < 0.3:
-        space = propose(kernel, hardware).space
-        return propose(
-            kernel, hardware, {name: rng.choice(x) for name, x in space.items()}
-        ).schedule
+        with contextlib.suppress(IllegalError):
+            return propose(kernel, hardware, otherwise=rng.choice).schedule
     schedule = Schedule.naive(kernel, hardware)
     for _ in range(15 * len(schedule.stages)):
         with contextlib.suppress(IllegalError):

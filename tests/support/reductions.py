@@ -50,6 +50,11 @@ def sliding_window(lib, q, k, v):
 
 
 @one_pass
+def band(lib, q, k, v):
+    return lib.where(offsets(lib, q, k).abs() <= 20, scores(q, k), -INF).softmax(-1) @ v
+
+
+@one_pass
 def alibi(lib, q, k, v):
     slopes = (lib.arange(q.shape[0]) * -1.0 - 3).exp2()[:, None, None]
     return (causal_scores(lib, q, k) - slopes * offsets(lib, q, k)).softmax(-1) @ v

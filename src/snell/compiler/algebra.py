@@ -16,7 +16,7 @@ from snell.compiler import oracle, passes, stages, terms
 from snell.compiler.egraph import EGraph, Found
 from snell.compiler.estimate import typical_size
 from snell.compiler.kernel import Kernel
-from snell.compiler.layout import Buffer, Layout, Role
+from snell.compiler.layout import Buffer, Role
 from snell.compiler.lower import index_for
 from snell.compiler.terms import Apply, Axis, Index, Load, Reduce, Term
 from snell.errors import MiscompileWarning
@@ -160,17 +160,17 @@ class _Region:
         fresh: dict[Term, Buffer] = {}
 
         def define(reduction: Reduce, like: Kernel) -> Term:
-            free = sorted(reduction.free, key=lambda x: (*like.axes, x).index(x) * 1.0)
-            axes, index = index_for(shape := tuple(x.extent for x in free))
+            free = [
+                x
+                for x in (*like.axes, *sorted(reduction.free - {*like.axes}))
+                if x in reduction.free
+            ]
+            axes, index = index_for(tuple(x.extent for x in free))
             rest = dict(zip(free, index, strict=True))
             value = terms.bind(reduction.combiner, reduction.axes, reduction.body, rest)
             if value not in fresh:
-                name, layout = (
-                    f"{like.writes[0].name}.{len(fresh)}",
-                    Layout.ordered(range(len(axes))),
-                )
-                fresh[value] = Buffer(name, shape, value.dtype, Role.TEMPORARY, layout)
-                write = terms.store(fresh[value], index, value)
+                write = terms.fill(f"{like.writes[0].name}.{len(fresh)}", axes, value)
+                fresh[value] = write.buffer
                 result.append(replace(like, axes=axes, stores=(write,)))
             return terms.load(fresh[value], (x.expr for x in free))
 

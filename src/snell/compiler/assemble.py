@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from snell.compiler import terms
 from snell.compiler.kernel import Kernel
-from snell.compiler.layout import SLACK, Buffer, Layout, Role
+from snell.compiler.layout import SLACK, Buffer, Role
 from snell.compiler.regions import Partition, Region
 from snell.errors import CompilerError
 from snell.ir import dtypes
@@ -184,9 +184,7 @@ def _in_place(
 
 def _copy_kernel(nbytes: Expr) -> Kernel:
     axis = terms.Axis("i", nbytes)
-    target, source = (
-        Buffer(x, (nbytes,), dtypes.u8, Role.STATE, Layout.ordered([0])) for x in "yx"
-    )
+    target, source = (Buffer.plain(x, [nbytes], dtypes.u8, Role.STATE) for x in "yx")
     return Kernel((axis,), (terms.store(target, [axis.expr], terms.load(source, [axis.expr])),))
 
 

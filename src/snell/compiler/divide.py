@@ -1,17 +1,16 @@
-"""Splits a kernel's long reduction into parts that threads can share, and a kernel that merges them.
+"""Splits a long reduction into parts that threads can share, and a kernel that merges them.
 
 A lane's parts each have a maximum of their own, and its transport brings them to the common one.
 """
 
 import math
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 from snell.compiler import passes, terms
 from snell.compiler.estimate import typical_size
 from snell.compiler.kernel import Kernel, as_stores
-from snell.compiler.layout import Buffer, Layout, Role
-from snell.compiler.terms import Axis, Reduce, Term
+from snell.compiler.terms import Axis, Reduce, Store, Term
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Expr, as_expr
 
@@ -35,48 +34,35 @@ def divide(kernel: Kernel, parts: int) -> list[Kernel] | None:
     length = axis.extent // (parts * SHORTEST_PART) * SHORTEST_PART
     pieces = [(parts, length, as_expr(0)), (1, axis.extent - length * parts, length * parts)]
 
-    kernels, found = [], {x: list[tuple[Axis, Term]]() for x in group}
+    kernels, found = list[Kernel](), {x: list[tuple[Axis, Term]]() for x in group}
     for count, length, start in (x for x in pieces if x[1].hi > 0):
-        part, stores = Axis(f"part{len(kernels)}", count), []
+        part, stores = Axis(f"part{len(kernels)}", count), list[Store]()
         for reduction in group:
             axes = [part] * (count > 1) + [x for x in kernel.axes if x in reduction.free]
+            value = _stretch(reduction, axis, start + part.expr * length * (count > 1), length)
             name = f"{kernel.writes[0].name} part {len(kernels)}.{len(stores)}"
-            shape, index = tuple(x.extent for x in axes), [x.expr for x in axes]
-            buffer = Buffer(
-                name, shape, reduction.dtype, Role.TEMPORARY, Layout.ordered(range(len(axes)))
-            )
-            first = start + part.expr * length * (count > 1)
-            stores.append(terms.store(buffer, index, _stretch(reduction, axis, first, length)))
-            found[reduction].append((part, terms.load(buffer, index)))
+            stores.append(terms.fill(name, axes, value))
+            found[reduction].append((part, stores[-1].read))
         axes = [x for x in (part, *kernel.axes) if x in stores[0].free]
         kernels.append(replace(kernel, axes=tuple(axes), stores=tuple(stores)))
 
     def merged(reduction: Reduce) -> Term:
-        totals = []
+        tops = {x: passes.lane(Combiner.MAX, main.axes, x) for x in passes.anchors(reduction)}
+        totals, new = [], {x: merged(top) for x, top in tops.items()}
         for n, (part, value) in enumerate(found[reduction]):
-            for transport in reduction.body.children[1:] if passes.is_lane(reduction) else ():
-                tops = {
-                    x: passes.lane(Combiner.MAX, main.axes, x) for x in passes.anchors(reduction)
-                }
-                own, whole = (
-                    {x: found[y][n][1] for x, y in tops.items()},
-                    {x: merged(y) for x, y in tops.items()},
+            if tops:
+                old = {x: found[top][n][1] for x, top in tops.items()}
+                moved = passes.anchored(
+                    reduction.body.children[1], old.__getitem__, new.__getitem__
                 )
-                value = terms.binary(
-                    Op.MUL, value, passes.anchored(transport, own.__getitem__, whole.__getitem__)
-                )
-            totals.append(
-                Reduce(value.dtype, reduction.combiner, (part,), value)
-                if part in value.free
-                else value
-            )
-        return reduce(lambda a, b: terms.combine(reduction.combiner, a, b), totals)
+                value = terms.binary(Op.MUL, value, moved)
+            over_parts = Reduce(value.dtype, reduction.combiner, (part,), value)
+            totals.append(over_parts if part in value.free else value)
+        return reduce(partial(terms.combine, reduction.combiner), totals)
 
-    new: dict[Term, Term] = {}
-    for term in terms.walk(kernel.stores, lambda x: x not in found):
-        new[term] = (
-            merged(term) if isinstance(term, Reduce) and term in found else terms.rebuild(term, new)
-        )
+    new: dict[Term, Term] = {x: merged(x) for x in group}
+    for term in terms.walk(kernel.stores, lambda x: x not in new):
+        new.setdefault(term, terms.rebuild(term, new))
     kernels.append(replace(kernel, stores=as_stores(new[x] for x in kernel.stores)))
     return [replace(x, rules=x.rules | {"divide"}) for x in kernels]
 
@@ -85,6 +71,5 @@ def _stretch(reduction: Reduce, axis: Axis, first: Expr, length: Expr) -> Reduce
     """The reduction over only `length` steps of an axis."""
     step = Axis(f"{axis}_part", length)
     body = terms.substitute(reduction.body, {axis: first + step.expr})
-    return replace(
-        reduction, axes=tuple(step if x == axis else x for x in reduction.axes), body=body
-    )
+    axes = tuple(step if x == axis else x for x in reduction.axes)
+    return replace(reduction, axes=axes, body=body)

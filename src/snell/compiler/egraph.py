@@ -134,31 +134,31 @@ class EGraph:
 
     def term(self, name: str, plain: list[Any], args: list[Any]) -> Any:
         """Nothing is None."""
-        x = args[0] if args else None
-        match name, *plain:
-            case "Leaf" | "Other", n:
+        x: Any = args[0] if args else None
+        match name, plain:
+            case "Leaf" | "Other", [n]:
                 old = self.terms[n]
                 return terms.rebuild(old, dict(zip(old.children, args, strict=False)))
-            case "Round", n:
+            case "Round", [n]:
                 return terms.cast(terms.cast(x, self.terms[n].dtype), x.dtype)
-            case "Sum" | "Max", j, *_:
+            case "Sum" | "Max", [j, *_]:
                 return Reduce(x.dtype, Combiner(name.lower()), self.loops[j], x)
-            case "Lane" | "Top", j:
+            case "Lane" | "Top", [j]:
                 combiner = Combiner.SUM if name == "Lane" else Combiner.MAX
                 return passes.lane(combiner, self.loops[j], *filter(None, args))
-            case "Scaled", j:
+            case "Scaled", [j]:
                 return _scaled(self.loops[j], *args)
-            case ("Keep",):
+            case "Keep", _:
                 return select(x, args[1], Const(args[1].dtype, 0)) if x else args[1]
-            case ("Not",):
+            case "Not", _:
                 return less(x, Const(x.dtype, True))
-            case ("Abs",):
+            case "Abs", _:
                 return terms.magnitude(x)
-            case "Times", factor:
+            case "Times", [factor]:
                 return x if factor == 1 else binary(Op.MUL, x, Const(x.dtype, factor))
-            case ("Sub",):
+            case "Sub", _:
                 return binary(Op.ADD, x, binary(Op.MUL, args[1], -1))
-            case ("Finite" | "Positive",):
+            case "Finite" | "Positive", _:
                 limits = np.finfo(x.dtype.numpy)
                 low = Const(x.dtype, float(limits.min if name == "Finite" else limits.tiny))
                 x, high = select(less(x, low), low, x), Const(x.dtype, float(limits.max))

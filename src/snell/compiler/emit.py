@@ -32,18 +32,7 @@ from snell.compiler.passes import Carry
 from snell.compiler.rewrites import factors
 from snell.compiler.schedule import Schedule
 from snell.compiler.stages import ROOT, Kind, Loop, Stage
-from snell.compiler.terms import (
-    Axis,
-    Const,
-    Load,
-    Loaded,
-    Reduce,
-    Store,
-    Term,
-    binary,
-    cast,
-    index_value,
-)
+from snell.compiler.terms import Axis, Const, Load, Loaded, Reduce, Store, Term, binary, index_value
 from snell.ir import dtypes
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Expr, Shape, Var, as_expr, ceil_div, maximum, minimum, product
@@ -385,7 +374,7 @@ class _Emitter:
         row = vector.instruction if vector else None
         if vector and row:
             pair = factors(value)[:: -1 if vector.swapped else 1]
-            operands = [cast(x, dtype) for x, dtype in zip(pair, row.operands, strict=True)]
+            operands = [terms.cast(x, dtype) for x, dtype in zip(pair, row.operands, strict=True)]
         parts = registers.setdefault(_element(stage, slot, scope), {})
         part = tuple(n for loop, n in scope.copy if loop.kind is Kind.PARTIAL)
         if part not in parts:
@@ -440,7 +429,9 @@ def _flatten(term: Term, tile: tuple[Buffer, Shape] | None) -> Term:
         return terms.load(buffer, [offset])
     byte = Load(dtypes.u8, replace(buffer, range=None), (offset,))
     is_low = terms.less(index_value(field, dtypes.i32), Const(dtypes.i32, 1))
-    return cast(terms.select(is_low, binary(Op.AND, byte, 15), binary(Op.DIV, byte, 16)), dtypes.u4)
+    return terms.cast(
+        terms.select(is_low, binary(Op.AND, byte, 15), binary(Op.DIV, byte, 16)), dtypes.u4
+    )
 
 
 def _element(stage: Stage, slot: int, scope: Scope) -> tuple[object, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property, lru_cache
@@ -124,6 +124,11 @@ class Buffer:
     role: Role
     layout: Layout
     range: Range | None = None  # what its integers are known to lie in
+
+    @staticmethod
+    def plain(name: str, shape: Iterable[Expr], dtype: DType, role: Role) -> Buffer:
+        sizes = tuple(shape)
+        return Buffer(name, sizes, dtype, role, Layout.ordered(range(len(sizes))))
 
     @cached_property
     def key(self) -> str:

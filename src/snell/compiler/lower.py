@@ -12,20 +12,9 @@ from typing import Any
 
 from snell.compiler import terms
 from snell.compiler.kernel import Kernel
-from snell.compiler.layout import Buffer, Layout, Role
+from snell.compiler.layout import Buffer, Role
 from snell.compiler.regions import Region, buffer_name
-from snell.compiler.terms import (
-    Axis,
-    Const,
-    Index,
-    Load,
-    Term,
-    cast,
-    index_value,
-    less,
-    load,
-    store,
-)
+from snell.compiler.terms import Axis, Const, Index, Load, Term, cast, index_value, load, store
 from snell.ir import dtypes
 from snell.ir.graph import ARITHMETIC, ELEMENTWISE, REDUCTIONS, VIEWS, Node, Op
 from snell.ir.symbolic import Expr, Shape, Var, as_expr, maximum, minimum, product, recombine
@@ -74,8 +63,7 @@ class _Lowering:
         divisions = Counter[Node]()  # nested in the index at which each value is read
         for position, node in enumerate(self.region.nodes):
             shape, role = self.shapes[node], self.region.roles.get(node, Role.TEMPORARY)
-            layout = Layout.ordered(range(len(shape)))
-            buffer = Buffer(buffer_name(position), shape, node.dtype, role, layout)
+            buffer = Buffer.plain(buffer_name(position), shape, node.dtype, role)
             if node not in self.region.given:
                 inside = (self.inside.get(arg, ()) for arg in node.args)
                 self.inside[node] = frozenset([position]).union(*inside)
@@ -135,7 +123,7 @@ class _Lowering:
             case Op.SCAN, (dim, combiner):
                 value = self.read(node.args[0], index)
                 before = load(buffer, _with(index, dim, maximum(index[dim] - 1, 0)))
-                first = less(index_value(index[dim]), Const(dtypes.i64, 1))
+                first = terms.less(index_value(index[dim]), Const(dtypes.i64, 1))
                 pair = (cast(x, dtypes.widened(node.dtype)) for x in (before, value))
                 return terms.select(first, value, cast(terms.combine(combiner, *pair), node.dtype))
         return _elementwise(
@@ -211,7 +199,7 @@ def _is_index_arithmetic(value: Term) -> bool:
 
 def _below(a: Expr, b: Expr) -> Term:
     narrow = all(dtypes.i32.holds((x.lo, x.hi)) for x in (a, b))
-    return less(*(index_value(x, dtypes.i32 if narrow else dtypes.i64) for x in (a, b)))
+    return terms.less(*(index_value(x, dtypes.i32 if narrow else dtypes.i64) for x in (a, b)))
 
 
 def _with(index: Shape, dim: int, value: Expr) -> Shape:

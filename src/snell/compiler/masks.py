@@ -14,6 +14,7 @@ from snell.compiler.kernel import Kernel
 from snell.compiler.terms import Apply, Axis, Const, Index, Reduce, Term, cast
 from snell.ir import dtypes
 from snell.ir.graph import Combiner, Op
+from snell.ir.symbolic import Expr
 
 _SINGULAR = Op.DIV, Op.MOD, Op.RECIP, Op.LOG2, Op.EXP2, Op.SQRT, Op.BITCAST
 _FAR = 2**40  # beyond any extent, and safe to add to
@@ -38,9 +39,9 @@ def _bounds(kernel: Kernel, upper: bool) -> dict[Axis, Term]:
     found = {}
     for axis in kernel.all_axes[len(kernel.axes) :]:
         over = [passes.plain(x) for x in reductions if axis in x.axes]
-        for test, beyond, limit in _comparisons(over[0].body, axis):
+        for test, outcome, limit in _comparisons(over[0].body, axis, upper):
             simple = not any(isinstance(term, Reduce) for term in terms.walk([limit]))
-            outcomes = (_assume(x.body, axis, test, beyond == upper) for x in over)
+            outcomes = (_assume(x.body, axis, test, outcome) for x in over)
             idle = (x.combiner.identity(x.dtype) for x in over)
             if simple and limit.free <= steady and all(map(operator.eq, outcomes, idle)):
                 found[axis] = limit
@@ -51,20 +52,40 @@ def _pointwise(term: Term) -> list[Term]:
     return terms.walk([term], lambda x: isinstance(x, Apply))
 
 
-def _comparisons(body: Term, axis: Axis) -> Iterator[tuple[Term, bool, Term]]:
-    """Each test that has one outcome from some step of `axis` on, the outcome, and that step."""
+def _comparisons(body: Term, axis: Axis, upper: bool) -> Iterator[tuple[Term, bool, Term]]:
+    """Each test that has one outcome from some step of `axis` on, or before it if not `upper`,
+    with the outcome and that step."""
     for test in _pointwise(body):
-        if isinstance(test, Apply) and test.op is Op.LESS_THAN and axis in test.free:
-            for side, (moving, other) in enumerate((test.args, test.args[::-1])):
-                if not isinstance(moving, Index) or moving.dtype == dtypes.u64:
-                    continue
-                expr, fixed = moving.expr, cast(other, dtypes.i64)
+        if not isinstance(test, Apply) or test.op is not Op.LESS_THAN or axis not in test.free:
+            continue
+        for side, (moving, other) in enumerate((test.args, test.args[::-1])):
+            for expr in _no_more_than(moving):
+                fixed = cast(other, dtypes.i64)
                 if isinstance(other, Index):
                     expr, fixed = expr - other.expr, Const(dtypes.i64, 0)
-                if expr.stride(axis) == 1 and axis not in fixed.free:
-                    rest = axis.expr - expr + int(test.attrs[0] != side)
-                    limit = terms.binary(Op.ADD, _clamped(fixed), terms.index_value(rest))
-                    yield test, bool(side), limit
+                # The moving side is the larger where expr is at least fixed, or one more than it.
+                expr, stride = expr - int(test.attrs[0] != side), expr.stride(axis)
+                larger = (stride == 1) == upper
+                if (
+                    stride in (1, -1)
+                    and axis not in fixed.free
+                    and (larger or isinstance(moving, Index))
+                ):
+                    rest = terms.index_value(axis.expr - expr * stride + int(stride == -1))
+                    limit = terms.binary(
+                        Op.ADD, terms.binary(Op.MUL, _clamped(fixed), stride), rest
+                    )
+                    yield test, larger == side, limit
+
+
+def _no_more_than(term: Term) -> list[Expr]:
+    """An index itself, or both signs of one whose magnitude is taken."""
+    match term:
+        case Index(expr=expr) if term.dtype != dtypes.u64:
+            return [expr]
+        case Apply(op=Op.SELECT, args=(test, Index(expr=negated), Index(expr=expr) as x)):
+            return [expr, negated] * (negated == -expr and test == terms.less(x, Const(x.dtype, 0)))
+    return []
 
 
 def _clamped(x: Term) -> Term:
@@ -107,7 +128,7 @@ def _propagate(term: Apply, args: list[float | None], axis: Axis) -> float | Non
             return low
         case Op.ADD, _ if term.dtype == dtypes.boolean and any(args):
             return True
-        case Op.CAST, [a] if a is not None and term.args[0].dtype == dtypes.boolean:
+        case Op.CAST, [a] if a in (0, 1) and not term.dtype.is_float:
             return a
         case Op.AND, [a, b] if a and b and term.dtype == dtypes.boolean:
             return True

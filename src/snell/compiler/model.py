@@ -12,7 +12,7 @@ import numpy as np
 from snell.compiler import stages, terms
 from snell.compiler.estimate import CYCLES_PER_BYTE, LAUNCH, workload
 from snell.compiler.layout import Role
-from snell.compiler.schedule import Schedule
+from snell.compiler.schedule import Schedule, finest_step
 from snell.compiler.stages import ROOT, Kind, Stage
 from snell.compiler.terms import Axis, Load, Store
 from snell.compiler.tiling import is_dense
@@ -33,32 +33,29 @@ def counts(schedule: Schedule) -> list[float]:
         runs, sizes = schedule.windows(schedule.placements[stage.name], work.sizes)
         sizes |= {axis: work.sizes[axis] for axis in stage.walked}
         total += runs * np.array(_stage_counts(stage, sizes, schedule.hardware.registers))
-    shared = (
-        math.prod(work.sizes[a] / n for a, n in blocks.items() if a not in x.free)
-        for x in terms.loads(schedule.kernel.stores)
-    )
-    memory = sum(
-        work.traffic(x) * (7 + max(n, 1)) / 8
-        for x, n in zip(terms.loads(schedule.kernel.stores), shared, strict=True)
-    )
+    memory = 0.0
+    for load in terms.loads(schedule.kernel.stores):
+        readers = math.prod(work.sizes[a] / n for a, n in blocks.items() if a not in load.free)
+        memory += work.traffic(load) * (7 + max(readers, 1)) / 8
     share = math.ceil(tasks / schedule.hardware.threads) / tasks
     return [*(float(x * share) for x in (*total, memory)), LAUNCH + 20 * tasks * share]
 
 
 def _stage_counts(stage: Stage, sizes: Mapping[Axis, int], registers: int) -> list[float]:
-    left, trips, copies = dict(sizes), 1.0, dict.fromkeys(stage.span, 1.0)
+    left, trips, copies = dict(sizes), 1, dict.fromkeys(stage.span, 1)
     for loop in stage.loops:
-        steps, left[loop.axis] = (
-            math.ceil(left[loop.axis] / loop.step),
-            min(left[loop.axis], loop.step),
-        )
-        trips, copies[loop.axis] = (
-            (trips * steps, copies[loop.axis])
-            if loop.rolled
-            else (trips, copies[loop.axis] * steps)
-        )
-    vector, row = stage.vector, stage.vector and stage.vector.instruction
-    arithmetic = loads = scattered = cached = 0.0
+        count = math.ceil(left[loop.axis] / loop.step)
+        left[loop.axis] = min(left[loop.axis], loop.step)
+        trips *= count if loop.rolled else 1
+        copies[loop.axis] *= 1 if loop.rolled else count
+    lane, row = (stage.vector.axis, stage.vector.instruction) if stage.vector else (None, None)
+    vector = [
+        (axis, finest_step(stage, axis)) for axis in dict.fromkeys([lane, *stage.span]) if axis
+    ]
+    vector = [(axis, count) for axis, count in vector if count > 1]
+    steps = math.prod(copies.values()) * bool(stage.reduced)
+    held = math.prod(n for axis, n in copies.items() if axis in (*stage.axes, lane))
+    arithmetic, loads, scattered, cached = steps * (row.cost - 1 if row else 1), 0.0, 0.0, 0.0
     for term in terms.walk(stage.values):
         times = math.prod(copies.get(axis, 1) for axis in term.free)
         if not isinstance(term, Load | Store):
@@ -66,27 +63,12 @@ def _stage_counts(stage: Stage, sizes: Mapping[Axis, int], registers: int) -> li
             continue
         loads += times
         cached += math.prod(sizes[x] for x in term.free) * term.dtype.bits / 8
-        if vector and vector.axis in term.free and term.buffer.role is not Role.TILE:
-            steps_of = [
-                (vector.axis, vector.lanes),
-                *[(x, row.depth) for x in [vector.depth] if x and row],
-            ]
-            scattered += times * vector.lanes * (not is_dense(term, term.buffer.layout, steps_of))
-    held = math.prod(
-        n for axis, n in copies.items() if axis in stage.axes or (vector and axis == vector.axis)
-    )
-    steps = math.prod(copies.values()) * bool(stage.reduced)
-    arithmetic += steps * (row.cost - 1 if row else 1)
+        if lane in term.free and term.buffer.role is not Role.TILE:
+            scattered += times * vector[0][1] * (not is_dense(term, term.buffer.layout, vector))
+    loads = max(loads - arithmetic * 0.75, loads / 4)  # most hide behind the arithmetic
     waiting = max(steps / held * LATENCY - arithmetic / 2, 0)
     spills = max(held + math.sqrt(held) + 1 - registers, 0) * steps / held
-    each = (
-        arithmetic / 2,
-        max(loads - arithmetic * 0.75, loads / 4) / 2,
-        scattered,
-        waiting,
-        spills,
-        0.5,
-    )
+    each = arithmetic / 2, loads / 2, scattered, waiting, spills, 0.5
     return [*(x * trips for x in each), cached * CYCLES_PER_BYTE / 16]
 
 

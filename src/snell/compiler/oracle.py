@@ -10,12 +10,11 @@ from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from snell.compiler import masks, passes, terms
 from snell.compiler.kernel import Kernel
-from snell.compiler.layout import Buffer, Layout, Role
+from snell.compiler.layout import Buffer
 from snell.compiler.terms import Apply, Axis, Const, Index, Load, Loaded, Reduce, Store, Term
 from snell.errors import OutOfRangeError
 from snell.ir import dtypes, reference
@@ -27,6 +26,7 @@ Interval = tuple[Array, Array]  # the same array twice, where it is exact
 LARGEST_SAMPLE = 1 << 21  # elements in any one array
 SHORT = 7  # steps of each axis, when two forms are compared
 APPROXIMATE = (Op.EXP2, Op.LOG2, Op.SIN)  # within 4 units in the last place
+_MANTISSAS = {dtypes.bf16: 7, dtypes.f16: 10, dtypes.f32: 23, dtypes.f64: 52}
 _COMPOUNDS = {"//": np.floor_divide, "%": np.mod, "min": np.minimum, "max": np.maximum}
 
 
@@ -150,9 +150,7 @@ class Oracle:
 
 def agree(axes: tuple[Axis, ...], a: Term, b: Term) -> bool:
     """Whether two terms give the same on made-up data, with all their axes cut short."""
-    shape, layout = tuple(x.extent for x in axes), Layout.ordered(range(len(axes)))
-    result, index = Buffer("result", shape, a.dtype, Role.SHARED, layout), [x.expr for x in axes]
-    kernels = [Kernel(axes, (terms.store(result, index, x),)) for x in (a, b)]
+    kernels = [Kernel(axes, (terms.fill("result", axes, x),)) for x in (a, b)]
     arrays = {x: _Noise(x) for kernel in kernels for x in kernel.reads}
     dims = {x: min(max(x.lo, SHORT), x.hi) for kernel in kernels for x in kernel.dims}
     most = max(min(int(LARGEST_SAMPLE ** (1 / len(kernels[0].all_axes))), SHORT), 2)
@@ -172,13 +170,13 @@ class _Noise:
         self.values = values.astype(dtype.numpy)
 
     def __getitem__(self, index: tuple[Array, ...]) -> Any:
-        return self.values[reduce(lambda a, b: (a * 37 + b) % len(self.values), index, np.int64(0))]
+        return self.values[sum(x * pow(37, n, 251) for n, x in enumerate(index)) % 251]
 
 
 def _coarsest(root: Term) -> float:
     """The precision of the narrowest float that a term rounds to."""
     rounded = (x.dtype for x in terms.walk([root]) if x.children and x.dtype.is_float)
-    return max((float(ml_dtypes.finfo(x.numpy).eps) for x in set(rounded)), default=0)
+    return max((2.0 ** -_MANTISSAS[x] for x in rounded), default=0)
 
 
 def _widened(low: Array, high: Array, error: Array | float, dtype: DType) -> Interval:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from snell.compiler import terms
-from snell.compiler.layout import Buffer, Layout, Role
+from snell.compiler.layout import Buffer, Role
 from snell.compiler.terms import Apply, Axis, Pass, Reduce, Store, Term
 from snell.ir.graph import Combiner, Op
 
@@ -79,13 +79,11 @@ def opened(order: Sequence[Term], all_axes: Sequence[Axis]) -> tuple[dict[Term, 
     def carry(part: Reduce, transport: Term | None = None) -> Carry:
         key = Apply(part.dtype, Pass.LANE, (part, transport or part))
         if key not in carries:
-            axes, name = [x for x in all_axes if x in key.free], f"c{len(carries) + 1}"
-            shape, layout = tuple(x.extent for x in axes), Layout.ordered(range(len(axes)))
-            tile = Buffer(name, shape, part.dtype, Role.TILE, layout)
-            before: Term = terms.load(tile, index := [x.expr for x in axes])
-            before = terms.binary(Op.MUL, before, transport) if transport else before
-            update = terms.store(tile, index, terms.combine(part.combiner, before, part))
-            done = replace(tile, name=f"{name}_done")
+            axes = [x for x in all_axes if x in key.free]
+            first = terms.fill(f"c{len(carries) + 1}", axes, part, Role.TILE)
+            before = terms.binary(Op.MUL, first.read, transport) if transport else first.read
+            update = replace(first, value=terms.combine(part.combiner, before, part))
+            done = replace(first.buffer, name=f"{first.buffer.name}_done")
             carries[key] = Carry(part.within, part.axes, part.combiner, update, done)
         return carries[key]
 
@@ -93,9 +91,9 @@ def opened(order: Sequence[Term], all_axes: Sequence[Axis]) -> tuple[dict[Term, 
         def top(x: Term) -> Store:
             return carry(Reduce(x.dtype, Combiner.MAX, lane.axes, x, name)).update
 
+        parts = lane.body.children
         body, *transport = (
-            anchored(x, lambda x: terms.load(top(x).buffer, top(x).index), lambda x: top(x).value)
-            for x in lane.body.children
+            anchored(x, lambda y: top(y).read, lambda y: top(y).value) for x in parts
         )
         found = carry(replace(lane, body=body, within=name), *transport)
         return terms.load(found.finished, found.update.index)

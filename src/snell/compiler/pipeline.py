@@ -1,4 +1,4 @@
-"""The compiler's driver: fold, cut into regions, lower, rewrite, plan, lay out, assemble and search."""
+"""The driver: fold, cut into regions, lower, rewrite, plan, lay out, assemble and search."""
 
 import itertools
 import math

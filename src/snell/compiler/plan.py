@@ -98,7 +98,8 @@ class _Planner:
     def divided(self, kernel: Kernel) -> list[Kernel]:
         """A kernel with too few elements to keep the threads busy shares out a reduction."""
         work, threads = workload(kernel, self.hardware), self.hardware.threads
-        tasks = work.volume(work.division[1])
+        heavy = (work.inherited[x.name] for x in work.stages if not work.is_minor(x))
+        tasks = work.volume(frozenset(kernel.axes).intersection(*heavy))
         if threads == 1 or tasks >= 4 * threads or work.serial < WORTH_DIVIDING:
             return [kernel]
         options = ["1", str(4 * threads), str(16 * threads)]

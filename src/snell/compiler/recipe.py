@@ -148,8 +148,9 @@ class _Recipe:
             _, largest = self.schedule.windows(option, {axis: axis.extent.hi for axis in sizes})
             if math.prod(largest[axis] for axis in stage.axes) > LARGEST_TILE:
                 return math.inf
-            held = math.prod(sizes[axis] for axis in stage.axes) * max(
-                x.dtype.itemsize for x in (*stage.values, *stage.tiles)
+            held = (
+                math.prod(sizes[axis] for axis in stage.axes)
+                * (stage.tiles or stage.values)[0].dtype.itemsize
             )
             steps = math.prod(max(sizes[axis], least.get(axis, 1)) for axis in stage.axes)
             return runs * steps * (1 if held <= cache / 2 else 1 + 4 * held / cache)

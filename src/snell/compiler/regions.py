@@ -8,16 +8,7 @@ from functools import cached_property
 from snell.compiler.fold import signature
 from snell.compiler.layout import Role
 from snell.compiler.terms import digest
-from snell.ir.graph import (
-    ELEMENTWISE,
-    FLOAT_FUNCTIONS,
-    SOURCES,
-    VIEWS,
-    Function,
-    Node,
-    Op,
-    needed,
-)
+from snell.ir.graph import ELEMENTWISE, FLOAT_FUNCTIONS, SOURCES, VIEWS, Function, Node, Op, needed
 from snell.ir.symbolic import Expr, Var
 
 LARGEST_REGION = 160  # working nodes; planning is quadratic in this
@@ -65,11 +56,15 @@ def partition(function: Function) -> Partition:
     working = [node for node in live if node not in light and node.op not in SOURCES]
     cuts = _skip_connections(working)
 
+    last_read = {_base(arg): node for node in working for arg in node.args}
     groups: list[list[Node]] = [[]]
     for node in working:
         groups[-1].append(node)
-        if node in cuts or len(groups[-1]) == LARGEST_REGION:
+        if node in cuts:
             groups.append([])
+        elif len(group := groups[-1]) == LARGEST_REGION:
+            at = _narrowest(group, last_read)
+            groups[-1:] = group[:at], group[at:]
     members = [_with_light(group, light) for group in groups if group]
     results = {*function.results, *(node for node in working if node.op is Op.SCATTER)}
     results.update(arg for nodes in members for n in nodes for arg in n.args if arg not in nodes)
@@ -151,6 +146,15 @@ def _skip_connections(working: list[Node]) -> set[Node]:
         for base in bases:
             read_at[base].append(depth[node])
     return {node for node, depths in read_at.items() if max(depths) - min(depths) >= 2}
+
+
+def _narrowest(group: list[Node], last_read: Mapping[Node, Node]) -> int:
+    """The last place to cut at which about the least is live, since that will have to be stored."""
+    place = {node: n for n, node in enumerate(group)}
+    lives = [(n, place.get(last_read.get(x, x), len(group)), x.bits) for x, n in place.items()]
+    places = range(len(group) // 4, len(group) + 1)
+    live = {at: sum(bits for born, read, bits in lives if born < at <= read) for at in places}
+    return max(at for at in places if live[at] <= 2 * min(live.values()))
 
 
 def _with_light(group: list[Node], light: set[Node]) -> set[Node]:

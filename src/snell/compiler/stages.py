@@ -16,7 +16,7 @@ from functools import cached_property
 from snell.compiler import passes, terms
 from snell.compiler.hardware import Instruction
 from snell.compiler.kernel import Kernel
-from snell.compiler.layout import Buffer, Layout, Role
+from snell.compiler.layout import Buffer, Role
 from snell.compiler.terms import Apply, Axis, Load, Pass, Reduce, Store, Term
 from snell.ir import dtypes
 from snell.ir.graph import Op
@@ -128,8 +128,7 @@ def new_stage(name: str, value: Term, order: Sequence[Axis]) -> tuple[Stage, Ter
     if value.dtype.is_integer and not isinstance(value, Reduce):  # in as few bytes as will do
         fitting = (x for x in (dtypes.i8, dtypes.u8, dtypes.i16) if x.holds(value.range))
         held = terms.cast(value, next(fitting, value.dtype))
-    shape, layout = tuple(axis.extent for axis in axes), Layout.ordered(range(len(axes)))
-    tile = Buffer(name, shape, held.dtype, Role.TILE, layout, known)
+    tile = replace(Buffer.plain(name, (x.extent for x in axes), held.dtype, Role.TILE), range=known)
     read = terms.load(tile, (axis.expr for axis in axes))
     return Stage(name, axes, (held,), (tile,), loops), terms.cast(read, value.dtype)
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
-from snell.compiler.layout import Buffer
+from snell.compiler.layout import Buffer, Role
 from snell.ir import dtypes
 from snell.ir.dtypes import DType, Range, Scalar
 from snell.ir.graph import Combiner, Op
@@ -145,6 +145,10 @@ class Store(Term):
     def __post_init__(self) -> None:
         self._seal(f"store {self.buffer.key} {self.combiner}", [self.value], self.index)
 
+    @property
+    def read(self) -> Load:
+        return load(self.buffer, self.index)
+
 
 def _range(term: Term) -> Range | None:
     """Bounds on an integer term, supposing that it doesn't wrap."""
@@ -227,6 +231,12 @@ def load(buffer: Buffer, index: Iterable[Expr]) -> Load:
 
 def store(buffer: Buffer, index: Iterable[Expr], value: Term) -> Store:
     return Store(buffer.dtype, buffer, tuple(index), value)
+
+
+def fill(name: str, axes: Sequence[Axis], value: Term, role: Role = Role.TEMPORARY) -> Store:
+    """Stores a value in a new buffer, which has a dim for each of these axes."""
+    buffer = Buffer.plain(name, (axis.extent for axis in axes), value.dtype, role)
+    return store(buffer, (axis.expr for axis in axes), value)
 
 
 def index_value(expr: Expr, dtype: DType = dtypes.i64) -> Term:

@@ -18,7 +18,7 @@ from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Atom, Compound, Expr, Var
 
 _STORED_AS = {dtypes.boolean: "u8", dtypes.u4: "u8", dtypes.f16: "u16", dtypes.bf16: "u16"}
-_OPERATORS = {Op.ADD: "+", Op.MUL: "*", Op.DIV: "/", Op.MOD: "%", Op.AND: "&"}
+_OPERATORS: dict[object, str] = {Op.ADD: "+", Op.MUL: "*", Op.DIV: "/", Op.MOD: "%", Op.AND: "&"}
 
 
 def c_type(dtype: DType, width: int | None = None) -> str:

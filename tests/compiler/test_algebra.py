@@ -1,0 +1,260 @@
+"""Each rule keeps values over the whole range, fires where it should, and nowhere else."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import compiling
+from support.compiling import calls, normal
+
+import snell
+from snell.compiler import algebra, egraph, passes, plan, terms
+from snell.compiler.lower import lower
+from snell.compiler.regions import partition
+
+ROWS, STEPS = 19, 301  # several blocks, and a tail
+INF = math.inf
+
+
+def top(x):
+    return x.amax(-1, keepdim=True)
+
+
+def weights(x):
+    return (x - top(x)).exp()
+
+
+def total(x):
+    return x.sum(-1, keepdim=True)
+
+
+def chain(x, u, between=lambda x: x):
+    return between(x[:, :, None] @ u[:, None, :]) @ u[:, :, None]
+
+
+@dataclass(frozen=True)
+class Case:
+    """Functions of a library, logits and ordinary data. `barred` is a near miss of `fires`."""
+
+    fires: object
+    barred: object
+    logits: bool = True  # whether x may hold infinities and NaN
+    precision: float = 1e-4  # of the sum of the terms' magnitudes
+
+
+CASES = {
+    "hoist": Case(
+        lambda lib, x, u: total(x * (total(x * x) + 1).rsqrt() * u),
+        lambda lib, x, u: total(x.exp() * (total(x * x) + 1).rsqrt() * u.exp()),  # it may overflow
+        logits=False,
+    ),
+    "gate": Case(
+        lambda lib, x, u: total(lib.where((x == -INF).all(-1, keepdim=True), 0.0, weights(x)) * u),
+        lambda lib, x, u: total(lib.where((x == -INF).all(-1, keepdim=True), 1.0, weights(x)) * u),
+    ),
+    "transport": Case(
+        lambda lib, x, u: total(weights(x) * u),
+        lambda lib, x, u: total(weights(x) * (x - top(x)).sin()),
+    ),
+    "siblings": Case(
+        lambda lib, x, u: lib.cat([total(weights(x)), total((x > 0).float())], -1),
+        lambda lib, x, u: total(x * x) + total(x.sin()) * top(x),  # there is no pass to join
+    ),
+    "reassociate": Case(
+        lambda lib, x, u: chain(x, u),
+        lambda lib, x, u: chain(x, u, lambda y: y.relu()),
+        logits=False,
+    ),
+    "bound": Case(
+        lambda lib, x, u: total((x - top(x).maximum(u[:, :1])).exp() * u),
+        lambda lib, x, u: total((x - top(x).minimum(u[:, :1])).exp() * u),
+    ),
+    "shift": Case(
+        lambda lib, x, u: total(((x - top(x)) / 3).exp() * u),
+        lambda lib, x, u: total(((x - top(x)) / -3).exp() * u),
+    ),
+    "logarithm": Case(
+        lambda lib, x, u: total(x.log_softmax(-1).exp() * u),
+        lambda lib, x, u: total((x - top(x) - total(weights(x)).log() * -9).exp() * u),
+    ),
+    "ratio": Case(
+        lambda lib, x, u: total(x / top(x.abs()) * u),
+        lambda lib, x, u: total(x / top(x) * u),  # a negative x may dwarf the maximum
+    ),
+    "product": Case(
+        lambda lib, x, u: total(weights(x) * u / (u * u + 1)),
+        lambda lib, x, u: total(u / weights(x)),
+    ),
+    "power": Case(
+        lambda lib, x, u: total(weights(x) * weights(x) * u),
+        lambda lib, x, u: total(weights(x) * weights(x).sqrt().sin()),
+    ),
+    "common": Case(
+        lambda lib, x, u: total(weights(x) * u + weights(x) * u.abs()),
+        lambda lib, x, u: total(weights(x) * u + weights(x) * weights(x)),
+    ),
+    "mask": Case(
+        lambda lib, x, u: total(lib.where(x > -INF, x.softmax(-1), 0.0) * u),
+        lambda lib, x, u: total(lib.where(x > -INF, weights(x), 1.0) * u),
+    ),
+    "cast": Case(
+        lambda lib, x, u: total(x.softmax(-1).bfloat16().float() * u),
+        lambda lib, x, u: total((weights(x) * u).half().float()),  # unscaled, it may overflow
+        precision=2**-7,
+    ),
+}
+
+
+def graph_of(function):
+    graph = snell.Graph()
+    graph.output("y", function(snell, *(graph.input(x, (ROWS, STEPS)) for x in "xu")))
+    return graph
+
+
+def forms(function):
+    (region,) = partition(graph_of(function)._function()).regions
+    return algebra.forms(lower(region, {}))
+
+
+@pytest.fixture(autouse=True)
+def _rewrite_whatever_the_size(monkeypatch):
+    monkeypatch.setattr(algebra, "WORTH_REWRITING", 0)
+
+
+def test_every_rule_has_its_cases():
+    assert CASES.keys() == algebra.RULES.keys()
+
+
+@pytest.mark.parametrize("rule", CASES)
+def test_it_fires_where_it_should_and_not_on_a_near_miss(rule, monkeypatch):
+    fired, barred = forms(CASES[rule].fires), forms(CASES[rule].barred)
+    monkeypatch.delitem(algebra.RULES, rule)
+    assert forms(CASES[rule].fires) != fired
+    assert forms(CASES[rule].barred) == barred
+
+
+@functools.cache
+def rewritten(rule):
+    """A program in the form that needs the rule, whether or not that is the faster."""
+    names = list(forms(CASES[rule].fires))
+    wanted = "one pass" if "one pass" in names else names[-1]
+    assert wanted != "as written"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plan, "TRUSTED", {wanted: 1})
+        return graph_of(CASES[rule].fires).compile()
+
+
+@st.composite
+def data(draw, logits):
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    x, u = rng.uniform(-1, 1, (2, ROWS, STEPS)) * 10 ** rng.uniform(-9, 8.6, (2, ROWS, 1))
+    if draw(st.booleans()):  # logits that are close together, far from zero
+        x = rng.normal(0, 3, x.shape) + x[:, :1]
+    x = np.sort(x) if draw(st.booleans()) else x  # so that the maximum moves at every step
+    for row in x if logits else ():
+        start, stop = [(0, STEPS), (0, 200), (140, 141), (STEPS - 1, STEPS)][rng.integers(4)]
+        row[start:stop] = rng.choice([-INF, -INF, INF, math.nan, 0, row[start]])
+    return x.astype(np.float32), u.astype(np.float32)
+
+
+@pytest.mark.parametrize("rule", CASES)
+@settings(max_examples=40)
+@given(st.data())
+def test_it_keeps_values_over_the_whole_range(rule, draws):
+    case = CASES[rule]
+    x, u = draws.draw(data(case.logits))
+    got = rewritten(rule)(x=x, u=u)["y"]
+    exact, naive, size = (
+        (
+            case.fires(torch, *map(torch.from_numpy, pair)).numpy()
+            for pair in (
+                np.float64([x, u]),
+                (x, u),
+                np.float64([x if case.logits else abs(x), abs(u)]),
+            )
+        )
+        if rule != "cast"
+        else (
+            case.fires(torch, *map(torch.from_numpy, p)).numpy()
+            for p in ((x, u), (x, u), (x, abs(u)))
+        )
+    )
+    if rule == "ratio":
+        size = case.fires(torch, *map(torch.from_numpy, (abs(x), abs(u)))).numpy()
+    finite = np.isfinite(naive)
+    np.testing.assert_array_equal(got[~finite], naive[~finite])
+    assert (abs(got[finite] - exact[finite]) <= case.precision * abs(size[finite]) + 1e-30).all()
+
+
+def test_a_chain_of_matmuls_takes_the_cheap_way_round():
+    graph, shapes = snell.Graph(), [(300, 8), (8, 300), (300, 8), (8, 200)]
+    graph.output("y", functools.reduce(lambda a, b: a @ b, map(graph.input, "abcd", shapes)))
+    assert sum(algebra.work(x.stores[0]) for x in calls(graph)) < 300 * 300 * 8
+    given = {name: normal(*shape) for name, shape in zip("abcd", shapes, strict=True)}
+    expected = np.linalg.multi_dot(list(given.values()))
+    np.testing.assert_allclose(
+        graph.compile()(**given)["y"], expected, atol=1e-5 * abs(expected).max()
+    )
+
+
+def test_a_norms_scale_can_move_past_a_matmul():
+    found = forms(lambda lib, x, u: x * (total(x * x) + 1e-6).rsqrt() @ u.T)
+    (*_, product, scaled) = found["least work"]
+    assert [x.role for x in product.reads] == ["input", "input"]
+    assert not any(isinstance(x, terms.Reduce) for x in scaled.terms)
+
+
+def many_factors(lib, x, u):
+    product = x.softmax(-1)
+    for n in range(14):
+        product = product * u[:, n : n + 1].sin()
+    return total(product * u)
+
+
+def test_a_graph_too_large_to_saturate_compiles_with_what_was_found(monkeypatch):
+    monkeypatch.setattr(egraph, "MOST_ROWS", 2000)
+    x, u = normal(ROWS, STEPS), normal(ROWS, STEPS, seed=1)
+    expected = many_factors(torch, *map(torch.from_numpy, (x, u))).numpy()
+    got = graph_of(many_factors).compile()(x=x, u=u)["y"]
+    np.testing.assert_allclose(got, expected, atol=1e-5 * abs(expected).max())
+
+
+def test_a_rule_that_makes_a_cycle_still_gives_a_finite_program(monkeypatch):
+    before = forms(CASES["transport"].fires)
+    cycle = '(rule ((= y (Sum j e))) ((union y (By "cycle" y))))'
+    monkeypatch.setitem(algebra.RULES, "cycle", cycle)
+    assert forms(CASES["transport"].fires) == before
+
+
+def attention():
+    graph = snell.Graph()
+    q, k, v = (graph.input(x, (2, 400, 32)) for x in "qkv")
+    graph.output("y", (q @ k.mT).softmax(-1) @ v)
+    given = {x: normal(2, 400, 32, seed=n) for n, x in enumerate("qkv")}
+    return graph, given, graph.compile(device="reference")(**given)["y"]
+
+
+def test_a_rule_that_gives_a_wrong_value_is_thrown_away(cache, monkeypatch):
+    wrong = '(rule ((= y (Sum j (Mul a b)))) ((union y (By "wrong" (Sum j a)))))'
+    monkeypatch.setitem(algebra.RULES, "wrong", wrong)
+    graph, given, expected = attention()
+    with pytest.warns(snell.MiscompileWarning, match="wrong"):
+        got = graph.compile()(**given)["y"]
+    np.testing.assert_allclose(got, expected, atol=2e-5)
+
+
+def test_the_search_rejects_a_pass_whose_transport_is_wrong(cache, monkeypatch):
+    """Its value is right if the pass takes one block, so only running it shows the fault."""
+    forgetful = algebra.RULES["shift"].replace("(Finite (Old x))", "new")
+    monkeypatch.setitem(algebra.RULES, "shift", forgetful)
+    graph, given, expected = attention()
+    assert any(map(passes.is_lane, compiling.heaviest(graph).terms))
+    with pytest.warns(snell.MiscompileWarning, match="wrong"):
+        got = graph.compile(budget=5)(**given)["y"]
+    assert not any(map(passes.is_lane, compiling.heaviest(graph).terms))
+    np.testing.assert_allclose(got, expected, atol=2e-5)
