@@ -161,8 +161,9 @@ class EGraph:
             case "Finite" | "Positive", _:
                 limits = np.finfo(x.dtype.numpy)
                 low = Const(x.dtype, float(limits.min if name == "Finite" else limits.tiny))
-                x, high = select(less(x, low), low, x), Const(x.dtype, float(limits.max))
-                return select(less(high, x), high, x)
+                high = Const(x.dtype, float(limits.max))
+                x = select(less(x, high), x, high)  # NaN too, which would spoil even a sum of zeros
+                return select(less(x, low), low, x)
         return Apply(x.dtype, _OPS[name], tuple(args)) if name in _OPS else x
 
 
