@@ -4,21 +4,28 @@ import contextlib
 import math
 import os
 import pickle
+import platform
 import subprocess
 import sys
 import tempfile
 import threading
 import warnings
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
 from snell.backends.cpu.pool import Binary
 from snell.compiler.estimate import Workload
+from snell.compiler.kernel import Kernel
 from snell.compiler.schedule import Schedule
-from snell.errors import MiscompileWarning
-from snell.runtime.builder import PACKAGE, Builder
+from snell.errors import DeviceError, MiscompileWarning
+from snell.runtime.builder import PACKAGE, Builder, code_version
 from snell.runtime.cache import Cache
+from snell.runtime.demand import demand
+from snell.runtime.fixtures import Scene
+from snell.runtime.roofline import Roofline
+from snell.runtime.roofline import source as probe_source
 
 UNTESTABLE = "untestable"  # the answer for a kernel whose arguments can't be made up
 PATIENCE = 60  # seconds for an answer, besides what the kernel's size calls for
@@ -36,6 +43,7 @@ class Bench:
         self.process: subprocess.Popen[bytes] | None = None
         self.verdicts: dict[Binary, bool] = {}
         self.folder: tempfile.TemporaryDirectory[str] | None = None
+        self._roofline: Roofline | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -66,6 +74,39 @@ class Bench:
                 )
         return [times.get(binary, math.inf) for binary in binaries]
 
+    def time(self, kernel: Kernel, binary: Binary, scene: Scene) -> float:
+        """Seconds for a kernel that needs no check. Infinity if it fails on these arguments."""
+        work = demand(kernel, self.builder.hardware, scene)
+        try:
+            cycles = work.instructions + work.nbytes
+            return float(self.ask([], "time_alone", kernel, binary, scene, cycles=cycles))
+        except WorkerLostError as error:
+            warnings.warn(f"a kernel couldn't be timed: {error}", RuntimeWarning, stacklevel=2)
+            return math.inf
+
+    def bound(self, kernel: Kernel) -> float:
+        """The seconds that the roofline allows a kernel, at the sizes that `measure` times."""
+        work = demand(kernel, self.builder.hardware, Scene.typical(kernel))
+        return self.roofline().bound(work, self.cold).seconds
+
+    def roofline(self, again: bool = False) -> Roofline:
+        """Measured once for each machine. If it is measured `again`, the higher roofs are kept."""
+        builder = self.builder
+        if self._roofline and not again:
+            return self._roofline
+        name = builder.entry("rooflines", f"{platform.node()} {code_version('runtime')}")
+        found = Roofline(**stored) if (stored := builder.cache.get(name)) else None
+        if again or not found:
+            probe = builder.handwritten(probe_source(builder.hardware))
+            try:
+                fresh: Roofline = self.ask([], "probe", probe, builder.hardware)
+            except WorkerLostError as error:
+                raise DeviceError(f"the roofline couldn't be measured: {error}") from None
+            found = fresh.best(found or fresh)
+            builder.cache.put(name, asdict(found))
+        self._roofline = found
+        return found
+
     def passes(self, schedule: Schedule, binary: Binary) -> bool:
         if binary not in self.verdicts:
             try:
@@ -78,9 +119,12 @@ class Bench:
             self.verdicts[binary] = problem is None
         return self.verdicts[binary]
 
-    def ask(self, schedules: Sequence[Schedule], method: str, *arguments: object) -> Any:
+    def ask(
+        self, schedules: Sequence[Schedule], method: str, *arguments: object, cycles: float = 0
+    ) -> Any:
+        """The worker has time for these schedules, and for so many more `cycles`."""
         process = self.process or self.start()
-        cycles = sum(Workload(x.kernel, x.hardware).serial for x in schedules)
+        cycles += sum(Workload(x.kernel, x.hardware).serial for x in schedules)
         patience = PATIENCE + cycles * SECONDS_PER_CYCLE
         watchdog = threading.Timer(patience, process.kill)
         watchdog.start()

@@ -66,7 +66,10 @@ class Builder:
         )
 
     def pool(self) -> Path:
-        return self._build([("pool", lambda: ('#include "pool.c"', 0))], self.cache)[0].path
+        return self.handwritten('#include "pool.c"').path
+
+    def handwritten(self, text: str) -> Binary:
+        return self._build([(text, lambda: (text, 0))], self.cache)[0]
 
     def _build(
         self, jobs: Iterable[tuple[str, Callable[[], tuple[str, int]]]], cache: Cache

@@ -1,7 +1,8 @@
 """Made-up arguments for one kernel, on which candidates are checked and timed."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -20,18 +21,46 @@ from snell.runtime import memory
 DISTINCT = 100_003  # values drawn for a buffer; a larger one repeats them, at this prime period
 GUARD = 0xA5  # fills the bytes after each result
 MOST_DIMS = 64
+COLD_BYTES = 128 << 20  # to go through before a weight is read again: more than any cache holds
+MOST_COPIES = 512
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What a kernel is timed on: its dims, and those of its arguments that aren't to be made up."""
+
+    dims: Mapping[Var, int]
+    given: Mapping[Buffer, Array] = field(default_factory=dict)
+
+    @staticmethod
+    def typical(kernel: Kernel) -> "Scene":
+        return Scene({dim: typical(dim) for dim in kernel.dims})
+
+    def draw(
+        self, kernel: Kernel, buffers: Iterable[Buffer], style: str = "timing", seed: int = 0
+    ) -> dict[Buffer, Array]:
+        rng, known = np.random.default_rng(seed), _index_ranges(kernel, self.dims, style)
+        return {
+            x: self.given[x]
+            if x in self.given
+            else _draw(x, _shape(x, self.dims), known.get(x), style == "extreme", rng)
+            for x in buffers
+        }
 
 
 class Fixture:
     """`style` is "random", "extreme", or "timing", in which masks hide a typical share."""
 
-    def __init__(self, kernel: Kernel, dims: Mapping[Var, int], style: str, seed: int = 0) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        dims: Mapping[Var, int],
+        style: str,
+        seed: int = 0,
+        given: Mapping[Buffer, Array] = {},
+    ) -> None:
         self.kernel, self.dims, self.seed = kernel, dims, seed
-        rng, known = np.random.default_rng(seed), _index_ranges(kernel, dims, style)
-        self.arrays = {
-            x: _draw(x, self.shape(x), known.get(x), style == "extreme", rng)
-            for x in kernel.buffers
-        }
+        self.arrays = Scene(dims, given).draw(kernel, kernel.buffers, style, seed)
         self.packed = {buffer: self.pack(buffer) for buffer in kernel.buffers}
         self._oracle: Oracle | None = None
 
@@ -42,7 +71,7 @@ class Fixture:
         return Fixture(kernel, dims, style)
 
     def shape(self, buffer: Buffer) -> tuple[int, ...]:
-        return tuple(max(size.evaluate(self.dims), 0) for size in buffer.shape)
+        return _shape(buffer, self.dims)
 
     def pack(self, buffer: Buffer) -> Array:
         data = memory.allocate(buffer.nbytes.evaluate(self.dims) + 64)
@@ -78,6 +107,10 @@ class Fixture:
             x: x.layout.unpack(self.packed[x], self.shape(x), x.dtype) for x in self.kernel.writes
         }
         return self.oracle.mismatch(results)
+
+
+def _shape(buffer: Buffer, dims: Mapping[Var, int]) -> tuple[int, ...]:
+    return tuple(max(size.evaluate(dims), 0) for size in buffer.shape)
 
 
 def _index_ranges(kernel: Kernel, dims: Mapping[Var, int], style: str) -> dict[Buffer, Range]:
@@ -126,3 +159,8 @@ def _draw(
 def is_resident(buffer: Buffer) -> bool:
     """Whether a model reads this buffer once a call, after much else has gone through the cache."""
     return buffer.role in (Role.WEIGHT, Role.STATE)
+
+
+def copies(resident_bytes: int) -> int:
+    """How many copies of a kernel's weights and state must take turns for each to be met cold."""
+    return min(math.ceil(COLD_BYTES / resident_bytes), MOST_COPIES) if resident_bytes else 1

@@ -15,18 +15,18 @@ from pathlib import Path
 import numpy as np
 
 from snell.backends.cpu.pool import Binary, Pool
+from snell.compiler.hardware import Hardware
 from snell.compiler.kernel import Kernel
 from snell.errors import SnellError
 from snell.ir.dtypes import Array
-from snell.runtime import memory
+from snell.runtime import fixtures, memory, roofline
 from snell.runtime.bench import UNTESTABLE
-from snell.runtime.fixtures import Fixture, is_resident
+from snell.runtime.fixtures import Fixture, Scene, is_resident
 
 CHECKS = ((149, "random"), (37, "extreme"), (3, "random"))  # prime sizes leave tails
-COLD_BYTES = 128 << 20  # to go through before a weight is read again: more than any cache holds
-MOST_COPIES = 512
 SAMPLE_SECONDS = 0.004
 ROUNDS = 9
+ENOUGH_SECONDS = 1  # of samples, for a kernel that is timed alone
 
 
 class Worker:
@@ -48,16 +48,25 @@ class Worker:
 
     def time(self, field: Sequence[tuple[Kernel, Binary]]) -> list[float]:
         """The candidates take turns, and the lower quartile of each one's samples counts."""
-        stages = {kernel: self.stage(kernel) for kernel in {kernel for kernel, _ in field}}
+        stages = {x: self.stage(x, Scene.typical(x)) for x in {kernel for kernel, _ in field}}
         timers = [stages[kernel](binary) for kernel, binary in field]
         samples = [[timer() for timer in timers] for _ in range(ROUNDS)]
         return [float(x) for x in np.quantile(samples, 0.25, axis=0, method="lower")]
 
-    def stage(self, kernel: Kernel) -> Callable[[Binary], Callable[[], float]]:
+    def time_alone(self, kernel: Kernel, binary: Binary, scene: Scene) -> float:
+        timer, samples = self.stage(kernel, scene)(binary), list[float]()
+        while len(samples) < ROUNDS and sum(samples) < ENOUGH_SECONDS:
+            samples.append(timer())
+        return float(np.quantile(samples, 0.25, method="lower"))
+
+    def probe(self, binary: Binary, hardware: Hardware) -> roofline.Roofline:
+        return roofline.measure(self.pool, binary, hardware)
+
+    def stage(self, kernel: Kernel, scene: Scene) -> Callable[[Binary], Callable[[], float]]:
         """Arguments for a kernel, with enough copies of its weights that each is met cold."""
-        fixture = Fixture.at(kernel, None, "timing")
+        fixture = Fixture(kernel, scene.dims, "timing", given=scene.given)
         resident = sum(len(data) for buffer, data in fixture.packed.items() if is_resident(buffer))
-        count = min(math.ceil(COLD_BYTES / resident), MOST_COPIES) if resident and self.cold else 1
+        count = fixtures.copies(resident) if self.cold else 1
         copies = [list(fixture.packed.values())]
         for _ in range(count - 1):
             copies.append(
@@ -68,7 +77,7 @@ class Worker:
         def timer(binary: Binary, repeats: int = 0) -> Callable[[], float]:
             if not repeats:
                 once = timer(binary, 1)
-                repeats = min(math.ceil(SAMPLE_SECONDS / min(once(), once())), 500)
+                repeats = min(int(SAMPLE_SECONDS / min(once(), once())) + 1, 500)
             job = fixture.job(binary, repeats)
             scratch = memory.reserve(job.scratch_bytes * self.threads)
 
