@@ -49,7 +49,14 @@ def build_known(identity: str, trace: Callable[[], Functions], settings: Setting
         )
         outlines = {entry: _outline(function) for entry, function in functions.items()}
         builder.cache.put_object(key, (name, outlines))
-    return _load(outlines, executable, builder, settings)
+    program = _load(outlines, executable, builder, settings)
+    program._trace = trace
+    return program
+
+
+def is_cold(functions: Functions) -> bool:
+    """Whether the weights are too large to stay in the CPU's caches from call to call."""
+    return sum(node.bits for node in named(functions, Op.WEIGHT).values()) > 8 * STAYS_IN_CACHE
 
 
 def _builder(settings: Settings, target: Target | None = None) -> Builder:
@@ -86,7 +93,7 @@ def _recall(name: str, builder: Builder, settings: Settings) -> Executable | Non
 
 
 def _compile(name: str, functions: Functions, builder: Builder, settings: Settings) -> Executable:
-    cold = sum(node.bits for node in named(functions, Op.WEIGHT).values()) > 8 * STAYS_IN_CACHE
+    cold = is_cold(functions)
     with Bench(builder, cold) as bench, progress.searching(settings.budget) as report:
         tuning = Tuning(builder.records, bench, settings.budget, report)
         executable = compile_functions(functions, builder.hardware, tuning)

@@ -24,7 +24,7 @@ class Native:
     def __init__(
         self, executable: Executable, weights: Mapping[str, Data], builder: Builder
     ) -> None:
-        self.executable, self.buffers = executable, executable.buffers
+        self.executable, self.buffers, self.builder = executable, executable.buffers, builder
         held = (x.nbytes.hi for key, x in self.buffers.items() if key.kind is Op.WEIGHT)
         memory.require(sum(held), "the weights")
         self.binaries: Mapping[Kernel, Binary] = builder.kernels(executable.kernels)
@@ -70,11 +70,7 @@ class Native:
     def _run(
         self, entry: Entry, inputs: Mapping[str, Array], dims: Sequence[int]
     ) -> dict[str, Array]:
-        assembly = next(
-            x
-            for x in entry.assemblies
-            if all(d.lo <= n <= d.hi for d, n in zip(x.dims, dims, strict=True))
-        )
+        assembly = assembly_for(entry, dims)
         if (call := self.calls.get(id(assembly))) is None:
             call = self.calls[id(assembly)] = _Call(assembly, self.binaries, self.stored)
         job = call.job
@@ -124,6 +120,14 @@ class Native:
     def _copy(self, key: Named) -> Array:
         data = self.stored[key]
         return memory.reserve(len(data)) if key in self.blank else memory.sparse_copy(data)
+
+
+def assembly_for(entry: Entry, dims: Sequence[int]) -> Assembly:
+    return next(
+        x
+        for x in entry.assemblies
+        if all(d.lo <= n <= d.hi for d, n in zip(x.dims, dims, strict=True))
+    )
 
 
 class _Call:

@@ -6,7 +6,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from snell.ir.dtypes import Array
 from snell.ir.graph import Function, Op
 from snell.runtime.engine import Engine, named
 from snell.runtime.signature import Signature, checked
+
+if TYPE_CHECKING:
+    from snell.explain import Report
 
 
 class Program:
@@ -28,6 +31,8 @@ class Program:
         self._engine, self._lock = engine, threading.Lock()
         self._signatures = {name: Signature(function) for name, function in functions.items()}
         self._states = named(functions, Op.STATE)
+        # Set if `functions` are only outlines: it gives them whole.
+        self._trace: Callable[[], Mapping[str, Function]] | None = None
         self.reset()
 
     def __call__(self, /, *positional: Any, **arguments: Any) -> dict[str, Array]:
@@ -67,6 +72,29 @@ class Program:
         with self._lock:
             twin._engine, twin._lock = self._engine.clone(), threading.Lock()
         return twin
+
+    def explain(self, /, **arguments: Any) -> Report:
+        """Each kernel of each entry point: where it came from, how it runs, and how fast.
+
+        It takes any of a call's arguments: dims, and inputs, whose shapes set dims and whose
+        integers are used as they are. The rest is made up. The program's state doesn't change.
+        """
+        from snell.explain import Case, explain  # few processes ask, so none waits to import it
+
+        known = {entry: [*x.dims, *x.inputs] for entry, x in self._signatures.items()}
+        names = list(dict.fromkeys(name for own in known.values() for name in own))
+        for name in (name for name in arguments if name not in names):
+            raise ArgumentError(f"there is no dim or input {name!r}, only {names}")
+        cases = [
+            Case(entry, entry, {name: x for name, x in arguments.items() if name in own})
+            for entry, own in known.items()
+        ]
+        return explain(self, cases, "program")
+
+    def _functions(self) -> Mapping[str, Function]:
+        if self._trace:
+            return self._trace()
+        return {entry: signature.function for entry, signature in self._signatures.items()}
 
 
 class UnknownStateError(ArgumentError, KeyError):

@@ -3,17 +3,27 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any, overload
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Protocol, overload
 
-from snell.errors import ArgumentError
+from snell.errors import ArgumentError, GraphError
 from snell.ir import dtypes
 from snell.runtime import arrays
 from snell.runtime.program import Program
 from snell.tensor.graph import Graph
 from snell.tensor.tensor import Tensor
 
+if TYPE_CHECKING:
+    from snell.explain import Report
+
 MOST_PROGRAMS = 256  # kept for one function; the least recently used goes first
 Function = Callable[..., Any]
+
+
+class Jitted(Protocol):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def explain(self, *args: Any, **kwargs: Any) -> "Report":
+        """The report of the program that a call with these arguments would run."""
 
 
 class _Output:
@@ -34,11 +44,11 @@ def _map(leaf: Callable[[Any], Any], tree: Any) -> Any:
 @overload
 def jit(
     fn: Function, *, device: str | None = ..., budget: float | None = ..., threads: int | None = ...
-) -> Function: ...
+) -> Jitted: ...
 @overload
 def jit(
     *, device: str | None = ..., budget: float | None = ..., threads: int | None = ...
-) -> Callable[[Function], Function]: ...
+) -> Callable[[Function], Jitted]: ...
 def jit(
     fn: Function | None = None,
     *,
@@ -80,26 +90,44 @@ def jit(
             device=device, budget=budget, threads=threads
         ) if outputs else None, result
 
-    @functools.wraps(fn)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        leaves: list[Any] = []
-        structure = repr(_map(leaves.append, (args, kwargs)))
-        if any(isinstance(leaf, Tensor) for leaf in leaves):  # called while another graph is built
-            return fn(*args, **kwargs)
-        given = [leaf for leaf in leaves if arrays.is_array(leaf)]
+    def compiled(arguments: Any, structure: str, leaves: list[Any]) -> tuple[Program | None, Any]:
         key = structure, *map(_kind, leaves)
         with lock:
-            found = programs.pop(key) if key in programs else trace((args, kwargs))
-            program, result = programs[key] = found
+            found = programs[key] = programs.pop(key) if key in programs else trace(arguments)
             if len(programs) > MOST_PROGRAMS:
                 del programs[next(iter(programs))]
-        outputs = program(**{str(n): array for n, array in enumerate(given)}) if program else {}
-        example = given[0] if given else None
+        return found
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        structure, leaves = _flatten((args, kwargs))
+        if any(isinstance(leaf, Tensor) for leaf in leaves):  # called while another graph is built
+            return fn(*args, **kwargs)
+        (program, result), inputs = compiled((args, kwargs), structure, leaves), _inputs(leaves)
+        outputs, example = program(**inputs) if program else {}, inputs.get("0")
         return _map(
             lambda x: arrays.like(outputs[x.name], example) if isinstance(x, _Output) else x, result
         )
 
+    def explain(*args: Any, **kwargs: Any) -> "Report":
+        structure, leaves = _flatten((args, kwargs))
+        program, _ = compiled((args, kwargs), structure, leaves)
+        name = getattr(fn, "__name__", type(fn).__name__)
+        if program is None:
+            raise GraphError(f"{name} returns no tensor, so there is nothing to explain")
+        return replace(program.explain(**_inputs(leaves)), title=name)
+
+    call.explain = explain  # type: ignore[attr-defined]
     return call
+
+
+def _flatten(tree: Any) -> tuple[str, list[Any]]:
+    leaves: list[Any] = []
+    return repr(_map(leaves.append, tree)), leaves
+
+
+def _inputs(leaves: list[Any]) -> dict[str, Any]:
+    return {str(n): array for n, array in enumerate(filter(arrays.is_array, leaves))}
 
 
 def _kind(leaf: Any) -> object:

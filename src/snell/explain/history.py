@@ -1,0 +1,34 @@
+"""Puts the trials in tuning records on one clock, which only runs while a search does."""
+
+import itertools
+from collections.abc import Iterable
+
+from snell.compiler.search import Record
+from snell.explain.findings import Attempt
+
+IDLE = 30  # seconds with no trial, after which the next belongs to another search
+PAUSE = 1  # seconds that stand for such a gap
+
+
+class Clock:
+    def __init__(self, records: Iterable[Record]) -> None:
+        moments = [at for record in records for at in _first_timed(record)]
+        self.candidates, self.seconds, self.resumed = len(moments), 0.0, list[float]()
+        self._elapsed = dict.fromkeys(sorted(moments), 0.0)
+        for before, now in itertools.pairwise(list(self._elapsed)):
+            self.seconds += PAUSE if now - before > IDLE else now - before
+            self.resumed += [self.seconds] * (now - before > IDLE)
+            self._elapsed[now] = self.seconds
+
+    def attempts(self, record: Record) -> tuple[Attempt, ...]:
+        pairs = zip(_first_timed(record), record.trials.values(), strict=True)
+        return tuple(
+            Attempt(self._elapsed[at], x.seconds, dict(x.choices), x.choices == record.choices)
+            for at, x in pairs
+        )
+
+
+def _first_timed(record: Record) -> list[float]:
+    """A trial that is timed again keeps its place, so it was first timed before any that follow."""
+    latest_first = (trial.at for trial in reversed(list(record.trials.values())))
+    return list(itertools.accumulate(latest_first, min))[::-1]

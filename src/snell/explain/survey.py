@@ -1,0 +1,227 @@
+"""Gathers a report: finds each kernel's lines and schedule, times it, and holds it to the roofline.
+
+Kernels run in the search's own process, on made-up arguments, so the program itself is untouched.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from snell.backends.cpu.pool import Binary
+from snell.compiler.assemble import Assembly, Call, Named
+from snell.compiler.estimate import typical
+from snell.compiler.executable import Entry
+from snell.compiler.fold import fold
+from snell.compiler.kernel import Kernel
+from snell.compiler.layout import Buffer
+from snell.compiler.recipe import propose
+from snell.compiler.regions import partition
+from snell.compiler.schedule import Schedule
+from snell.compiler.terms import Axis
+from snell.errors import DeviceError
+from snell.explain import structure
+from snell.explain.findings import KernelReport, Line, Machine, Phase, Search
+from snell.explain.history import Clock
+from snell.explain.lines import lines
+from snell.explain.report import Report
+from snell.ir.dtypes import Array
+from snell.ir.graph import Function, Op
+from snell.runtime import launch
+from snell.runtime.bench import Bench
+from snell.runtime.builder import source
+from snell.runtime.demand import Demand, demand
+from snell.runtime.fixtures import Scene
+from snell.runtime.native import Native, assembly_for
+from snell.runtime.program import Program
+from snell.runtime.roofline import Roofline
+from snell.runtime.signature import Signature
+
+TOO_FAST = 1.05  # of the roofline: the machine may have been busy when that was measured
+RETUNED = (
+    "A search has found other winners since this program was compiled. The report describes"
+    " those, which the next compilation will use."
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    """A call to explain. Its `arguments` are any of the entry's dims and inputs."""
+
+    name: str
+    entry: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    summary: str = ""
+
+
+@dataclass(frozen=True)
+class _Timed:
+    """A kernel in one case."""
+
+    calls: list[Call]
+    demand: Demand
+    seconds: float | None  # of one call
+
+    @property
+    def total(self) -> float:
+        return (self.seconds or 0) * len(self.calls)
+
+
+@dataclass(frozen=True)
+class _Run:
+    case: Case
+    values: Sequence[int]  # of the entry's dims
+    assembly: Assembly
+    kernels: Mapping[Kernel, _Timed]
+
+
+def require_kernels(device: str) -> None:
+    if device == "reference":
+        raise DeviceError(
+            "the reference device interprets the graph, so it has no kernels to explain;"
+            " use the cpu device"
+        )
+
+
+def explain(program: Program, cases: Sequence[Case], title: str) -> Report:
+    require_kernels(program.device)
+    engine = program._engine
+    assert isinstance(engine, Native)
+    arguments = [_bind(program._signatures[case.entry], case.arguments) for case in cases]
+    functions, builder, executable = program._functions(), engine.builder, engine.executable
+    binaries, cold = builder.kernels(executable.kernels), launch.is_cold(functions)
+    with Bench(builder, cold) as bench:
+        runs = [
+            _run(case, executable.entries[case.entry], *bound, binaries, bench)
+            for case, bound in zip(cases, arguments, strict=True)
+        ]
+        roofs = _roofline([x for run in runs for x in run.kernels.values()], bench)
+    survey, hardware = _Survey(engine, functions, roofs, cold), builder.hardware
+    return Report(
+        title,
+        Machine(hardware.name, hardware.threads, hardware.lanes, roofs.peak, roofs.bandwidths),
+        tuple(map(survey.phase, runs)),
+        survey.search(),
+        (RETUNED,) * (binaries != engine.binaries),
+    )
+
+
+def passes(schedule: Schedule) -> Counter[Axis]:
+    """How many times a kernel walks each axis that it reduces."""
+    return Counter(axis for stage in schedule.stages for axis in stage.reduced)
+
+
+def _bind(
+    signature: Signature, arguments: Mapping[str, Any]
+) -> tuple[dict[str, Array], tuple[int, ...]]:
+    """As for a call, but any input may be missing, and a dim that nothing sets is typical."""
+    given = tuple(node for name, node in signature.inputs.items() if name in arguments)
+    shown = {dim for node in given for size in node.shape for dim in size.leaves}
+    usual = {name: typical(dim) for name, dim in signature.dims.items() if dim not in shown}
+    return Signature(replace(signature.function, nodes=given)).bind({**usual, **arguments})
+
+
+def _run(
+    case: Case,
+    entry: Entry,
+    inputs: Mapping[str, Array],
+    values: Sequence[int],
+    binaries: Mapping[Kernel, Binary],
+    bench: Bench,
+) -> _Run:
+    assembly = assembly_for(entry, values)
+    dims, calls = dict(zip(assembly.dims, values, strict=True)), defaultdict(list)
+    for call in (call for wave in assembly.waves for call in wave):
+        calls[call.kernel].append(call)
+    timed = {}
+    for kernel, own in calls.items():
+        scene = Scene({x: dims[x] for x in kernel.dims}, _steering(own[0], assembly, inputs))
+        seconds = bench.time(kernel, binaries[kernel], scene)
+        work = demand(kernel, bench.builder.hardware, scene)
+        timed[kernel] = _Timed(own, work, seconds if seconds < math.inf else None)
+    return _Run(case, values, assembly, timed)
+
+
+def _steering(call: Call, assembly: Assembly, inputs: Mapping[str, Array]) -> dict[Buffer, Array]:
+    """Only integers change a kernel's work: they are indices, and the positions behind masks."""
+    given = {}
+    for buffer, slot in zip(call.kernel.buffers, call.slots, strict=True):
+        match assembly.slots[slot]:
+            case Named(Op.INPUT, name) if name in inputs and buffer.dtype.is_integer:
+                given[buffer] = inputs[name]
+    return given
+
+
+def _roofline(kernels: Sequence[_Timed], bench: Bench) -> Roofline:
+    roofs = bench.roofline()
+    bounds = ((roofs.bound(x.demand, bench.cold).seconds, x.seconds) for x in kernels)
+    return bench.roofline(again=any(t and bound > t * TOO_FAST for bound, t in bounds))
+
+
+class _Survey:
+    def __init__(
+        self, engine: Native, functions: Mapping[str, Function], roofs: Roofline, cold: bool
+    ) -> None:
+        self.builder, self.plans = engine.builder, engine.executable.plans
+        self.functions, self.roofs, self.cold = functions, roofs, cold
+        # From the live graph, since a cached program may have been compiled from other lines.
+        self.regions = {name: partition(fold(x)[0]).regions for name, x in functions.items()}
+        keys = [*(kernel.record for kernel in engine.binaries), *self.plans]
+        self.records = {key: self.builder.records.get(key) for key in keys}
+        self.clock = Clock(self.records.values())
+
+    def search(self) -> Search:
+        clock = self.clock
+        plans = (x for key in self.plans for x in clock.attempts(self.records[key]))
+        rivals = tuple(sorted(plans, key=lambda x: x.at))
+        return Search(clock.seconds, clock.candidates, tuple(clock.resumed), rivals)
+
+    def phase(self, run: _Run) -> Phase:
+        case, assembly, regions = run.case, run.assembly, self.regions[run.case.entry]
+        sizes = dict(zip(self.functions[case.entry].dims, run.values, strict=True))
+        total, reports = sum(x.total for x in run.kernels.values()), dict[Kernel, KernelReport]()
+        for kernel, timed in sorted(run.kernels.items(), key=lambda x: -x[1].total):
+            places = ((x.region, n) for x in timed.calls if x.region is not None for n in x.nodes)
+            origins = lines({regions[region].nodes[n] for region, n in places}, sizes)
+            reports[kernel] = self.kernel(f"K{len(reports) + 1}", timed, origins, total)
+        named = {dim.name: size for dim, size in sizes.items()}
+        return Phase(
+            case.name,
+            case.entry,
+            named,
+            case.summary or ", ".join(f"{name} = {size}" for name, size in named.items()),
+            total,
+            sum(x.bound * x.calls for x in reports.values() if x.seconds),
+            tuple(reports.values()),
+            structure.regions(regions, assembly, reports, sizes),
+            structure.arena(assembly, reports, dict(zip(assembly.dims, run.values, strict=True))),
+        )
+
+    def kernel(
+        self, name: str, timed: _Timed, origins: tuple[Line, ...], total: float
+    ) -> KernelReport:
+        kernel, work = timed.calls[0].kernel, timed.demand
+        schedule, bound = self.builder.schedule(kernel), self.roofs.bound(work, self.cold)
+        return KernelReport(
+            name=name,
+            key=kernel.key[:8],
+            calls=len(timed.calls),
+            lines=origins,
+            buffers=tuple(map(str, kernel.buffers)),
+            rules=tuple(sorted({rule for call in timed.calls for rule in call.rules})),
+            tuned=schedule.steps != propose(kernel, self.builder.hardware).schedule.steps,
+            steps=tuple(" ".join(map(str, step)) for step in schedule.steps),
+            loops=str(schedule),
+            axes={axis.name: size for axis, size in work.sizes.items()},
+            passes={axis.name: count for axis, count in passes(schedule).items()},
+            seconds=timed.seconds,
+            share=timed.total / total if total else 0,
+            instructions=work.instructions,
+            nbytes=work.nbytes,
+            bound=bound.seconds,
+            roof=bound.roof,
+            roofline_share=bound.seconds / timed.seconds if timed.seconds else None,
+            trials=self.clock.attempts(self.records[kernel.record]),
+            source=source(schedule)[0],
+        )
