@@ -1,6 +1,5 @@
 """The commands. Results go to standard output, and progress and errors to standard error."""
 
-import gc
 import io
 import json
 import sys
@@ -11,11 +10,12 @@ from typing import Annotated
 import typer
 
 import snell
+from snell.cli.explain import explain
+from snell.cli.options import Budget, Context, Device, Json, KvDtype, Model, Quant, Threads, load
 from snell.llm import benchmark
-from snell.llm.loading import KV_DTYPES, Source
-from snell.llm.model import LanguageModel, require_room
+from snell.llm.loading import Source
+from snell.llm.model import require_room
 from snell.llm.sampling import Sampler
-from snell.models.weights import QUANTS
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -24,44 +24,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face id or a folder.")]
-Quant = Annotated[str, typer.Option(metavar="|".join(QUANTS), help="How the weights are held.")]
-Context = Annotated[
-    int | None, typer.Option(help="Tokens that the KV cache holds. By default, what fits.")
-]
-KvDtype = Annotated[
-    str | None,
-    typer.Option(metavar="|".join(KV_DTYPES), help="By default f16 if quantised, else f32."),
-]
-Device = Annotated[
-    str | None, typer.Option(help="cpu, or reference for the slow NumPy interpreter.")
-]
-Threads = Annotated[int | None, typer.Option(help="By default, one for each core.")]
-Budget = Annotated[
-    float | None, typer.Option(metavar="SECONDS", help="Time to search for faster kernels.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-
 _CUT_SHORT = {
     "max_tokens": "[stopped at --max-tokens]",
     "context": "[stopped: the context is full]",
 }
-
-
-def _load(
-    source: Source, device: str | None, budget: float | None, threads: int | None
-) -> LanguageModel:
-    """A graph is many small objects with no cycles, and scanning them only slows start-up."""
-    if not budget:
-        gc.disable()
-    try:
-        return source.load(device, budget, threads)
-    except KeyboardInterrupt:
-        print("snell: interrupted; what was compiled or measured so far is kept", file=sys.stderr)
-        raise
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _version(asked: bool) -> None:
@@ -101,7 +67,7 @@ def generate(
     Sampler(temperature or 0, seed)  # what can be refused is refused before the weights are loaded
     source = Source(model, quant, context, kv_dtype)
     require_room(len(source.tokenizer.encode(prompt, raw)), source.context)
-    loaded = _load(source, device, budget, threads)
+    loaded = load(source, device, budget, threads)
     answer = loaded.generate(
         prompt, raw=raw, max_tokens=max_tokens, temperature=temperature, seed=seed
     )
@@ -136,7 +102,7 @@ def bench(
             f"this benchmark takes {needed} tokens, and the context holds {source.context}"
         )
     rates = benchmark.rates(
-        _load(source, device, budget, threads), prompt_tokens, gen_tokens, depth, repeats
+        load(source, device, budget, threads), prompt_tokens, gen_tokens, depth, repeats
     )
     lines = (f"{name.split('_')[0]:8}{rate:10.1f} tokens/s" for name, rate in rates.items())
     print(json.dumps(rates) if as_json else "\n".join(lines))
@@ -157,9 +123,12 @@ def tune(
 ) -> None:
     """Search for this machine's fastest kernels. Later commands use what is found."""
     start = time.monotonic()
-    _load(Source(model, quant, context, kv_dtype), device, budget, threads)
+    load(Source(model, quant, context, kv_dtype), device, budget, threads)
     seconds = round(time.monotonic() - start, 1)
     print(json.dumps({"seconds": seconds}) if as_json else f"Tuned in {seconds:.0f} s.")
+
+
+app.command()(explain)
 
 
 def main() -> None:

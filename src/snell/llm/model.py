@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,11 @@ from snell.llm.defaults import Defaults
 from snell.llm.sampling import Sampler
 from snell.llm.tokenizer import Decoder, Tokenizer
 
+if TYPE_CHECKING:
+    from snell.explain import Report
+
 CHUNK = 512  # tokens of a prompt in one call
+PHASES = ("prefill", "decode")
 
 
 def require_room(prompt_tokens: int, context: int) -> None:
@@ -21,6 +26,23 @@ def require_room(prompt_tokens: int, context: int) -> None:
         raise ArgumentError(
             f"the prompt has {prompt_tokens} tokens, and the context holds {context}"
         )
+
+
+def phase_tokens(
+    context: int, prompt_tokens: int | None, depth: int, phase: str | None
+) -> dict[str, int]:
+    """The tokens in one call of each phase to explain."""
+    if phase not in (None, *PHASES):
+        raise ArgumentError(f"the phase is {' or '.join(PHASES)}, not {phase!r}")
+    if not isinstance(depth, int) or not 0 <= depth < context:
+        raise ArgumentError(f"the depth must be from 0 to {context - 1}, not {depth!r}")
+    most = min(CHUNK, context - depth)
+    count = most if prompt_tokens is None else prompt_tokens
+    if not isinstance(count, int) or not 1 <= count <= most:
+        why = "a longer prompt takes several calls: set the depth to see a later one"
+        why = why if most == CHUNK else f"the context holds {context}"
+        raise ArgumentError(f"prompt tokens must be from 1 to {most}, not {count!r}; {why}")
+    return {name: n for name, n in zip(PHASES, (count, 1), strict=True) if phase in (None, name)}
 
 
 @dataclass(frozen=True)
@@ -56,6 +78,19 @@ class LanguageModel:
         self._defaults.warn_of_unapplied(sampler.temperature)
         decoder = self._tokenizer.decoder(continues=raw or self._tokenizer.template is None)
         return Generation(self, tokens, sampler, decoder, max_tokens)
+
+    def explain(
+        self, *, prompt_tokens: int | None = None, depth: int = 0, phase: str | None = None
+    ) -> "Report":
+        """The kernels of one call of prefill and one of decoding, each after `depth` tokens."""
+        from snell.explain import Case, explain  # generating shouldn't wait to import it
+
+        cases = []
+        for name, count in phase_tokens(self.context, prompt_tokens, depth, phase).items():
+            positions = np.arange(depth, depth + count, dtype=np.int32)
+            summary = f"{count} token{'s' * (count != 1)} at depth {depth}"
+            cases.append(Case(name, "main", {"positions": positions}, summary))
+        return explain(self._program, cases, "language model")
 
     def _new_cache(self) -> Program:
         """The model's own program never runs, so its copies start empty and cost nothing."""

@@ -1,0 +1,54 @@
+"""`snell explain`."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from snell import ArgumentError
+from snell.cli.options import Budget, Context, Device, Json, KvDtype, Model, Quant, Threads, load
+from snell.llm.loading import Source
+from snell.llm.model import CHUNK, PHASES, phase_tokens
+from snell.runtime import settings
+
+
+def explain(
+    model: Model,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a page, and print only the tables.")
+    ] = None,
+    source: Annotated[bool, typer.Option("--source", help="Print each kernel's C.")] = False,
+    phase: Annotated[
+        str | None, typer.Option(metavar="|".join(PHASES), help="By default, both.")
+    ] = None,
+    prompt_tokens: Annotated[
+        int | None, typer.Option(help=f"Tokens to prefill in one call. By default {CHUNK}.")
+    ] = None,
+    depth: Annotated[int, typer.Option(min=0, help="Tokens of context before each phase.")] = 0,
+    quant: Quant = "auto",
+    context: Context = None,
+    kv_dtype: KvDtype = None,
+    device: Device = None,
+    threads: Threads = None,
+    budget: Budget = None,
+    as_json: Json = False,
+) -> None:
+    """Show each kernel: its lines, its schedule, its time and its share of the roofline."""
+    from snell.explain import require_kernels  # the other commands shouldn't wait for this
+
+    require_kernels(settings.resolve(device, budget, threads).device)
+    if html and (html.is_dir() or not html.parent.is_dir()):
+        problem = "it is a folder" if html.is_dir() else f"there is no folder {html.parent}"
+        raise ArgumentError(f"{html} can't be written: {problem}")
+    chosen = Source(model, quant, context, kv_dtype)
+    phase_tokens(chosen.context, prompt_tokens, depth, phase)  # refuse before the weights load
+    report = load(chosen, device, budget, threads).explain(
+        prompt_tokens=prompt_tokens, depth=depth, phase=phase
+    )
+    report = replace(report, title=model if quant == "auto" else f"{model}, {quant}")
+    if html:
+        report.write_html(html)
+        print(f"Wrote {html}", file=sys.stderr)
+    print(report.json() if as_json else report.text(details=not html, source=source))
