@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow lint bench screenshot
 
 demo: .venv/installed
 	$(BIN)/snell generate $(MODEL) --prompt "Why is the sky blue?" --quant q8_0 --budget 30
@@ -24,6 +24,11 @@ lint: .venv/installed-dev
 bench: .venv/installed
 	$(BIN)/snell tune $(MODEL) --quant q8_0 --budget 300
 	$(BIN)/snell bench $(MODEL) --quant q8_0
+
+# Needs Chromium. After `make bench`, the picture also shows a search.
+screenshot: .venv/installed-dev
+	$(BIN)/snell explain $(MODEL) --quant q8_0 --html .venv/explain.html
+	$(BIN)/python scripts/screenshot.py .venv/explain.html docs/explain.png
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
