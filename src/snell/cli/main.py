@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 import snell
+from snell.cli import cache
 from snell.cli.explain import explain
 from snell.cli.options import Budget, Context, Device, Json, KvDtype, Model, Quant, Threads, load
 from snell.llm import benchmark
@@ -23,6 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(cache.app, name="cache")
 
 _CUT_SHORT = {
     "max_tokens": "[stopped at --max-tokens]",

@@ -33,7 +33,7 @@ class Kernel:
 
     def __reduce__(self) -> tuple[object, ...]:
         """Terms go first, children before parents, which keeps pickle from recursing deeply."""
-        return _unpickle, (self.terms, self.axes, self.stores)
+        return _unpickle, (self.terms, self.axes, self.stores), {"record": self.record}
 
     def __str__(self) -> str:
         legible = self._renamed({})
@@ -128,6 +128,12 @@ class Kernel:
     def is_copy(self) -> bool:
         value = self.stores[0].value
         return isinstance(value, Load) and value.buffer in self.overwritable
+
+    def value_at(self, read: Load) -> Term:
+        """What a definition gives at the index of a load."""
+        pairs = zip(self.stores[0].index, read.index, strict=True)
+        places = {own.atom: at for own, at in pairs if isinstance(own.atom, Axis)}
+        return terms.substitute(self.stores[0].value, places)
 
     def verify(self) -> None:
         """Raise unless its axes bind all that it uses, and each access fits its buffer."""
