@@ -141,6 +141,15 @@ def test_a_jitted_function_counts_its_passes():
         snell.jit(lambda x: None).explain(normal(3))
 
 
+def test_attention_shows_one_pass_over_its_keys_and_the_rules_that_found_it():
+    attend = snell.jit(lambda q, k, v: (q @ k.mT).softmax(-1) @ v)
+    (kernel,) = attend.explain(normal(2048, 64), normal(4096, 64), normal(4096, 64)).kernels
+    assert [n for axis, n in kernel.passes.items() if kernel.axes[axis] == 4096] == [1]
+    assert kernel.rules
+    products = 2 * 2048 * 4096 * 64 / builder().hardware.lanes
+    assert products < kernel.instructions < 1.25 * products
+
+
 def test_the_reference_device_has_nothing_to_explain():
     with pytest.raises(snell.DeviceError, match="no kernels to explain"):
         linear("f32").compile(device="reference").explain()
@@ -169,9 +178,9 @@ def test_the_search_clock_stops_between_searches():
     def record(*moments):
         return Record(trials={str(n): Trial({}, 1, at) for n, at in enumerate(moments)})
 
-    retimed, other = record(90_004, 100, 90_004), record(103, 90_000)
-    clock = Clock([retimed, other])
-    assert [x.at for x in clock.attempts(retimed)] == [0, 0, 3 + PAUSE + 4]
+    one, other = record(100, 100, 90_004), record(103, 90_000)
+    clock = Clock([one, other])
+    assert [x.at for x in clock.attempts(one)] == [0, 0, 3 + PAUSE + 4]
     assert (clock.candidates, clock.resumed) == (5, [3 + PAUSE])
 
 

@@ -64,6 +64,17 @@ def test_a_causal_mask_halves_the_work_and_not_the_bytes():
     assert causal.nbytes == plain.nbytes
 
 
+def test_a_sliding_window_counts_only_the_keys_within_it():
+    def attention(window):
+        graph, n = snell.Graph(), snell.arange(4000)
+        q, k, v = (graph.input(name, (4000, 64)) for name in "qkv")
+        visible = (n <= n[:, None]) & (n > n[:, None] - window)
+        graph.output("y", snell.where(visible, q @ k.T, -math.inf).softmax(-1) @ v)
+        return typical(heaviest(graph, AVX2))
+
+    assert attention(100).instructions / attention(200).instructions == pytest.approx(0.5, abs=0.02)
+
+
 def test_given_positions_set_how_far_attention_reads():
     kernel = heaviest(cached_attention(context=4000), AVX2)
     (positions,) = (x for x in kernel.reads if x.dtype == snell.i32)

@@ -12,7 +12,7 @@ PAUSE = 1  # seconds that stand for such a gap
 
 class Clock:
     def __init__(self, records: Iterable[Record]) -> None:
-        moments = [at for record in records for at in _first_timed(record)]
+        moments = [trial.at for record in records for trial in record.trials.values()]
         self.candidates, self.seconds, self.resumed = len(moments), 0.0, list[float]()
         self._elapsed = dict.fromkeys(sorted(moments), 0.0)
         for before, now in itertools.pairwise(list(self._elapsed)):
@@ -21,14 +21,7 @@ class Clock:
             self._elapsed[now] = self.seconds
 
     def attempts(self, record: Record) -> tuple[Attempt, ...]:
-        pairs = zip(_first_timed(record), record.trials.values(), strict=True)
         return tuple(
-            Attempt(self._elapsed[at], x.seconds, dict(x.choices), x.choices == record.choices)
-            for at, x in pairs
+            Attempt(self._elapsed[x.at], x.seconds, dict(x.choices), x.choices == record.choices)
+            for x in record.trials.values()
         )
-
-
-def _first_timed(record: Record) -> list[float]:
-    """A trial that is timed again keeps its place, so it was first timed before any that follow."""
-    latest_first = (trial.at for trial in reversed(list(record.trials.values())))
-    return list(itertools.accumulate(latest_first, min))[::-1]

@@ -109,7 +109,7 @@ def explain(program: Program, cases: Sequence[Case], title: str) -> Report:
 
 def passes(schedule: Schedule) -> Counter[Axis]:
     """How many times a kernel walks each axis that it reduces."""
-    return Counter(axis for stage in schedule.stages for axis in stage.reduced)
+    return Counter(axis for stage in schedule.stages for axis in stage.walked)
 
 
 def _bind(

@@ -1,5 +1,6 @@
 """What a kernel asks of the machine whatever its schedule: bytes to move, instructions to issue."""
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -7,13 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from snell.compiler import masks, rewrites, stages, terms
+from snell.compiler import masks, passes, rewrites, stages, terms
 from snell.compiler.hardware import Hardware, Instruction
 from snell.compiler.kernel import Kernel
 from snell.compiler.layout import Buffer, Layout, Role
 from snell.compiler.oracle import Oracle
 from snell.compiler.terms import Apply, Axis, Load, Reduce, Store, Term
 from snell.errors import SnellError
+from snell.ir.dtypes import Array
 from snell.ir.graph import Op
 from snell.runtime.fixtures import Scene, is_resident
 
@@ -29,14 +31,23 @@ class Demand:
 
 def demand(kernel: Kernel, hardware: Hardware, scene: Scene) -> Demand:
     furthest = {axis: max(axis.extent.evaluate(scene.dims), 0) for axis in kernel.all_axes}
-    mean: dict[Axis, float] = {**furthest}
+    mean, spans = dict[Axis, float](furthest), dict(furthest)
     for axis, limit in masks.limits(kernel).items():
-        mean[axis], furthest[axis] = _reach(kernel, limit, furthest[axis], scene)
+        size, start = furthest[axis], masks.starts(kernel).get(axis)
+        with contextlib.suppress(SnellError, IndexError):  # an index in it can't be made up
+            ends = np.clip(_values(kernel, limit, scene), 0, size)
+            starts = np.clip(_values(kernel, start, scene) if start else 0, 0, size)
+            if ends.size and starts.size:
+                mean[axis], furthest[axis] = (
+                    float(max(ends.mean() - starts.mean(), 0)),
+                    int(ends.max()),
+                )
+                spans[axis] = max(furthest[axis] - int(starts.min()), 0)
 
     touched = Counter[Buffer]()
     for access in kernel.terms:
         if isinstance(access, Load | Store):
-            touched[access.buffer] += math.prod(furthest[axis] for axis in access.free)
+            touched[access.buffer] += math.prod(spans[axis] for axis in access.free)
     moved = {}
     for buffer, count in touched.items():
         elements = math.prod(max(size.evaluate(scene.dims), 0) for size in buffer.shape)
@@ -52,18 +63,14 @@ def demand(kernel: Kernel, hardware: Hardware, scene: Scene) -> Demand:
     )
 
 
-def _reach(kernel: Kernel, limit: Term, size: int, scene: Scene) -> tuple[float, int]:
-    """How far a masked loop runs, on average and at the furthest."""
-    axes = tuple(sorted(limit.free))
+def _values(kernel: Kernel, bound: Term, scene: Scene) -> Array:
+    """Where a masked loop starts or stops, each time that it runs."""
+    axes = tuple(sorted(bound.free))
     shape, layout = tuple(axis.extent for axis in axes), Layout.ordered(range(len(axes)))
-    result = Buffer("limit", shape, limit.dtype, Role.TILE, layout)
-    alone = Kernel(axes, (terms.store(result, (axis.expr for axis in axes), limit),))
-    try:
-        ((_, (ends, _)),) = Oracle(alone, scene.draw(kernel, alone.reads), scene.dims, 0).expected
-    except (SnellError, IndexError):  # the limit is looked up by an index that can't be made up
-        return size, size
-    ends = np.clip(ends, 0, size)
-    return (float(ends.mean()), int(ends.max())) if ends.size else (0, 0)
+    result = Buffer("bound", shape, bound.dtype, Role.TILE, layout)
+    alone = Kernel(axes, (terms.store(result, (axis.expr for axis in axes), bound),))
+    ((_, (values, _)),) = Oracle(alone, scene.draw(kernel, alone.reads), scene.dims, 0).expected
+    return values
 
 
 def _instructions(kernel: Kernel, hardware: Hardware, sizes: Mapping[Axis, float]) -> float:
@@ -73,13 +80,17 @@ def _instructions(kernel: Kernel, hardware: Hardware, sizes: Mapping[Axis, float
     def vectors(term: Term, over: Iterable[Axis] = ()) -> float:
         return math.prod(sizes[axis] for axis in term.free.union(over)) / hardware.lanes
 
-    total, absorbed = 0.0, set[Term]()
-    for term in kernel.terms:
+    # How often a pass rescales its sums is up to the schedule, so that isn't counted.
+    plain = terms.transform(
+        kernel.stores, lambda x: passes.plain(x) if isinstance(x, Reduce) else x
+    )
+    order, total, absorbed = terms.walk(plain), 0.0, set[Term]()
+    for term in order:
         if isinstance(term, Reduce):
             costs = [row.cost / row.depth for row in hardware.instructions if _fits(row, term)]
             total += vectors(term, term.axes) * _width(term) * min(costs, default=1)
             absorbed.update([term.body] if costs else [])
-    for term in kernel.terms:
+    for term in order:
         if isinstance(term, Apply) and term not in absorbed and not _is_free(term):
             total += vectors(term) * _width(term) * stages.cost(term)
     return total

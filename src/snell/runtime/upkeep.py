@@ -13,7 +13,7 @@ from snell.runtime.machine import Machine
 from snell.runtime.records import Shelf
 
 _ENTRY = r"[0-9a-f]{32}\.json"
-_COMPILED = {"kernels": _ENTRY, "programs": _ENTRY, "outlines": _ENTRY}
+_COMPILED = {"kernels": _ENTRY, "programs": _ENTRY, "outlines": _ENTRY, "rooflines": _ENTRY}
 _COMPILED |= {"blobs": r"[0-9a-f]{64}\.bin"}
 _RECORD = rf"{vetting.KEY.pattern}\.json"
 
