@@ -71,7 +71,7 @@ CASES = {
         logits=False,
     ),
     "bound": Case(
-        lambda lib, x, u: total((x - top(x).maximum(u[:, :1])).exp() * u),
+        lambda lib, x, u: total((x - top(x).maximum(u[:, :1].abs())).exp() * u),
         lambda lib, x, u: total((x - top(x).minimum(u[:, :1])).exp() * u),
     ),
     "shift": Case(
@@ -184,7 +184,9 @@ def test_it_keeps_values_over_the_whole_range(rule, draws):
 def test_a_chain_of_matmuls_takes_the_cheap_way_round():
     graph, shapes = snell.Graph(), [(300, 8), (8, 300), (300, 8), (8, 200)]
     graph.output("y", functools.reduce(lambda a, b: a @ b, map(graph.input, "abcd", shapes)))
-    assert sum(algebra.work(x.stores[0]) for x in calls(graph)) < 1.1 * 2 * 300 * 8 * 200  # the last alone
+    assert (
+        sum(algebra.work(x.stores[0]) for x in calls(graph)) < 1.1 * 2 * 300 * 8 * 200
+    )  # the last alone
     given = {name: normal(*shape) for name, shape in zip("abcd", shapes, strict=True)}
     expected = np.linalg.multi_dot(list(given.values()))
     np.testing.assert_allclose(
