@@ -205,11 +205,14 @@ def _is_plain(load: Load) -> bool:
 
 
 def _live(kernels: list[Kernel]) -> Form:
-    """A dead definition's nodes pass to the latest live kernel, which now does their work."""
+    """A dead definition's nodes pass to the kernel that now does their work, and a lane that only
+    one reads goes back into it, where no plan can part it from its pass."""
     live: list[Kernel] = []
     for kernel in reversed(kernels):
-        buffer = kernel.writes[0]
-        if buffer.role is not Role.TEMPORARY or any(buffer in x.reads for x in live):
+        users = [n for n, x in enumerate(live) if kernel.writes[0] in x.reads]
+        if len(users) == 1 and passes.is_lane(kernel.stores[0].value):
+            live[users[0]] = live[users[0]].inlining(kernel)
+        elif users or kernel.writes[0].role is not Role.TEMPORARY:
             live.append(kernel)
         elif heirs := [n for n, x in enumerate(live) if x.rules]:
             live[heirs[-1]] = replace(live[heirs[-1]], nodes=live[heirs[-1]].nodes | kernel.nodes)

@@ -135,6 +135,16 @@ class Kernel:
         places = {own.atom: at for own, at in pairs if isinstance(own.atom, Axis)}
         return terms.substitute(self.stores[0].value, places)
 
+    def inlining(self, source: Kernel) -> Kernel:
+        """This kernel, computing a definition where it used to load it."""
+
+        def visit(term: Term) -> Term:
+            reads = isinstance(term, Load) and term.buffer == source.writes[0]
+            return source.value_at(term) if isinstance(term, Load) and reads else term
+
+        stores = as_stores(terms.transform(self.stores, visit))
+        return Kernel(self.axes, stores, self.nodes | source.nodes, self.rules | source.rules)
+
     def verify(self) -> None:
         """Raise unless its axes bind all that it uses, and each access fits its buffer."""
         accesses = [x for x in self.terms if isinstance(x, Load | Store)]

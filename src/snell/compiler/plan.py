@@ -16,9 +16,9 @@ from snell.compiler.algebra import Form
 from snell.compiler.divide import divide
 from snell.compiler.estimate import typical_size, workload
 from snell.compiler.hardware import Hardware
-from snell.compiler.kernel import Kernel, as_stores
+from snell.compiler.kernel import Kernel
 from snell.compiler.layout import Role
-from snell.compiler.terms import Load, Reduce, Term
+from snell.compiler.terms import Load, Reduce
 from snell.errors import CompilerError
 
 LARGEST_KERNEL = 500  # terms
@@ -81,7 +81,7 @@ class _Planner:
         wish = self.wishes.get(name, "")
         choice = wish if wish in likely or wish in legal else likely[0]
         if len(options := list(dict.fromkeys([*likely, choice]))) > 1:
-            self.choices[name], self.space[name] = choice, options
+            self.choices[name], self.space[name] = str(choice), list(map(str, options))
         return choice
 
     @cached_property
@@ -163,21 +163,11 @@ def _options(kernels: list[Kernel], position: int) -> Iterator[tuple[Action, lis
         ):
             return
     if buffer.role is Role.TEMPORARY:
-        fused = [_inline(source, kernel) if kernel in users else kernel for kernel in rest]
+        fused = [kernel.inlining(source) if kernel in users else kernel for kernel in rest]
         yield Action.INLINE, kernels[:position] + fused
     shared = len(users) > 1 or (users and buffer.role is Role.SHARED)
     if shared and buffer.role is not Role.STATE and (merged := _merge(source, users[0])):
         yield Action.MERGE, kernels[:position] + [merged if k is users[0] else k for k in rest]
-
-
-def _inline(source: Kernel, reader: Kernel) -> Kernel:
-    def visit(term: Term) -> Term:
-        if isinstance(term, Load) and term.buffer == source.writes[0]:
-            return source.value_at(term)
-        return term
-
-    stores = as_stores(terms.transform(reader.stores, visit))
-    return Kernel(reader.axes, stores, reader.nodes | source.nodes, reader.rules | source.rules)
 
 
 def _merge(source: Kernel, reader: Kernel) -> Kernel | None:
@@ -190,7 +180,7 @@ def _merge(source: Kernel, reader: Kernel) -> Kernel | None:
             own = [x.atom for x, size in zip(read.index, buffer.shape, strict=True) if size != 1]
             matched = [x.extent for atom in own for x in reader.axes if atom == x]
             if matched == [axis.extent for axis in source.axes]:
-                fused = _inline(source, reader)
+                fused = reader.inlining(source)
                 extra = terms.store(buffer, read.index, source.value_at(read))
                 return replace(fused, stores=(*fused.stores, extra))
     return None

@@ -19,10 +19,11 @@ from snell.compiler.layout import Role
 from snell.compiler.schedule import Placement, Schedule, Step, finest_step
 from snell.compiler.stages import ROOT, Kind, Loop, Stage
 from snell.compiler.terms import Axis, Load, digest
-from snell.compiler.tiling import Tile, Tiler, first
+from snell.compiler.tiling import Tile, Tiler, first, is_dense
 
 SMALLEST_TASK = 4000  # cycles: less than this isn't worth handing to another thread
 PREFETCH_DISTANCES = 1024, 0, 512, 2048, 4096  # bytes
+TALL = 1024  # rows
 LONGEST_RUN = 4096  # steps of a long sum that go into one accumulator, to keep it accurate
 
 
@@ -92,7 +93,7 @@ class _Recipe:
         if tile.match and tile.match.offset:
             self.do("offset", stage.name, int(tile.match.swapped), tile.match.offset)
         for number, load in enumerate(stage.loads):
-            if load.buffer.role is Role.TILE or tile.lane not in load.free:
+            if load.buffer.role is Role.TILE:
                 continue
             if self.tiler.decide(
                 stage, f"copy of operand {number}", self.copy_options(stage, load, tile)
@@ -106,7 +107,7 @@ class _Recipe:
             # Several panels read side by side already keep the memory busy.
             busy = tile.lane is not None and tile.sizes[tile.lane] >= 3 * self.hardware.panel
             distances = sorted(PREFETCH_DISTANCES) if busy else PREFETCH_DISTANCES
-            if streams and (ahead := self.tiler.decide(stage, "prefetch", distances)):
+            if streams and tile.lane in load.free and (ahead := self.tiler.decide(stage, "prefetch", distances)):
                 self.do("prefetch", stage.name, load.buffer.name, ahead)
 
     def copy_options(self, stage: Stage, load: Load, tile: Tile) -> tuple[bool, ...]:
@@ -115,6 +116,9 @@ class _Recipe:
             return (False,)
         if math.prod(axis.extent.hi for axis in stage.walked) * self.hardware.panel > LARGEST_TILE:
             return (False,)
+        if tile.lane not in load.free:  # its elements are read one by one, best along the reduction
+            along = is_dense(load, load.buffer.layout, [(stage.reduced[-1], 2)])
+            return (False, True) if along or reuse < 32 or tile.depth else (True, False)
         in_panels = len(load.buffer.layout.digits) > len(load.index)
         if not self.tiler.dense(load, tile) or (reuse >= 32 and not in_panels):
             return True, False
@@ -244,22 +248,25 @@ class _Recipe:
             axis for axis in root.axes if axis in self.work.division[1] and axis not in ordered
         ]
         order = sorted(root.axes, key=lambda axis: (axis not in divided, axis in rows))
-        threads, choose = self.hardware.threads, self.tiler.choose
-        blocks = {axis: grain[axis] for axis in divided}
+        if self.work.serial < 2 * SMALLEST_TASK and not self.work.kernel.dims:
+            return order, [{}, grain]
+        threads, blocks = self.hardware.threads, {axis: grain[axis] for axis in divided}
 
         def count() -> int:
             return math.prod(math.ceil(sizes[axis] / block) for axis, block in blocks.items())
 
-        if self.work.serial < 2 * SMALLEST_TASK and not self.work.kernel.dims:
-            return order, [{}, grain]
-        wanted = max(
-            min(self.work.serial / SMALLEST_TASK, choose("tasks", (32, 8, 128)) * threads), 1
-        )
         for axis in filter(rows.__contains__, divided):
-            tall = choose("rows in a task", (64, 32, 128, 256)) if sizes[axis] > 32 else sizes[axis]
-            while blocks[axis] * 2 <= tall * 1.5 and count() >= 8 * threads:
+            copies = (x for x in self.schedule.stages[:-1] if x.name not in self.work.around)
+            tall = TALL if any(axis not in x.axes for x in copies) else 96  # a copy serves them all
+            while blocks[axis] * 2 <= tall and count() >= 8 * threads:
                 blocks[axis] *= 2
+        wanted = max(min(self.work.serial / SMALLEST_TASK, 32 * threads), 1)
         for axis in sorted(divided, key=lambda axis: (axis in rows, -divided.index(axis))):
             while count() >= 2 * wanted and blocks[axis] < sizes[axis]:
                 blocks[axis] *= 2
+        for axis in divided:  # any power of two is open, in whole tiles, the nearest first
+            least, most = ((x - 1).bit_length() for x in (grain[axis], axis.extent.hi))
+            powers = sorted(range(min(least, most), most + 1), key=lambda n: abs(n - (blocks[axis] - 1).bit_length() + 0.1))
+            length = self.tiler.choose(f"{axis} in a task", [2**n for n in powers[:7]])
+            blocks[axis] = math.ceil(length / grain[axis]) * grain[axis] if length >= 2 * grain[axis] else grain[axis]
         return order, [blocks, grain]

@@ -89,17 +89,18 @@ class InstructionSet:
 
 _V3 = ("AVX2", "FMA3", "F16C")
 _V4 = (*_V3, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
+_WIDE = "x86_64_v4-prefer_256_bit"  # or clang splits each vector in two, and runs out of registers
 INSTRUCTION_SETS = (  # best first
     InstructionSet(
         "avx512-vnni",
         "x86_64",
         (*_V4, "AVX512VNNI"),
-        "x86_64_v4+avx512vnni",
+        f"{_WIDE}+avx512vnni",
         16,
         32,
         (*_AVX512, _VNNI),
     ),
-    InstructionSet("avx512", "x86_64", _V4, "x86_64_v4", 16, 32, _AVX512),
+    InstructionSet("avx512", "x86_64", _V4, _WIDE, 16, 32, _AVX512),
     InstructionSet(
         "avx2", "x86_64", _V3, "x86_64_v3", 8, 16, _fma(8) + _x86_dots(8, "", "vpsignb({b}, {a})")
     ),
