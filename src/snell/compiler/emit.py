@@ -200,9 +200,10 @@ class _Emitter:
     ) -> Buffer:
         sizes = [max(scope.windows[axis].size.hi, 1) for axis in stage.axes]
         layout = self.tile_layout(stage)
-        if stage.vector and self.writes_whole_vectors(stage):
+        if len(layout.digits) == len(sizes) > 0:
+            unit = stage.vector.lanes if stage.vector and self.writes_whole_vectors(stage) else 1
             last = layout.digits[-1][0]
-            sizes[last] = math.ceil(sizes[last] / stage.vector.lanes) * stage.vector.lanes
+            sizes[last] = math.ceil(sizes[last] / unit) * unit
             if sizes[last] * tile.dtype.itemsize % 1024 == 0:  # else all rows share a cache set
                 sizes[last] += CACHE_LINE // tile.dtype.itemsize
         buffer = replace(

@@ -19,7 +19,7 @@ from snell.compiler.layout import Role
 from snell.compiler.schedule import Placement, Schedule, Step, finest_step
 from snell.compiler.stages import ROOT, Kind, Loop, Stage
 from snell.compiler.terms import Axis, Load, digest
-from snell.compiler.tiling import Tile, Tiler, first, is_dense
+from snell.compiler.tiling import Tile, Tiler, first
 
 SMALLEST_TASK = 4000  # cycles: less than this isn't worth handing to another thread
 PREFETCH_DISTANCES = 1024, 0, 512, 2048, 4096  # bytes
@@ -116,9 +116,8 @@ class _Recipe:
             return (False,)
         if math.prod(axis.extent.hi for axis in stage.walked) * self.hardware.panel > LARGEST_TILE:
             return (False,)
-        if tile.lane not in load.free:  # its elements are read one by one, best along the reduction
-            along = is_dense(load, load.buffer.layout, [(stage.reduced[-1], 2)])
-            return (False, True) if along or reuse < 32 or tile.depth else (True, False)
+        if tile.lane not in load.free:  # its elements are read one by one, from anywhere
+            return False, True
         in_panels = len(load.buffer.layout.digits) > len(load.index)
         if not self.tiler.dense(load, tile) or (reuse >= 32 and not in_panels):
             return True, False

@@ -89,6 +89,10 @@ class Tiler:
                 self.tiles[stage.name], lane = self.block(stage), None
             elif feeds:  # its steps are those of a stage that it reads, so they share registers
                 tile = self.tiles[max(feeds, key=work.compute).name]
+                stores = (x for x in stage.values if isinstance(x, Store))
+                if not all(self.dense(x, Tile(tile.lane, {})) for x in stores):
+                    lane = self.rank_lanes(stage, work.sizes)[0]  # so that it writes whole lines
+                    tile = Tile(lane, {lane: self.hardware.panel}) if lane else tile
                 sizes = {axis: n for axis, n in tile.sizes.items() if axis in stage.span}
                 self.tiles[stage.name] = Tile(
                     tile.lane if tile.lane in sizes else None, sizes, tile.rows

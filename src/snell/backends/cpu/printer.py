@@ -21,6 +21,7 @@ from snell.compiler.nest import (
     Write,
 )
 from snell.compiler.terms import Index
+from snell.ir.graph import Combiner
 
 
 def source(code: Nest) -> str:
@@ -119,6 +120,8 @@ class _Printer(Values):
         a, *others = (self.value(operand, lanes) for operand in statement.operands)
         if row := register.instruction:
             new = row.text.format(acc=register.name, a=a, b=others[0])
+        elif register.combiner is Combiner.MAX and register.dtype.is_float:
+            new = f"larger_{c_type(register.dtype, width_of(lanes))}({register.name}, {a})"
         else:
             new = combine(register.combiner, register.name, a)
         if statement.masked:

@@ -33,6 +33,17 @@ INLINE F NAMED(trunc)(F x) {
 #endif
 }
 
+// NaN wins. Written as one choice, this takes twice the instructions.
+INLINE F NAMED(larger)(F a, F b) {
+#if defined(__AVX512DQ__) && LANES == 16 && MANTISSA == 23
+  return vfixupimmps(a > b ? a : b, a);
+#elif defined(__aarch64__)
+  return __builtin_elementwise_maximum(a, b);
+#else
+  return BITS(F, BITS(I, a > b ? a : b) | (a != a));
+#endif
+}
+
 // What doesn't fit, NaN included, becomes the lowest value.
 INLINE WIDE(i32) NAMED(i32_of)(F x) {
   return CONVERT(WIDE(i32), __builtin_elementwise_abs(x) < (REAL)0x1p31 ? x : (F)(REAL)-0x1p31);

@@ -26,6 +26,8 @@ PINNED(pin_i32x16, i32x16, "v")
 #ifdef __AVX512DQ__
 BINARY(vscalefps, "vscalefps %2, %1, %0", f32x16, f32x16, f32x16, "v")
 INLINE f32x16 vreduceps(f32x16 x) { __asm__("vreduceps $8, %0, %0" : "+v"(x)); return x; }  // x - round(x)
+// Where b is NaN, b; and elsewhere a.
+INLINE f32x16 vfixupimmps(f32x16 a, f32x16 b) { __asm__("vfixupimmps $0, %2, %1, %0" : "+v"(a) : "v"(b), "v"((i32x16)0x11)); return a; }
 #endif
 
 #ifdef __AVX512VNNI__
