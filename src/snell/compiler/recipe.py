@@ -107,7 +107,11 @@ class _Recipe:
             # Several panels read side by side already keep the memory busy.
             busy = tile.lane is not None and tile.sizes[tile.lane] >= 3 * self.hardware.panel
             distances = sorted(PREFETCH_DISTANCES) if busy else PREFETCH_DISTANCES
-            if streams and tile.lane in load.free and (ahead := self.tiler.decide(stage, "prefetch", distances)):
+            if (
+                streams
+                and tile.lane in load.free
+                and (ahead := self.tiler.decide(stage, "prefetch", distances))
+            ):
                 self.do("prefetch", stage.name, load.buffer.name, ahead)
 
     def copy_options(self, stage: Stage, load: Load, tile: Tile) -> tuple[bool, ...]:
@@ -265,7 +269,14 @@ class _Recipe:
                 blocks[axis] *= 2
         for axis in divided:  # any power of two is open, in whole tiles, the nearest first
             least, most = ((x - 1).bit_length() for x in (grain[axis], axis.extent.hi))
-            powers = sorted(range(min(least, most), most + 1), key=lambda n: abs(n - (blocks[axis] - 1).bit_length() + 0.1))
+            powers = sorted(
+                range(min(least, most), most + 1),
+                key=lambda n: abs(n - (blocks[axis] - 1).bit_length() + 0.1),
+            )
             length = self.tiler.choose(f"{axis} in a task", [2**n for n in powers[:7]])
-            blocks[axis] = math.ceil(length / grain[axis]) * grain[axis] if length >= 2 * grain[axis] else grain[axis]
+            blocks[axis] = (
+                math.ceil(length / grain[axis]) * grain[axis]
+                if length >= 2 * grain[axis]
+                else grain[axis]
+            )
         return order, [blocks, grain]

@@ -25,18 +25,24 @@ from snell.runtime.fixtures import Fixture, Scene, is_resident
 
 CHECKS = ((149, "random"), (37, "extreme"), (3, "random"))  # prime sizes leave tails
 SAMPLE_SECONDS = 0.004
-ROUNDS = 9
-ENOUGH_SECONDS = 1  # of samples, for a kernel that is timed alone
+ROUNDS, FEWEST_ROUNDS = 9, 4
+ENOUGH_SECONDS = 1  # of samples
+HOPELESS = 3  # times as slow as a rival: one sample says enough
+KEPT_BYTES = 1 << 30  # of the arguments on which candidates are checked
 
 
 class Worker:
     def __init__(self, pool: Path, threads: int, cold: bool) -> None:
         self.pool, self.threads, self.cold = Pool.shared(pool, threads), threads, cold
         self.fixtures: dict[Kernel, list[Fixture]] = {}
+        self.stages: dict[Kernel, Callable[[Binary], Callable[[], float]]] = {}
 
     def check(self, kernel: Kernel, binary: Binary) -> str | None:
         if kernel not in self.fixtures:
-            self.fixtures = {kernel: []}  # one kernel's at a time: they can be large
+            kept = (x for fixtures in self.fixtures.values() for x in fixtures)
+            if sum(2 * len(data) for x in kept for data in x.packed.values()) > KEPT_BYTES:
+                self.fixtures.clear()
+            self.fixtures[kernel] = []
             for size, style in CHECKS if kernel.dims else CHECKS[:2]:
                 try:
                     fixture = Fixture.at(kernel, size, style)
@@ -48,10 +54,19 @@ class Worker:
 
     def time(self, field: Sequence[tuple[Kernel, Binary]]) -> list[float]:
         """The candidates take turns, and the lower quartile of each one's samples counts."""
-        stages = {x: self.stage(x, Scene.typical(x)) for x in {kernel for kernel, _ in field}}
-        timers = [stages[kernel](binary) for kernel, binary in field]
-        samples = [[timer() for timer in timers] for _ in range(ROUNDS)]
-        return [float(x) for x in np.quantile(samples, 0.25, axis=0, method="lower")]
+        self.stages = {x: self.stages[x] for x, _ in field if x in self.stages}  # they are large
+        for kernel in {kernel for kernel, _ in field} - self.stages.keys():
+            self.stages[kernel] = self.stage(kernel, Scene.typical(kernel))
+        timers = [self.stages[kernel](binary) for kernel, binary in field]
+        samples, start = [[timer()] for timer in timers], time.monotonic()
+        for turn in range(1, ROUNDS):
+            if turn >= FEWEST_ROUNDS and time.monotonic() - start > ENOUGH_SECONDS:
+                break
+            for (kernel, _), timer, own in zip(field, timers, samples, strict=True):
+                rivals = (min(x) for (y, _), x in zip(field, samples, strict=True) if y == kernel)
+                if min(own) <= HOPELESS * min(rivals):
+                    own.append(timer())
+        return [float(np.quantile(x, 0.25, method="lower")) for x in samples]
 
     def time_alone(self, kernel: Kernel, binary: Binary, scene: Scene) -> float:
         timer, samples = self.stage(kernel, scene)(binary), list[float]()
@@ -77,7 +92,9 @@ class Worker:
         def timer(binary: Binary, repeats: int = 0) -> Callable[[], float]:
             if not repeats:
                 once = timer(binary, 1)
-                repeats = min(int(SAMPLE_SECONDS / min(once(), once())) + 1, 500)
+                seconds = once()
+                seconds = min(seconds, once()) if seconds < 10 * SAMPLE_SECONDS else seconds
+                repeats = min(int(SAMPLE_SECONDS / seconds) + 1, 500)
             job = fixture.job(binary, repeats)
             scratch = memory.reserve(job.scratch_bytes * self.threads)
 

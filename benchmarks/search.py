@@ -1,0 +1,195 @@
+"""The tree search against random sampling of the same space. Fails if it isn't twice as quick.
+
+Both start from the naive loop nest, and neither is told which options the recipe likes best. What
+counts is the trials until one is within 10% of the best known time, when timed in turns with it.
+"""
+
+import argparse
+import math
+import random
+import statistics
+import sys
+from contextlib import suppress
+
+import numpy as np
+from matplotlib.figure import Figure
+
+import snell
+from snell import nn
+from snell.backends.cpu.targets import usable_targets
+from snell.compiler import model
+from snell.compiler.estimate import workload
+from snell.compiler.pipeline import compile_functions
+from snell.compiler.recipe import Candidate, propose
+from snell.compiler.schedule import IllegalError, Schedule
+from snell.compiler.search import BATCH, Record, Subject, Tuning
+from snell.runtime import settings
+from snell.runtime.bench import Bench
+from snell.runtime.builder import Builder
+from snell.runtime.cache import Cache
+
+SEEDS, NEAR = range(3), 1.1
+TREE_TRIALS, RANDOM_TRIALS = 32, 160  # sampling stops sooner, once it is near
+SUSPECT = 1.35  # of the best known time: a trial under this is timed again
+
+
+def attention(g):
+    q, k, v = (g.input(name, (4, 512, 64)) for name in "qkv")
+    return nn.attention(q, k, v, snell.arange(512) <= snell.arange(512)[:, None])
+
+
+def quantised(g):
+    weight = nn.quantise(g.weight("w", np.ones((768, 576), np.float32)), "q8_0")
+    return nn.Linear(weight)(g.input("x", (128, 576)))
+
+
+KERNELS = {
+    "f32 matmul": lambda g: g.input("a", (384, 384)) @ g.input("b", (384, 384)).T,
+    "q8_0 linear": quantised,
+    "causal attention": attention,
+    "max-plus product": lambda g: (g.input("a", (256, 256, 1)) + g.input("b", (256, 256))).amax(1),
+    "abk,kcb->ca": lambda g: snell.einsum(
+        "abk,kcb->ca", g.input("a", (256, 12, 40)), g.input("b", (40, 320, 12))
+    ),
+}
+
+
+class Memory(dict):
+    """Records that start empty, and go nowhere."""
+
+    def get(self, key):
+        return super().get(key, Record())
+
+    put = dict.__setitem__
+
+
+def heaviest(build, hardware):
+    graph = snell.Graph()
+    graph.output("y", build(graph))
+    found = compile_functions({"main": graph._function()}, hardware, Tuning(Memory(), None))
+    return max(found.tunable, key=lambda kernel: workload(kernel, hardware).serial)
+
+
+def unordered(kernel, hardware, seed):
+    """The space with its options shuffled, and the naive loop nest at its root."""
+    rng, start = random.Random(seed), {"start": ["naive", "rewritten"]}
+
+    def build(wishes):
+        if wishes.get("start") != "rewritten":
+            return Candidate((Schedule.naive(kernel, hardware),), {"start": "naive"}, start, ())
+        found = propose(kernel, hardware, wishes, rng.choice)
+        space = {
+            name: random.Random(f"{seed} {name}").sample(options, len(options))
+            for name, options in found.space.items()
+        }
+        choices = {"start": "rewritten", **found.choices}
+        return Candidate(found.schedules, choices, start | space, found.steps)
+
+    return build
+
+
+def tree_search(subject, trials):
+    """Each candidate in turn, with its seconds."""
+    tried = []
+    while len(tried) < trials and (
+        batch := subject.challengers(model.fit_costs([subject.history()]))
+    ):
+        subject.round(batch)
+        tried += batch
+    return [(x.schedule, subject.record.trials[x.label].seconds or math.inf) for x in tried]
+
+
+class Judge:
+    """Times everything against the best known schedule."""
+
+    def __init__(self, bench, runs):
+        leaders = (sorted(run, key=lambda x: x[1])[:2] for run in runs)
+        field = [schedule for pair in leaders for schedule, _ in pair]
+        seconds = np.median([bench.measure(field) for _ in range(3)], 0)
+        self.bench, self.best, self.seconds = bench, field[seconds.argmin()], seconds.min()
+
+    def against_best(self, schedules):
+        best, *others = self.bench.measure([self.best, *schedules])
+        return np.array(others) / best
+
+    def ratios(self, schedules):
+        found = self.against_best(schedules)
+        if suspects := [n for n, ratio in enumerate(found) if ratio < SUSPECT]:
+            again = [self.against_best([schedules[n] for n in suspects]) for _ in range(2)]
+            found[suspects] = np.median([found[suspects], *again], 0)
+        return list(found)
+
+
+def random_search(build, judge):
+    ratios, seen = [], set()
+    while len(ratios) < RANDOM_TRIALS and (len(ratios) < TREE_TRIALS or min(ratios) > NEAR):
+        batch = []
+        while len(batch) < BATCH:
+            with suppress(IllegalError):
+                if (schedule := build({"start": "rewritten"}).schedule).label not in seen:
+                    seen.add(schedule.label)
+                    batch.append(schedule)
+        ratios += judge.ratios(batch)
+    return ratios
+
+
+def trials_needed(ratios):
+    """A run that never gets near counts as needing one trial more than sampling may take."""
+    return next((n for n, x in enumerate(ratios, 1) if x <= NEAR), RANDOM_TRIALS + 1)
+
+
+def contest(kernel, hardware, bench):
+    def subject(build):
+        return Subject(kernel.record, build, 1, Tuning(Memory(), bench))
+
+    runs = [tree_search(subject(unordered(kernel, hardware, x)), TREE_TRIALS) for x in SEEDS]
+    usual = tree_search(subject(lambda wishes: propose(kernel, hardware, wishes)), TREE_TRIALS)
+    judge = Judge(bench, [*runs, usual])
+    tree = [
+        [x for n in range(0, len(run), 8) for x in judge.ratios([y for y, _ in run[n : n + 8]])]
+        for run in runs
+    ]
+    sampled = [random_search(unordered(kernel, hardware, x), judge) for x in SEEDS]
+    return judge.seconds, {"tree search": tree, "random sampling": sampled}
+
+
+def plot(results, path):
+    figure = Figure(figsize=(13, 3), layout="constrained")
+    panels = figure.subplots(1, len(results), sharey=True)
+    for axes, (name, (seconds, runs)) in zip(panels, results.items(), strict=True):
+        for (method, each), colour in zip(runs.items(), ("#0b6bcb", "#d9730d"), strict=True):
+            for seed, ratios in enumerate(each):
+                best, label = np.minimum.accumulate(ratios), None if seed else method
+                axes.step(range(1, len(best) + 1), best, where="post", c=colour, label=label)
+        axes.axhline(NEAR, c="grey", ls=":")
+        axes.set(title=f"{name}, {seconds * 1e3:.2f} ms", xlabel="trials", ylim=(0.9, 8))
+        axes.set(xscale="log", yscale="log")
+        axes.minorticks_off()
+        axes.set_xticks(ticks := [1, 4, 16, 64], ticks)
+        axes.set_yticks(ticks := [1, 1.5, 2, 4, 8], ticks)
+    panels[0].set_ylabel("best so far / best known")
+    panels[0].legend()
+    figure.savefig(path, dpi=100)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plot", metavar="PNG", required=True)
+    path, chosen, results = parser.parse_args().plot, settings.resolve(), {}
+    builder = Builder(usable_targets()[0], chosen.threads, Cache(chosen.cache))
+    for name, build in KERNELS.items():
+        with Bench(builder, cold=False) as bench:
+            results[name] = contest(heaviest(build, builder.hardware), builder.hardware, bench)
+        needed = {x: list(map(trials_needed, runs)) for x, runs in results[name][1].items()}
+        print(f"{name:20}{needed}", flush=True)
+    plot(results, path)
+    tree, sampled = (
+        statistics.median(trials_needed(x) for _, runs in results.values() for x in runs[method])
+        for method in ("tree search", "random sampling")
+    )
+    print(f"median trials: tree search {tree}, random sampling {sampled}")
+    sys.exit(tree > sampled / 2)
+
+
+if __name__ == "__main__":
+    main()
