@@ -1,8 +1,17 @@
+import math
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
+import pytest
+from support.compiling import calls
+
 import snell
+from snell.compiler import algebra
+from snell.compiler.rewrites import REWRITES
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,3 +30,38 @@ def test_the_api_page_runs_and_names_only_what_exists():
     table = page.split("## Tensor")[1].split("`snell.nn`")[0]
     listed = {name for code in re.findall(r"`([\w ]+)`", table) for name in code.split()}
     assert listed - {*dir(snell.Tensor), *snell.__all__, "snell"} == set()
+
+
+def test_the_rules_page_lists_every_rule():
+    page = (ROOT / "docs" / "rules.md").read_text(encoding="utf-8")
+    listed = {
+        x for row in re.findall(r"^\| (`.*?) \|", page, re.M) for x in re.findall(r"\w+", row)
+    }
+    assert listed == {*algebra.RULES, *REWRITES, "divide"}
+
+
+def test_the_rule_that_the_rules_page_adds_works(monkeypatch, cache):
+    page = (ROOT / "docs" / "rules.md").read_text(encoding="utf-8")
+    monkeypatch.setitem(algebra.RULES, "negate", re.search(r"```lisp\n(.*?)```", page, re.S)[1])
+    graph, x = snell.Graph(), np.random.default_rng(0).standard_normal((64, 900), np.float32)
+    tensor = graph.input("x", x.shape)
+    graph.output("y", (tensor.amax(-1, keepdim=True) - tensor).exp().reciprocal().sum(-1))
+    assert any("transport" in kernel.rules for kernel in calls(graph))
+    expected = np.exp(x - x.max(-1, keepdims=True)).sum(-1)
+    np.testing.assert_allclose(graph.compile()(x=x)["y"], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("matmul", "parallelise out"),
+        ("flash_attention", "transport (kernels: 1, passes over the keys: 1)"),
+    ],
+)
+def test_an_example_times_each_step_that_it_prints(name, words):
+    command = [sys.executable, ROOT / "examples" / f"discover_{name}.py", "--size", "200"]
+    text = subprocess.check_output([*command, "--budget", "1"], text=True)
+    assert words in text
+    times = [float(x) for x in re.findall(r"(\S+) ms  ", text)]
+    assert len(times) > 8
+    assert all(0 <= x < math.inf for x in times)

@@ -2,50 +2,65 @@ import math
 import random
 import time
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
-from support.compiling import builder, cached_attention, calls, executable, linear, normal, problems
+from support.compiling import (
+    builder,
+    cached_attention,
+    calls,
+    executable,
+    heaviest,
+    linear,
+    normal,
+    problems,
+)
 from support.random_graphs import random_schedule
 
 import snell
 from snell.backends.cpu import printer
 from snell.backends.cpu.targets import usable_targets
-from snell.compiler import search
+from snell.compiler import model, pipeline, search, tree
 from snell.compiler.recipe import propose
-from snell.compiler.search import Record, Tuning
+from snell.compiler.schedule import Schedule
+from snell.compiler.search import Record, Subject, Tuning
 from snell.runtime import bench
 
 
 class Scripted:
-    """Times a schedule by how far its decisions are from a target's."""
+    """Times a schedule by how far its steps are from a target's."""
 
-    def __init__(self, target, rounds=math.inf):
-        self.target, self.rounds, self.seen = set(target.steps), rounds, []
+    def __init__(self, target, rounds=math.inf, least=0):
+        self.target, self.rounds, self.least, self.seen = set(target.steps), rounds, least, []
 
     def measure(self, schedules):
         if len(self.seen) >= self.rounds:
             raise KeyboardInterrupt
-        self.seen.append([search.label(x) for x in schedules])
-        return [1 + len(self.target ^ set(x.steps)) for x in schedules]
+        self.seen.append(schedules)
+        return [1 + len(self.target ^ set(x.steps)) / 4 for x in schedules]
+
+    def bound(self, kernel):
+        return self.least
 
 
 @pytest.fixture
-def job(cache):
+def job(cache, monkeypatch):
+    monkeypatch.setattr(tree, "THINKING", math.inf)  # so that a slow machine searches alike
+    monkeypatch.setattr(tree, "SIMULATIONS", 25)
     own, (kernel,) = builder(), calls(linear("f32", 256, 512, rows=128))
     space = propose(kernel, own.hardware).space
-    wishes = {
-        name: options[-1] for name, options in space.items() if name.startswith(("unroll", "rows"))
-    }
+    wishes = {name: x[-1] for name, x in space.items() if name.startswith(("unroll", "i in"))}
     target = propose(kernel, own.hardware, wishes).schedule
 
     def run(timer):
-        search.search({kernel: 1}, own.hardware, Tuning(own.records, timer), time.monotonic() + 600)
+        subject = Subject.of(kernel, own.hardware, 1, Tuning(own.records, timer))
+        search.search([subject], time.monotonic() + 600)
 
     return own, kernel, target, run
 
 
-def test_it_climbs_to_the_fastest_and_then_stops(job):
+def test_it_finds_the_fastest_and_then_stops(job):
     own, kernel, target, run = job
     assert own.schedule(kernel) != target
     run(Scripted(target))
@@ -57,10 +72,63 @@ def test_it_climbs_to_the_fastest_and_then_stops(job):
 def test_an_interrupted_search_keeps_what_it_measured_and_resumes(job):
     own, kernel, target, run = job
     with pytest.raises(KeyboardInterrupt):
-        run(before := Scripted(target, rounds=1))
-    assert set(own.records.get(kernel.record).trials) == set(before.seen[0])
-    run(Scripted(target))
+        run(before := Scripted(target, rounds=2))
+    trials = own.records.get(kernel.record).trials
+    assert len(trials) >= len(before.seen[0])
+    run(after := Scripted(target))
     assert own.schedule(kernel) == target
+    assert {*before.seen[0][1:]}.isdisjoint(x for field in after.seen for x in field[1:])
+
+
+def test_time_goes_where_there_is_most_to_gain(job):
+    own, kernel, target, _ = job
+    timers = {
+        "light": (1, Scripted(target, rounds=6)),
+        "heavy": (20, Scripted(target, rounds=6)),
+        "heavy, at its roofline": (20, Scripted(target, rounds=6, least=100)),
+    }
+    build = partial(propose, kernel, own.hardware)
+    subjects = [
+        Subject(name, build, share, Tuning(own.records, x)) for name, (share, x) in timers.items()
+    ]
+    with pytest.raises(KeyboardInterrupt):
+        search.search(subjects, time.monotonic() + 600)
+    light, heavy, finished = (len(x.seen) for _, x in timers.values())
+    assert light == 0 < finished <= 2 < heavy
+
+
+def test_the_model_learns_what_this_machine_finds_dear(job):
+    """Here loops cost thirty times the guess. It is fitted to one kernel, and ranks another's."""
+    own, kernel, *_ = job
+    rng, dear = random.Random(0), np.array([1, 1, 1, 1, 1, 30, 1, 1, 1])
+
+    def draw(kernel):
+        found = [propose(kernel, own.hardware, {}, rng.choice) for _ in range(40)]
+        samples = [(x.choices, model.counts(x.schedule)) for x in found]
+        return samples, np.array([dear @ counts for _, counts in samples])
+
+    known, (samples, seconds) = draw(kernel), draw(calls(linear("f32", 320, 192, rows=96))[0])
+    errors = [
+        np.std(model.Model(samples[:1], seconds[:1], x).predict(samples)[0] - np.log(seconds))
+        for x in (model.fit_costs([]), model.fit_costs([known]))
+    ]
+    assert errors[1] < errors[0] * 0.6
+
+
+def test_a_plan_that_is_timed_as_faster_is_taken_and_kept(cache):
+    class Favours(Scripted):
+        def measure(self, schedules):
+            return [1e3 if "transport" in x.kernel.rules else 1e-3 for x in schedules]
+
+    graph, own = cached_attention(context=600), builder()
+    assert "transport" in heaviest(graph).rules
+    timer = Favours(Schedule.naive(heaviest(graph), own.hardware))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pipeline, "PLAN_SHARE", 1e9)
+        patch.setattr(search, "PATIENCE", 12)
+        functions = {"main": graph._function()}
+        pipeline.compile_functions(functions, own.hardware, Tuning(own.records, timer, 1e-3))
+    assert "transport" not in heaviest(graph).rules
 
 
 def test_a_record_that_no_longer_applies_gives_the_first_candidate(job):

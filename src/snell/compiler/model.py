@@ -19,6 +19,9 @@ from snell.compiler.tiling import is_dense
 from snell.ir.dtypes import Array
 
 LATENCY = 4  # cycles from one step of an accumulator to the next
+KINDS = 9  # of work
+DOUBT = 0.02  # the weight of the first guess against the measurements
+NOISE, VARIANCE = 0.03, 0.08  # of a logarithm of time: a timing's deviation, and what counts miss
 Sample = tuple[Mapping[str, str], Sequence[float]]  # decisions, and counts
 
 
@@ -72,50 +75,45 @@ def _stage_counts(stage: Stage, sizes: Mapping[Axis, int], registers: int) -> li
     return [*(x * trips for x in each), cached * CYCLES_PER_BYTE / 16]
 
 
-def _features(samples: Sequence[Sample]) -> tuple[Array, Array]:
-    """Each kind of work's share of the guess, and the guess's logarithm."""
-    cycles = np.array([x for _, x in samples], np.float64)
+def _explained(samples: Sequence[Sample], costs: Array) -> tuple[Array, Array]:
+    """Each kind of work's share of the time at these costs, and the logarithm of that time."""
+    cycles = np.array([x for _, x in samples], np.float64) * np.exp(costs)
     return cycles / cycles.sum(1, keepdims=True), np.log(cycles.sum(1))
 
 
-def fit_costs(groups: Iterable[tuple[Sequence[Sample], Sequence[float]]]) -> Array | float:
-    """How much dearer each kind of work is than guessed, from many kernels' samples and seconds."""
-    rows = []
-    for samples, seconds in (x for x in groups if len(x[1]) > 1):
-        shares, guess = _features(samples)
-        table = np.column_stack([shares, np.log(seconds) - guess])
-        rows.append(table - table.mean(0))
-    if not rows:
-        return 0.0
-    x, y = np.split(np.vstack(rows), [-1], axis=1)
-    return np.linalg.solve(x.T @ x + 0.1 * np.eye(x.shape[1]), x.T @ y)[:, 0]
+def fit_costs(groups: Iterable[tuple[Sequence[Sample], Sequence[float]]]) -> Array:
+    """The logarithm of how much dearer each kind of work is than guessed, from many kernels'
+    samples and seconds. Only differences within a kernel count, so sizes needn't agree."""
+    costs, timed = np.zeros(KINDS), [x for x in groups if len(x[1]) > 1]
+    for _ in range(6 if timed else 0):  # Gauss-Newton, held near the guess
+        tables = []
+        for samples, seconds in timed:
+            shares, expected = _explained(samples, costs)
+            tables.append(np.column_stack([shares, np.log(seconds) - expected]))
+        x, y = np.split(np.vstack([table - table.mean(0) for table in tables]), [-1], axis=1)
+        step = np.linalg.solve(x.T @ x + DOUBT * np.eye(KINDS), x.T @ y[:, 0] - DOUBT * costs)
+        costs += np.clip(step, -1, 1)
+    return costs
 
 
 class Model:
     """For one kernel: a Gaussian process over what the fitted counts leave unexplained."""
 
-    def __init__(
-        self, samples: Sequence[Sample], seconds: Sequence[float], costs: Array | float
-    ) -> None:
-        self.samples, self.costs = samples, costs
-        self.inverse = np.linalg.inv(self.alike(samples) + 0.03**2 * np.eye(len(samples)))
-        residuals = np.log(seconds) - self.expected(samples)
-        self.level = np.median(residuals)
-        self.weights = self.inverse @ (residuals - self.level)
-
-    def expected(self, samples: Sequence[Sample]) -> Array:
-        shares, guess = _features(samples)
-        return np.asarray(guess + (shares * self.costs).sum(1))
+    def __init__(self, samples: Sequence[Sample], seconds: Sequence[float], costs: Array) -> None:
+        self.decisions, self.costs = [set(x.items()) for x, _ in samples], costs
+        self.shares, expected = _explained(samples, costs)
+        self.inverse = np.linalg.inv(self.alike(samples) + NOISE**2 * np.eye(len(samples)))
+        self.level = np.median(np.log(seconds) - expected)
+        self.weights = self.inverse @ (np.log(seconds) - expected - self.level)
 
     def alike(self, samples: Sequence[Sample]) -> Array:
         """The covariance with each known sample: high where few decisions and shares differ."""
-        sets = [[set(choices.items()) for choices, _ in x] for x in (samples, self.samples)]
-        differ = np.array([[len(a ^ b) / 2 for b in sets[1]] for a in sets[0]])
-        apart = abs(_features(samples)[0][:, None] - _features(self.samples)[0]).sum(-1)
-        return np.asarray(0.02 * np.exp(-differ / 3) + 0.06 * np.exp(-apart * 2))
+        differ = np.array([[len(x.items() ^ y) / 2 for y in self.decisions] for x, _ in samples])
+        apart = abs(_explained(samples, self.costs)[0][:, None] - self.shares).sum(-1)
+        return np.asarray(VARIANCE * (np.exp(-differ / 3) + 3 * np.exp(-apart * 2)) / 4)
 
     def predict(self, samples: Sequence[Sample]) -> tuple[Array, Array]:
         """The logarithm of each one's seconds, and its standard deviation."""
         alike = self.alike(samples)
-        doubt = np.sqrt(np.maximum(0.08 - (alike @ self.inverse * alike).sum(1), 0))
-        return self.expected(samples) + self.level + alike @ self.weights, doubt
+        doubt = np.sqrt(np.maximum(VARIANCE - (alike @ self.inverse * alike).sum(1), 0))
+        return _explained(samples, self.costs)[1] + self.level + alike @ self.weights, doubt

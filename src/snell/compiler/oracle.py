@@ -228,7 +228,7 @@ def _apply(term: Apply, args: list[Interval]) -> Interval:
         unsure = reduce(np.logical_or, (a != a for ends in args for a in ends))
         low, high = _unknown((low, high), unsure | differ & _bends(term, corners), term.dtype)
     if term.op in APPROXIMATE:
-        error = np.maximum(abs(low), abs(high)) * 4 * np.finfo(low.dtype).eps
+        error = np.maximum(abs(low), abs(high)) * (4 * np.finfo(low.dtype).eps)
         return _widened(low, high, error, term.dtype)
     return np.asarray(low), np.asarray(high)
 

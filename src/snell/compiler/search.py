@@ -128,10 +128,12 @@ class Subject:
         return candidate.choices, self.counts[candidate.label]
 
     def history(self) -> tuple[list[model.Sample], list[float]]:
-        timed = [x for x in self.record.trials.values() if x.seconds and x.features][-REMEMBERED:]
+        timed = [
+            x for x in self.record.trials.values() if x.seconds and len(x.features) == model.KINDS
+        ][-REMEMBERED:]
         return [(x.choices, x.features) for x in timed], [x.seconds or 0 for x in timed]
 
-    def challengers(self, costs: Array | float) -> list[Candidate]:
+    def challengers(self, costs: Array) -> list[Candidate]:
         samples, seconds = self.history()
         fitted = model.Model(samples or [self.sample(self.best)], seconds or [1], costs)
 

@@ -1,0 +1,66 @@
+"""What the two `discover_` examples share: a search, and its result replayed step by step."""
+
+import argparse
+import itertools
+
+from snell.backends.cpu.targets import usable_targets
+from snell.compiler import rewrites
+from snell.compiler.pipeline import compile_functions
+from snell.compiler.schedule import Schedule
+from snell.compiler.search import Tuning
+from snell.runtime import settings
+from snell.runtime.bench import Bench
+from snell.runtime.builder import Builder
+from snell.runtime.cache import Cache
+
+
+def arguments(description, size):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--size", type=int, default=size)
+    parser.add_argument("--budget", type=float, default=20, help="seconds of search")
+    return parser.parse_args()
+
+
+class Lab:
+    def __init__(self):
+        chosen = settings.resolve()
+        self.builder = Builder(usable_targets()[0], chosen.threads, Cache(chosen.cache))
+        self.hardware, self.bench = self.builder.hardware, Bench(self.builder, cold=False)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *problem):
+        self.bench.__exit__(*problem)
+
+    def kernels(self, graph, budget):
+        """What a call of the graph runs, after a search."""
+        graph.compile(budget=budget)
+        tuning = Tuning(self.builder.records, self.bench)
+        found = compile_functions({"main": graph._function()}, self.hardware, tuning)
+        return [x.kernel for wave in found.entries["main"].assemblies[0].waves for x in wave]
+
+    def show(self, what, schedules):
+        """Each schedule is compiled, checked and timed."""
+        print(f"{sum(self.bench.measure(schedules)) * 1e3:10.2f} ms  {what}", flush=True)
+
+    def replay(self, kernel, together):
+        """From the naive loop nest to the winner. `together` says which steps share a line."""
+        schedule = Schedule.naive(kernel, self.hardware)
+        self.show("the naive loop nest", [schedule])
+        for _, group in itertools.groupby(self.builder.schedule(kernel).steps, together):
+            schedule = rewrites.replay(schedule, steps := list(group))
+            self.show("; ".join(" ".join(map(str, step)) for step in steps), [schedule])
+        print(f"\n{schedule}")
+
+    def gains(self, kernel):
+        """Each time that the search found something faster, and what it had changed."""
+        trials = list(self.builder.records.get(kernel.record).trials.values())
+        print(f"\nThe search timed {len(trials)} candidates:")
+        best = None
+        for number, trial in enumerate(trials, 1):
+            if trial.seconds and (not best or trial.seconds < best.seconds):
+                changed = sorted(trial.choices.items() - best.choices.items()) if best else ()
+                what = ", ".join(f"{name}: {x}" for name, x in changed) or "the first candidate"
+                print(f"{trial.seconds * 1e3:10.2f} ms  trial {number}, {what}")
+                best = trial
