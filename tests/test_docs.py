@@ -32,6 +32,14 @@ def test_the_api_page_runs_and_names_only_what_exists():
     assert listed - {*dir(snell.Tensor), *snell.__all__, "snell"} == set()
 
 
+def test_the_readmes_example_makes_one_pass():
+    page, names = (ROOT / "README.md").read_text(encoding="utf-8"), {}
+    code = re.search(r"```python\n(.*?)```", page, re.S)[1]
+    exec(code.replace("budget=10", "budget=0").replace("2048", "300"), names)
+    (kernel,) = names["attention"].explain(*(names[x] for x in "qkv")).kernels
+    assert [n for axis, n in kernel.passes.items() if kernel.axes[axis] == 300] == [1]
+
+
 def test_the_rules_page_lists_every_rule():
     page = (ROOT / "docs" / "rules.md").read_text(encoding="utf-8")
     listed = {

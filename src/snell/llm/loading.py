@@ -16,7 +16,7 @@ from snell.nn.quantised import FORMATS
 from snell.runtime import launch, memory, settings
 
 KV_DTYPES = {"f32": snell.f32, "f16": snell.f16, "bf16": snell.bf16}
-LONGEST_CONTEXT = 1 << 20  # the compiler keeps a few rows of attention's scores for each thread
+LONGEST_CONTEXT = 1 << 20  # a plan with several passes keeps rows of scores for each thread
 _BITS = {"f32": 32, "bf16": 16, "q8_0": 8.5, "q4_0": 4.5}  # for each weight
 
 

@@ -1,4 +1,4 @@
-"""Attention as the mathematics has it. The compiler fuses it, and skips what is masked.
+"""Attention as the mathematics has it. The compiler finds the one pass, and skips what is masked.
 
 Queries, keys and values have the shape (heads, tokens, features).
 """
