@@ -39,9 +39,10 @@ def dot_schedules(target):
     hardware = target.hardware(2)
     for quant in ("q8_0", "q4_0"):
         kernel = calls(linear(quant, 64, 40), target)[-1]
-        for name, options in propose(kernel, hardware).space.items():
+        yield (first := propose(kernel, hardware)).schedule
+        for name, (_, *others) in first.space.items():
             if name.startswith("instruction"):
-                yield from (propose(kernel, hardware, {name: row}).schedule for row in options)
+                yield from (propose(kernel, hardware, {name: row}).schedule for row in others)
 
 
 def schedules(target):

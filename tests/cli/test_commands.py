@@ -12,6 +12,7 @@ import pytest
 from support import tiny_llama
 
 import snell
+from snell.compiler.search import BATCH
 
 SNELL = [sys.executable, "-m", "snell"]
 
@@ -68,7 +69,12 @@ def test_ctrl_c_while_tuning_keeps_what_was_measured(tiny, cache):
         text=True,
         start_new_session=True,
     )
-    while not (records := list(cache.glob("records/*/*.json"))) and process.poll() is None:
+
+    def trials():
+        records = (json.loads(path.read_text()) for path in cache.glob("records/*/*.json"))
+        return {label for record in records for label in record["value"]["trials"]}
+
+    while len(measured := trials()) <= 1 + BATCH and process.poll() is None:  # two rounds
         time.sleep(0.2)
     os.killpg(process.pid, signal.SIGINT)  # as a terminal does
     errors = process.communicate(timeout=60)[1]
@@ -76,7 +82,7 @@ def test_ctrl_c_while_tuning_keeps_what_was_measured(tiny, cache):
     assert "Searching" in errors
     assert "kept" in errors
     assert "Traceback" not in errors
-    assert all(json.loads(path.read_text())["value"]["trials"] for path in records)
+    assert trials() >= measured
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,10 @@ CASES = {
         lambda lib, x, u: lib.cat([total(weights(x)), total((x > 0).float())], -1),
         lambda lib, x, u: total(x * x) + total(x.sin()) * top(x),  # there is no pass to join
     ),
+    "distribute": Case(
+        lambda lib, x, u: total((x.softmax(-1) + 0.5 * x.flip(0).softmax(-1)) * u),
+        lambda lib, x, u: total(x.softmax(-1) * (x - top(x))),  # apart, these would cancel
+    ),
     "reassociate": Case(
         lambda lib, x, u: chain(x, u),
         lambda lib, x, u: chain(x, u, lambda y: y.relu()),
@@ -184,9 +188,8 @@ def test_it_keeps_values_over_the_whole_range(rule, draws):
 def test_a_chain_of_matmuls_takes_the_cheap_way_round():
     graph, shapes = snell.Graph(), [(300, 8), (8, 300), (300, 8), (8, 200)]
     graph.output("y", functools.reduce(lambda a, b: a @ b, map(graph.input, "abcd", shapes)))
-    assert (
-        sum(algebra.work(x.stores[0]) for x in calls(graph)) < 1.1 * 2 * 300 * 8 * 200
-    )  # the last alone
+    last_alone = 2 * 300 * 8 * 200
+    assert sum(algebra.work(x.stores[0].value) for x in calls(graph)) < 1.1 * last_alone
     given = {name: normal(*shape) for name, shape in zip("abcd", shapes, strict=True)}
     expected = np.linalg.multi_dot(list(given.values()))
     np.testing.assert_allclose(

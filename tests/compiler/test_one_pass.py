@@ -11,15 +11,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import compiling
 from support.compiling import calls, normal
-from support.random_graphs import random_schedule
+from support.random_graphs import scramble
 from support.reductions import ONE_PASS, band, causal, plain, sliding_window
 
 import snell
 from snell.backends.cpu.targets import usable_targets
 from snell.compiler import algebra, masks, plan, stages
-from snell.compiler.search import Record
 from snell.runtime import launch
 from snell.runtime.settings import resolve
 
@@ -98,6 +96,14 @@ def test_scores_that_several_results_need_are_not_stored():
     assert max(x.nbytes.hi for kernel in calls(graph) for x in kernel.writes) <= LONG * 64 * 4
 
 
+def test_scores_that_are_reduced_through_a_reshape_are_not_stored():
+    def whole(lib, q, k, v):
+        return (q @ k.mT).flatten().logsumexp(0)
+
+    assert max(x.nbytes.hi for y in calls(graph_of(whole, 1, LONG, LONG)) for x in y.writes) < LONG
+    check(graph_of(whole, 1, 4200, 4100, 2).compile(), whole, arrays(1, 4200, 4100, 2))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
 def test_sixteen_thousand_keys_fit_in_700_mib():
     code = f"""
@@ -152,14 +158,7 @@ def scrambled(seed, folder):
         patch.setenv("SNELL_CACHE_DIR", str(folder))
         patch.setattr(algebra, "WORTH_REWRITING", 0)
         patch.setattr(plan, "WORTH_DIVIDING", rng.choice([0, math.inf]))
-        builder = compiling.builder(target)
-        names = [f"v{n}{x}" for n in range(120) for x in ("", *(f".{m}" for m in range(6)))]
-        for key in compiling.executable(graph, target).plans:
-            wishes = {x: rng.choice(list(plan.Action)) for x in names if rng.random() < 0.15}
-            builder.records.put(key, Record(wishes | {"form": "one pass"}))
-        for kernel in compiling.executable(graph, target).kernels:
-            steps = random_schedule(kernel, builder.hardware, rng).steps
-            builder.records.put(kernel.record, Record({}, steps))
+        scramble(graph, target, rng, "one pass", share=0.15)
         program = launch.build({"main": graph._function()}, resolve(), target)
     check(program, function, arrays(heads, queries, keys, features, outputs))
 

@@ -8,12 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import compiling
-from support.random_graphs import random_graph, random_schedule
+from support.random_graphs import random_graph, scramble
 
 from snell.backends.cpu.targets import usable_targets
 from snell.compiler import pipeline
-from snell.compiler.plan import Action, plan
-from snell.compiler.search import Record
 from snell.ir.graph import verify
 from snell.runtime import launch
 from snell.runtime.settings import resolve
@@ -28,8 +26,9 @@ def check(seed, scrambled):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         if scrambled:
             patch.setenv("SNELL_CACHE_DIR", folder)
-            scramble(sample.graph, target, rng)
-        patch.setattr(pipeline, "plan", verified_plan)
+            form = rng.choice(["as written", "one pass", "least work"])
+            scramble(sample.graph, target, rng, form, share=0.5)
+        patch.setattr(pipeline, "plan", compiling.verified_plan)
         compiled = launch.build({"main": function}, resolve(), target)
         for assembly in compiled._engine.executable.entries["main"].assemblies:
             assembly.verify()
@@ -43,24 +42,6 @@ def check(seed, scrambled):
                     np.testing.assert_allclose(got[name], value, rtol=1e-5, atol=1e-7, strict=True)
                 else:
                     np.testing.assert_array_equal(got[name], value, strict=True)
-
-
-def verified_plan(*arguments):
-    (result := plan(*arguments)).verify()
-    return result
-
-
-def scramble(graph, target, rng):
-    """Record random plans and schedules as if a search had found them."""
-    builder = compiling.builder(target)
-    for key in compiling.executable(graph, target).plans:
-        forced = {f"v{n}": rng.choice(list(Action)) for n in range(300) if rng.random() < 0.5}
-        forced["form"] = rng.choice(["as written", "one pass", "least work"])
-        builder.records.put(key, Record(forced))
-    for kernel in compiling.executable(graph, target).kernels:
-        builder.records.put(
-            kernel.record, Record({}, random_schedule(kernel, builder.hardware, rng).steps)
-        )
 
 
 @settings(max_examples=50)

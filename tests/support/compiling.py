@@ -8,6 +8,7 @@ from snell.backends.cpu.pool import Pool
 from snell.backends.cpu.targets import usable_targets
 from snell.compiler.estimate import Workload
 from snell.compiler.pipeline import compile_functions
+from snell.compiler.plan import plan
 from snell.compiler.search import Tuning
 from snell.runtime import settings
 from snell.runtime.builder import Builder
@@ -34,6 +35,11 @@ def calls(graph, target=None, bucket=0):
 def heaviest(graph, target=None, bucket=0):
     hardware = builder(target).hardware
     return max(calls(graph, target, bucket), key=lambda kernel: Workload(kernel, hardware).serial)
+
+
+def verified_plan(*arguments):
+    (result := plan(*arguments)).verify()
+    return result
 
 
 def problems(schedules, target=None):

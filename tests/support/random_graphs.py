@@ -12,10 +12,13 @@ import numpy as np
 
 import snell
 from snell.compiler import rewrites
+from snell.compiler.plan import Action
 from snell.compiler.recipe import propose
 from snell.compiler.schedule import IllegalError, Schedule
+from snell.compiler.search import Record
 from snell.compiler.stages import ROOT
 from snell.ir.symbolic import as_expr, product
+from support import compiling
 
 DTYPES = [snell.f32] * 6 + [snell.f64, snell.f16, snell.bf16, snell.bool, snell.i32, snell.i32]
 DTYPES += [snell.i8, snell.i16, snell.i64, snell.u8, snell.u16, snell.u32, snell.u64]
@@ -241,3 +244,18 @@ def random_schedule(kernel, hardware, rng):
             quick = copies(changed) < 100 and work(changed) <= max(work(schedule), 3e7)
             schedule = changed if quick else schedule
     return schedule
+
+
+def scramble(graph, target, rng, form, share):
+    """Record random plans and schedules as if a search had found them.
+
+    `share` is of the values whose place in the plan is forced.
+    """
+    builder = compiling.builder(target)
+    names = [f"v{n}{x}" for n in range(300) for x in ("", *(f".{m}" for m in range(6)))]
+    for key in compiling.executable(graph, target).plans:
+        forced = {name: rng.choice(list(Action)) for name in names if rng.random() < share}
+        builder.records.put(key, Record(forced | {"form": form}))
+    for kernel in compiling.executable(graph, target).kernels:
+        steps = random_schedule(kernel, builder.hardware, rng).steps
+        builder.records.put(kernel.record, Record({}, steps))

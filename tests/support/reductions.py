@@ -91,6 +91,19 @@ def transposed(lib, q, k, v):
 
 
 @one_pass
+def heads_last(lib, q, k, v):
+    q, k, v = (x.transpose(0, 1) for x in (q, k, v))
+    return lib.einsum("hij,jhe->ihe", (lib.einsum("ihd,jhd->hij", q, k) / 4).softmax(-1), v)
+
+
+@one_pass
+def base_two_with_a_margin(lib, q, k, v):
+    x = scores(q, k)
+    weights = 2 ** (x - (x.amax(-1, keepdim=True) + 1))
+    return weights @ v / weights.sum(-1, keepdim=True)
+
+
+@one_pass
 def cast_to_bf16(lib, q, k, v):
     return scores(q, k).softmax(-1).bfloat16().float() @ v
 
@@ -193,9 +206,16 @@ def scaled_norm(lib, q, k, v):
 
 
 @one_pass
+def cubic_norm(lib, q, k, v):
+    x = scores(q, k).abs()
+    return x.amax(-1) * ((x / x.amax(-1, keepdim=True)) ** 3).sum(-1) ** (1 / 3)
+
+
+@one_pass
 def two_softmaxes(lib, q, k, v):
     return plain(lib, q, k, v) - 0.5 * plain(lib, q.flip(-1), k, v)
 
 
+@one_pass
 def their_difference(lib, q, k, v):
     return (scores(q, k).softmax(-1) - 0.5 * scores(q.flip(-1), k).softmax(-1)) @ v

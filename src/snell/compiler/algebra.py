@@ -157,7 +157,7 @@ class _Region:
     def rewritten(self, changes: Mapping[Kernel, Found]) -> Form:
         """With each reduction a definition of its own, and without what nothing reads any more."""
         result: list[Kernel] = []
-        fresh: dict[Term, Buffer] = {}
+        fresh: dict[Term, Load] = {}
 
         def define(reduction: Reduce, like: Kernel) -> Term:
             free = [
@@ -170,9 +170,12 @@ class _Region:
             value = terms.bind(reduction.combiner, reduction.axes, reduction.body, rest)
             if value not in fresh:
                 write = terms.fill(f"{like.writes[0].name}.{len(fresh)}", axes, value)
-                fresh[value] = write.buffer
+                fresh[value] = write.read
                 result.append(replace(like, axes=axes, stores=(write,)))
-            return terms.load(fresh[value], (x.expr for x in free))
+            # An earlier reader may have had the axes in another order.
+            return terms.substitute(
+                fresh[value], dict(zip(axes, (x.expr for x in free), strict=True))
+            )
 
         for kernel in self.definitions:
             if (found := changes.get(kernel)) and self.holds(kernel, found):

@@ -151,8 +151,10 @@ class Kernel:
         fit = all(
             (len(x.index), x.dtype) == (len(x.buffer.shape), x.buffer.dtype) for x in accesses
         )
+        places = (y for x in accesses for y in zip(x.index, x.buffer.shape, strict=False))
+        inside = all(at.atom.extent.hi <= n.hi for at, n in places if isinstance(at.atom, Axis))
         closed = all(x.free <= set(self.axes) and x.value.dtype == x.dtype for x in self.stores)
-        if not (fit and closed):
+        if not (fit and inside and closed):
             raise CompilerError(f"ill-formed kernel:\n{self}")
 
     def canonical(self, layouts: Mapping[str, Layout]) -> Kernel:

@@ -63,8 +63,8 @@ def plan(forms: Mapping[str, Form], hardware: Hardware, wishes: Mapping[str, str
     if len(ranked) > 1:
         ranked.sort(key=lambda x: planners[x].cost(planners[x].kernels, []) * TRUSTED[x])
     planner = planners[ranked[0]]
+    kernels = tuple(planner.kernels)
     planner.decide("form", list(dict.fromkeys([*ranked, *forms])))
-    kernels = tuple(x for kernel in planner.kernels for x in planner.divided(kernel))
     names = sorted(planner.choices, key=lambda name: name != "form")
     return Plan(kernels, {name: planner.choices[name] for name in names}, planner.space)
 
@@ -88,12 +88,12 @@ class _Planner:
     def kernels(self) -> list[Kernel]:
         kernels = list(self.form)
         for position in reversed(range(len(kernels))):
-            if len(options := dict(_options(kernels, position))) > 1:
+            if len(options := dict(self.options(kernels, position))) > 1:
                 likely = self.choose(kernels, position, options)
                 kernels = options[
                     Action(self.decide(kernels[position].writes[0].name, likely, options))
                 ]
-        return kernels
+        return [x for kernel in kernels for x in self.divided(kernel)]
 
     def divided(self, kernel: Kernel) -> list[Kernel]:
         """A kernel with too few elements to keep the threads busy shares out a reduction."""
@@ -139,35 +139,36 @@ class _Planner:
             if len(grown) > 1 or len(taken) == LOOKAHEAD or self.ratio(before, kernels) > 4:
                 break
             readers = {kernel for kernel in kernels if buffer in kernel.reads}
-            if readers == grown and (fused := dict(_options(kernels, earlier)).get(Action.INLINE)):
+            fused = readers == grown and dict(self.options(kernels, earlier)).get(Action.INLINE)
+            if fused:
                 kernels, taken[buffer.name] = fused, Action.INLINE
                 if self.ratio(before, kernels) < CLEAR_WIN:
                     self.wishes = taken | self.wishes
                     return True
         return False
 
-
-def _options(kernels: list[Kernel], position: int) -> Iterator[tuple[Action, list[Kernel]]]:
-    yield Action.STORE, kernels
-    source, rest = kernels[position], kernels[position + 1 :]
-    buffer = source.writes[0]
-    users = [kernel for kernel in rest if buffer in kernel.reads]
-    if not source.is_definition or sum(buffer in kernel.writes for kernel in kernels) > 1:
-        return
-    if any(isinstance(x, Reduce) for x in source.terms):
-        # A reduction would get no register tile in a kernel that must keep its order, nor at an
-        # index that divides.
-        reads = (x for user in users for x in terms.loads(user.stores) if x.buffer == buffer)
-        if any(user.ordered for user in users) or any(
-            at.compounds for x in reads for at in x.index
-        ):
+    def options(
+        self, kernels: list[Kernel], position: int
+    ) -> Iterator[tuple[Action, list[Kernel]]]:
+        yield Action.STORE, kernels
+        source, rest = kernels[position], kernels[position + 1 :]
+        buffer = source.writes[0]
+        users = [kernel for kernel in rest if buffer in kernel.reads]
+        if not source.is_definition or sum(buffer in kernel.writes for kernel in kernels) > 1:
             return
-    if buffer.role is Role.TEMPORARY:
-        fused = [kernel.inlining(source) if kernel in users else kernel for kernel in rest]
-        yield Action.INLINE, kernels[:position] + fused
-    shared = len(users) > 1 or (users and buffer.role is Role.SHARED)
-    if shared and buffer.role is not Role.STATE and (merged := _merge(source, users[0])):
-        yield Action.MERGE, kernels[:position] + [merged if k is users[0] else k for k in rest]
+        if any(isinstance(x, Reduce) for x in source.terms):
+            # A reduction would get no register tile in a kernel that must keep its order, nor at
+            # an index that divides. Only a huge one is worth that.
+            reads = (x for user in users for x in terms.loads(user.stores) if x.buffer == buffer)
+            divides = any(at.compounds for x in reads for at in x.index)
+            if any(user.ordered for user in users) or (divides and buffer.nbytes.hi <= self.huge):
+                return
+        if buffer.role is Role.TEMPORARY:
+            fused = [kernel.inlining(source) if kernel in users else kernel for kernel in rest]
+            yield Action.INLINE, kernels[:position] + fused
+        shared = len(users) > 1 or (users and buffer.role is Role.SHARED)
+        if shared and buffer.role is not Role.STATE and (merged := _merge(source, users[0])):
+            yield Action.MERGE, kernels[:position] + [merged if k is users[0] else k for k in rest]
 
 
 def _merge(source: Kernel, reader: Kernel) -> Kernel | None:

@@ -79,12 +79,10 @@ class _Recipe:
         for name in reversed([stage.name for stage in self.schedule.stages]):
             sizes = self.work.sizes if name == ROOT else self.place(self.schedule[name])
             stage = self.schedule[name]
-            if stage.over:
-                self.do(
-                    "block", name, stage.over[-1].name, self.tiler.tiles[name].sizes[stage.over[-1]]
-                )
-            else:
+            if not stage.over:
                 self.shape(stage, self.tiler.tiles.get(name) or self.plain_tile(stage, sizes))
+            elif (steps := self.tiler.tiles[name].sizes[stage.over[-1]]) > 1:
+                self.do("block", name, stage.over[-1].name, steps)
         self.schedule.verify()
         return self.schedule
 

@@ -177,6 +177,8 @@ class Functions(Arithmetic):
 
     def __rpow__(self, base: Operand) -> Self:
         power, x = self._pair(base)
+        if isinstance(base, int | float) and base == 2 and power.dtype.is_float:
+            return power.exp2()
         return x**power
 
     pow = __pow__
