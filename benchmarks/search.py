@@ -10,6 +10,7 @@ import random
 import statistics
 import sys
 from contextlib import suppress
+from itertools import chain, islice
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -29,7 +30,7 @@ from snell.runtime.builder import Builder
 from snell.runtime.cache import Cache
 
 SEEDS, NEAR = range(3), 1.1
-TREE_TRIALS, RANDOM_TRIALS = 32, 160  # sampling stops sooner, once it is near
+FEWEST, MOST = 32, 128  # trials in a run, which stops between them once it is near
 SUSPECT = 1.35  # of the best known time: a trial under this is timed again
 
 
@@ -88,15 +89,20 @@ def unordered(kernel, hardware, seed):
     return build
 
 
-def tree_search(subject, trials):
+def tree_search(subject):
     """Each candidate in turn, with its seconds."""
-    tried = []
-    while len(tried) < trials and (
-        batch := subject.challengers(model.fit_costs([subject.history()]))
-    ):
+    while batch := subject.challengers(model.fit_costs([subject.history()])):
         subject.round(batch)
-        tried += batch
-    return [(x.schedule, subject.record.trials[x.label].seconds or math.inf) for x in tried]
+        yield from ((x.schedule, subject.record.trials[x.label].seconds or math.inf) for x in batch)
+
+
+def random_search(build):
+    seen = set()
+    while True:
+        with suppress(IllegalError):
+            if (schedule := build({"start": "rewritten"}).schedule).label not in seen:
+                seen.add(schedule.label)
+                yield schedule
 
 
 class Judge:
@@ -119,37 +125,27 @@ class Judge:
             found[suspects] = np.median([found[suspects], *again], 0)
         return list(found)
 
-
-def random_search(build, judge):
-    ratios, seen = [], set()
-    while len(ratios) < RANDOM_TRIALS and (len(ratios) < TREE_TRIALS or min(ratios) > NEAR):
-        batch = []
-        while len(batch) < BATCH:
-            with suppress(IllegalError):
-                if (schedule := build({"start": "rewritten"}).schedule).label not in seen:
-                    seen.add(schedule.label)
-                    batch.append(schedule)
-        ratios += judge.ratios(batch)
-    return ratios
+    def follow(self, schedules):
+        """A run's ratios, trial by trial."""
+        ratios = []
+        while len(ratios) < MOST and (len(ratios) < FEWEST or min(ratios) > NEAR):
+            ratios += self.ratios(list(islice(schedules, BATCH)))
+        return ratios
 
 
 def trials_needed(ratios):
-    """A run that never gets near counts as needing one trial more than sampling may take."""
-    return next((n for n, x in enumerate(ratios, 1) if x <= NEAR), RANDOM_TRIALS + 1)
+    """A run that never gets near counts as needing one trial more than it may take."""
+    return next((n for n, x in enumerate(ratios, 1) if x <= NEAR), MOST + 1)
 
 
 def contest(kernel, hardware, bench):
-    def subject(build):
-        return Subject(kernel.record, build, 1, Tuning(Memory(), bench))
-
-    runs = [tree_search(subject(unordered(kernel, hardware, x)), TREE_TRIALS) for x in SEEDS]
-    usual = tree_search(subject(lambda wishes: propose(kernel, hardware, wishes)), TREE_TRIALS)
-    judge = Judge(bench, [*runs, usual])
-    tree = [
-        [x for n in range(0, len(run), 8) for x in judge.ratios([y for y, _ in run[n : n + 8]])]
-        for run in runs
-    ]
-    sampled = [random_search(unordered(kernel, hardware, x), judge) for x in SEEDS]
+    builds = [unordered(kernel, hardware, x) for x in SEEDS]
+    builds.append(lambda wishes: propose(kernel, hardware, wishes))  # only to find the best time
+    searches = [tree_search(Subject(kernel.record, x, 1, Tuning(Memory(), bench))) for x in builds]
+    starts = [list(islice(x, FEWEST)) for x in searches]
+    judge = Judge(bench, starts)
+    tree = [judge.follow(x for x, _ in chain(starts[seed], searches[seed])) for seed in SEEDS]
+    sampled = [judge.follow(random_search(unordered(kernel, hardware, x))) for x in SEEDS]
     return judge.seconds, {"tree search": tree, "random sampling": sampled}
 
 

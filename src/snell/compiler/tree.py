@@ -17,6 +17,7 @@ from snell.compiler.schedule import IllegalError
 
 EXPLORATION = 0.6  # against values that are logarithms of time
 FIRST_PLAY = 0.05  # how much worse than its parent an untried option is supposed to be
+AFRESH = 0.25  # of candidates are finished by the recipe: what suits the best may not suit them
 SIMULATIONS, THINKING = 60, 1.0  # at most, and seconds, for one batch
 
 Path = tuple[tuple[str, str], ...]
@@ -57,6 +58,8 @@ class Tree:
         return node
 
     def roll_out(self, node: Path) -> dict[str, str]:
+        if node not in self.leaves and self.rng.random() < AFRESH:
+            return dict(node)
         ranked = sorted(self.leaves, key=lambda path: -self.values[path])
         like = self.leaves[ranked[min(int(self.rng.expovariate(0.5)), len(ranked) - 1)]]
         wishes = dict(like.choices) | dict(node)
