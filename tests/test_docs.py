@@ -45,7 +45,7 @@ def test_the_rules_page_lists_every_rule():
     listed = {
         x for row in re.findall(r"^\| (`.*?) \|", page, re.M) for x in re.findall(r"\w+", row)
     }
-    assert listed == {*algebra.RULES, *REWRITES, "divide"}
+    assert listed == {*algebra.RULES, *REWRITES, "divide", "repack"}
 
 
 def test_the_rule_that_the_rules_page_adds_works(monkeypatch, cache):

@@ -18,6 +18,7 @@ from snell.compiler.estimate import typical_size, workload
 from snell.compiler.hardware import Hardware
 from snell.compiler.kernel import Kernel
 from snell.compiler.layout import Role
+from snell.compiler.repack import long_strides, repack
 from snell.compiler.terms import Load, Reduce
 from snell.errors import CompilerError
 
@@ -93,7 +94,14 @@ class _Planner:
                 kernels = options[
                     Action(self.decide(kernels[position].writes[0].name, likely, options))
                 ]
-        return [x for kernel in kernels for x in self.divided(kernel)]
+        return [x for kernel in kernels for y in self.divided(kernel) for x in self.repacked(y)]
+
+    def repacked(self, kernel: Kernel) -> list[Kernel]:
+        if not (walks := list(long_strides(workload(kernel, self.hardware)))):
+            return [kernel]
+        likely = ["copied", "in place"][:: 1 if any(x.collides for x in walks) else -1]
+        choice = self.decide(f"operands of {kernel.writes[0].name}", likely)
+        return repack(kernel, walks) if choice == "copied" else [kernel]
 
     def divided(self, kernel: Kernel) -> list[Kernel]:
         """A kernel with too few elements to keep the threads busy shares out a reduction."""
