@@ -7,8 +7,7 @@ from support.compiling import builder, calls, normal
 
 import snell
 from snell.compiler import repack
-
-DTYPES = {np.float16: snell.f16, np.float32: snell.f32, np.float64: snell.f64, np.int32: snell.i32}
+from snell.ir.dtypes import from_numpy
 
 
 def steps(width, itemsize=4):
@@ -18,7 +17,7 @@ def steps(width, itemsize=4):
 
 def graph_of(function, *arrays):
     graph = snell.Graph()
-    inputs = (graph.input(f"x{n}", x.shape, DTYPES[x.dtype.type]) for n, x in enumerate(arrays))
+    inputs = (graph.input(f"x{n}", x.shape, from_numpy(x.dtype)) for n, x in enumerate(arrays))
     graph.output("y", function(*inputs))
     return graph
 
@@ -53,7 +52,7 @@ def test_a_colliding_operand_is_copied_and_the_result_is_pytorchs(case):
     assert (run(graph, a, b) == CASES[case](torch.from_numpy(a), torch.from_numpy(b)).numpy()).all()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int32])
 def test_batches_with_a_ragged_last_panel(dtype, monkeypatch, cache):
     monkeypatch.setattr(repack.Walk, "collides", True)
     rows = steps(2 * 301, np.dtype(dtype).itemsize)

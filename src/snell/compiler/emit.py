@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from snell.compiler import masks, terms
-from snell.compiler.layout import SLACK, Buffer, Layout, Role
+from snell.compiler.layout import CACHE_LINE, SLACK, Buffer, Layout, Role
 from snell.compiler.nest import (
     SCALAR,
     Accumulate,
@@ -38,7 +38,6 @@ from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Expr, Shape, Var, as_expr, ceil_div, maximum, minimum, product
 
 LARGEST_ON_STACK = 2048  # bytes in a tile that the C compiler may keep in registers
-CACHE_LINE = 64
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import numpy as np
 from snell.ir.dtypes import Array, DType, Range
 from snell.ir.symbolic import Expr, Shape, as_expr, ceil_div, maximum, product, recombine
 
+CACHE_LINE = 64  # bytes
 SLACK = 512  # bytes after every buffer that snell owns, so that a last vector may be read whole
 
 

@@ -99,7 +99,9 @@ class _Planner:
     def repacked(self, kernel: Kernel) -> list[Kernel]:
         if not (walks := list(long_strides(workload(kernel, self.hardware)))):
             return [kernel]
-        likely = ["copied", "in place"][:: 1 if any(x.collides for x in walks) else -1]
+        likely = (
+            ["copied", "in place"] if any(x.collides for x in walks) else ["in place", "copied"]
+        )
         choice = self.decide(f"operands of {kernel.writes[0].name}", likely)
         return repack(kernel, walks) if choice == "copied" else [kernel]
 

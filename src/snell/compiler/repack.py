@@ -10,12 +10,11 @@ from dataclasses import dataclass, replace
 from snell.compiler import terms
 from snell.compiler.estimate import Workload, typical_size
 from snell.compiler.kernel import Kernel, as_stores
-from snell.compiler.layout import Layout, Role
+from snell.compiler.layout import CACHE_LINE, Layout, Role
 from snell.compiler.terms import Axis, Load, Term
 from snell.compiler.tiling import Tiler
 from snell.ir.symbolic import as_expr, product
 
-CACHE_LINE = 64  # bytes
 LEAST_REUSE = 256  # of each element, to pay for moving it
 
 
