@@ -179,11 +179,16 @@ class LanguageModel(Case):
 
     def ours(self, budget):
         import snell.llm
-        from snell.llm.model import feed
+        from snell.llm.graphs import feed, last_logits
 
         self.model = snell.llm.load(LANGUAGE_MODEL, quant=self.quant, budget=budget)
-        program = self.model._new_cache()
-        return lambda tokens, start: feed(program, tokens, start)["logits"]
+        program = self.model._new_cache().program
+
+        def run(tokens, start):
+            feed(program, tokens, start)
+            return last_logits(program)
+
+        return run
 
     def theirs(self, flash):
         import llama_cpp

@@ -127,7 +127,7 @@ def attention(contest):
 def llama(contest):
     options, gpu = contest.options, contest.gpu
     config = synthetic.LLAMA_3_8B | (SMALL_LLAMA if options.small else {})
-    graph = synthetic.llama(config, "q8_0", options.device)
+    graph = synthetic.graph(config, "q8_0")
     program = graph.compile(device=options.device, budget=options.budget)
     sizes = (20, 4) if options.small else (512, 128)
     rates = benchmark.rates(program.clone(), config["vocab_size"], *sizes, depth=0, repeats=3)

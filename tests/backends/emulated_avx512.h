@@ -15,5 +15,9 @@ static i32x16 vpdpbusd(i32x16 sum, u8x64 a, i8x64 b) {
   for (int n = 0; n < 64; n++) sum[n / 4] += a[n] * b[n];
   return sum;
 }
+static u8x64 look_up_x64(u8x16 table, u8x64 at) {
+  for (int n = 0; n < 64; n++) at[n] = table[at[n]];
+  return at;
+}
 #define pin_i16x32(x) (x)
 #define pin_i32x16(x) (x)

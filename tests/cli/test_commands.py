@@ -1,34 +1,19 @@
 import http.server
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 
 import pytest
 from support import tiny_llama
+from support.commands import SNELL, refusal, run
 
-import snell
+import snell.llm
 from snell.compiler.search import BATCH
-
-SNELL = [sys.executable, "-m", "snell"]
-
-
-def run(*words, **environment):
-    command = [*SNELL, *map(str, words)]
-    return subprocess.run(
-        command, capture_output=True, encoding="utf-8", env=os.environ | environment, check=False
-    )
-
-
-def refusal(*words, **environment):
-    done = run(*words, **environment)
-    assert (done.returncode, done.stdout) == (1, "")
-    (message,) = done.stderr.splitlines()
-    return message
 
 
 def test_version():
@@ -50,7 +35,7 @@ def test_generate_streams_the_text_that_it_reports(tiny):
     )
     answer = json.loads(run(*words, "--json").stdout)
     assert len(answer["token_ids"]) == 9
-    assert run(*words).stdout == answer["text"].replace("\r", "\n") + "\n"
+    assert run(*words).stdout == answer["text"] + "\n"
 
 
 def test_bench_reports_both_rates(tiny):
@@ -90,10 +75,10 @@ def test_ctrl_c_while_tuning_keeps_what_was_measured(tiny, cache):
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "'gpt2'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"hidden_act": "xielu"}, "hidden_act"),
         ({"sliding_window": 16}, "sliding_window"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "'yarn'"),
+        ({"rope_scaling": {"rope_type": "axial", "factor": 4}}, "'axial'"),
         (
             {"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}},
             "partial_rotary_factor",
@@ -102,12 +87,13 @@ def test_ctrl_c_while_tuning_keeps_what_was_measured(tiny, cache):
         ({"intermediate_size": 128}, "gate_proj.weight has shape (96, 64)"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "has the tensor model.layers.1"),
-        ({"num_hidden_layers": 10**9}, "GiB of memory"),
+        ({"intermediate_size": 10**9}, "GiB of memory"),
     ],
 )
 def test_an_unsupported_config_is_named(scratch_model, changes, message):
     tiny_llama.edit(scratch_model / "config.json", **changes)
-    assert message in refusal("generate", scratch_model, "--prompt", "hi")
+    with pytest.raises(snell.SnellError, match=re.escape(message)):
+        snell.llm.load(scratch_model)
 
 
 @pytest.mark.parametrize(

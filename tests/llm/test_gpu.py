@@ -1,19 +1,15 @@
-"""A two-layer Llama on the CUDA back end, and its sampling."""
+"""A two-layer Llama on the CUDA back end."""
 
 import json
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 from support import tiny_llama
-from support.compiling import normal
 from support.devices import CUDA
 
 import snell
 import snell.llm
-from snell.llm import sampling
-from snell.llm.sampling import Sampler
 
 pytestmark = pytest.mark.cuda
 PROMPT = "A prompt of well over sixteen tokens, one a byte."
@@ -48,7 +44,7 @@ def test_generate_picks_the_tokens_that_transformers_ranks_first(tiny, quant, sl
 
 
 @pytest.mark.slow
-def test_a_seed_gives_the_tokens_that_it_gives_on_the_host(tiny):
+def test_a_seed_gives_the_tokens_that_the_reference_device_gives(tiny):
     answers = [
         snell.llm.load(tiny, quant="f32", device=name).generate(
             "short", max_tokens=10, temperature=1, seed=5, raw=True
@@ -65,21 +61,3 @@ def test_bench_and_explain_take_the_device(tiny):
     assert min(command("bench", *words, "--gen-tokens", 4).values()) > 0
     kernels = [x for phase in command("explain", *words)["phases"] for x in phase["kernels"]]
     assert all(x["seconds"] > 0 and "KERNEL(" in x["source"] for x in kernels)
-
-
-@pytest.mark.parametrize("device", [CUDA, "cpu"])
-def test_the_graph_samples_by_the_running_sum(device):
-    sample, logits = snell.jit(sampling.in_graph, device=device), normal(1000) * 3
-    logits[::7], logits[[300, 801]] = -np.inf, logits.max() + 1
-    for temperature in (0, 1e-20, 0.5, 2, 1e30):
-        sampler = Sampler(temperature, seed=1)
-        for draw in (sampler.draw() for _ in range(20)):
-            sums = np.exp((logits.astype(float) - logits.max()) / draw[0]).cumsum()
-            expected = sums.searchsorted(draw[1] * sums[-1], side="right")
-            assert sampling.drawn(sample(logits, draw)) == expected
-    logits[-40:] = -np.inf
-    assert sample(logits, np.array([1e30, 1], np.float32)) == 958  # the last that has any weight
-    for bad in (np.nan, np.inf):
-        logits[500] = bad
-        with pytest.raises(snell.ModelError, match="aren't finite"):
-            sampling.drawn(sample(logits, sampling.GREEDY))

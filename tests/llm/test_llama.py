@@ -3,41 +3,20 @@ import codecs
 import numpy as np
 import pytest
 import tokenizers
-import torch
 import transformers
 from support import tiny_llama
+from support.tiny_llama import TOKENS, logits_in_steps
 
 import snell.llm
-from snell.llm.model import feed
-from snell.llm.sampling import Sampler, drawn, in_graph
-from snell.llm.tokenizer import Decoder, Tokenizer
-from snell.models import llama
+from snell.llm import graphs, tokenizer
+from snell.llm.tokenizer import Decoder
 from snell.models.files import Files
 
-TOKENS = np.random.default_rng(0).integers(0, 256, 560).tolist()
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LLAMA3 |= {"original_max_position_embeddings": 64, "rope_theta": 500.0}
-AWKWARD = {"dtype": torch.bfloat16, "shard": "40KB", "head_dim": 24, "num_key_value_heads": 1}
-AWKWARD |= {
-    "attention_bias": True,
-    "mlp_bias": True,
-    "tie_word_embeddings": True,
-    "rope_parameters": LLAMA3,
-}
 
-
-def logits_in_steps(model, ends):
-    """A prompt of several chunks, then a few tokens at once, then single ones."""
-    program = model._new_cache()
-    steps = zip([0, *ends], ends, strict=False)
-    return np.array([feed(program, TOKENS[a:b], a)["logits"] for a, b in steps])
-
-
-@pytest.mark.parametrize("settings", [{}, AWKWARD], ids=["plain", "awkward"])
-def test_logits_agree_with_transformers(settings, tmp_path):
-    folder, ends = tiny_llama.write(tmp_path, **settings), np.array([541, 548, 549, 550])
-    expected = tiny_llama.logits(folder, TOKENS)[ends - 1]
-    np.testing.assert_allclose(logits_in_steps(snell.llm.load(folder), ends), expected, atol=2e-4)
+def test_logits_agree_with_transformers(tiny):
+    ends = np.array([541, 548, 549, 550])
+    expected = tiny_llama.logits(tiny, TOKENS)[ends - 1]
+    np.testing.assert_allclose(logits_in_steps(snell.llm.load(tiny), ends), expected, atol=2e-4)
 
 
 def test_rope_scaling_is_read_under_its_older_keys(scratch_model):
@@ -51,11 +30,27 @@ def test_rope_scaling_is_read_under_its_older_keys(scratch_model):
     np.testing.assert_allclose(got[0], tiny_llama.logits(scratch_model, TOKENS[:20])[-1], atol=2e-4)
 
 
-@pytest.mark.parametrize(("quant", "error"), [("bf16", 0.02), ("q8_0", 0.04), ("q4_0", 0.4)])
-def test_narrow_formats_stay_near(tiny, quant, error):
+@pytest.mark.parametrize(
+    ("quant", "error", "device"),
+    [
+        ("q8_0", 0.04, "cpu"),
+        *(
+            pytest.param(quant, error, device, marks=[pytest.mark.slow] * (device == "cpu"))
+            for quant, error in {
+                "bf16": 0.02,
+                "q4_0": 0.4,
+                "fp8": 0.15,
+                "mxfp4": 0.5,
+                "nvfp4": 0.4,
+            }.items()
+            for device in ("reference", "cpu")
+        ),
+    ],
+)
+def test_narrow_formats_stay_near(tiny, quant, error, device):
     ends = np.array([30, 37, 38])
     got, exact = (
-        logits_in_steps(snell.llm.load(tiny, quant=quant), ends),
+        logits_in_steps(snell.llm.load(tiny, quant=quant, device=device), ends),
         tiny_llama.logits(tiny, TOKENS[:38])[ends - 1],
     )
     assert 0 < np.linalg.norm(got - exact) / np.linalg.norm(exact) < error
@@ -99,29 +94,9 @@ def test_a_seed_repeats_a_sample_even_beside_another(tiny):
     assert answers[0].token_ids == answers[2].token_ids != answers[1].token_ids
 
 
-def sampling(temperature, seed):
-    pick, sampler = snell.jit(in_graph), Sampler(temperature, seed)
-    return lambda logits: drawn(pick(logits, sampler.draw()))
-
-
-def test_samples_follow_the_softmax():
-    logits, sample = np.log(np.array([1, 4, 1e-30, 9], np.float32)), sampling(2, seed=0)
-    counts = np.bincount([sample(logits) for _ in range(6000)])
-    np.testing.assert_allclose(counts, [1000, 2000, 0, 3000], rtol=0.1)
-
-
-@pytest.mark.parametrize("vocabulary", [1, 256, 257, 3000])
-def test_a_sample_is_where_the_running_sum_passes_the_random_number(vocabulary):
-    logits = np.random.default_rng(0).standard_normal(vocabulary, np.float32)
-    logits[300:900] = -np.inf
-    sums = torch.from_numpy(logits).double().softmax(0).cumsum(0).numpy()
-    sample, numbers = sampling(1, seed=3), np.random.default_rng(3).random(200)
-    assert [sample(logits) for _ in numbers] == sums.searchsorted(numbers).tolist()
-
-
 def test_a_character_split_across_tokens_comes_out_whole(tiny):
-    tokenizer = Tokenizer(Files(str(tiny)))
-    decoder, tokens = tokenizer.decoder(continues=True), tokenizer.encode("é🙂é", raw=True)[1:-1]
+    own = tokenizer.read(Files(str(tiny)))
+    decoder, tokens = own.decoder(continues=True), own.encode("é🙂é", raw=True)[1:-1]
     assert [*map(decoder.step, tokens), decoder.flush()] == [
         "",
         "é",
@@ -152,13 +127,7 @@ def test_tokens_that_only_the_tokenizers_config_lists_are_known(scratch_model):
     (scratch_model / "chat_template.jinja").write_text(
         "{%- generation %}<|turn|>{% endgeneration %}"
     )
-    assert Tokenizer(Files(str(scratch_model))).encode("hi", raw=False) == [258]
-
-
-def test_a_sampling_default_that_is_not_applied_is_named(scratch_model):
-    tiny_llama.edit(scratch_model / "generation_config.json", repetition_penalty=1.5, top_p=0.9)
-    with pytest.warns(UserWarning, match="sets repetition_penalty, which"):
-        snell.llm.load(scratch_model).generate("hi")
+    assert tokenizer.read(Files(str(scratch_model))).encode("hi", raw=False) == [258]
 
 
 @pytest.mark.parametrize(
@@ -181,7 +150,7 @@ def test_files_with_a_byte_order_mark_and_crlf_give_the_same_tokens(tiny, scratc
 def test_a_second_load_traces_nothing_but_sees_new_weights(scratch_model, monkeypatch):
     before = logits_in_steps(snell.llm.load(scratch_model), [5])
     with monkeypatch.context() as patch:
-        patch.setattr(llama, "logits", None)
+        patch.setattr(graphs, "traced", None)
         np.testing.assert_array_equal(logits_in_steps(snell.llm.load(scratch_model), [5]), before)
     model = transformers.AutoModelForCausalLM.from_pretrained(scratch_model)
     model.lm_head.weight.data = model.lm_head.weight.data * 2

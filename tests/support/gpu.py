@@ -44,7 +44,7 @@ def quantised(quant, rows, inputs=256, outputs=96):
 
 
 def llama_3_8b(quant, layers):
-    return synthetic.llama(synthetic.LLAMA_3_8B | {"num_hidden_layers": layers}, quant, "cuda")
+    return synthetic.graph(synthetic.LLAMA_3_8B | {"num_hidden_layers": layers}, quant)
 
 
 def schedule_of(graph, device, **wishes):

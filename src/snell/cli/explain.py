@@ -7,10 +7,21 @@ from typing import Annotated
 
 import typer
 
-from snell import ArgumentError
-from snell.cli.options import Budget, Context, Device, Json, KvDtype, Model, Quant, Threads, load
-from snell.llm.loading import Source
-from snell.llm.model import CHUNK, PHASES, phase_tokens
+from snell.cli.options import (
+    Budget,
+    Context,
+    Device,
+    Json,
+    KvDtype,
+    Model,
+    Quant,
+    Threads,
+    load,
+    require_writable,
+)
+from snell.llm.graphs import CHUNK
+from snell.llm.loading import find
+from snell.llm.model import PHASES, phase_tokens
 from snell.runtime import settings
 
 
@@ -39,10 +50,9 @@ def explain(
     from snell.explain import require_kernels  # the other commands shouldn't wait for this
 
     require_kernels(settings.resolve(device, budget, threads).device)
-    if html and (html.is_dir() or not html.parent.is_dir()):
-        problem = "it is a folder" if html.is_dir() else f"there is no folder {html.parent}"
-        raise ArgumentError(f"{html} can't be written: {problem}")
-    chosen = Source(model, quant, context, kv_dtype, device)
+    if html:
+        require_writable(html)
+    chosen = find(model, quant, context, kv_dtype, device)
     phase_tokens(chosen.context, prompt_tokens, depth, phase)  # refuse before the weights load
     report = load(chosen, budget, threads).explain(
         prompt_tokens=prompt_tokens, depth=depth, phase=phase

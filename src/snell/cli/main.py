@@ -5,6 +5,8 @@ import json
 import sys
 import time
 import warnings
+from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,11 +14,26 @@ import typer
 import snell
 from snell.cli import cache
 from snell.cli.explain import explain
-from snell.cli.options import Budget, Context, Device, Json, KvDtype, Model, Quant, Threads, load
-from snell.llm import benchmark
-from snell.llm.loading import Source
-from snell.llm.model import require_room
-from snell.llm.sampling import Sampler
+from snell.cli.options import (
+    Budget,
+    Context,
+    Device,
+    Json,
+    KvDtype,
+    Model,
+    Quant,
+    Threads,
+    compiling,
+    load,
+    read_text,
+    require_writable,
+)
+from snell.cli.talking import chat, generate
+from snell.errors import memory_size
+from snell.llm import benchmark, exported
+from snell.llm import perplexity as scoring
+from snell.llm.graphs import SCORE
+from snell.llm.loading import find
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -25,11 +42,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(cache.app, name="cache")
-
-_CUT_SHORT = {
-    "max_tokens": "[stopped at --max-tokens]",
-    "context": "[stopped: the context is full]",
-}
 
 
 def _version(asked: bool) -> None:
@@ -47,39 +59,8 @@ def _root(
     """A search-based compiler for neural networks."""
 
 
-@app.command()
-def generate(
-    model: Model,
-    prompt: Annotated[str, typer.Option(help="What to ask, or with --raw, what to continue.")],
-    raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
-    max_tokens: Annotated[int, typer.Option(min=0, help="Stop after so many new tokens.")] = 512,
-    temperature: Annotated[
-        float | None, typer.Option(help="0 is greedy. By default, the model's own.")
-    ] = None,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
-    quant: Quant = "auto",
-    context: Context = None,
-    kv_dtype: KvDtype = None,
-    device: Device = None,
-    threads: Threads = None,
-    budget: Budget = None,
-    as_json: Json = False,
-) -> None:
-    """Answer a prompt, printing the text as it comes."""
-    Sampler(temperature or 0, seed)  # what can be refused is refused before the weights are loaded
-    source = Source(model, quant, context, kv_dtype, device)
-    require_room(len(source.tokenizer.encode(prompt, raw)), source.context)
-    loaded = load(source, budget, threads)
-    answer = loaded.generate(
-        prompt, raw=raw, max_tokens=max_tokens, temperature=temperature, seed=seed
-    )
-    for piece in answer:
-        if not as_json:
-            print(piece, end="", flush=True)
-    fields = "text", "prompt_token_ids", "token_ids", "finish_reason"
-    print(json.dumps({name: getattr(answer, name) for name in fields}) if as_json else "")
-    if not as_json and answer.finish_reason in _CUT_SHORT:
-        print(_CUT_SHORT[answer.finish_reason], file=sys.stderr)
+app.command()(generate)
+app.command()(chat)
 
 
 @app.command()
@@ -98,13 +79,13 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure tokens a second, for prefill and for decoding."""
-    source = Source(model, quant, context, kv_dtype, device)
+    source = find(model, quant, context, kv_dtype, device)
     if (needed := depth + max(prompt_tokens, gen_tokens)) > source.context:
         raise snell.ArgumentError(
             f"this benchmark takes {needed} tokens, and the context holds {source.context}"
         )
     loaded, sizes = load(source, budget, threads), (prompt_tokens, gen_tokens, depth)
-    rates = benchmark.rates(loaded._new_cache(), loaded.vocabulary, *sizes, repeats)
+    rates = benchmark.rates(loaded._new_cache().program, loaded.vocabulary, *sizes, repeats)
     lines = (f"{name.split('_')[0]:8}{rate:10.1f} tokens/s" for name, rate in rates.items())
     print(json.dumps(rates) if as_json else "\n".join(lines))
 
@@ -124,9 +105,58 @@ def tune(
 ) -> None:
     """Search for this machine's fastest kernels. Later commands use what is found."""
     start = time.monotonic()
-    load(Source(model, quant, context, kv_dtype, device), budget, threads)
+    load(find(model, quant, context, kv_dtype, device), budget, threads)
     seconds = round(time.monotonic() - start, 1)
     print(json.dumps({"seconds": seconds}) if as_json else f"Tuned in {seconds:.0f} s.")
+
+
+@app.command()
+def perplexity(
+    model: Model,
+    file: Annotated[
+        Path, typer.Option(metavar="TEXT", help="UTF-8 text, or - for standard input.")
+    ],
+    quant: Quant = "auto",
+    context: Context = None,
+    kv_dtype: KvDtype = None,
+    device: Device = None,
+    threads: Threads = None,
+    budget: Budget = None,
+    as_json: Json = False,
+) -> None:
+    """Measure how well the model predicts a text, in windows of 512 tokens. Lower is better."""
+    text, source = read_text(file), find(model, quant, context, kv_dtype, device)
+    windows = scoring.windows(source, text)
+    with compiling(budget):
+        program = source.program([SCORE], budget, threads)
+    for score in scoring.scores(program, windows):
+        if sys.stderr.isatty():
+            progress = f"window {score.windows} of {len(windows)}: {score.perplexity:.4f}"
+            print(f"{progress:50}", end="\r", file=sys.stderr)
+    words = f"Perplexity {score.perplexity:.4f}, over {score.scored_tokens:,} tokens."
+    print(json.dumps(asdict(score)) if as_json else f"{words:50}")
+
+
+@app.command()
+def export(
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A .snell file.")],
+    quant: Quant = "auto",
+    context: Context = None,
+    kv_dtype: KvDtype = None,
+    device: Device = None,
+    threads: Threads = None,
+    budget: Budget = None,
+    as_json: Json = False,
+) -> None:
+    """Write the graphs, weights, tuning and tokenizer as one file, which any command takes."""
+    require_writable(output)
+    source = find(model, quant, context, kv_dtype, device)
+    with compiling(budget):
+        exported.write(source, output, budget, threads)
+    size = output.stat().st_size
+    words = f"Wrote {output} ({memory_size(size)}), with a context of {source.context:,} tokens."
+    print(json.dumps({"path": str(output), "bytes": size}) if as_json else words)
 
 
 app.command()(explain)

@@ -1,17 +1,28 @@
 """What the model commands share: their options, and how they load a model."""
 
+import contextlib
 import gc
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from snell.llm.loading import KV_DTYPES, Source
+from snell import ArgumentError
+from snell.llm.loading import compiled
 from snell.llm.model import LanguageModel
+from snell.llm.source import KV_DTYPES, Source
 from snell.models.weights import QUANTS
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face id or a folder.")]
-Quant = Annotated[str, typer.Option(metavar="|".join(QUANTS), help="How the weights are held.")]
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="A Hub id (owner/name or owner/name:Q4_K_M), a folder, or a .gguf or .snell file.",
+    ),
+]
+Quant = Annotated[str, typer.Option(metavar="FORMAT", help=f"Of the weights: {', '.join(QUANTS)}.")]
 Context = Annotated[
     int | None, typer.Option(help="Tokens that the KV cache holds. By default, what fits.")
 ]
@@ -29,15 +40,42 @@ Budget = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
-def load(source: Source, budget: float | None, threads: int | None) -> LanguageModel:
+@contextlib.contextmanager
+def compiling(budget: float | None) -> Iterator[None]:
     """A graph is many small objects with no cycles, and scanning them only slows start-up."""
     if not budget:
         gc.disable()
     try:
-        return source.load(budget, threads)
+        yield
     except KeyboardInterrupt:
         print("snell: interrupted; what was compiled or measured so far is kept", file=sys.stderr)
         raise
     finally:
         gc.freeze()
         gc.enable()
+
+
+def load(source: Source, budget: float | None, threads: int | None) -> LanguageModel:
+    with compiling(budget):
+        return compiled(source, budget, threads)
+
+
+def read_text(path: Path) -> str:
+    """From a file, or for "-", from standard input."""
+    name, file = ("standard input", 0) if str(path) == "-" else (path, path)
+    try:
+        with open(file, encoding="utf-8-sig", closefd=file != 0) as text:
+            content = text.read()
+    except OSError as error:
+        raise ArgumentError(f"{name} can't be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ArgumentError(f"{name} isn't UTF-8 text ({error}): save it as UTF-8") from None
+    if "\0" in content:
+        raise ArgumentError(f"{name} isn't UTF-8 text (it has zero bytes): save it as UTF-8")
+    return content
+
+
+def require_writable(path: Path) -> None:
+    if path.is_dir() or not path.parent.is_dir():
+        problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+        raise ArgumentError(f"{path} can't be written: {problem}")

@@ -405,17 +405,28 @@ def _flatten(term: Term, tile: tuple[Buffer, Shape] | None) -> Term:
     offset, field = buffer.layout.locate(buffer.shape, index)
     if isinstance(term, Store):
         return replace(term, index=(offset,))
-    return element(buffer, offset, field)
+    return element(buffer, offset, field, buffer.layout.packed)
 
 
-def element(buffer: Buffer, offset: Expr, field: Expr) -> Term:
-    """What lies at an offset, and for a packed type, in one field of the byte there."""
-    if buffer.dtype != dtypes.u4:
+def element(buffer: Buffer, offset: Expr, field: Expr, packed: int = 0) -> Term:
+    """What lies at an offset, and for a packed type, in one field of the bytes there."""
+    if not buffer.dtype.is_field:
         return terms.load(buffer, [offset])
-    byte = Load(dtypes.u8, replace(buffer, range=None), (offset,))
-    is_low = terms.less(index_value(field, dtypes.i32), Const(dtypes.i32, 1))
-    code = terms.select(is_low, binary(Op.AND, byte, 15), binary(Op.DIV, byte, 16))
-    return terms.cast(code, dtypes.u4)
+    bits, plane = packed or buffer.dtype.bits, buffer.nbytes // buffer.layout.planes
+
+    def byte(number: int) -> Term:
+        return Load(dtypes.u8, replace(buffer, range=None), (offset + plane * number,))
+
+    def code(n: int) -> Term:
+        number, shift = divmod(n * bits, 8)
+        own = binary(Op.DIV, byte(number), 1 << shift) if shift else byte(number)
+        if shift + bits > 8:
+            own = binary(Op.ADD, own, binary(Op.MUL, byte(number + 1), 256 >> shift))
+        own = own if shift + bits == 8 else binary(Op.AND, own, (1 << bits) - 1)
+        is_it = terms.less(index_value(field, dtypes.i32), Const(dtypes.i32, n + 1))
+        return terms.select(is_it, own, code(n + 1)) if n < field.hi else own
+
+    return terms.cast(code(field.lo), buffer.dtype)
 
 
 def _element(stage: Stage, slot: int, scope: Scope) -> tuple[object, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass
 from enum import StrEnum
@@ -19,11 +20,12 @@ class Layout:
     """Digits, slowest first. The digit (dim, unit) counts steps of `unit` along `dim`.
 
     So ((0, 16), (1, 1), (0, 1)) holds a matrix as panels of 16 rows, column by column.
-    In a `packed` layout the last digit picks one of the fields that share a byte.
+    In a `packed` layout the last digit picks one of the fields that together fill whole bytes.
+    Each of those bytes lies in a plane of its own: three planes hold four fields of six bits.
     """
 
     digits: tuple[tuple[int, int], ...]
-    packed: bool = False
+    packed: int = 0  # bits in a field
 
     @staticmethod
     def ordered(dims: Sequence[int]) -> Layout:
@@ -35,7 +37,7 @@ class Layout:
 
     @staticmethod
     def panels(
-        order: Sequence[int], lane: int, width: int, depth: tuple[int, int] | None, packed: bool
+        order: Sequence[int], lane: int, width: int, depth: tuple[int, int] | None, packed: int
     ) -> Layout:
         """Panels of `width` along the dim `lane`, which are nested at its place in `order`.
 
@@ -43,9 +45,18 @@ class Layout:
         `packed`, its bytes hold the next so many too.
         """
         dim, count = depth or (-1, 1)
-        units = {lane: width, dim: count * (2 if packed else 1)}
-        inner = [(lane, 1), *[(dim, 1)] * (count > 1), *[(dim, count)] * packed]
+        units = {lane: width, dim: count * 8 // math.gcd(packed, 8)}
+        inner = [(lane, 1), *[(dim, 1)] * (count > 1), *[(dim, count)] * bool(packed)]
         return Layout((*((d, units.get(d, 1)) for d in order), *inner), packed)
+
+    def packing(self, bits: int) -> Layout:
+        """With neighbouring steps of the slowest digit in the same bytes."""
+        (dim, unit), *rest = self.digits
+        return Layout(((dim, unit * 8 // math.gcd(bits, 8)), *rest, (dim, unit)), bits)
+
+    @property
+    def planes(self) -> int:
+        return self.packed // math.gcd(self.packed, 8) or 1
 
     @property
     def is_split(self) -> bool:
@@ -53,7 +64,7 @@ class Layout:
 
     def __str__(self) -> str:
         names = (f"{dim}/{unit}" if unit > 1 else str(dim) for dim, unit in self.digits)
-        return " ".join(names) + " packed" * self.packed
+        return " ".join(names) + " packed" * bool(self.packed)
 
     def _radix(self, dim: int, unit: int) -> int | None:
         """How many values a digit takes; None for the leading digit of its dim."""
@@ -118,4 +129,5 @@ class Buffer:
     @cached_property
     def nbytes(self) -> Expr:
         sizes = self.layout.sizes(tuple(maximum(size, 1) for size in self.shape))
-        return product(sizes[:-1] if self.layout.packed else sizes) * self.dtype.itemsize
+        counts = (*sizes[:-1], as_expr(self.layout.planes)) if self.layout.packed else sizes
+        return product(counts) * self.dtype.itemsize

@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -153,12 +153,16 @@ class _Compiler:
         stored = ((name, self.layouts[x]) for name, x in use.owners.items() if x in self.layouts)
         return use.piece.finished(plan.kernels, use.given, (*use.shared.items(), *stored))
 
-    def lay_out(self, parts: Iterable[Partition]) -> None:
+    def lay_out(self, parts: Collection[Partition]) -> None:
         """All buckets share one copy of a weight or a state, so the first to ask has its way."""
         for use in self.each(parts):
             _, wishes = use.piece.arranged(use.piece.first.kernels, *use.given)
             for name in use.owners.keys() & wishes.keys():
                 self.layouts.setdefault(use.owners[name], wishes[name])
+        for node in (x for part in parts for x in part.function.sources(Op.WEIGHT) if x.shape):
+            layout = self.buffer(node).layout  # a field that no instruction packed still is
+            if node.dtype.is_field and not (layout.packed or self.hardware.scheduler):
+                self.layouts[Named(node.op, node.name)] = layout.packing(node.dtype.bits)
 
     def entry(self, part: Partition) -> Entry:
         assemblies = []

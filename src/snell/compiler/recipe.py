@@ -18,7 +18,7 @@ from snell.compiler.kernel import Kernel
 from snell.compiler.layout import Role
 from snell.compiler.schedule import Placement, Schedule, Step, finest_step
 from snell.compiler.stages import ROOT, Kind, Loop, Stage
-from snell.compiler.terms import Axis, Load, digest
+from snell.compiler.terms import Axis, Load, digest, is_lookup
 from snell.compiler.tiling import Tile, Tiler, first, stride
 
 SMALLEST_TASK = 4000  # cycles: less than this isn't worth handing to another thread
@@ -97,7 +97,7 @@ class _Recipe:
         if steps := self.tiler.decide(stage, "stretch", self.stretch_options(stage, tile)):
             self.stretches[stage.name] = steps
         for number, load in enumerate(stage.loads):
-            if load.buffer.role is Role.TILE:
+            if load.buffer.role is Role.TILE or is_lookup(load):
                 continue
             if self.tiler.decide(
                 stage, f"copy of operand {number}", self.copy_options(stage, load, tile)

@@ -383,6 +383,12 @@ def checks_divisor(term: Term) -> bool:
     return divides and term.children[1].range[0] <= 0 <= term.children[1].range[1]
 
 
+def is_lookup(access: Load | Store) -> bool:
+    """Whether data picks an element from a table that fits in one vector register."""
+    is_small = access.buffer.role is Role.WEIGHT and access.buffer.nbytes.hi <= 16
+    return is_small and bool(access.children)
+
+
 def loads(roots: Iterable[Term]) -> list[Load]:
     return [term for term in walk(roots) if isinstance(term, Load)]
 

@@ -15,7 +15,6 @@ from snell.compiler.layout import Layout, Role
 from snell.compiler.rewrites import can_deepen, computes, factors
 from snell.compiler.stages import Stage
 from snell.compiler.terms import Axis, Load, Loaded, Store
-from snell.ir import dtypes
 from snell.ir.graph import Op
 from snell.ir.symbolic import Size, Var
 
@@ -152,7 +151,7 @@ class Tiler:
         return sorted(costs, key=costs.__getitem__)
 
     def access_cost(self, stage: Stage, access: Load | Store, tile: Tile) -> float:
-        if tile.lane not in access.free:
+        if tile.lane not in access.free or terms.is_lookup(access):
             return 0
         if access.buffer.role is Role.TILE and self.natural.get(access.buffer.name) in (
             tile.lane,
@@ -242,6 +241,6 @@ class Tiler:
 
         order = sorted(range(len(load.index)), key=rank)
         width = min(self.hardware.panel, math.ceil(buffer.shape[lane].hi / self.lanes) * self.lanes)
-        packed = bool(depth) and buffer.dtype == dtypes.u4 and buffer.role is Role.WEIGHT
-        layout = Layout.panels(order, lane, width, depth, packed)
+        packs = bool(depth) and buffer.dtype.is_field and buffer.role is Role.WEIGHT
+        layout = Layout.panels(order, lane, width, depth, buffer.dtype.bits * packs)
         return layout if self.dense(load, tile, layout) else None

@@ -41,6 +41,11 @@ class DType:
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
+    @property
+    def is_field(self) -> bool:
+        """Whether it is part of a byte, in a quantised format. Cast it to compute with it."""
+        return 1 < self.bits < 8
+
     @cached_property
     def itemsize(self) -> int:
         """Bytes for one element, where no layout packs it tighter."""
@@ -65,7 +70,8 @@ class DType:
 
 
 boolean = DType("bool", "bool", 1, np.bool_)
-u4 = DType("u4", "uint", 4, ml_dtypes.uint4)  # a field of a quantised format: cast it to compute
+u4 = DType("u4", "uint", 4, ml_dtypes.uint4)
+u2, u3, u5, u6 = (DType(f"u{n}", "uint", n, np.uint8) for n in (2, 3, 5, 6))  # only casts make them
 u8 = DType("u8", "uint", 8, np.uint8)
 u16 = DType("u16", "uint", 16, np.uint16)
 u32 = DType("u32", "uint", 32, np.uint32)
@@ -92,4 +98,4 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
 
 def widened(dtype: DType) -> DType:
     """The type in which arithmetic on `dtype` is done before its result is rounded."""
-    return f32 if dtype in (f16, bf16) else u8 if dtype == u4 else dtype
+    return f32 if dtype in (f16, bf16) else u8 if dtype.is_field else dtype

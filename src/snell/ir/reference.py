@@ -80,7 +80,8 @@ def _cast(x: Array, dtype: DType, rounding: Rounding | None) -> Array:
         limit = -float(through.range[0])
         x = np.where(x >= limit, x - 2 * limit, x) if dtype == dtypes.u64 else x
         x = np.where(abs(x) < limit, x, -limit).astype(through.numpy)
-    return x.astype(dtypes.widened(dtype).numpy)
+    x = x.astype(dtypes.widened(dtype).numpy)
+    return x & dtype.range[1] if dtype.is_field else x
 
 
 def _checked(index: Sequence[Array], source: Array, node: Node) -> tuple[Array, ...]:

@@ -1,6 +1,8 @@
 """Language models: load one, and stream text from it."""
 
+from snell.llm.chat import Chat
+from snell.llm.generation import Generation
 from snell.llm.loading import load
-from snell.llm.model import Generation, LanguageModel
+from snell.llm.model import LanguageModel
 
-__all__ = ["Generation", "LanguageModel", "load"]
+__all__ = ["Chat", "Generation", "LanguageModel", "load"]

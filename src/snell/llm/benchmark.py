@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from snell import Program
-from snell.llm.model import feed
+from snell.llm.graphs import feed
 
 
 def rates(

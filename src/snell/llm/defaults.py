@@ -2,40 +2,57 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from snell import ModelError
+from snell import ArgumentError, ModelError
+from snell.llm.sampling import Sampling
 
+_APPLIED = {x: x for x in ("repetition_penalty", "temperature", "top_k", "top_p", "min_p")}
+_APPLIED |= {"stop_strings": "stop"}
 # Settings that aren't applied, each with the value at which it does nothing.
-_ALWAYS = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_beams": 1, "min_new_tokens": 0}
-_ALWAYS |= dict.fromkeys(("suppress_tokens", "bad_words_ids", "stop_strings", "sequence_bias"), 0)
-_WHEN_SAMPLING = {"top_k": 0, "top_p": 1, "min_p": 0, "typical_p": 1}
+_ALWAYS = {"no_repeat_ngram_size": 0, "num_beams": 1, "min_new_tokens": 0}
+_ALWAYS |= dict.fromkeys(("suppress_tokens", "bad_words_ids", "sequence_bias"), 0)
+_WHEN_SAMPLING = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
 
 
 @dataclass(frozen=True)
 class Defaults:
     stop_tokens: frozenset[int]
-    temperature: float
-    stored: Mapping[str, Any]
+    own: Sampling
+    stored: Mapping[str, Any]  # from which `parse` makes the rest
 
     @staticmethod
-    def parse(stored: Mapping[str, Any], config: Mapping[str, Any]) -> "Defaults":
+    def parse(stored: Mapping[str, Any]) -> "Defaults":
         given = {key: value for key, value in stored.items() if value is not None}
-        stops = given.get("eos_token_id", config.get("eos_token_id"))
-        stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
-        samples, temperature = given.get("do_sample", False), given.get("temperature", 1.0)
+        stops, samples = given.get("eos_token_id", []), given.get("do_sample", False)
+        stops = stops if isinstance(stops, list) else [stops]
         fits = {
             "eos_token_id": all(isinstance(token, int) for token in stops),
             "do_sample": isinstance(samples, bool),
-            "temperature": isinstance(temperature, int | float) and temperature >= 0,
         }
         for key in (key for key, valid in fits.items() if not valid):
-            raise ModelError(f"the model's {key} can't be {given.get(key, stops)!r:.80}")
-        return Defaults(frozenset(stops), temperature if samples else 0.0, given)
+            raise ModelError(f"the model's {key} can't be {given[key]!r:.80}")
+        settings = {"temperature": 1} | {
+            x: given[key] for key, x in _APPLIED.items() if key in given
+        }
+        if settings.get("top_k") == -1:  # as some servers spell "off"
+            settings["top_k"] = 0
+        try:
+            own = Sampling(**settings)  # type: ignore[arg-type]
+        except ArgumentError as error:
+            raise ModelError(f"the model's {error}") from None
+        return Defaults(frozenset(stops), own if samples else replace(own, temperature=0), given)
 
-    def warn_of_unapplied(self, temperature: float) -> None:
-        idle = _ALWAYS | (_WHEN_SAMPLING if temperature else {})
+    def sampling(self, **asked: Any) -> Sampling:
+        """The model's own settings, where none is asked for. Temperature zero asks for the
+        likeliest token, so the model's penalty doesn't come with it."""
+        asked = {key: value for key, value in asked.items() if value is not None}
+        chosen = replace(self.own, **asked)
+        if asked.get("temperature") == 0 and "repetition_penalty" not in asked:
+            chosen = replace(chosen, repetition_penalty=1)
+        idle = _ALWAYS | (_WHEN_SAMPLING if chosen.temperature else {})
         if keys := [key for key, x in idle.items() if self.stored.get(key, x) not in (x, 0, [])]:
             message = f"generation_config.json sets {', '.join(keys)}, which snell doesn't apply"
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=4)
+        return chosen

@@ -1,22 +1,37 @@
-"""A loaded language model, and one run of generation from it."""
+"""A loaded language model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
-from numpy.typing import NDArray
 
-from snell import ArgumentError, ModelError, Program
-from snell.llm.defaults import Defaults
-from snell.llm.sampling import GREEDY, Sampler, drawn
-from snell.llm.tokenizer import Decoder, Tokenizer
+from snell import ArgumentError, Program
+from snell.llm import exported, perplexity
+from snell.llm.chat import Chat
+from snell.llm.generation import Cache, Generation
+from snell.llm.graphs import CHUNK, MAIN, SCORE
+from snell.llm.sampling import Sampler
+from snell.llm.source import Source
 
 if TYPE_CHECKING:
     from snell.explain import Report
 
-CHUNK = 512  # tokens of a prompt in one call
 PHASES = ("prefill", "decode")
+
+
+class Options(TypedDict, total=False):
+    """Of an answer. One that is absent or None is the model's own."""
+
+    max_tokens: int | None
+    temperature: float | None  # zero is greedy
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    stop: str | list[str] | tuple[str, ...] | None
+    seed: int | None
 
 
 def require_room(prompt_tokens: int, context: int) -> None:
@@ -50,34 +65,30 @@ class LanguageModel:
     context: int
     vocabulary: int
     _program: Program
-    _tokenizer: Tokenizer
-    _defaults: Defaults
+    _source: Source
+    _threads: int | None
 
-    def generate(
-        self,
-        prompt: str,
-        *,
-        raw: bool = False,
-        max_tokens: int | None = None,
-        temperature: float | None = None,
-        seed: int | None = None,
-    ) -> "Generation":
-        """Iterate over the result to get the answer piece by piece.
+    def generate(self, prompt: str, *, raw: bool = False, **options: Unpack[Options]) -> Generation:
+        """Iterate over the result to get the answer piece by piece. `raw` skips the chat template.
 
-        `raw` skips the chat template. Temperature zero is greedy; the default is the model's.
+        Each answer has its own KV cache, so several can run at once.
         """
-        if max_tokens is not None and not (isinstance(max_tokens, int) and max_tokens >= 0):
-            raise ArgumentError(f"max_tokens must be a whole number from zero, not {max_tokens!r}")
-        sampler = Sampler(self._defaults.temperature if temperature is None else temperature, seed)
-        tokens = self._tokenizer.encode(prompt, raw)
-        require_room(len(tokens), self.context)
-        if max(tokens) >= self.vocabulary:
-            raise ModelError(
-                f"the tokenizer gives id {max(tokens)}, but the model has {self.vocabulary} tokens"
-            )
-        self._defaults.warn_of_unapplied(sampler.temperature)
-        decoder = self._tokenizer.decoder(continues=raw or self._tokenizer.template is None)
-        return Generation(self, tokens, sampler, decoder, max_tokens)
+        tokenizer = self._source.tokenizer
+        continues = raw or tokenizer.template is None
+        return self._answer(self._new_cache(), tokenizer.encode(prompt, raw), continues, options)
+
+    def chat(self, system: str | None = None) -> Chat:
+        return Chat(self, system)
+
+    def perplexity(self, text: str) -> float:
+        """Over consecutive windows of 512 tokens. Each token but a window's first is scored."""
+        windows = perplexity.windows(self._source, text)
+        *_, last = perplexity.scores(self._scorer.clone(), windows)
+        return last.perplexity
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write one `.snell` file, which `load` takes: the program, weights and tokenizer."""
+        exported.write(self._source, path, 0, self._threads)
 
     def explain(
         self, *, prompt_tokens: int | None = None, depth: int = 0, phase: str | None = None
@@ -89,68 +100,33 @@ class LanguageModel:
         for name, count in phase_tokens(self.context, prompt_tokens, depth, phase).items():
             positions = np.arange(depth, depth + count, dtype=np.int32)
             summary = f"{count} token{'s' * (count != 1)} at depth {depth}"
-            cases.append(Case(name, "main", {"positions": positions}, summary))
+            cases.append(Case(name, MAIN, {"positions": positions}, summary))
         return explain(self._program, cases, "language model")
 
-    def _new_cache(self) -> Program:
+    @cached_property
+    def _scorer(self) -> Program:
+        return self._source.program([SCORE], 0, self._threads)
+
+    def _new_cache(self) -> Cache:
         """The model's own program never runs, so its copies start empty and cost nothing."""
-        return self._program.clone()
+        return Cache(self._program.clone(), self.context, self._source.short)
 
-
-def gives_logits(device: str) -> bool:
-    """Beside the token. From a GPU they would be a copy to wait for."""
-    return not device.startswith("cuda")
-
-
-def feed(
-    program: Program, tokens: Sequence[int], start: int, draw: NDArray[np.float32] = GREEDY
-) -> Mapping[str, NDArray[Any]]:
-    """Put tokens into a program's KV cache from position `start` on, and give its outputs."""
-    for first in range(0, len(tokens), CHUNK):
-        chunk = np.array(tokens[first : first + CHUNK], np.int32)
-        positions = np.arange(start + first, start + first + len(chunk), dtype=np.int32)
-        result = program(tokens=chunk, positions=positions, draw=draw)
-    return result
-
-
-class Generation(Iterator[str]):
-    """Yields the text of each new token. Each has its own KV cache, so several can run at once."""
-
-    def __init__(
-        self,
-        model: LanguageModel,
-        prompt: list[int],
-        sampler: Sampler,
-        decoder: Decoder,
-        max_tokens: int | None,
-    ) -> None:
-        self.prompt_token_ids = prompt
-        self.token_ids: list[int] = []  # with the stop token, if one came
-        self.text = ""
-        self.finish_reason: str | None = None  # "stop", "max_tokens" or "context"
-        self._pieces = self._run(model, sampler, decoder, max_tokens)
-
-    def __next__(self) -> str:
-        return next(self._pieces)
-
-    def _run(
-        self, model: LanguageModel, sampler: Sampler, decoder: Decoder, max_tokens: int | None
-    ) -> Iterator[str]:
-        program, pending, position = model._new_cache(), self.prompt_token_ids, 0
-        while self.finish_reason is None:
-            if len(self.token_ids) == max_tokens:
-                self.finish_reason = "max_tokens"
-            elif position + len(pending) > model.context:
-                self.finish_reason = "context"
-            else:
-                token = drawn(feed(program, pending, position, sampler.draw())["token"])
-                pending, position = [token], position + len(pending)
-                self.token_ids.append(token)
-                if token in model._defaults.stop_tokens:
-                    self.finish_reason = "stop"
-                else:
-                    self.text += (piece := decoder.step(token))
-                    yield piece
-        if rest := decoder.flush():
-            self.text += rest
-            yield rest
+    def _answer(
+        self, cache: Cache, tokens: list[int], continues: bool, options: Options
+    ) -> Generation:
+        for name in options.keys() - Options.__optional_keys__:
+            raise ArgumentError(
+                f"there is no option {name!r}, only {', '.join(Options.__annotations__)}"
+            )
+        asked: dict[str, Any] = dict(options)
+        source, max_tokens, seed = (
+            self._source,
+            asked.pop("max_tokens", None),
+            asked.pop("seed", None),
+        )
+        if max_tokens is not None and not (isinstance(max_tokens, int) and max_tokens >= 0):
+            raise ArgumentError(f"max_tokens must be a whole number from zero, not {max_tokens!r}")
+        sampler = Sampler(source.defaults.sampling(**asked), seed)
+        require_room(len(tokens), self.context)
+        decoder, stops = source.tokenizer.decoder(continues), source.defaults.stop_tokens
+        return Generation(cache, source.vetted(tokens), sampler, decoder, stops, max_tokens)

@@ -1,7 +1,12 @@
-"""Picks the next token in the model's own graph, where that is fast and the logits needn't leave
-a GPU. It is the token at which the running sum of the weights passes one random number."""
+"""Picks the next token: the one at which the running sum of the weights passes a random number.
+
+The model's own graph does that, where it is fast and the logits needn't leave a GPU. They are read
+only if some tokens are to be cut off or penalised.
+"""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,19 +18,76 @@ GREEDY = np.array([2e-38, 0], np.float32)  # a draw: its temperature, and its nu
 ROW = 256  # tokens. A row is picked first, which keeps every running sum short
 
 
+@dataclass(frozen=True)
+class Sampling:
+    """The settings, which apply in this order and mean what they do in transformers."""
+
+    repetition_penalty: float = 1
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    stop: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        def require(name: str, what: str, low: float, high: float = 1e300) -> None:
+            value = getattr(self, name)
+            kinds = (int, np.integer) if name == "top_k" else (int, float, np.number)
+            if not isinstance(value, kinds) or not low <= value <= high:
+                raise ArgumentError(f"{name} must be {what}, not {value!r:.80}")
+
+        require("repetition_penalty", "above zero", 1e-6, 1e6)
+        require("temperature", "zero or more", 0)
+        require("top_k", "a whole number from zero", 0)
+        require("top_p", "from 0 to 1", 0, 1)
+        require("min_p", "from 0 to 1", 0, 1)
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        if not isinstance(stop, list | tuple) or not all(x and isinstance(x, str) for x in stop):
+            raise ArgumentError(f"stop must be strings that aren't empty, not {self.stop!r:.80}")
+        object.__setattr__(self, "stop", tuple(stop))
+
+
 class Sampler:
-    def __init__(self, temperature: float, seed: int | None) -> None:
-        if not isinstance(temperature, int | float | np.number) or not 0 <= temperature < math.inf:
-            raise ArgumentError(f"the temperature must be zero or more, not {temperature!r}")
+    def __init__(self, settings: Sampling, seed: int | None) -> None:
         if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
             raise ArgumentError(f"the seed must be a whole number from zero, not {seed!r}")
-        self.temperature, self.random = min(float(temperature), 1e30), np.random.default_rng(seed)
+        self.settings, self.random = settings, np.random.default_rng(seed)
+        self.is_greedy = settings.temperature < 1e-30
+        cuts = (settings.top_k, settings.top_p, settings.min_p) != (0, 1, 0)
+        self.needs_logits = settings.repetition_penalty != 1 or (cuts and not self.is_greedy)
 
     def draw(self) -> NDArray[np.float32]:
-        """What `in_graph` takes, for the next token."""
-        if self.temperature < 1e-30:
+        """What `in_graph` and `pick` take, for the next token."""
+        if self.is_greedy:
             return GREEDY
-        return np.array([self.temperature, self.random.random()], np.float32)
+        return np.array([min(self.settings.temperature, 1e30), self.random.random()], np.float32)
+
+    def pick(
+        self, logits: NDArray[np.float32], seen: Sequence[int], draw: NDArray[np.float32]
+    ) -> int:
+        """Tokens that tie with the last to make a cut make it too."""
+        settings, places = self.settings, np.arange(len(logits))
+        if (penalty := settings.repetition_penalty) != 1:
+            again = logits[repeats := np.asarray(seen)]
+            logits = logits.copy()
+            logits[repeats] = np.where(again < 0, again * penalty, again / penalty)
+        if self.is_greedy:
+            return int(logits.argmax())
+        if 0 < settings.top_k < len(logits):
+            places = np.flatnonzero(
+                logits >= np.partition(logits, -settings.top_k)[-settings.top_k]
+            )
+            logits = logits[places]
+        with np.errstate(over="ignore"):
+            weights = np.exp((logits - logits.max()) / draw[0])
+        least = settings.min_p
+        if settings.top_p < 1:
+            sums = (rising := np.sort(weights)).cumsum(dtype=np.float64)
+            dropped = sums[:-1].searchsorted((1 - settings.top_p) * sums[-1], side="right")
+            least = max(least, rising[dropped])
+        kept = np.flatnonzero((weights >= least) & (weights > 0))
+        sums = weights[kept].cumsum(dtype=np.float64)
+        return int(places[kept[sums[:-1].searchsorted(draw[1] * sums[-1], side="right")]])
 
 
 def in_graph(logits: Tensor, draw: Tensor) -> Tensor:

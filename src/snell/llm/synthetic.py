@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import snell
-from snell import Graph, Tensor
-from snell.llm.loading import KV_DTYPES, default_kv_dtype, traced
-from snell.models.config import Config
-from snell.models.weights import FLOATS, Weights
+from snell import Graph
+from snell.llm.graphs import MAIN, traced
+from snell.llm.source import KV_DTYPES, default_kv_dtype
+from snell.models import families
+from snell.models.stored import Checkpoint, StoredTensor
+from snell.models.weights import Weights
 
 LLAMA_3_8B = {
     "model_type": "llama",
@@ -27,28 +29,26 @@ DISTINCT = 1_000_003  # values in a tensor; a larger one repeats them, at this p
 
 
 @dataclass(frozen=True)
-class _Noise:
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+class _Noise(StoredTensor):
     seed: int
 
-    def __array__(self, dtype: object = None, copy: object = None) -> NDArray[Any]:
+    def read(self) -> NDArray[Any]:
         values = np.random.default_rng(self.seed).standard_normal(DISTINCT, np.float32)
         scaled = values * self.shape[-1] ** -0.5 if len(self.shape) > 1 else 1 + values / 8
         return np.resize(scaled.astype(self.dtype), self.shape)
 
 
 class _Weights(Weights):
-    def tensor(self, part: str, *shape: int) -> Tensor:
-        dtype = FLOATS.get(self.quant, snell.bf16) if len(shape) > 1 else snell.bf16
-        self.taken.add(self.name(part))
-        return self.graph.weight(self.name(part), _Noise(shape, dtype.numpy, len(self.taken)))
+    def take(self, name: str, *shape: int) -> StoredTensor:
+        self.taken.add(name)
+        return _Noise(name, shape, snell.bf16.numpy, len(self.taken))
 
-    def is_tied(self, config: Config) -> bool:
-        return config.tied
+    def is_tied(self, tied: bool) -> bool:
+        return tied
 
 
-def llama(settings: dict[str, Any], quant: str, device: str) -> Graph:
+def graph(settings: dict[str, Any], quant: str) -> Graph:
     """`settings` are those of a config.json. The context is all that they allow."""
-    config, kv_dtype = Config.parse(settings), KV_DTYPES[default_kv_dtype(quant)]
-    return traced(config, _Weights(snell.Graph(), {}, quant), config.positions, kv_dtype, device)
+    model, kv_dtype = families.parse(settings), KV_DTYPES[default_kv_dtype(quant)]
+    weights = _Weights(snell.Graph(), Checkpoint({}, "", str), quant)
+    return traced(MAIN, model, weights, model.ropes[0].positions, kv_dtype)

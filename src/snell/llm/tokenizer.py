@@ -4,6 +4,7 @@ import datetime
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import tokenizers
@@ -11,6 +12,7 @@ import tokenizers
 from snell import ArgumentError, ModelError
 from snell.models.files import Files
 
+Message = dict[str, str]  # a role, and its content
 LONGEST_HOLD = 32  # tokens, after which bytes that never became a character are let go
 
 
@@ -41,47 +43,64 @@ def _special(config: Mapping[str, Any]) -> dict[str, str]:
     return {key: x for key, x in named.items() if key.endswith("_token") and isinstance(x, str)}
 
 
-class Tokenizer:
-    def __init__(self, files: Files) -> None:
-        self.model = files.model
-        text = files.text("tokenizer.json", required=True)
-        try:
-            self.native = tokenizers.Tokenizer.from_str(text or "")
-        except Exception as error:  # the library raises nothing narrower
-            raise ModelError(f"tokenizer.json of {files.model} can't be read: {error}") from None
-        self.native.no_truncation()
-        self.native.no_padding()
-        config = files.json("tokenizer_config.json")
-        self._add_tokens(config.get("added_tokens_decoder") or {})
-        self.special = _special(config) | _special(files.json("special_tokens_map.json"))
-        template = files.text("chat_template.jinja") or config.get("chat_template")
-        if isinstance(template, list):
-            named = (x for x in template if isinstance(x, dict) and x.get("name") == "default")
-            template = next(named, {}).get("template", template)
-        self.template: object = template
+def read(files: Files) -> "Tokenizer":
+    text = files.text("tokenizer.json", required=True)
+    try:
+        native = tokenizers.Tokenizer.from_str(text or "")
+    except Exception as error:  # the library raises nothing narrower
+        raise ModelError(f"tokenizer.json of {files.model} can't be read: {error}") from None
+    native.no_truncation()
+    native.no_padding()
+    config = files.json("tokenizer_config.json")
+    _add_tokens(native, config.get("added_tokens_decoder") or {}, files.model)
+    special = _special(config) | _special(files.json("special_tokens_map.json"))
+    template = files.text("chat_template.jinja") or config.get("chat_template")
+    template = template or files.json("chat_template.json").get("chat_template")
+    if isinstance(template, list):
+        named = (x for x in template if isinstance(x, dict) and x.get("name") == "default")
+        template = next(named, {}).get("template", template)
+    return Tokenizer(files.model, native, template, special)
 
-    def _add_tokens(self, listed: Any) -> None:
-        """Tokens that only tokenizer_config.json knows. They must get its ids."""
-        try:
-            for number, fields in sorted((int(n), x) for n, x in listed.items()):
-                if self.native.token_to_id(text := fields["content"]) is None:
-                    self.native.add_tokens([tokenizers.AddedToken(**fields)])
-                    if self.native.token_to_id(text) != number:
-                        raise ValueError(f"{text!r} can't have the id {number}")
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise ModelError(f"added_tokens_decoder of {self.model} is invalid: {error}") from None
+
+def _add_tokens(native: tokenizers.Tokenizer, listed: Any, model: str) -> None:
+    """Tokens that only tokenizer_config.json knows. They must get its ids."""
+    try:
+        for number, fields in sorted((int(n), x) for n, x in listed.items()):
+            if native.token_to_id(text := fields["content"]) is None:
+                native.add_tokens([tokenizers.AddedToken(**fields)])
+                if native.token_to_id(text) != number:
+                    raise ValueError(f"{text!r} can't have the id {number}")
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ModelError(f"added_tokens_decoder of {model} is invalid: {error}") from None
+
+
+def require_text(text: object, what: str) -> str:
+    if not isinstance(text, str):
+        raise ArgumentError(f"{what} must be a string, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ArgumentError(f"{what} isn't valid Unicode: {error.reason}") from None
+    return text
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    model: str
+    native: tokenizers.Tokenizer
+    template: object
+    special: Mapping[str, str]  # the tokens that a template may name, such as bos_token
 
     def encode(self, prompt: str, raw: bool) -> list[int]:
+        require_text(prompt, "the prompt")
+        if raw or self.template is None:
+            return list(self.native.encode(prompt).ids)
+        return self.encode_chat([{"role": "user", "content": prompt}], "; --raw does without one")
+
+    def encode_chat(self, messages: Sequence[Message], advice: str = "") -> list[int]:
         """A chat template writes its own special tokens, so the tokenizer must not add more."""
-        if not isinstance(prompt, str):
-            raise ArgumentError(f"the prompt must be a string, not {type(prompt).__name__}")
-        raw = raw or self.template is None
-        text = prompt if raw else self._render([{"role": "user", "content": prompt}])
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ArgumentError(f"the prompt isn't valid Unicode: {error.reason}") from None
-        return list(self.native.encode(text, add_special_tokens=raw).ids)
+        text = require_text(self._render(messages, advice), "what the chat template wrote")
+        return list(self.native.encode(text, add_special_tokens=False).ids)
 
     def decoder(self, continues: bool) -> "Decoder":
         """If the text `continues` a prompt, a space at its start is kept."""
@@ -89,11 +108,11 @@ class Tokenizer:
             self.native, self.native.encode("a", add_special_tokens=False).ids * continues
         )
 
-    def _render(self, messages: Sequence[dict[str, str]]) -> str:
+    def _render(self, messages: Sequence[Message], advice: str) -> str:
         import jinja2.sandbox  # only a chat needs it
 
         if not isinstance(self.template, str):
-            raise ModelError(f"{self.model} has no default chat template; --raw does without one")
+            raise ModelError(f"{self.model} has no default chat template{advice}")
         # This tag only marks the assistant's words for training.
         source = re.sub(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})", r"\1with", self.template)
 
@@ -110,11 +129,9 @@ class Tokenizer:
         sandbox.filters["tojson"] = to_json
         helpers = {"raise_exception": refuse, "strftime_now": datetime.datetime.now().strftime}
         try:
-            template = sandbox.from_string(source, helpers | self.special)
+            template = sandbox.from_string(source, {**helpers, **self.special})
             return template.render(
                 messages=messages, add_generation_prompt=True, tools=None, documents=None
             )
         except Exception as error:  # a template is a program, and can fail in any way
-            raise ModelError(
-                f"the chat template of {self.model} failed: {error}; --raw skips it"
-            ) from None
+            raise ModelError(f"the chat template of {self.model} failed: {error}{advice}") from None

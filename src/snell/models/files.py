@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,18 +16,63 @@ _ADVICE = {
 }
 
 
+def refuse_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(64).startswith(LFS_POINTER.encode()):
+            raise ModelError(f"{path} is a Git LFS pointer, not weights: run `git lfs pull`")
+
+
+def _is_a_model(name: str) -> bool:
+    """A GGUF file, unless it is a later shard, or a helper for pictures or for quantising."""
+    later = re.search(r"-(?!00001)\d{5}-of-\d{5}\.gguf$|mmproj|imatrix\.gguf$", name.lower())
+    return name.lower().endswith(".gguf") and not later
+
+
 class Files:
+    """`single` is the one file that is the model, if there is one: a GGUF file, or an export."""
+
     def __init__(self, model: str) -> None:
         self.model, self.folder = model, Path(os.path.expanduser(model))  # noqa: PTH111
         self.remote: frozenset[str] | None = frozenset()  # None if the Hub couldn't be asked
+        self.single: str | None = None
+        tag = ""
         if os.path.isfile(self.folder):  # noqa: PTH113 - unlike Path's, it never raises
-            raise ModelError(
-                f"{model} is a file; a model is a Hub id or a folder with a config.json"
-            )
+            self.folder, self.single = self.folder.parent, self.folder.name
+            return
         if not (model and os.path.isdir(self.folder)):  # noqa: PTH112
-            if model.startswith((".", "~")) or self.folder.is_absolute():
-                raise ModelError(f"there is no folder {model}")
-            self.folder, self.remote = hub.snapshot(model)
+            is_file = model.lower().endswith((".gguf", ".snell")) and ":" not in model
+            if is_file or model.startswith((".", "~")) or self.folder.is_absolute():
+                raise ModelError(f"there is no {'file' if is_file else 'folder'} {model}")
+            self.model, _, tag = model.partition(":")
+            self.folder, self.remote = hub.snapshot(self.model)
+        names = self.remote or {x.relative_to(self.folder).as_posix() for x in self._local()}
+        has_weights = any(x.endswith(".safetensors") for x in names) and "config.json" in names
+        if tag or not has_weights:
+            self.single = self._choose(sorted(filter(_is_a_model, names)), tag)
+
+    def _local(self) -> list[Path]:
+        return [*self.folder.glob("*"), *self.folder.glob("*/*.gguf")]
+
+    def _choose(self, names: list[str], tag: str) -> str | None:
+        """A tag is the end of a file's name, or failing that, a part of it."""
+        stems = {re.sub(r"(-00001-of-\d{5})?\.gguf$", "", x.lower()): x for x in names}
+        word = rf"(^|[-._/]){re.escape(tag.lower().removesuffix('.gguf'))}"
+        for pattern in (f"{word}$", f"{word}[-./]") if tag else ("",):
+            if found := [name for stem, name in stems.items() if re.search(pattern, stem)]:
+                if len(found) == 1 or tag:
+                    return min(found, key=len)
+                how = f"as in {self.model}:Q4_K_M" if self.remote else "by its path"
+                raise ModelError(f"{self.model} has {', '.join(found)}: pick one, {how}")
+        if tag:
+            have = f"it has {', '.join(names)}" if names else "it has no GGUF file"
+            raise ModelError(f"{self.model} has no {tag}: {have}")
+        return None
+
+    def shard(self, name: str) -> Path:
+        """The single file, or another that goes with it."""
+        if ".." not in PurePosixPath(name).parts and (path := self.find(name)):
+            return path
+        raise ModelError(f"the shard {name} of {self.model} is missing")
 
     def find(self, name: str) -> Path | None:
         """A file that is there but can't be opened is an error, even an optional one."""

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 import snell
 from snell import Graph, ModelError, Tensor, nn
-from snell.models.checkpoint import StoredTensor
-from snell.models.config import Config
-from snell.nn.quantised import BLOCK, FORMATS
+from snell.models.stored import Checkpoint, Half, Stack, StoredTensor
+from snell.nn.formats import FORMATS
 
 FLOATS = {"f32": snell.f32, "bf16": snell.bf16}
 QUANTS = ("auto", "none", *FLOATS, *FORMATS)
-_DERIVED = "rotary_emb.inv_freq"  # older checkpoints hold it, and the config gives it
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
 @dataclass(frozen=True)
 class Weights:
+    """Names are those that transformers uses, whichever the checkpoint does."""
+
     graph: Graph
-    stored: Mapping[str, StoredTensor]
+    stored: Checkpoint
     quant: str
     prefix: str = ""
     taken: set[str] = field(default_factory=set)
@@ -33,50 +32,72 @@ class Weights:
     def name(self, part: str) -> str:
         return self.prefix + part
 
-    def tensor(self, part: str, *shape: int) -> Tensor:
-        name = self.name(part)
-        if name == _EMBEDDING and name not in self.stored and _HEAD in self.stored:
+    def _has(self, name: str) -> bool:
+        return self.stored.rename(name) in self.stored.tensors
+
+    def take(self, name: str, *shape: int) -> StoredTensor:
+        if name == _EMBEDDING and not self._has(name) and self._has(_HEAD):
             name = _HEAD  # a tied pair may be saved under either name
-        if (found := self.stored.get(name)) is None:
+        if (found := self.stored.tensors.get(name := self.stored.rename(name))) is None:
             raise ModelError(f"the checkpoint lacks the tensor {name}")
         if found.shape != shape:
-            raise ModelError(f"{name} has shape {found.shape}, but config.json calls for {shape}")
+            source = "the file's header" if self.stored.is_gguf else "config.json"
+            raise ModelError(f"{name} has shape {found.shape}, but {source} calls for {shape}")
         self.taken.add(name)
-        converts = self.quant in FLOATS and len(shape) > 1
-        return self.graph.weight(
-            name, replace(found, dtype=FLOATS[self.quant].numpy) if converts else found
-        )
+        return found
+
+    def tensor(self, part: str, *shape: int) -> Tensor:
+        """In floats, whatever the format."""
+        found = self.take(self.name(part), *shape)
+        return self.graph.weight(found.name, found)
 
     def matrix(self, part: str, rows: int, columns: int) -> Tensor | nn.Quantised:
+        return self._converted(self.take(self.name(f"{part}.weight"), rows, columns))
+
+    def _converted(self, found: StoredTensor) -> Tensor | nn.Quantised:
         """Rows that aren't whole blocks stay as they are stored."""
-        weight = self.tensor(f"{part}.weight", rows, columns)
-        return (
-            nn.quantise(weight, self.quant)
-            if self.quant in FORMATS and columns % BLOCK == 0
-            else weight
-        )
+        wanted = FORMATS.get(self.quant)
+        fits = wanted is not None and found.shape[-1] % (wanted.block or 1) == 0
+        if (
+            found.kind
+            and self.quant not in FLOATS
+            and (not fits or found.kind == self.quant.upper())
+        ):
+            packed = nn.from_gguf(self.graph.weight(found.name, found.packed()), found.kind)
+            return replace(packed, rounds_inputs=self.quant != "none")
+        dtype = FLOATS[self.quant].numpy if self.quant in FLOATS else found.dtype
+        weight = self.graph.weight(found.name, replace(found, dtype=dtype))
+        return nn.quantise(weight, self.quant) if fits else weight
 
     def linear(self, part: str, outputs: int, inputs: int, bias: bool) -> nn.Linear:
-        return nn.Linear(
-            self.matrix(part, outputs, inputs),
-            self.tensor(f"{part}.bias", outputs) if bias else None,
-        )
+        weight = self.matrix(part, outputs, inputs)
+        return nn.Linear(weight, self.tensor(f"{part}.bias", outputs) if bias else None)
 
-    def rms_norm(self, part: str, size: int, eps: float) -> nn.RMSNorm:
-        return nn.RMSNorm(self.tensor(f"{part}.weight", size), eps)
+    def experts(self, part: str, count: int, rows: int, columns: int) -> Tensor | nn.Quantised:
+        """One matrix of each expert, stacked. They may be stored so, apart, or gate with up."""
+        name, fused = self.name(f"experts.{part}"), self.name("experts.gate_up_proj")
+        if self.stored.is_gguf or self._has(name):
+            found = self.take(name + ".weight" * self.stored.is_gguf, count, rows, columns)
+        elif self._has(fused):
+            found = Half.of(name, self.take(fused, count, 2 * rows, columns), part == "up_proj")
+        else:
+            names = (self.name(f"experts.{n}.{part}.weight") for n in range(count))
+            found = Stack.of(name, tuple(self.take(x, rows, columns) for x in names))
+        return self._converted(found)
 
-    def is_tied(self, config: Config) -> bool:
+    def is_tied(self, tied: bool) -> bool:
         """A head that is stored though tied counts only if it differs, as in transformers."""
-        if _EMBEDDING not in self.stored and not config.tied:
-            raise ModelError(f"the checkpoint lacks the tensor {_EMBEDDING}")
-        if not config.tied or not {_HEAD, _EMBEDDING} <= self.stored.keys():
-            return config.tied
-        self.taken.add(_HEAD)
-        return np.array_equal(self.stored[_HEAD], self.stored[_EMBEDDING])
+        if not self._has(_EMBEDDING) and not tied:
+            raise ModelError(f"the checkpoint lacks the tensor {self.stored.rename(_EMBEDDING)}")
+        if not (tied and self._has(_HEAD) and self._has(_EMBEDDING)):
+            return tied
+        head, table = (self.stored.tensors[self.stored.rename(x)] for x in (_HEAD, _EMBEDDING))
+        self.taken.add(head.name)
+        return np.array_equal(head, table)
 
     def require_all_taken(self) -> None:
-        for name in self.stored:
-            if name not in self.taken and not name.endswith(_DERIVED):
-                raise ModelError(
-                    f"the checkpoint has the tensor {name}, for which config.json has no place"
-                )
+        for name in self.stored.tensors.keys() - self.taken:
+            source = "its header" if self.stored.is_gguf else "config.json"
+            raise ModelError(
+                f"the checkpoint has the tensor {name}, for which {source} has no place"
+            )

@@ -11,10 +11,22 @@ import snell
 from snell import DType, Graph, Tensor
 
 
-def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return x if cap is None else (x * (1 / cap)).tanh() * cap
+
+
+def attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Tensor,
+    scale: float | None = None,
+    cap: float | None = None,
+) -> Tensor:
     """`visible` says which keys each query sees. Neighbouring heads may share keys and values."""
     groups = queries.unflatten(0, (keys.shape[0], -1))
-    scores = groups @ keys[:, None].mT * (1 / math.sqrt(queries.shape[-1]))
+    scale = 1 / math.sqrt(queries.shape[-1]) if scale is None else scale
+    scores = soft_cap(groups @ keys[:, None].mT * scale, cap)
     weights = snell.where(visible, scores, -math.inf).softmax(-1)
     return (weights @ values[:, None]).flatten(0, 1)
 
@@ -22,9 +34,11 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) ->
 class Rotary:
     """Turns feature i of a head together with feature i + half, by an angle for each position."""
 
-    def __init__(self, positions: Tensor, frequencies: Tensor) -> None:
+    def __init__(self, positions: Tensor, frequencies: Tensor, magnitude: float = 1) -> None:
         angles = positions.float()[:, None, None] * frequencies
         self.cos, self.sin = angles.cos(), angles.sin()
+        if magnitude != 1:
+            self.cos, self.sin = self.cos * magnitude, self.sin * magnitude
 
     def __call__(self, x: Tensor) -> Tensor:
         halves = x.unflatten(-1, (2, -1))

@@ -13,7 +13,7 @@ class Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         weight = self.weight
-        y = weight.times(x) if isinstance(weight, Quantised) else x.float() @ weight.float().T
+        y = weight.times(x) if isinstance(weight, Quantised) else x.float() @ weight.float().mT
         return y if self.bias is None else y + self.bias.float()
 
 
@@ -22,12 +22,8 @@ class Embedding:
     weight: Tensor | Quantised  # (tokens, features)
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        weight, rows = self.weight, tokens.flatten()
-        if isinstance(weight, Quantised):
-            picked = (x.index_select(0, rows) for x in (weight.codes, weight.scales))
-            found = Quantised(next(picked), next(picked), weight.zero).dequantise()
-        else:
-            found = weight.index_select(0, rows).float()
+        rows = self.weight.index_select(0, tokens.flatten())
+        found = rows.dequantise() if isinstance(rows, Quantised) else rows.float()
         return found.reshape(*tokens.shape, found.shape[-1])
 
 

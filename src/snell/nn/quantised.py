@@ -1,70 +1,84 @@
-"""Block formats as ordinary graphs, with GGML's definitions. The compiler packs their bits."""
+"""Quantised tensors as ordinary graphs. The compiler packs their bits, and builds their kernels.
+
+A tensor holds its fields as they are stored. Its properties decode them where they are used, after
+any rows have been picked, so nothing decoded is ever kept.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import snell
 from snell import Tensor
 
-BLOCK = 32
-_UNDER_A_HALF = 0.49999997  # adding 0.5 itself would carry the float just below a half over it
-
 
 @dataclass(frozen=True, eq=False)
 class Quantised:
-    """A tensor whose last dim is cut into blocks. An element is `(code - zero) * scale`."""
+    """A tensor whose last dim is cut into blocks. An element is `level * factor + offset`.
 
-    codes: Tensor  # (..., blocks, BLOCK)
+    Here that is `(code - zero) * scale`. Other formats decode the three in their own ways.
+    """
+
+    codes: Tensor  # (..., blocks, elements in a block)
     scales: Tensor  # (..., blocks)
     zero: int = 0
+    rounds_inputs: bool = field(default=True, kw_only=True)  # else `times` computes in f32
 
     @property
     def integers(self) -> Tensor:
         return self.codes.int() - self.zero
 
+    @property
+    def levels(self) -> Tensor:
+        return self.integers.float()
+
+    @property
+    def factors(self) -> Tensor:
+        return self.scales.float()
+
+    @property
+    def offsets(self) -> Tensor | None:
+        return None
+
+    def index_select(self, dim: int, index: Tensor) -> Self:
+        """Along a dim that comes before the blocks, counted from the front."""
+        fields = ((name, x) for name, x in vars(self).items() if isinstance(x, Tensor))
+        return replace(self, **{name: x.index_select(dim, index) for name, x in fields})  # type: ignore[arg-type]
+
     def dequantise(self) -> Tensor:
-        return self.integers.flatten(-2).float() * self.scales.float().repeat_interleave(BLOCK, -1)
+        levels, offsets = self.levels, self.offsets
+        scaled = levels.flatten(-2) * self.factors.repeat_interleave(levels.shape[-1], -1)
+        return (
+            scaled if offsets is None else scaled + offsets.repeat_interleave(levels.shape[-1], -1)
+        )
 
     def times(self, x: Tensor) -> Tensor:
-        """x @ self.T. `x` is quantised too, so that the sum over each block is in integers."""
-        codes, scales = _symmetric(_blocks(x), Tensor.round)
-        sums = (codes.int()[..., None, :, :] * self.integers).sum(-1, dtype=snell.i32)
-        return (sums.float() * (scales[..., None, :] * self.scales.float())).sum(-1)
+        """x @ self.mT. `x` is quantised too, so that the sum over each block is in integers."""
+
+        def for_each_row(part: Tensor, dims: int) -> Tensor:
+            return part.unsqueeze(-dims - 2) if part.ndim > dims + 1 else part
+
+        factors, offsets = for_each_row(self.factors, 1), self.offsets
+        blocks = x.float().unflatten(-1, (factors.shape[-1], -1))
+        if self.rounds_inputs:
+            codes, scales = symmetric(blocks, Tensor.round)
+            products = codes.int()[..., None, :, :] * for_each_row(self.integers, 2)
+            y = (products.sum(-1, dtype=snell.i32).float() * (scales[..., None, :] * factors)).sum(
+                -1
+            )
+            totals = codes.sum(-1, dtype=snell.i32).float() * scales
+        else:
+            y = ((blocks[..., None, :, :] * for_each_row(self.levels, 2)).sum(-1) * factors).sum(-1)
+            totals = blocks.sum(-1)
+        return y if offsets is None else y + totals @ offsets.mT
 
 
-def _blocks(x: Tensor) -> Tensor:
-    return x.float().unflatten(-1, (-1, BLOCK))
-
-
-def _scaled(blocks: Tensor, scales: Tensor) -> Tensor:
+def scaled_down(blocks: Tensor, scales: Tensor) -> Tensor:
     return blocks * snell.where(scales == 0, 0.0, scales.reciprocal())[..., None]
 
 
-def _symmetric(blocks: Tensor, rounded: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+def symmetric(blocks: Tensor, rounded: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """Signed bytes, and the scale of each block."""
     scales = blocks.abs().amax(-1) / 127
     # The clamp only matters for NaN, but it tells the compiler that -128 can't occur.
-    return rounded(_scaled(blocks, scales)).int().clamp(-127, 127).to(snell.i8), scales
-
-
-def _q8_0(blocks: Tensor) -> Quantised:
-    codes, scales = _symmetric(
-        blocks, lambda x: x + snell.where(x < 0, -_UNDER_A_HALF, _UNDER_A_HALF)
-    )
-    return Quantised(codes, scales.half())
-
-
-def _q4_0(blocks: Tensor) -> Quantised:
-    """The element of largest magnitude becomes -8, whichever sign it has."""
-    scales = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)).squeeze(-1) / -8
-    codes = (_scaled(blocks, scales) + 8.5).int().clamp(0, 15).to(snell.u4)
-    return Quantised(codes, scales.half(), zero=8)
-
-
-FORMATS = {"q8_0": _q8_0, "q4_0": _q4_0}
-
-
-def quantise(weight: Tensor, format: str) -> Quantised:  # noqa: A002
-    """A weight in a block format. The compiler does this once, when it loads the weight."""
-    if format not in FORMATS:
-        raise snell.ArgumentError(f"there is no format {format!r}; snell has {', '.join(FORMATS)}")
-    return FORMATS[format](_blocks(weight))
+    return rounded(scaled_down(blocks, scales)).int().clamp(-127, 127).to(snell.i8), scales

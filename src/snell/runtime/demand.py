@@ -51,7 +51,7 @@ def demand(kernel: Kernel, hardware: Hardware, scene: Scene) -> Demand:
     moved = {}
     for buffer, count in touched.items():
         elements = math.prod(max(size.evaluate(scene.dims), 0) for size in buffer.shape)
-        moved[buffer] = min(count, elements) * (4 if buffer.layout.packed else 8) // 8
+        moved[buffer] = min(count, elements) * (buffer.layout.packed or 8) // 8
         moved[buffer] *= buffer.dtype.itemsize
     resident = [buffer for buffer in moved if is_resident(buffer)]
     return Demand(

@@ -1,5 +1,6 @@
 """Moves arrays into the layouts that the compiler chose, and back."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,20 +17,31 @@ def pack(layout: Layout, array: Array, into: Array) -> None:
     if list(raw.shape) != padded:
         raw = np.pad(raw, [(0, p - n) for p, n in zip(padded, raw.shape, strict=True)])
     raw = raw.reshape(split).transpose(order)
-    if layout.packed:
-        low, high = np.empty((2, *raw.shape[:-1]), np.uint8)
-        _copy(raw[..., 0], low)
-        _copy(raw[..., 1], high)
-        raw = low & 15 | high * 16
-    _copy(raw, into[: raw.nbytes].view(raw.dtype).reshape(raw.shape))
+    if not layout.packed:
+        return _copy(raw, into[: raw.nbytes].view(raw.dtype).reshape(raw.shape))
+    bits, field = layout.packed, np.empty(raw.shape[:-1], np.uint8)
+    planes = into[: layout.planes * field.size].reshape(layout.planes, *field.shape)
+    planes[:] = 0
+    for n in range(raw.shape[-1]):
+        plane, shift = divmod(n * bits, 8)
+        _copy(raw[..., n], field)
+        field &= (1 << bits) - 1
+        planes[plane] |= field * (1 << shift)
+        if shift + bits > 8:
+            planes[plane + 1] |= field >> 8 - shift
 
 
 def unpack(layout: Layout, data: Array, shape: Sequence[int], dtype: DType) -> Array:
     """The plain array that a buffer with this layout holds."""
     padded, split, order = _split(layout, shape)
     if layout.packed:
-        data = np.stack([data & 15, data >> 4], -1).ravel()
-    raw = data[: int(np.prod(padded)) * dtype.itemsize].view(dtype.numpy)
+        bits, count, fields = layout.packed, split[order[-1]], []
+        planes = data[: math.prod(padded) * bits // 8].reshape(layout.planes, -1)
+        for plane, shift in (divmod(n * bits, 8) for n in range(count)):
+            above = planes[plane + 1] << 8 - shift if shift + bits > 8 else 0
+            fields.append((planes[plane] >> shift | above) & (1 << bits) - 1)
+        data = np.stack(fields, -1).ravel()
+    raw = data[: math.prod(padded) * dtype.itemsize].view(dtype.numpy)
     raw = raw.reshape([split[n] for n in order]).transpose(np.argsort(order)).reshape(padded)
     return np.array(raw[tuple(map(slice, shape))])
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any, TypeVar
 
-from snell.ir.dtypes import DTYPES, DType, Scalar
+from snell.ir.dtypes import DTYPES, DType, Scalar, u2, u3, u5, u6
 from snell.ir.graph import SOURCES, Combiner, Function, Guard, Node, Op, Rounding
 from snell.ir.symbolic import Atom, Compound, Expr, Var, as_expr, maximum, minimum
 from snell.runtime.vetting import expect, fields
@@ -49,7 +49,7 @@ _OPERATORS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "min": minimum,
     "max": maximum,
 }
-_DTYPES = {dtype.name: dtype for dtype in DTYPES}
+_DTYPES = {dtype.name: dtype for dtype in (*DTYPES, u2, u3, u5, u6)}
 _FLOAT = re.compile(r"-?(inf|nan|[0-9]{1,32}(\.[0-9]{1,32})?(e[-+]?[0-9]{1,3})?)")
 _ORIGIN = re.compile(r"at (?:.*[/\\])?<?(.*?)>?:(\d+), in (.*)", re.DOTALL)
 # Python looks for no source under a name in angle brackets, so a file can't point at a local one.

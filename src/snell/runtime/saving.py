@@ -10,7 +10,8 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,22 @@ from typing import Any
 import numpy as np
 
 from snell.compiler.fold import fold
+from snell.compiler.layout import Buffer, Layout, Role
 from snell.errors import ArgumentError, ProgramFileError
 from snell.ir import dtypes
-from snell.ir.dtypes import Array
+from snell.ir.dtypes import Array, DType
 from snell.ir.graph import Data, Function, Node, Op
-from snell.runtime import container, exchange, launch, memory, notation, settings, soundness
+from snell.ir.symbolic import as_expr
+from snell.runtime import (
+    container,
+    exchange,
+    launch,
+    layouts,
+    memory,
+    notation,
+    settings,
+    soundness,
+)
 from snell.runtime.arrays import Zeros, is_zero
 from snell.runtime.cache import replacing
 from snell.runtime.container import Entry
@@ -36,13 +48,14 @@ PROGRAM, ARRAYS, EXTRAS = "program", "arrays/", "extras/"  # how the names of en
 LARGEST_DESCRIPTION = 128 << 20  # bytes: some millions of nodes
 
 
-def save(program: Program, path: str | os.PathLike[str]) -> None:
+def save(program: Program, path: str | os.PathLike[str], extras: Mapping[str, bytes] = {}) -> None:
     target, functions = _as_path(path), program._functions()
     if program.device != "reference":
         functions = {name: fold(function)[0] for name, function in functions.items()}
     with _failing(f"{target} can't be saved"):
         entries = _arrays(program, functions)
         entries[PROGRAM] = Entry.of_bytes(_description(functions, program._winners))
+        entries |= {EXTRAS + name: Entry.of_bytes(data) for name, data in extras.items()}
         _parsed(entries)  # better to refuse now than on the machine that it is meant for
         if target.exists() and not target.is_file():
             raise ValueError("it isn't a regular file")
@@ -64,18 +77,35 @@ def load(
     A budget is spent only on what the file has no winner for, on this hardware.
     """
     source, chosen = _as_path(path), settings.resolve(device, budget, threads)
-    with contextlib.ExitStack() as stack:
+    saved = Saved(source)
+    try:
+        return saved.program(chosen, list(saved.functions))
+    finally:
+        saved.close()
+
+
+class Saved:
+    """A file that has been checked. It stays open, so replacing it changes nothing here."""
+
+    def __init__(self, source: Path) -> None:
         with _failing(f"{source} can't be loaded"):
             if source.exists() and not source.is_file():
                 raise ValueError("it isn't a regular file")
-            file = stack.enter_context(source.open("rb"))
+            file = source.open("rb")
+            self.close = weakref.finalize(self, file.close)
+            entries = container.read(file, source)
             # `reset` needs the first values long after the file is closed.
-            functions, winners = _parsed(container.read(file, source), keep=np.array)
-            origin = Origin(str(source.resolve()), container.stated_checksum(file).hex())
+            self.functions, self.winners = _parsed(entries, keep=np.array)
+            self.origin = Origin(str(source.resolve()), container.stated_checksum(file).hex())
+        own = (x for x in entries.items() if x[0].startswith(EXTRAS))
+        self.extras = {name.removeprefix(EXTRAS): entry for name, entry in own}
+
+    def program(self, chosen: settings.Settings, entries: Sequence[str]) -> Program:
+        functions = {name: self.functions[name] for name in entries}
         if chosen.device == "reference":  # other devices commit memory only as it is written
             states = named(functions, Op.STATE).values()
             memory.require(sum(node.bits for node in states) // 8, "the state")
-        return launch.build_saved(functions, winners, origin, chosen)
+        return launch.build_saved(functions, self.winners, self.origin, chosen)
 
 
 def _as_path(path: str | os.PathLike[str]) -> Path:
@@ -120,16 +150,21 @@ def _arrays(program: Program, functions: Mapping[str, Function]) -> dict[str, En
 
 def _entry(node: Node, read: Callable[[], Array]) -> Entry:
     shape = tuple(size.lo for size in node.shape)
-    if node.dtype == dtypes.u4:
-        return Entry(dtypes.u8, (-(-math.prod(shape) // 2),), lambda: _two_to_a_byte(read()))
-    return Entry(node.dtype, shape, read)
+    if not node.dtype.is_field:
+        return Entry(node.dtype, shape, read)
+    nbytes = (flat := _flat(shape, node.dtype)).nbytes.lo if all(shape) else 0
+
+    def packed() -> Array:
+        layouts.pack(flat.layout, np.ravel(read()), data := np.empty(nbytes, np.uint8))
+        return data
+
+    return Entry(dtypes.u8, (nbytes,), packed)
 
 
-def _two_to_a_byte(array: Array) -> Array:
-    codes = np.ravel(array).view(np.uint8)
-    packed: Array = codes[::2] & 15
-    packed[: len(codes) // 2] |= codes[1::2] << 4
-    return packed
+def _flat(shape: tuple[int, ...], dtype: DType) -> Buffer:
+    """How the file holds fields that are smaller than a byte."""
+    layout = Layout.ordered([0]).packing(dtype.bits)
+    return Buffer("", (as_expr(math.prod(shape)),), dtype, Role.WEIGHT, layout)
 
 
 @dataclass(frozen=True)
@@ -138,15 +173,20 @@ class _Saved:
 
     read: Callable[[], Array]
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    element: DType
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.element.numpy
 
     def __array__(self, dtype: object = None, copy: object = None) -> Array:
-        array = self.read()
-        if self.dtype == dtypes.u4.numpy:
-            codes = np.stack([array & 15, array >> 4], -1).ravel()[: math.prod(self.shape)]
-            return codes.view(self.dtype).reshape(self.shape)
+        array, count = self.read(), math.prod(self.shape)
+        if self.element.is_field and count:
+            layout = _flat(self.shape, self.element).layout
+            return layouts.unpack(layout, array, [count], self.element).reshape(self.shape)
         if self.dtype == np.bool_:  # kernels take its byte to be 0 or 1
             return np.asarray(array.view(np.uint8) != 0)
+        array = array.view(self.dtype).reshape(self.shape)
         return array.copy() if copy else array
 
 
@@ -165,7 +205,7 @@ def _parsed(
             return Zeros(shape, node.dtype.numpy)
         wanted, found = ((x.dtype, x.shape) for x in (_entry(node, entry.read), entry))
         expect(found == wanted, f"the array {node.name!r:.80} to be {wanted}", found)
-        value = _Saved(entry.read, shape, node.dtype.numpy)
+        value = _Saved(entry.read, shape, node.dtype)
         return first_value(value) if node.op is Op.STATE else value
 
     graphs, winners = fields(_json(entries), "graphs", "winners")

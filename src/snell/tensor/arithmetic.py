@@ -46,7 +46,7 @@ def result_type(operands: Sequence[Operand]) -> DType:
     found = max(
         (reduce(promote, rank) for rank in ranks if rank), key=lambda x: _CATEGORIES[x.kind]
     )
-    return dtypes.u8 if found == dtypes.u4 else found
+    return dtypes.u8 if found.is_field else found
 
 
 class Arithmetic(Views):

@@ -17,12 +17,13 @@ from snell.ir.dtypes import DType, Scalar
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Atom, Compound, Expr, Var
 
-_STORED_AS = {dtypes.boolean: "u8", dtypes.u4: "u8", dtypes.f16: "u16", dtypes.bf16: "u16"}
+_STORED_AS = {dtypes.boolean: "u8", dtypes.f16: "u16", dtypes.bf16: "u16"}
 _OPERATORS: dict[object, str] = {Op.ADD: "+", Op.MUL: "*", Op.DIV: "/", Op.MOD: "%", Op.AND: "&"}
 
 
 def c_type(dtype: DType, width: int | None = None) -> str:
-    return _STORED_AS.get(dtype, dtype.name) + (f"x{width}" if width else "")
+    name = "u8" if dtype.is_field else _STORED_AS.get(dtype, dtype.name)
+    return name + (f"x{width}" if width else "")
 
 
 def literal(value: Scalar, dtype: DType, width: int) -> str:
@@ -219,9 +220,12 @@ class Values:
         (offset,), buffer, kind = load.index, load.buffer, c_type(load.dtype, width_of(lanes))
         if self.is_dense(offset, lanes) and not (lanes.is_partial and buffer.role is Role.INPUT):
             return f"UNALIGNED({kind}, &{buffer.name}[{self.first_lane(offset, lanes)}])"
-        if (
-            self.strides(offset, lanes) == [0, 1] and load.dtype.itemsize <= 2
-        ):  # each takes the same few
+        at, width = offset.atom, width_of(lanes)
+        picks_bytes = terms.is_lookup(load) and load.dtype.bits == 8 and width >= 4
+        if picks_bytes and isinstance(at, Loaded) and _needs_no_check(at):
+            places = self.value(terms.cast(at.value, dtypes.u8), lanes)
+            return f"BITS({kind}, look_up_x{width}(UNALIGNED(u8x16, {buffer.name}), {places}))"
+        if self.strides(offset, lanes) == [0, 1] and load.dtype.itemsize <= 2:  # the same few each
             word, count = (
                 f"u{lanes.axes[1].extent.lo * load.dtype.itemsize * 8}",
                 lanes.axes[0].extent,
@@ -261,6 +265,10 @@ class Values:
         return text
 
 
+def _needs_no_check(index: Loaded) -> bool:
+    return index.value.range[0] >= 0 and index.value.range[1] < index.extent.lo
+
+
 def _lane_by_lane(term: Apply) -> bool:
     """Division by data: lanes that aren't real must not trap, and no CPU has it for vectors."""
     if term.op not in (Op.DIV, Op.MOD) or term.dtype.is_float:
@@ -283,5 +291,5 @@ def _cast(term: Apply, x: str, width: int) -> str:
             "i32" if dtypes.i32.holds(target.range) else "u64" if target == dtypes.u64 else "i64"
         )
         x = f"{through}_of_{source}x{width}({x})"
-    wraps = target == dtypes.u4 and (source.is_float or not target.holds(term.args[0].range))
-    return f"CONVERT({kind}, {x})" + " & 15" * wraps
+    wraps = target.is_field and (source.is_float or not target.holds(term.args[0].range))
+    return f"CONVERT({kind}, {x})" + (f" & {target.range[1]}" if wraps else "")

@@ -18,12 +18,12 @@ from snell.ir.dtypes import DType, Scalar
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Atom, Compound, Expr
 
-_STORED_AS = {dtypes.boolean: "u8", dtypes.u4: "u8", dtypes.f16: "u16", dtypes.bf16: "u16"}
+_STORED_AS = {dtypes.boolean: "u8", dtypes.f16: "u16", dtypes.bf16: "u16"}
 _OPERATORS: dict[object, str] = {Op.ADD: "+", Op.MUL: "*", Op.DIV: "/", Op.MOD: "%", Op.AND: "&"}
 
 
 def c_type(dtype: DType) -> str:
-    return _STORED_AS.get(dtype, dtype.name)
+    return "u8" if dtype.is_field else _STORED_AS.get(dtype, dtype.name)
 
 
 def literal(value: Scalar, dtype: DType) -> str:
@@ -214,5 +214,5 @@ def _cast(term: Apply, x: str) -> str:
     if source.is_float and not target.is_float:
         wide = "u64" if target == dtypes.u64 else "i64"
         x = f"{'i32' if dtypes.i32.holds(target.range) else wide}_of({x})"
-    wraps = target == dtypes.u4 and (source.is_float or not target.holds(term.args[0].range))
-    return f"(u8)({x} & 15)" if wraps else f"({c_type(target)}){x}"
+    wraps = target.is_field and (source.is_float or not target.holds(term.args[0].range))
+    return f"(u8)({x} & {target.range[1]})" if wraps else f"({c_type(target)}){x}"

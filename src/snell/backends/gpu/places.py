@@ -165,7 +165,7 @@ def _flattened(access: Term) -> Term:
     offset, field = access.buffer.layout.locate(access.buffer.shape, access.index)
     if isinstance(access, Store):
         return replace(access, index=(offset,))
-    return element(access.buffer, offset, field)
+    return element(access.buffer, offset, field, access.buffer.layout.packed)
 
 
 class Element:

@@ -118,9 +118,8 @@ class Pointwise:
         step = transfer.step(digits)
         chunk = Array(array.buffer, array.bits[len(transfer.vector) :]).number(digits)
         place = chunk * vector.items + vector.place.substitute(step)
-        return terms.load(array.buffer, [place]), element(
-            array.buffer, place, vector.field.substitute(step)
-        )
+        field, packed = vector.field.substitute(step), transfer.access.buffer.layout.packed
+        return terms.load(array.buffer, [place]), element(array.buffer, place, field, packed)
 
     def batches(
         self,
@@ -135,7 +134,7 @@ class Pointwise:
         loads = [x for x in loads if x.buffer not in kernel.writes]
         reads = [self.transfer(x) for x in loads]
         reads = [x for x in reads if x.run or x.access.buffer.role is not Role.TILE]
-        reads = [x for x in reads if x.run or x.access.dtype != dtypes.u4]
+        reads = [x for x in reads if x.run or not x.access.buffer.layout.packed]
         plain = (x for x in written if not (isinstance(x, Store) and x.combiner))
         writes = [x for x in map(self.transfer, plain) if x.run and not kernel.is_recurrence]
         batch = list(dict.fromkeys([*apart, *(bit for x in reads + writes for bit in x.vector)]))
@@ -326,11 +325,11 @@ class Pointwise:
         ):
             return None
         word = Word(dtypes.u32, self.held(transfer, array, digits)[0])
-        if source.dtype != dtypes.u4:
+        if not source.dtype.is_field:
             return word
         field = terms.index_value(vector.field.substitute(transfer.step(digits)), dtypes.i32)
         half = terms.select(terms.less(field, Const(dtypes.i32, 1)), word, binary(Op.DIV, word, 16))
-        return binary(Op.AND, half, 15 * EVERY_BYTE)
+        return binary(Op.AND, half, source.dtype.range[1] * EVERY_BYTE)
 
 
 def _offset_bytes(factor: Term) -> tuple[Term, int]:

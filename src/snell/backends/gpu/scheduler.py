@@ -10,7 +10,6 @@ from snell.compiler.arrange import undividing
 from snell.compiler.hardware import Choose
 from snell.compiler.kernel import Kernel
 from snell.compiler.layout import Buffer, Layout, Role
-from snell.ir import dtypes
 
 
 @dataclass(frozen=True)
@@ -25,13 +24,14 @@ class BlockScheduler:
         return model.counts(schedule)
 
     def layouts(self, work: BlockWorkload) -> dict[Buffer, Layout]:
-        """Rows suit every reader. A word of four-bit weights holds two dot products' worth."""
+        """Rows suit every reader. Fields of up to four bits take four each, so that a word holds
+        two dot products' worth. Wider ones take a byte."""
         wanted = {}
         for load in (x for stage in work.stages for x in stage.loads):
             buffer, last = load.buffer, len(load.index) - 1
-            if buffer.role is Role.WEIGHT and buffer.dtype == dtypes.u4 and last >= 0:
+            if buffer.role is Role.WEIGHT and 1 < buffer.dtype.bits <= 4 and last >= 0:
                 outer = ((dim, 1) for dim in range(last))
-                wanted[buffer] = Layout((*outer, (last, 8), (last, 1), (last, 4)), packed=True)
+                wanted[buffer] = Layout((*outer, (last, 8), (last, 1), (last, 4)), packed=4)
             elif buffer.role is Role.TEMPORARY and (layout := undividing(load)):
                 wanted[buffer] = layout
         return wanted

@@ -45,6 +45,23 @@ INLINE i32x4 sadalp(i32x4 s, i16x8 a) { __asm__("sadalp %0.4s, %1.8h" : "+w"(s) 
 ACCUMULATING(sdot, "sdot %0.4s, %1.16b, %2.16b", i32x4, i8x16, i8x16, "w")
 #endif
 
+// Each byte of `at`, which is under 16, picks a byte of the table.
+#if defined(__AVX2__)
+BINARY(look_up_x16, "vpshufb %2, %1, %0", u8x16, u8x16, u8x16, "x")
+BINARY(vpshufb, "vpshufb %2, %1, %0", u8x32, u8x32, u8x32, "x")
+INLINE u8x32 look_up_x32(u8x16 table, u8x32 at) { return vpshufb(BITS(u8x32, BITS(u64x2, table).xyxy), at); }
+#elif defined(__aarch64__)
+BINARY(look_up_x16, "tbl %0.16b, {%1.16b}, %2.16b", u8x16, u8x16, u8x16, "w")
+#else
+INLINE u8x16 look_up_x16(u8x16 table, u8x16 at) { return __builtin_shufflevector(table, at); }
+#endif
+#ifdef __AVX512BW__
+BINARY(vpshufb_512, "vpshufb %2, %1, %0", u8x64, u8x64, u8x64, "v")
+INLINE u8x64 look_up_x64(u8x16 table, u8x64 at) { return vpshufb_512(BITS(u8x64, BITS(u64x2, table).xyxyxyxy), at); }
+#endif
+INLINE u8x8 look_up_x8(u8x16 table, u8x8 at) { return look_up_x16(table, at.s0123456701234567).lo; }
+INLINE u8x4 look_up_x4(u8x16 table, u8x4 at) { return look_up_x8(table, at.xyzwxyzw).lo; }
+
 // For any CPU: the products of signed bytes, and the sum of each four. The order within a lane
 // doesn't matter, so neither does the byte order.
 INLINE i32x4 halves(i16x8 x) { i32x4 pair = BITS(i32x4, x); return (pair << 16 >> 16) + (pair >> 16); }

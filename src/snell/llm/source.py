@@ -1,0 +1,154 @@
+"""A model before it is compiled: all that can be known, or refused, without reading its weights."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+
+import snell
+from snell import ArgumentError, ModelError, Program
+from snell.errors import memory_size
+from snell.llm import graphs, tokenizer
+from snell.llm.defaults import Defaults
+from snell.llm.tokenizer import Tokenizer
+from snell.models import checkpoint, families
+from snell.models.families.llama import Llama
+from snell.models.files import Files
+from snell.models.stored import Checkpoint
+from snell.models.weights import FLOATS, Weights
+from snell.nn.formats import FORMATS
+from snell.runtime import devices, launch, settings
+from snell.runtime.packed import Origin
+
+KV_DTYPES = {"f32": snell.f32, "f16": snell.f16, "bf16": snell.bf16}
+LONGEST_CONTEXT = 1 << 20  # a plan with several passes keeps rows of scores for each thread
+_BITS = {x: y.bits for x, y in FLOATS.items()} | {x: y.bits for x, y in FORMATS.items()}
+
+
+class Source(ABC):
+    name: str
+    quant: str
+    kv_dtype: str
+    context: int
+    vocabulary: int
+    short: int | None  # the length past which a text has to be read anew: see `Cache`
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self.read_tokenizer()
+
+    @cached_property
+    def defaults(self) -> Defaults:
+        return self.read_defaults()
+
+    @abstractmethod
+    def read_tokenizer(self) -> Tokenizer: ...
+
+    @abstractmethod
+    def read_defaults(self) -> Defaults: ...
+
+    @abstractmethod
+    def program(
+        self, entries: Sequence[str], budget: float | None, threads: int | None
+    ) -> Program: ...
+
+    def vetted(self, tokens: list[int]) -> list[int]:
+        if (last := max(tokens, default=0)) >= self.vocabulary:
+            raise ModelError(
+                f"the tokenizer gives id {last}, but the model has {self.vocabulary} tokens"
+            )
+        return tokens
+
+
+class Traced(Source):
+    """One whose graphs are built from its family's code. `stored` is the bytes of its weights."""
+
+    def __init__(
+        self,
+        name: str,
+        model: Llama,
+        stored: int,
+        quant: str,
+        context: int | None,
+        kv_dtype: str,
+        device: str | None,
+    ) -> None:
+        self.name, self.model, self.quant, self.kv_dtype = name, model, quant, kv_dtype
+        self.device, self.vocabulary = device, model.vocabulary
+        self.short = next((x.short for x in model.ropes if x.long is not None), None)
+        weights = int(model.parameters * _BITS[quant] / 8) if quant in _BITS else stored
+        least = int(model.parameters * _BITS["q4_0"] / 8)
+        advice = f"; with --quant q4_0 they take {memory_size(least)}" * (least < weights * 0.9)
+        free = devices.require_memory(device, weights, f"the weights of {name}", advice)
+        self.context = self._context(context, weights, free)
+
+    def _context(self, asked: int | None, weights: int, free: int) -> int:
+        model = self.model
+        per_token = 2 * model.layers * model.kv_heads * model.head_dim
+        per_token *= KV_DTYPES[self.kv_dtype].itemsize
+        trained = min(max(x.positions for x in model.ropes), LONGEST_CONTEXT)
+        if asked is None:
+            # A power of two, so that tuned kernels still fit when a little less memory is free.
+            fits = max((free - weights) * 3 // 4 // per_token, 1)
+            return min(trained, 1 << fits.bit_length() - 1)
+        if not isinstance(asked, int) or not 1 <= asked <= trained:
+            raise ArgumentError(
+                f"the context must be from 1 to {trained} for this model, not {asked}"
+            )
+        what = f"the weights and a context of {asked} tokens"
+        devices.require_memory(self.device, weights + asked * per_token, what)
+        return asked
+
+    @abstractmethod
+    def checkpoint(self) -> Checkpoint: ...
+
+    def program(self, entries: Sequence[str], budget: float | None, threads: int | None) -> Program:
+        chosen, stored = settings.resolve(self.device, budget, threads), self.checkpoint()
+
+        def trace() -> launch.Functions:
+            functions = {}
+            for entry in entries:
+                weights = Weights(snell.Graph(), stored, self.quant)
+                form = self.context, KV_DTYPES[self.kv_dtype]
+                functions[entry] = graphs.traced(entry, self.model, weights, *form)._function()
+                weights.require_all_taken()
+            return functions
+
+        family, version = (type(self.model), self.model.config.raw), repr(stored.tensors)
+        identity = repr((*family, *entries, self.quant, self.context, self.kv_dtype, version))
+        origin = Origin(repr((self.quant, stored.place)), version)
+        return launch.build_known(identity, trace, chosen, origin)
+
+
+def default_kv_dtype(quant: str) -> str:
+    return "f16" if quant in FORMATS else "f32"
+
+
+class Folder(Traced):
+    """A config.json, a tokenizer.json and safetensors files, which are fetched last."""
+
+    def __init__(
+        self,
+        files: Files,
+        quant: str,
+        context: int | None,
+        kv_dtype: str | None,
+        device: str | None,
+    ) -> None:
+        self.files, self.raw = files, files.json("config.json", required=True)
+        model = families.parse(self.raw)
+        width = 4 if (self.raw.get("dtype") or self.raw.get("torch_dtype")) == "float32" else 2
+        form = quant, context, kv_dtype or default_kv_dtype(quant), device
+        super().__init__(files.model, model, model.parameters * width, *form)
+
+    def read_tokenizer(self) -> Tokenizer:
+        return tokenizer.read(self.files)
+
+    def read_defaults(self) -> Defaults:
+        stored = self.files.json("generation_config.json")
+        found = (x.get("eos_token_id") for x in (stored, self.raw, self.model.config.raw))
+        return Defaults.parse(
+            stored | {"eos_token_id": next((x for x in found if x is not None), [])}
+        )
+
+    def checkpoint(self) -> Checkpoint:
+        return checkpoint.read(self.files)

@@ -1,0 +1,138 @@
+"""A GGUF file's model, under the names that config.json and transformers use."""
+
+import math
+import re
+from dataclasses import replace
+from typing import Any
+
+import gguf
+import numpy as np
+
+from snell import ModelError
+from snell.models import families
+from snell.models.config import Config
+from snell.models.families.llama import Llama
+from snell.models.gguf.reader import Header
+from snell.models.stored import Checkpoint
+
+_TYPES = {"llama": "mistral", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
+_TYPES |= {"gemma2": "gemma2", "gemma3": "gemma3_text"}
+_COUNTS = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "attention.head_count": "num_attention_heads",
+}
+_OPTIONAL = {
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.sliding_window": "sliding_window",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "rope.freq_base": "rope_theta",
+    "rope.freq_base_swa": "rope_local_base_freq",
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+}
+_YARN = {"rope.scaling.yarn_beta_fast": "beta_fast", "rope.scaling.yarn_beta_slow": "beta_slow"}
+_ROPE_TENSORS = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
+_LARGEST_GEMMAS = {"gemma2": 46, "gemma3": 62}  # layers
+
+
+def _architecture(header: Header) -> str:
+    if (name := str(header.metadata.get("general.architecture"))) not in _TYPES:
+        raise ModelError(
+            f"{header.path} has the architecture {name!r:.80}, which isn't supported; "
+            f"snell runs {', '.join(_TYPES)}"
+        )
+    return name
+
+
+def family(header: Header) -> Llama:
+    name, tensors = _architecture(header), header.tensors
+    own = (x for x in header.metadata.items() if x[0].startswith(f"{name}."))
+    keys = Config({key.removeprefix(f"{name}."): x for key, x in own}, str(header.path))
+    if "token_embd.weight" not in tensors:
+        raise ModelError(f"{header.path} lacks the tensor token_embd.weight")
+    raw: dict[str, Any] = {ours: keys.count(key) for key, ours in _COUNTS.items()}
+    raw |= {ours: keys.number(key, 0, zero=True) or None for key, ours in _OPTIONAL.items()}
+    raw |= {
+        "model_type": _TYPES[name],
+        "vocab_size": keys.count("vocab_size", tensors["token_embd.weight"].shape[0]),
+        "tie_word_embeddings": "output.weight" not in tensors,
+        "attention_bias": "blk.0.attn_output.bias" in tensors,
+        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
+        "rope_scaling": _scaling(keys, header),
+        "rope_freqs": _factors(header, _ROPE_TENSORS[0]),
+    }
+    width = raw["hidden_size"] // raw["num_attention_heads"]
+    if name == "qwen3moe":  # all of its layers have experts
+        raw |= {"norm_topk_prob": True, "intermediate_size": raw["intermediate_size"] or 1}
+    if name in _LARGEST_GEMMAS:  # no key holds this, so llama.cpp goes by the model's size too
+        is_largest = raw["num_hidden_layers"] == _LARGEST_GEMMAS[name]
+        raw["query_pre_attn_scalar"] = width if is_largest else raw["head_dim"] or width
+        raw["sliding_window"] = raw["sliding_window"] or (4096 if name == "gemma2" else None)
+        raw |= _window_pattern(keys)
+    model = families.parse(raw, str(header.path))
+    for key in ("attention.value_length", "rope.dimension_count"):
+        if keys.count(key, model.head_dim) != model.head_dim:
+            keys.refuse(key, f": a head has {model.head_dim} features")
+    if not keys.flag("attention.causal", True):
+        keys.refuse("attention.causal")
+    keys.read |= {"rope.scaling.finetuned", "pooling_type"}
+    keys.refuse_unread(every=True)
+    if model.parameters > 2 * (held := sum(math.prod(x.shape) for x in tensors.values())):
+        raise ModelError(
+            f"{header.path} is damaged: its header describes {model.parameters:,} weights, "
+            f"and its tensors hold {held:,}"
+        )
+    return model
+
+
+def _window_pattern(keys: Config) -> dict[str, Any]:
+    """A period, or a flag for each layer."""
+    key, kinds = "attention.sliding_window_pattern", ("full_attention", "sliding_attention")
+    if isinstance(pattern := keys.get(key), list):
+        return {"layer_types": [kinds[bool(x)] for x in pattern]}
+    if pattern is None:
+        return {}
+    period, layers = keys.count(key), keys.count("block_count", most=1 << 12)
+    return {"layer_types": [kinds[(n + 1) % period != 0] for n in range(layers)]}
+
+
+def _factors(header: Header, name: str) -> list[float] | None:
+    found = header.tensors.get(name)
+    return None if found is None or found.nbytes > 1 << 20 else list(np.ravel(found).tolist())
+
+
+def _scaling(keys: Config, header: Header) -> dict[str, Any] | None:
+    factor = keys.number("rope.scaling.factor", keys.get("rope.scale_linear", 0), zero=True)
+    kinds = {x: x for x in ("none", "linear", "yarn", "longrope")}
+    kind = keys.choice("rope.scaling.type", "linear" if factor else "none", kinds)
+    length = keys.count("rope.scaling.original_context_length", keys.count("context_length"))
+    short, long = (_factors(header, x) for x in _ROPE_TENSORS[1:])
+    found = {"rope_type": kind, "factor": factor or 1, "original_max_position_embeddings": length}
+    if long or kind == "longrope":
+        found |= {"rope_type": "longrope", "short_factor": short, "long_factor": long}
+        return found | {"attention_factor": keys.number("rope.scaling.attn_factor", 1)}
+    if kind == "yarn":
+        found |= {ours: keys.get(key) for key, ours in _YARN.items()}
+    return None if kind == "none" else found
+
+
+def checkpoint(header: Header, model: Llama) -> Checkpoint:
+    name = _architecture(header)
+    tensors = {key: x for key, x in header.tensors.items() if key not in _ROPE_TENSORS}
+    for key in tensors if name == "llama" else ():
+        if re.fullmatch(r"blk\.\d+\.attn_[qk]\.\w+", key):
+            tensors[key] = replace(tensors[key], paired=model.head_dim)
+    (code,) = (code for code, text in gguf.MODEL_ARCH_NAMES.items() if text == name)
+    names = gguf.get_tensor_name_map(code, model.layers)
+
+    def rename(name: str) -> str:
+        return names.get_name(name, try_suffixes=(".weight", ".bias")) or name
+
+    return Checkpoint(tensors, str(header.path), rename, is_gguf=True)

@@ -1,0 +1,138 @@
+"""Rotary embeddings: the angle by which each pair of features turns from one position to the next,
+under each of the scalings that stretch a model's context."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+import snell
+from snell import Tensor, nn
+from snell.models.config import Config
+
+_ORIGINAL = "original_max_position_embeddings"
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    theta: float
+    frequencies: NDArray[np.float32]
+    positions: int  # that it reaches
+    magnitude: float = 1
+    # In a text that is longer than `short`, the frequencies switch, or else slow as it grows.
+    short: int | None = None
+    long: NDArray[np.float32] | None = None
+    growth: float | None = None
+
+    def rotary(self, positions: Tensor, length: Tensor) -> nn.Rotary:
+        """`length` counts all of the text, which a call may hold only part of."""
+        frequencies = Tensor._tensor(self.frequencies)
+        if self.long is not None:
+            frequencies = snell.where(length > self.short, self.long, frequencies)
+        if self.growth:
+            stretch = 1 + self.growth * (length.maximum(self.short).float() / self.short - 1)
+            powers = np.linspace(0, -1, len(self.frequencies), dtype=np.float32)
+            frequencies = frequencies * (stretch.log2() * powers).exp2()
+        return nn.Rotary(positions, frequencies, self.magnitude)
+
+    def slowed(self, factors: object, kept: object = 0.0) -> "Rope":
+        """Each frequency keeps a share of itself, and the rest is divided by its factor."""
+        base, share = self.frequencies, np.asarray(kept, np.float32)
+        blend = base * share + base / np.asarray(factors, np.float32) * (1 - share)
+        return replace(self, frequencies=blend)
+
+
+def _linear(rope: Rope, given: Config) -> Rope:
+    return rope.slowed(given.number("factor"))
+
+
+def _dynamic(rope: Rope, given: Config) -> Rope:
+    factor = given.number("factor")
+    reach = max(rope.positions, int(rope.positions * factor))
+    return replace(rope, positions=reach, short=rope.positions, growth=factor)
+
+
+def _llama3(rope: Rope, given: Config) -> Rope:
+    """Short waves stay, long ones stretch, and those between blend."""
+    waves = given.count(_ORIGINAL, rope.positions) * rope.frequencies / (2 * math.pi)
+    low, high = given.number("low_freq_factor"), given.number("high_freq_factor")
+    kept = np.clip((waves - low) / (high - low), 0, 1) if high > low else waves > low
+    return rope.slowed(given.number("factor"), kept)
+
+
+def _yarn(rope: Rope, given: Config) -> Rope:
+    """The same, with the blend running over the pairs, and with sharper attention."""
+    original, pairs = given.count(_ORIGINAL, rope.positions), len(rope.frequencies)
+    factor = given.number("factor", rope.positions / original)
+    turns = (
+        given.number(key, 0, zero=True) or x for key, x in (("beta_fast", 32), ("beta_slow", 1))
+    )
+    low, high = (
+        pairs * math.log(original / (2 * math.pi * n), max(rope.theta, 1.01)) for n in turns
+    )
+    if given.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    kept = 1 - np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)
+
+    def sharpness(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    own, shared = (given.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
+    usual = sharpness(own) / sharpness(shared) if own and shared else sharpness(1)
+    given.get("finetuned")  # a note on how the model was trained
+    return replace(
+        rope.slowed(factor, kept),
+        positions=max(rope.positions, int(original * factor)),
+        magnitude=given.number("attention_factor", usual),
+    )
+
+
+def _longrope(rope: Rope, given: Config) -> Rope:
+    """A factor for each pair: one list for texts of the original length, and one for longer."""
+    original, pairs = given.count(_ORIGINAL, rope.positions), len(rope.frequencies)
+    factor = given.number("factor", rope.positions / original)
+    short, long = (rope.slowed(given.numbers(f"{x}_factor", pairs)) for x in ("short", "long"))
+    usual = math.sqrt(1 + math.log(max(factor, 1), max(original, 2)))
+    magnitude = given.number("attention_factor", usual)
+    return replace(short, magnitude=magnitude, short=original, long=long.frequencies)
+
+
+def _proportional(rope: Rope, given: Config) -> Rope:
+    """Only the first pairs turn."""
+    pairs = np.arange(len(rope.frequencies))
+    turns = pairs < int(given.number("partial_rotary_factor", 1) * len(pairs))
+    return rope.slowed(np.where(turns, given.number("factor", 1), np.inf))
+
+
+SCALINGS: dict[str, Callable[[Rope, Config], Rope]] = {
+    "default": lambda rope, _: rope,
+    "linear": _linear,
+    "dynamic": _dynamic,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+    "proportional": _proportional,
+}
+
+
+def parse(config: Config, given: Config, theta: float, head_dim: int, positions: int) -> Rope:
+    """`given` is the part of the config that describes it, and `theta` the default."""
+    if original := config.get(_ORIGINAL):  # it wins in transformers too
+        given = Config({**given.raw, _ORIGINAL: original}, given.where)
+    theta = given.number("rope_theta", theta)
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
+    periods = np.asarray(theta ** exponents.astype(np.float64), np.float32)
+    plain = Rope(theta, np.reciprocal(periods), positions)
+    key = "rope_type" if given.get("rope_type") else "type"
+    rope: Rope = given.choice(key, "default", SCALINGS)(plain, given)
+    given.read |= {"type", _ORIGINAL}
+    given.refuse_unread(every=True)
+    # A GGUF file has Llama 3's scaling worked out, as a factor for each pair.
+    return (
+        rope.slowed(config.numbers("rope_freqs", head_dim // 2))
+        if config.get("rope_freqs")
+        else rope
+    )
