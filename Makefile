@@ -23,11 +23,13 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# About two hours, most of it search: `make bench BUDGET=0` leaves that out of the suite.
+# About three hours, most of it search: `make bench BUDGET=0` leaves that out of the suite.
 # Two of the peers, Inductor and llama.cpp, need a C++ compiler.
 bench: .venv/installed-bench
 	$(BIN)/python benchmarks/suite.py --budget $(BUDGET)
 	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/formats.py
+	$(BIN)/python benchmarks/experts.py
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/contractions.py

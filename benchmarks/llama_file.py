@@ -1,5 +1,6 @@
-"""Writes a Llama's weights as a GGUF file, with no tokenizer, for llama.cpp."""
+"""Writes SmolLM2 as a GGUF file."""
 
+import ctypes
 import json
 from pathlib import Path
 
@@ -10,12 +11,45 @@ import numpy as np
 import safetensors
 
 
+def quantised(model, quant, folder):
+    """A file that llama.cpp has quantised, with the mix of types that it chooses."""
+    import llama_cpp
+
+    if not (path := folder / f"{Path(model).name}-{quant}.gguf").exists():
+        if quant == "F16":
+            write(model, quant, partial := path.with_suffix(".partial"))
+        else:
+            source, partial = quantised(model, "F16", folder), path.with_suffix(".partial")
+            options = llama_cpp.llama_model_quantize_default_params()
+            options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant}")
+            if llama_cpp.llama_model_quantize(bytes(source), bytes(partial), ctypes.byref(options)):
+                raise RuntimeError(f"llama.cpp can't quantise {model} to {quant}")
+        partial.rename(path)
+    return path
+
+
+def _json(model, name):
+    return json.loads(Path(huggingface_hub.hf_hub_download(model, name)).read_bytes())
+
+
+def _add_tokenizer(out, tokenizer):
+    vocabulary, merges = (tokenizer["model"][x] for x in ("vocab", "merges"))
+    special, kinds = {x["id"] for x in tokenizer["added_tokens"]}, gguf.TokenType
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("smollm")
+    out.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    out.add_token_types(
+        [kinds.CONTROL if n in special else kinds.NORMAL for n in range(len(vocabulary))]
+    )
+    out.add_token_merges(merges)
+
+
 def write(model, quant, path):
-    config = json.loads(Path(huggingface_hub.hf_hub_download(model, "config.json")).read_bytes())
+    config = _json(model, "config.json")
     layers, width = config["num_hidden_layers"], config["hidden_size"]
     head = width // config["num_attention_heads"]
     out, kind = gguf.GGUFWriter(path, "llama"), gguf.GGMLQuantizationType[quant.upper()]
-    out.add_tokenizer_model("none")
+    _add_tokenizer(out, _json(model, "tokenizer.json"))
     out.add_vocab_size(config["vocab_size"])
     out.add_block_count(layers)
     out.add_embedding_length(width)

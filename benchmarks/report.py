@@ -1,10 +1,12 @@
 """Writes the results into the tables of docs/performance.md, and draws the README's chart."""
 
 import re
+from pathlib import Path
 from statistics import geometric_mean, median, quantiles
 
 import results
 from cases import CASES, NEW_TOKENS, PROMPT_TOKENS
+from formats import FORMATS
 from suite import TUNED, UNTUNED
 
 DOCS = results.PATH.parent
@@ -96,6 +98,39 @@ def overheads(found):
     return table([{"": name, "Result": x} for name, x in rows.items()])
 
 
+def formats(found, model):
+    """llama.cpp's figure stands in brackets, after snell's."""
+    columns = {
+        "Weights, MB": ("bytes", 1e6, ",.0f"),
+        "Peak memory, MB": ("peak_bytes", 1e6, ",.0f"),
+        "Prefill": ("prefill_tokens_per_s", 1, ".3g"),
+        "Decode": ("decode_tokens_per_s", 1, ".3g"),
+        "Perplexity": ("perplexity", 1, ".2f"),
+    }
+
+    def cell(sides, key, unit, style):
+        ours, *theirs = (format(x[key] / unit, style) for x in sides.values())
+        return ours + "".join(f" ({x})" for x in theirs)
+
+    titles = (f"{Path(model).name} {name}" for name in FORMATS[model])
+    return table(
+        [
+            {"": f"`{x.split()[1]}`"} | {name: cell(found[x], *y) for name, y in columns.items()}
+            for x in titles
+            if x in found
+        ]
+    )
+
+
+def experts(found):
+    def row(quant, phase):
+        few, every = (found[quant][n][f"{phase}_tokens_per_s"] for n in ("2", "16"))
+        speeds = {"2 of 16": f"{few:,.0f}", "All 16": f"{every:,.0f}"}
+        return {"": f"{quant}, {phase}", **speeds, "Ratio": f"**{few / every:.1f}{TIMES}**"}
+
+    return table([row(quant, phase) for quant in found for phase in TOKENS])
+
+
 def sections(whole):
     """The text between each pair of markers in the page."""
     machine, found = whole["machine"], {}
@@ -108,7 +143,12 @@ def sections(whole):
         found[group] += f"The geometric mean of the ratios is {mean:.2f}{TIMES}."
     large = (x for x in CASES if x.group.endswith("models") and "depth" not in x.name)
     found["starts"] = table([starts(whole, x.name) for x in large if x.name in whole["cases"]])
-    return found | {"overheads": overheads(whole["overheads"])}
+    for marker, model in zip(("small formats", "wide formats"), FORMATS, strict=True):
+        found[marker] = formats(whole["formats"], model)
+    return found | {
+        "overheads": overheads(whole["overheads"]),
+        "experts": experts(whole["experts"]),
+    }
 
 
 def filled(page, whole):

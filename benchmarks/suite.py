@@ -77,7 +77,7 @@ def measure(case, args, tuned_cache):
     with tempfile.TemporaryDirectory() as own, tempfile.TemporaryDirectory() as theirs:
         try:
             sides[UNTUNED] = Side(case, "snell", 0, args.threads, own)
-            Side(case, "snell", 0 if args.searched else budget, args.threads, tuned_cache).stop()
+            Side(case, "snell", budget, args.threads, tuned_cache).stop()
             sides[TUNED] = Side(case, "snell", 0, args.threads, tuned_cache)
             for peer in case.peers:
                 try:
@@ -107,14 +107,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="of the groups or cases to run")
     parser.add_argument("--budget", type=float, default=600, help="most seconds of search for each")
-    parser.add_argument("--searched", metavar="CACHE", help="use the search that filled this cache")
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--threads", type=int, default=results.machine()["threads"])
     parser.add_argument("--json", default=results.PATH)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as cache:
         for case in (x for x in CASES if re.search(args.pattern, f"{x.group} {x.name}")):
-            found = measure(case, args, args.searched or cache)
+            found = measure(case, args, cache)
             results.add(args.json, args.threads, "cases", case.name, found)
             for phase in found["bounds"]:
                 sides = {

@@ -7,13 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import tiny_llama
 from support.compiling import calls
 from support.gpu import matmul, schedule_of
 
-import snell
+import snell.llm
 from snell.backends.gpu import rewrites as gpu_rewrites
 from snell.compiler import algebra
 from snell.compiler.rewrites import REWRITES
+from snell.models.families import FAMILIES
 
 ROOT = Path(__file__).parents[1]
 
@@ -82,3 +84,15 @@ def test_the_gpu_page_shows_a_real_schedule_and_every_rewrite():
     assert f"```\n{schedule_of(matmul(4096, 4096, 4096), 'cuda:emulated')}\n```" in page
     table = page.split("| Rewrite |")[1].split("\n\n")[0]
     assert set(re.findall(r"^\| `(\w+)`", table, re.M)) == set(gpu_rewrites.REWRITES)
+
+
+def test_the_family_that_the_families_page_adds_agrees_with_transformers(monkeypatch, tmp_path):
+    page = (ROOT / "docs" / "families.md").read_text(encoding="utf-8")
+    monkeypatch.setitem(FAMILIES, "granite", None)
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
+    multipliers = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logits_scaling": 2.0}
+    folder = tiny_llama.write(tmp_path, family="granite", attention_multiplier=0.1, **multipliers)
+    got = tiny_llama.logits_in_steps(snell.llm.load(folder, device="reference", context=32), [20])
+    np.testing.assert_allclose(
+        got[0], tiny_llama.logits(folder, tiny_llama.TOKENS[:20])[-1], atol=2e-4
+    )

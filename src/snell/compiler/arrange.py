@@ -45,6 +45,8 @@ def _as_read(tiler: Tiler) -> list[tuple[Buffer, Layout]]:
                 load.buffer.role is Role.TEMPORARY and (layout := undividing(load))
             ):
                 wanted.append((load.buffer, layout))
+            elif tile and tile.depth and load.buffer.role is Role.TEMPORARY:  # a dot reads its rows
+                wanted.append((load.buffer, load.buffer.layout))
     return wanted
 
 

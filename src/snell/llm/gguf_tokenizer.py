@@ -48,7 +48,8 @@ SPLITTINGS = {
 def _byte_pairs(keys: Config, vocabulary: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
     splitting = keys.choice("tokenizer.ggml.pre", "default", SPLITTINGS)
     pairs = (x.partition(" ")[::2] for x in keys.get("tokenizer.ggml.merges", []))
-    model = tokenizers.models.BPE(vocabulary, list(pairs), ignore_merges=splitting.whole_words)
+    merges = [(a, b) for a, b in pairs if a + b in vocabulary]  # the others make no token
+    model = tokenizers.models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words)
     native = tokenizers.Tokenizer(model)
     if splitting.composed:
         native.normalizer = normalizers.NFC()

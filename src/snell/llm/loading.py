@@ -42,10 +42,7 @@ def find(
 
 
 def compiled(source: Source, budget: float | None, threads: int | None) -> LanguageModel:
-    _ = (
-        source.defaults,
-        source.tokenizer,
-    )  # a fault in these is found before the weights are fetched
+    _ = source.defaults, source.tokenizer  # so that they fail before any weights are fetched
     program = source.program([MAIN], budget, threads)
     return LanguageModel(source.context, source.vocabulary, program, source, threads)
 

@@ -59,18 +59,17 @@ class Quantised:
             return part.unsqueeze(-dims - 2) if part.ndim > dims + 1 else part
 
         factors, offsets = for_each_row(self.factors, 1), self.offsets
-        blocks = x.float().unflatten(-1, (factors.shape[-1], -1))
+        blocks, scales = x.float().unflatten(-1, (factors.shape[-1], -1)), None
         if self.rounds_inputs:
             codes, scales = symmetric(blocks, Tensor.round)
-            products = codes.int()[..., None, :, :] * for_each_row(self.integers, 2)
-            y = (products.sum(-1, dtype=snell.i32).float() * (scales[..., None, :] * factors)).sum(
-                -1
-            )
-            totals = codes.sum(-1, dtype=snell.i32).float() * scales
-        else:
-            y = ((blocks[..., None, :, :] * for_each_row(self.levels, 2)).sum(-1) * factors).sum(-1)
-            totals = blocks.sum(-1)
-        return y if offsets is None else y + totals @ offsets.mT
+            blocks, scales = codes.int(), scales[..., None, :]
+        levels = for_each_row(self.integers if self.rounds_inputs else self.levels, 2)
+        sums = (blocks[..., None, :, :] * levels).sum(-1, dtype=blocks.dtype).float()
+        if offsets is None:
+            return (sums * (factors if scales is None else scales * factors)).sum(-1)
+        totals = blocks.sum(-1, dtype=blocks.dtype).float()[..., None, :]
+        terms = sums * factors + totals * for_each_row(offsets, 1)
+        return (terms if scales is None else terms * scales).sum(-1)
 
 
 def scaled_down(blocks: Tensor, scales: Tensor) -> Tensor:
