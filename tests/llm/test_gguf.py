@@ -62,6 +62,7 @@ def test_a_file_brings_its_own_tokenizer_template_and_defaults(tmp_path):
     def edit(writer):
         writer.add_sampling_temp(0.5)
         writer.add_sampling_top_k(7)
+        writer.add_expert_shared_feed_forward_length(0)  # real files have such idle keys
 
     folder = tiny_llama.write(tmp_path)
     path = gguf_files.write(folder, tmp_path / "a [b].bin", edit=edit)

@@ -17,7 +17,18 @@ from snell.models.gguf import reader
 
 pytestmark = pytest.mark.slow
 WORDS = (Path(__file__).parents[2] / "LICENSE").read_text(encoding="utf-8").split()
-WORDS += ["It's", "WE'LL", "camelCase", "naïve", "東京", "🙂", "1234567", "a/b", "$5+(x)", ".\n"] * 9
+WORDS += [
+    "It's",
+    "WE'LL",
+    "camelCase",
+    "naïve",
+    "東京",
+    "🙂",
+    "1234567",
+    "a/b",
+    "$5+(x)",
+    ".\n",
+] * 9
 
 
 @pytest.fixture

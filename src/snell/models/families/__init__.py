@@ -1,5 +1,6 @@
 """The model families, by the `model_type` of config.json. docs/families.md shows how to add one."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,13 +24,13 @@ FAMILIES: dict[str, type[Llama]] = {
 
 def parse(raw: Mapping[str, Any], where: str = "config.json") -> Llama:
     """Of a model that also sees pictures, it is the part for text."""
-    kind, architectures = raw.get("model_type"), raw.get("architectures") or "ForCausalLM"
+    kind, classes = raw.get("model_type"), raw.get("architectures")
     family, config = FAMILIES.get(str(kind)), Config(raw, where)
-    ends = ("forcausallm", "forconditionalgeneration")
-    if family is None or not any(end in str(architectures).lower() for end in ends):
+    usual = rf"\b{family and family.__name__}For(CausalLM|ConditionalGeneration)\b"
+    if family is None or (classes and not re.search(usual, str(classes), re.IGNORECASE)):
         raise ModelError(
             f"this architecture isn't supported (model_type {kind!r:.80}, architectures "
-            f"{raw.get('architectures')!r:.80}): snell runs causal models of {', '.join(FAMILIES)}"
+            f"{classes!r:.80}): snell runs causal models of {', '.join(FAMILIES)}"
         )
     if raw.get("text_config"):
         config.refuse_unread()

@@ -19,6 +19,7 @@ class Gemma2(Llama):
 
     usual: ClassVar = _USUAL | {"vocab_size": 256_000, "max_position_embeddings": 8192}
     usual |= {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}
+    may_have_biases = ("attention",)
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

@@ -36,6 +36,7 @@ class Step:
 class Llama:
     # What transformers supposes for a key that config.json lacks.
     usual: ClassVar[Mapping[str, Any]] = {"max_position_embeddings": 2048}
+    may_have_biases: ClassVar[tuple[str, ...]] = "attention", "mlp"
 
     def __init__(self, config: Config) -> None:
         config.raw = {**self.usual, **config.raw}
@@ -52,8 +53,9 @@ class Llama:
             )
         self.eps = config.number("rms_norm_eps", 1e-6, zero=True)
         self.tied = config.flag("tie_word_embeddings")
-        self.qkv_bias = self.out_bias = config.flag("attention_bias")
-        self.mlp_bias = config.flag("mlp_bias")
+        biased = {part for part in self.may_have_biases if config.flag(f"{part}_bias")}
+        self.qkv_bias = self.out_bias = "attention" in biased
+        self.mlp_bias = "mlp" in biased
         self.activation = config.choice("hidden_act", "silu", ACTIVATIONS)
         self.score_scale: float = self.head_dim**-0.5
         self.score_cap: float | None = None
@@ -155,6 +157,7 @@ class Llama:
 class Mistral(Llama):
     usual: ClassVar = {"max_position_embeddings": 131_072, "num_key_value_heads": 8}
     usual |= {"sliding_window": 4096}
+    may_have_biases = ()
 
     def read_windows(self, config: Config) -> list[int | None]:
         return self.by_layer_type(self.read_window(), lambda _: True)

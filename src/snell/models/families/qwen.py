@@ -11,6 +11,8 @@ _USUAL = {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding
 
 
 class _Qwen(Llama):
+    may_have_biases = ("attention",)
+
     def read_windows(self, config: Config) -> list[int | None]:
         config.get("sliding_window")  # it counts only if it is switched on
         window = self.read_window() if config.flag("use_sliding_window") else None

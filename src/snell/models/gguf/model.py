@@ -11,11 +11,12 @@ import numpy as np
 from snell import ModelError
 from snell.models import families
 from snell.models.config import Config
+from snell.models.families.gemma import Gemma2
 from snell.models.families.llama import Llama
 from snell.models.gguf.reader import Header
 from snell.models.stored import Checkpoint
 
-_TYPES = {"llama": "mistral", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
+_TYPES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
 _TYPES |= {"gemma2": "gemma2", "gemma3": "gemma3_text"}
 _COUNTS = {
     "block_count": "num_hidden_layers",
@@ -39,6 +40,8 @@ _OPTIONAL = {
 }
 _YARN = {"rope.scaling.yarn_beta_fast": "beta_fast", "rope.scaling.yarn_beta_slow": "beta_slow"}
 _ROPE_TENSORS = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
+_GEMMA2 = "sliding_window", "attn_logit_softcapping", "final_logit_softcapping"
+_FOR_PICTURES = "vision.", "v.", "mm."  # how the names of such keys and tensors start
 _LARGEST_GEMMAS = {"gemma2": 46, "gemma3": 62}  # layers
 
 
@@ -69,12 +72,15 @@ def family(header: Header) -> Llama:
         "rope_freqs": _factors(header, _ROPE_TENSORS[0]),
     }
     width = raw["hidden_size"] // raw["num_attention_heads"]
+    if name == "llama" and raw["sliding_window"]:
+        raw["model_type"] = "mistral"
+    if name == "gemma2":  # early files lack some of these
+        raw |= {key: x for key, x in Gemma2.usual.items() if key in _GEMMA2 and not raw[key]}
     if name == "qwen3moe":  # all of its layers have experts
         raw |= {"norm_topk_prob": True, "intermediate_size": raw["intermediate_size"] or 1}
     if name in _LARGEST_GEMMAS:  # no key holds this, so llama.cpp goes by the model's size too
         is_largest = raw["num_hidden_layers"] == _LARGEST_GEMMAS[name]
         raw["query_pre_attn_scalar"] = width if is_largest else raw["head_dim"] or width
-        raw["sliding_window"] = raw["sliding_window"] or (4096 if name == "gemma2" else None)
         raw |= _window_pattern(keys)
     model = families.parse(raw, str(header.path))
     for key in ("attention.value_length", "rope.dimension_count"):
@@ -82,7 +88,8 @@ def family(header: Header) -> Llama:
             keys.refuse(key, f": a head has {model.head_dim} features")
     if not keys.flag("attention.causal", True):
         keys.refuse("attention.causal")
-    keys.read |= {"rope.scaling.finetuned", "pooling_type"}
+    idle = (key for key, x in keys.raw.items() if not x or key.startswith(_FOR_PICTURES))
+    keys.read |= {*idle, "rope.scaling.finetuned", "pooling_type"}
     keys.refuse_unread(every=True)
     if model.parameters > 2 * (held := sum(math.prod(x.shape) for x in tensors.values())):
         raise ModelError(
@@ -125,7 +132,8 @@ def _scaling(keys: Config, header: Header) -> dict[str, Any] | None:
 
 def checkpoint(header: Header, model: Llama) -> Checkpoint:
     name = _architecture(header)
-    tensors = {key: x for key, x in header.tensors.items() if key not in _ROPE_TENSORS}
+    unused = *_ROPE_TENSORS, *_FOR_PICTURES
+    tensors = {key: x for key, x in header.tensors.items() if not key.startswith(unused)}
     for key in tensors if name == "llama" else ():
         if re.fullmatch(r"blk\.\d+\.attn_[qk]\.\w+", key):
             tensors[key] = replace(tensors[key], paired=model.head_dim)
