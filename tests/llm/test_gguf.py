@@ -75,6 +75,12 @@ def test_a_file_brings_its_own_tokenizer_template_and_defaults(tmp_path):
     assert find(str(path)).defaults.stop_tokens == {257}
 
 
+def test_an_export_cannot_replace_its_own_model(file):
+    with pytest.raises(snell.ArgumentError, match="export to a"):
+        reference(file).export(file)
+    assert file.read_bytes().startswith(b"GGUF")
+
+
 def test_a_missing_shard_is_named_whichever_shard_is_given(scratch_model):
     first = gguf_files.write(scratch_model, scratch_model / "m.gguf", per_shard=8)
     _, second, third = sorted(scratch_model.glob("*.gguf"))

@@ -11,6 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snell.llm import gguf_tokenizer
+from snell.llm.defaults import Defaults
+from snell.llm.sampling import Sampling
 from snell.models.gguf.reader import Header
 
 Kind = gguf.TokenType
@@ -31,8 +33,9 @@ PARTS = [
 TEXTS = st.lists(st.sampled_from(PARTS) | st.just(" ") | st.text(max_size=3)).map("".join)
 
 
-def rebuilt(**keys):
+def rebuilt(template=None, **keys):
     metadata = {f"tokenizer.ggml.{key}": x for key, x in keys.items()}
+    metadata["tokenizer.chat_template"] = template
     return gguf_tokenizer.tokenizer(Header(Path("test.gguf"), metadata, {}))
 
 
@@ -108,3 +111,15 @@ def test_control_tokens_are_whole_and_silent_and_a_template_names_the_end_of_a_t
     metadata = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.eos_token_id": 0}
     header = Header(Path(), metadata | {"tokenizer.chat_template": "{{ x }}<end_of_turn>"}, {})
     assert gguf_tokenizer.generation_config(header)["eos_token_id"] == [0, 1]
+
+
+def test_a_templates_markers_are_whole_even_if_the_file_types_them_as_text():
+    tokens = ["<start_of_turn>", "<end_of_turn>", "<b>", "<", "b", ">"]
+    ours = rebuilt("<start_of_turn>{{ x }}<end_of_turn>", model="gpt2", tokens=tokens)
+    assert ours.encode("<start_of_turn><b><end_of_turn>", raw=True) == [0, 3, 4, 5, 1]
+
+
+def test_any_cut_means_sampling_and_the_end_of_a_text_stops_it():
+    metadata = {"tokenizer.ggml.tokens": ["a", "<|endoftext|>"], "general.sampling.top_k": 64}
+    defaults = Defaults.parse(gguf_tokenizer.generation_config(Header(Path(), metadata, {})))
+    assert (defaults.own, defaults.stop_tokens) == (Sampling(temperature=1, top_k=64), {1})

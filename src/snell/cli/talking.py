@@ -124,8 +124,11 @@ def generate(
 def _lines() -> Iterator[str]:
     """What the user says. At a terminal, Ctrl-C clears the line, and Ctrl-D ends the chat."""
     if not sys.stdin.isatty():
-        with open(0, encoding="utf-8-sig", errors="surrogateescape", closefd=False) as lines:
-            yield from (line.removesuffix("\n") for line in lines)
+        with open(0, encoding="utf-8-sig", closefd=False) as lines:
+            try:
+                yield from (line.removesuffix("\n") for line in lines)
+            except UnicodeDecodeError as error:
+                raise ArgumentError(f"standard input isn't UTF-8 text ({error})") from None
         return
     with contextlib.suppress(ImportError):  # Windows' console edits lines itself
         import readline  # noqa: F401

@@ -11,9 +11,10 @@ from snell.llm.sampling import Sampling
 _APPLIED = {x: x for x in ("repetition_penalty", "temperature", "top_k", "top_p", "min_p")}
 _APPLIED |= {"stop_strings": "stop"}
 # Settings that aren't applied, each with the value at which it does nothing.
-_ALWAYS = {"no_repeat_ngram_size": 0, "num_beams": 1, "min_new_tokens": 0}
+_ALWAYS = {"no_repeat_ngram_size": 0, "num_beams": 1, "min_new_tokens": 0, "penalty_last_n": -1}
 _ALWAYS |= dict.fromkeys(("suppress_tokens", "bad_words_ids", "sequence_bias"), 0)
 _WHEN_SAMPLING = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
+_WHEN_SAMPLING |= {"mirostat": 0, "xtc_probability": 0}
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,6 @@ class Defaults:
             chosen = replace(chosen, repetition_penalty=1)
         idle = _ALWAYS | (_WHEN_SAMPLING if chosen.temperature else {})
         if keys := [key for key, x in idle.items() if self.stored.get(key, x) not in (x, 0, [])]:
-            message = f"generation_config.json sets {', '.join(keys)}, which snell doesn't apply"
+            message = f"the model sets {', '.join(keys)}, which snell doesn't apply"
             warnings.warn(message, stacklevel=4)
         return chosen

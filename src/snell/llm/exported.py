@@ -23,6 +23,8 @@ _MODEL, _TOKENIZER = "language model", "tokenizer.json"
 def write(
     source: Source, path: str | os.PathLike[str], budget: float | None, threads: int | None
 ) -> None:
+    if Path(path).suffix.lower() in (".gguf", ".safetensors"):  # it may be the model itself
+        raise ArgumentError(f"{path} names another kind of file: export to a .snell file")
     text = source.tokenizer
     about = {x: getattr(source, x) for x in ("quant", "kv_dtype", "context", "vocabulary", "short")}
     about |= {"format": FORMAT, "generation_config": source.defaults.stored}

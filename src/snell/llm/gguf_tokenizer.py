@@ -1,6 +1,7 @@
 """The tokenizer that a GGUF file describes, rebuilt from the parts of the `tokenizers` library."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,8 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _CASED = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 # Tokens that end a turn, in the templates that use them.
 _TURN_ENDS = "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"
+_TEXT_ENDS = "<|endoftext|>", "<|end_of_text|>"
+_TEMPLATE = "tokenizer.chat_template"
 
 
 @dataclass(frozen=True)
@@ -83,27 +86,35 @@ def _sentence_pieces(keys: Config, vocabulary: dict[str, int]) -> tuple[tokenize
     return native, True
 
 
-def tokenizer(header: Header) -> Tokenizer:
-    keys = Config(header.metadata, str(header.path))
-    if not keys.get("tokenizer.ggml.tokens"):
+def _tokens(header: Header) -> list[str]:
+    tokens = header.metadata.get("tokenizer.ggml.tokens")
+    if not (isinstance(tokens, list) and tokens and isinstance(tokens[0], str)):
         raise ModelError(f"{header.path} has no tokenizer")
-    build = keys.choice(
-        "tokenizer.ggml.model", "gpt2", {"gpt2": _byte_pairs, "llama": _sentence_pieces}
-    )
+    return tokens
+
+
+def _whole(types: Mapping[str, int], template: object) -> list[AddedToken]:
+    """Tokens that are never split. Some files type a template's markers as ordinary text."""
+    markers = set(re.findall(r"<[^<>\s]{2,}>", str(template)))
+    silent = {x for x, kind in types.items() if kind in (TokenType.CONTROL, TokenType.UNKNOWN)}
+    silent |= {*_TURN_ENDS, *_TEXT_ENDS}
+    return [
+        AddedToken(x, special=x in silent, normalized=False)
+        for x, kind in types.items()
+        if x in silent or x in markers or kind == TokenType.USER_DEFINED
+    ]
+
+
+def tokenizer(header: Header) -> Tokenizer:
+    keys, tokens = Config(header.metadata, str(header.path)), _tokens(header)
+    models = {"gpt2": _byte_pairs, "llama": _sentence_pieces}
+    build, template = keys.choice("tokenizer.ggml.model", "gpt2", models), keys.get(_TEMPLATE)
     try:
-        tokens = keys.get("tokenizer.ggml.tokens")
         types = keys.get("tokenizer.ggml.token_type") or [TokenType.NORMAL] * len(tokens)
         listed = list(enumerate(zip(tokens, types, strict=True)))
         used = {x: n for n, (x, kind) in reversed(listed) if x and kind != TokenType.UNUSED}
         native, adds_bos = build(keys, used)
-        whole = TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED
-        native.add_tokens(
-            [
-                AddedToken(x, special=kind != TokenType.USER_DEFINED, normalized=False)
-                for _, (x, kind) in listed
-                if kind in whole and x
-            ]
-        )
+        native.add_tokens(_whole({x: types[n] for x, n in used.items()}, template))
         names = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
         ids = {x: keys.get(f"tokenizer.ggml.{key}_token_id") for x, key in names.items()}
         ids = {x: n for x, n in ids.items() if n is not None and 0 <= n < len(tokens)}
@@ -113,7 +124,7 @@ def tokenizer(header: Header) -> Tokenizer:
     except Exception as error:  # the library raises nothing narrower
         raise ModelError(f"the tokenizer of {header.path} is invalid: {error}") from None
     special = {f"{x}_token": tokens[n] for x, n in ids.items()}
-    return Tokenizer(str(header.path), native, keys.get("tokenizer.chat_template"), special)
+    return Tokenizer(str(header.path), native, template, special)
 
 
 def _add_ends(
@@ -128,13 +139,12 @@ def _add_ends(
 
 def generation_config(header: Header) -> dict[str, Any]:
     """What a generation_config.json would say."""
-    metadata = header.metadata
-    tokens: Sequence[str] = metadata.get("tokenizer.ggml.tokens") or []
-    template = str(metadata.get("tokenizer.chat_template"))
+    metadata, tokens = header.metadata, _tokens(header)
+    ends = *_TEXT_ENDS, *(x for x in _TURN_ENDS if x in str(metadata.get(_TEMPLATE)))
     stops = [metadata.get(f"tokenizer.ggml.{x}_token_id") for x in ("eos", "eot", "eom")]
-    stops += [tokens.index(x) for x in _TURN_ENDS if x in template and x in tokens]
+    stops += [tokens.index(x) for x in ends if x in tokens]
     names = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
-    names |= {x: x for x in ("top_k", "top_p", "min_p")}
-    given = {ours: metadata.get(f"general.sampling.{key}") for key, ours in names.items()}
-    samples = given["temperature"] is not None
+    own = (x.partition("general.sampling.")[2] for x in metadata)
+    given = {names.get(x, x): metadata.get(f"general.sampling.{x}") for x in own if x}
+    samples = not given.keys().isdisjoint(("temperature", "top_k", "top_p", "min_p"))
     return given | {"do_sample": samples, "eos_token_id": [x for x in stops if x is not None]}

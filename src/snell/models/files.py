@@ -59,9 +59,13 @@ class Files:
         word = rf"(^|[-._/]){re.escape(tag.lower().removesuffix('.gguf'))}"
         for pattern in (f"{word}$", f"{word}[-./]") if tag else ("",):
             if found := [name for stem, name in stems.items() if re.search(pattern, stem)]:
-                if len(found) == 1 or tag:
-                    return min(found, key=len)
-                how = f"as in {self.model}:Q4_K_M" if self.remote else "by its path"
+                if len(found) == 1:
+                    return found[0]
+                how = (
+                    f"with the end of its name after {self.model}:"
+                    if self.remote
+                    else "by its path"
+                )
                 raise ModelError(f"{self.model} has {', '.join(found)}: pick one, {how}")
         if tag:
             have = f"it has {', '.join(names)}" if names else "it has no GGUF file"

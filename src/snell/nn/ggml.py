@@ -7,7 +7,7 @@ import snell
 from snell import DType, Tensor
 from snell.ir.dtypes import u2, u3, u4, u5, u6
 from snell.nn.formats import Mxfp4, look_up
-from snell.nn.quantised import Quantised
+from snell.nn.quantised import Quantised, in_blocks
 
 _IQ4 = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 
@@ -197,4 +197,4 @@ def from_gguf(raw: Tensor, kind: str) -> Quantised:
     if raw.dtype != snell.u8:
         raise snell.DTypeError(f"the rows of a {kind} tensor are u8, not {raw.dtype}")
     read, parts = TYPES[kind]
-    return read(*raw.unflatten(-1, (-1, sum(parts))).split(parts, -1))
+    return read(*in_blocks(raw, sum(parts), kind).split(parts, -1))

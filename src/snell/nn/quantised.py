@@ -72,6 +72,12 @@ class Quantised:
         return (terms if scales is None else terms * scales).sum(-1)
 
 
+def in_blocks(rows: Tensor, size: int, name: str) -> Tensor:
+    if not rows.ndim or rows.shape[-1] % size != 0:
+        raise snell.ShapeError(f"{name} needs rows in whole blocks of {size}, not {rows.shape}")
+    return rows.unflatten(-1, (-1, size))
+
+
 def scaled_down(blocks: Tensor, scales: Tensor) -> Tensor:
     return blocks * snell.where(scales == 0, 0.0, scales.reciprocal())[..., None]
 

@@ -38,6 +38,10 @@ class Qwen3(_Qwen):
 
     usual: ClassVar = _USUAL | {"head_dim": 128}
 
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        config.get("use_qk_norm")  # it has them, whatever this says
+
     def head_norm(self, weights: Weights, name: str, x: Tensor) -> Tensor:
         return self.norm(weights, name, x)
 

@@ -72,6 +72,8 @@ def family(header: Header) -> Llama:
         "rope_freqs": _factors(header, _ROPE_TENSORS[0]),
     }
     width = raw["hidden_size"] // raw["num_attention_heads"]
+    if name != "qwen3moe" and raw["num_experts"]:
+        keys.refuse("expert_count", f" for {name}")
     if name == "llama" and raw["sliding_window"]:
         raw["model_type"] = "mistral"
     if name == "gemma2":  # early files lack some of these
