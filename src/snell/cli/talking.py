@@ -65,7 +65,9 @@ def _text(words: str | None, file: Path | None, option: str) -> str | None:
     """The line break that ends a file is the editor's, and not part of the text."""
     if words is not None and file is not None:
         raise ArgumentError(f"give --{option} or --{option}-file, not both")
-    return words if file is None else read_text(file).removesuffix("\n")
+    if file is not None and not (words := read_text(file).removesuffix("\n")) and str(file) != "-":
+        raise ArgumentError(f"{file} is empty")
+    return words
 
 
 def _stream(answer: Generation, out: TextIO) -> None:

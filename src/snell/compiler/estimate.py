@@ -18,6 +18,7 @@ TILE_ROWS, TASK_ROWS = 4, 128  # that share an operand in registers, and in a co
 BLOCK = 128  # steps of a pass at a time
 LAUNCH = 1000  # cycles for a kernel and its barrier
 CYCLES_PER_BYTE = 1 / 8  # from memory; reading a byte again from cache costs a sixteenth of it
+SHARED_CACHE = 2 << 20  # bytes. Reading more than this again costs half as much as the first time
 LARGEST_TILE = 1 << 22  # elements that a task may keep for several stages to read
 
 
@@ -104,7 +105,10 @@ class Workload:
             for load in stage.loads:
                 needed = self.volume(load.free - (divided & followed)) * load.dtype.bits / 8
                 rows = TASK_ROWS if needed <= self.hardware.private_cache / 4 else TILE_ROWS
-                total += self.traffic(load) * (15 + repeats(followed & load.free, rows)) / 16
+                again = 1 / 2 if needed > SHARED_CACHE else 1 / 16
+                total += self.traffic(load) * (
+                    1 + (repeats(followed & load.free, rows) - 1) * again
+                )
         tasks = self.volume(divided.difference(self.kernel.ordered))
         return total * min(1 / threads + 0.5 / tasks, 1) if tasks > threads else total / tasks
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Collection, Iterable, Sequence, Sized
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property, lru_cache
@@ -131,3 +131,8 @@ class Buffer:
         sizes = self.layout.sizes(tuple(maximum(size, 1) for size in self.shape))
         counts = (*sizes[:-1], as_expr(self.layout.planes)) if self.layout.packed else sizes
         return product(counts) * self.dtype.itemsize
+
+
+def decodes(reads: Collection[Buffer]) -> bool:
+    """Whether what is made from these is a quantised weight, or some step towards its values."""
+    return all(x.role is Role.WEIGHT for x in reads) and any(x.dtype.bits <= 8 for x in reads)

@@ -14,10 +14,10 @@ from functools import cached_property
 from snell.compiler import passes, terms
 from snell.compiler.algebra import Form
 from snell.compiler.divide import divide
-from snell.compiler.estimate import typical_size, workload
+from snell.compiler.estimate import SHARED_CACHE, typical_size, workload
 from snell.compiler.hardware import Hardware
 from snell.compiler.kernel import Kernel
-from snell.compiler.layout import RESIDENT, Role
+from snell.compiler.layout import RESIDENT, Role, decodes
 from snell.compiler.repack import long_strides, repack
 from snell.compiler.terms import Load, Reduce
 from snell.errors import CompilerError
@@ -141,6 +141,8 @@ class _Planner:
         ratios = {a: self.ratio(kernels, k) if a != Action.STORE else 1 for a, k in options.items()}
         if Action.INLINE in ratios and self.is_operand(kernels[position], kernels[position + 1 :]):
             ratios[Action.INLINE] = max(ratios[Action.INLINE], 1.1)
+        if ratios.get(Action.INLINE, math.inf) < math.inf and decodes(kernels[position].reads):
+            ratios[Action.INLINE] = min(ratios[Action.INLINE], 0.9)  # weights stay small
         best = min(reversed(ratios), key=ratios.__getitem__)
         if best is Action.STORE and ratios.get(Action.INLINE, math.inf) < 4:
             best = Action.INLINE if self.pays_later(kernels, options, position) else best
@@ -175,7 +177,8 @@ class _Planner:
                 break
             readers = {kernel for kernel in kernels if buffer in kernel.reads}
             fused = readers == grown and dict(self.options(kernels, earlier)).get(Action.INLINE)
-            if fused:
+            weights = (x.nbytes.hi for x in kernels[earlier].reads if x.role is Role.WEIGHT)
+            if fused and sum(weights) <= SHARED_CACHE:  # else each few rows would read them anew
                 kernels, taken[buffer.name] = fused, Action.INLINE
                 apart = dict(self.options(apart, earlier)).get(Action.INLINE, apart)
                 if self.ratio(before, kernels) < CLEAR_WIN and self.ratio(apart, kernels) < 2:

@@ -11,7 +11,7 @@ from snell.compiler import stages, terms
 from snell.compiler.estimate import BLOCK, Workload
 from snell.compiler.hardware import Choose, Instruction
 from snell.compiler.kernel import as_stores
-from snell.compiler.layout import Layout, Role
+from snell.compiler.layout import Layout, Role, decodes
 from snell.compiler.rewrites import can_deepen, computes, factors
 from snell.compiler.stages import Stage
 from snell.compiler.terms import Axis, Load, Loaded, Store
@@ -153,10 +153,11 @@ class Tiler:
     def access_cost(self, stage: Stage, access: Load | Store, tile: Tile) -> float:
         if tile.lane not in access.free or terms.is_lookup(access):
             return 0
-        if access.buffer.role is Role.TILE and self.natural.get(access.buffer.name) in (
-            tile.lane,
-            None,
-        ):
+        name, is_tile = access.buffer.name, access.buffer.role is Role.TILE
+        reads = [y.buffer for x in self.work.stages if x.name == name for y in x.loads]
+        if is_tile and tile.lane in stage.axes and decodes(reads):
+            return 0.9  # as the weight itself would
+        if is_tile and self.natural.get(name) in (tile.lane, None):
             return 1.25
         if isinstance(access, Store):
             return 1 if self.dense(access, tile) else self.lanes

@@ -35,19 +35,19 @@ def _q4_0(blocks: Tensor) -> Quantised:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Fp8(Quantised):
-    """Each row has an f32 scale. Its products are taken in f32."""
+    """Each row has an f32 scale, for its codes in their units. Its products are taken in f32."""
 
     kind: Minifloat
 
     @property
     def levels(self) -> Tensor:
-        return self.kind.decode(self.codes)
+        return self.kind.in_units(self.codes)  # a row with a NaN has that for its scale too
 
 
 def _fp8(kind: Minifloat, rows: Tensor) -> Quantised:
     scales = rows.abs().amax(-1) / kind.largest
     codes = kind.encode(rows / snell.where(scales == 0, 1.0, scales)[..., None])
-    return Fp8(codes, scales, kind=kind, rounds_inputs=False)
+    return Fp8(codes, scales * kind.unit, kind=kind, rounds_inputs=False)
 
 
 class Mxfp4(Quantised):
@@ -75,11 +75,11 @@ def _mxfp4(blocks: Tensor) -> Quantised:
 class Nvfp4(Mxfp4):
     """A block's scale is an e4m3, which one f32 for the whole matrix multiplies."""
 
-    overall: Tensor  # repeated for each row
+    overall: Tensor  # repeated for each row, and for the codes and scales in their own units
 
     @property
     def factors(self) -> Tensor:
-        return e4m3.decode(self.scales) * (self.overall * 0.5)
+        return e4m3.in_units(self.scales) * self.overall
 
 
 def _nvfp4(blocks: Tensor) -> Quantised:
@@ -88,7 +88,7 @@ def _nvfp4(blocks: Tensor) -> Quantised:
     scales = e4m3.encode(wanted / snell.where(overall == 0, 1.0, overall))
     steps = e4m3.decode(scales) * overall
     codes = e2m1.encode(blocks / snell.where(steps == 0, 1.0, steps)[..., None])
-    return Nvfp4(codes, scales, overall=overall.expand(*wanted.shape[:-1], 1))
+    return Nvfp4(codes, scales, overall=overall.expand(*wanted.shape[:-1], 1) * (e4m3.unit / 2))
 
 
 @dataclass(frozen=True)

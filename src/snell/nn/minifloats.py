@@ -23,15 +23,29 @@ class Minifloat:
     def _bias(self) -> int:
         return (1 << self.exponent - 1) - 1
 
+    @property
+    def unit(self) -> float:
+        """A value, over that of the f16 that has its bits."""
+        return 2.0 ** (15 - self._bias)
+
+    def in_units(self, codes: Tensor) -> Tensor:
+        """The quick part of decoding. It takes a NaN that the f16 lacks for a number."""
+        spare, width = 5 - self.exponent, self.exponent + self.mantissa
+        if width < 7:
+            codes = (codes.to(snell.i16) ^ 1 << width) - (1 << width)
+        else:
+            codes = codes.view(snell.i8).to(snell.i16)
+        bits = codes << 10 - self.mantissa  # the sign fills the bits above the exponent
+        bits = bits & -0x8000 + (1 << 15 - spare) - 1 if spare else bits
+        return bits.view(snell.f16).float()
+
     def decode(self, codes: Tensor) -> Tensor:
-        """The f32 value of each code, by way of the f16 that has its bits."""
-        width, shift = self.exponent + self.mantissa, 10 - self.mantissa
-        wide = codes.to(snell.u16)
-        size = (wide & (1 << width) - 1) << shift
-        bits = size + ((wide & 1 << width) << 15 - width)
-        if self.nan:  # only the largest code carries into the bit that then fills the exponent
-            bits += size + (1 << shift) & 1 << width + shift
-        return bits.view(snell.f16).float() * 2.0 ** (15 - self._bias)
+        """The f32 value of each code."""
+        values = self.in_units(codes) * self.unit
+        if not self.nan:
+            return values
+        is_nan = (codes.to(snell.u32) & 127) + 1 >> 7
+        return (values.view(snell.u32) | is_nan * 0x7FC00000).view(snell.f32)
 
     def encode(self, x: Tensor) -> Tensor:
         """The nearest code, and at a tie the even one. What is too large becomes the largest."""

@@ -45,12 +45,12 @@ class Quantised:
         fields = ((name, x) for name, x in vars(self).items() if isinstance(x, Tensor))
         return replace(self, **{name: x.index_select(dim, index) for name, x in fields})  # type: ignore[arg-type]
 
+    def _elements(self) -> Tensor:
+        scaled, offsets = self.levels * self.factors[..., None], self.offsets
+        return scaled if offsets is None else scaled + offsets[..., None]
+
     def dequantise(self) -> Tensor:
-        levels, offsets = self.levels, self.offsets
-        scaled = levels.flatten(-2) * self.factors.repeat_interleave(levels.shape[-1], -1)
-        return (
-            scaled if offsets is None else scaled + offsets.repeat_interleave(levels.shape[-1], -1)
-        )
+        return self._elements().flatten(-2)
 
     def times(self, x: Tensor) -> Tensor:
         """x @ self.mT. `x` is quantised too, so that the sum over each block is in integers."""
@@ -58,18 +58,17 @@ class Quantised:
         def for_each_row(part: Tensor, dims: int) -> Tensor:
             return part.unsqueeze(-dims - 2) if part.ndim > dims + 1 else part
 
+        blocks = x.float().unflatten(-1, (self.scales.shape[-1], -1))
+        if not self.rounds_inputs:
+            return (blocks[..., None, :, :] * for_each_row(self._elements(), 2)).sum((-2, -1))
+        codes, scales = symmetric(blocks, Tensor.round)
+        codes, scales = codes.int()[..., None, :, :], scales[..., None, :]
+        sums = (codes * for_each_row(self.integers, 2)).sum(-1, dtype=snell.i32).float()
         factors, offsets = for_each_row(self.factors, 1), self.offsets
-        blocks, scales = x.float().unflatten(-1, (factors.shape[-1], -1)), None
-        if self.rounds_inputs:
-            codes, scales = symmetric(blocks, Tensor.round)
-            blocks, scales = codes.int(), scales[..., None, :]
-        levels = for_each_row(self.integers if self.rounds_inputs else self.levels, 2)
-        sums = (blocks[..., None, :, :] * levels).sum(-1, dtype=blocks.dtype).float()
         if offsets is None:
-            return (sums * (factors if scales is None else scales * factors)).sum(-1)
-        totals = blocks.sum(-1, dtype=blocks.dtype).float()[..., None, :]
-        terms = sums * factors + totals * for_each_row(offsets, 1)
-        return (terms if scales is None else terms * scales).sum(-1)
+            return (sums * (scales * factors)).sum(-1)
+        totals = codes.sum(-1, dtype=snell.i32).float()
+        return ((sums * factors + totals * for_each_row(offsets, 1)) * scales).sum(-1)
 
 
 def in_blocks(rows: Tensor, size: int, name: str) -> Tensor:
