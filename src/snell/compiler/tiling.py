@@ -236,7 +236,7 @@ class Tiler:
         lane, depth = places[0][0], (places[1][0], tile.depth[1]) if tile.depth else None
 
         def rank(dim: int) -> tuple[int, list[bool]]:
-            leaves = load.index[dim].leaves
+            leaves = terms.index_value(load.index[dim]).free  # with those of a loaded index
             group = 1 if dim == lane else 0 if leaves <= followed else 3 if [dim] in places else 2
             return group, [axis in leaves for axis in reversed(stage.reduced)]
 
