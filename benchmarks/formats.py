@@ -30,7 +30,7 @@ FORMATS = {
     ),
     WIDE_MODEL: ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K"),
 }
-TEXT = "".join(topics[x] for x in ("objects", "execmodel"))  # from Python's language reference
+TEXT = topics["execmodel"]  # from Python's language reference
 WINDOW = 512
 RATES = "prefill_tokens_per_s", "decode_tokens_per_s"
 

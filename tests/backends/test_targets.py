@@ -49,6 +49,7 @@ def dot_schedules(target):
 def schedules(target):
     kernels = [*calls(every_primitive(), target), heaviest(cached_attention(), target)]
     kernels += calls(linear("q8_0", 64, 40), target)[:1] + calls(linear("f32", 64, 40), target)
+    kernels += calls(linear("mxfp4", 64, 40, rows=1), target)[-1:]  # it looks bytes up in a table
     return [*dot_schedules(target), *(propose(x, target.hardware(2)).schedule for x in kernels)]
 
 

@@ -21,12 +21,8 @@ class Gguf(Traced):
         self.header = reader.read(str(files.single), files.shard)
         tensors = self.header.tensors.values()
         is_quantised = quant == "auto" and any(x.kind for x in tensors)
-        form = (
-            quant,
-            context,
-            kv_dtype or ("f16" if is_quantised else default_kv_dtype(quant)),
-            device,
-        )
+        usual = "f16" if is_quantised else default_kv_dtype(quant)
+        form = quant, context, kv_dtype or usual, device
         stored = sum(x.nbytes for x in tensors)
         super().__init__(files.model, model.family(self.header), stored, *form)
 

@@ -75,10 +75,8 @@ def _sentence_pieces(keys: Config, vocabulary: dict[str, int]) -> tuple[tokenize
     ]
     unknown = "<unk>" if "<unk>" in vocabulary else None
     model = tokenizers.models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True)
-    native, prefixed = (
-        tokenizers.Tokenizer(model),
-        keys.flag("tokenizer.ggml.add_space_prefix", True),
-    )
+    native = tokenizers.Tokenizer(model)
+    prefixed = keys.flag("tokenizer.ggml.add_space_prefix", True)
     prefix = [normalizers.Prepend(_SPACE)] * prefixed
     native.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]

@@ -119,11 +119,8 @@ class LanguageModel:
                 f"there is no option {name!r}, only {', '.join(Options.__annotations__)}"
             )
         asked: dict[str, Any] = dict(options)
-        source, max_tokens, seed = (
-            self._source,
-            asked.pop("max_tokens", None),
-            asked.pop("seed", None),
-        )
+        max_tokens, seed = asked.pop("max_tokens", None), asked.pop("seed", None)
+        source = self._source
         if max_tokens is not None and not (isinstance(max_tokens, int) and max_tokens >= 0):
             raise ArgumentError(f"max_tokens must be a whole number from zero, not {max_tokens!r}")
         sampler = Sampler(source.defaults.sampling(**asked), seed)

@@ -23,10 +23,8 @@ class Score:
 
 def windows(source: Source, text: str) -> list[list[int]]:
     """Consecutive ones. The last may be shorter."""
-    tokens, size = (
-        source.vetted(source.tokenizer.encode(text, raw=True)),
-        min(WINDOW, source.context),
-    )
+    tokens = source.vetted(source.tokenizer.encode(text, raw=True))
+    size = min(WINDOW, source.context)
     if len(tokens) < 2 or size < 2:
         raise ArgumentError(f"perplexity needs two tokens, and has {min(len(tokens), size)}")
     if size < min(WINDOW, len(tokens)):

@@ -61,11 +61,7 @@ class Files:
             if found := [name for stem, name in stems.items() if re.search(pattern, stem)]:
                 if len(found) == 1:
                     return found[0]
-                how = (
-                    f"with the end of its name after {self.model}:"
-                    if self.remote
-                    else "by its path"
-                )
+                how = f"as {self.model}:END_OF_ITS_NAME" if self.remote else "by its path"
                 raise ModelError(f"{self.model} has {', '.join(found)}: pick one, {how}")
         if tag:
             have = f"it has {', '.join(names)}" if names else "it has no GGUF file"

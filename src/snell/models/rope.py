@@ -66,12 +66,12 @@ def _yarn(rope: Rope, given: Config) -> Rope:
     """The same, with the blend running over the pairs, and with sharper attention."""
     original, pairs = given.count(_ORIGINAL, rope.positions), len(rope.frequencies)
     factor = given.number("factor", rope.positions / original)
-    turns = (
-        given.number(key, 0, zero=True) or x for key, x in (("beta_fast", 32), ("beta_slow", 1))
-    )
-    low, high = (
-        pairs * math.log(original / (2 * math.pi * n), max(rope.theta, 1.01)) for n in turns
-    )
+
+    def pair_that_turns(key: str, usual: float) -> float:
+        turns = given.number(key, 0, zero=True) or usual  # over the original length
+        return pairs * math.log(original / (2 * math.pi * turns), max(rope.theta, 1.01))
+
+    low, high = pair_that_turns("beta_fast", 32), pair_that_turns("beta_slow", 1)
     if given.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)

@@ -20,6 +20,7 @@ class Routing:
     def __init__(self, chosen: Tensor, experts: int) -> None:
         tokens, each = chosen.shape
         rows = minimum(maximum((as_expr(tokens) - FEW) * TILE, 1), TILE)
+        # Each expert wastes less than a tile. With few tokens, the last term lifts that limit.
         most = maximum((as_expr(tokens) * each + experts * (TILE - 1)) // TILE, 1)
         tiles = minimum(tokens * each, most + maximum(FEW + 1 - as_expr(tokens), 0) * FEW * each)
         height = snell.full((), rows, dtype=snell.i32)

@@ -47,7 +47,7 @@ class Fp8(Quantised):
 def _fp8(kind: Minifloat, rows: Tensor) -> Quantised:
     scales = rows.abs().amax(-1) / kind.largest
     codes = kind.encode(rows / snell.where(scales == 0, 1.0, scales)[..., None])
-    return Fp8(codes, scales * kind.unit, kind=kind, rounds_inputs=False)
+    return Fp8(codes.view(snell.i8), scales * kind.unit, kind=kind, rounds_inputs=False)
 
 
 class Mxfp4(Quantised):
@@ -87,6 +87,7 @@ def _nvfp4(blocks: Tensor) -> Quantised:
     overall = wanted.amax((-2, -1)[-wanted.ndim :], keepdim=True) / e4m3.largest
     scales = e4m3.encode(wanted / snell.where(overall == 0, 1.0, overall))
     steps = e4m3.decode(scales) * overall
+    scales = scales.view(snell.i8)
     codes = e2m1.encode(blocks / snell.where(steps == 0, 1.0, steps)[..., None])
     return Nvfp4(codes, scales, overall=overall.expand(*wanted.shape[:-1], 1) * (e4m3.unit / 2))
 

@@ -29,19 +29,16 @@ class Minifloat:
         return 2.0 ** (15 - self._bias)
 
     def in_units(self, codes: Tensor) -> Tensor:
-        """The quick part of decoding. It takes a NaN that the f16 lacks for a number."""
-        spare, width = 5 - self.exponent, self.exponent + self.mantissa
-        if width < 7:
-            codes = (codes.to(snell.i16) ^ 1 << width) - (1 << width)
-        else:
-            codes = codes.view(snell.i8).to(snell.i16)
-        bits = codes << 10 - self.mantissa  # the sign fills the bits above the exponent
-        bits = bits & -0x8000 + (1 << 15 - spare) - 1 if spare else bits
+        """The quick part of decoding, from signed codes. It takes e4m3's NaN for a number."""
+        bits = codes.to(snell.i16) << 10 - self.mantissa  # the sign fills all above the exponent
+        if self.exponent < 5:
+            bits &= -0x8000 | (1 << 10 + self.exponent) - 1
         return bits.view(snell.f16).float()
 
     def decode(self, codes: Tensor) -> Tensor:
         """The f32 value of each code."""
-        values = self.in_units(codes) * self.unit
+        sign = 1 << self.exponent + self.mantissa
+        values = self.in_units((codes.to(snell.i16) ^ sign) - sign) * self.unit
         if not self.nan:
             return values
         is_nan = (codes.to(snell.u32) & 127) + 1 >> 7
