@@ -1,9 +1,13 @@
 """snell: a search-based compiler for neural networks."""
 
+import importlib
+from typing import Any
+
 from snell.errors import (
     ArgumentError,
     CacheError,
     CacheWarning,
+    CheckpointError,
     CompilerError,
     DeviceError,
     DivisionError,
@@ -23,6 +27,7 @@ from snell.errors import (
 from snell.interop import from_torch
 from snell.ir.dtypes import DType, bf16, f16, f32, f64, i8, i16, i32, i64, u4, u8, u16, u32, u64
 from snell.ir.dtypes import boolean as bool  # noqa: A004
+from snell.ir.graph import Op
 from snell.runtime.program import Program
 from snell.runtime.saving import load
 from snell.tensor.graph import Graph, compile  # noqa: A004
@@ -35,6 +40,7 @@ __all__ = [
     "ArgumentError",
     "CacheError",
     "CacheWarning",
+    "CheckpointError",
     "CompilerError",
     "DType",
     "DTypeError",
@@ -45,6 +51,7 @@ __all__ = [
     "GraphError",
     "MiscompileWarning",
     "ModelError",
+    "Op",
     "OutOfRangeError",
     "Program",
     "ProgramFileError",
@@ -86,3 +93,10 @@ __all__ = [
     "where",
     "zeros",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The libraries on top of the compiler are imported when they are first used."""
+    if name not in ("autograd", "checkpoint", "llm", "nn", "optim"):
+        raise AttributeError(f"module 'snell' has no attribute {name!r}")
+    return importlib.import_module(f"snell.{name}")

@@ -53,6 +53,10 @@ class ProgramFileError(SnellError):
     """A program can't be saved, or its file can't be read or is refused."""
 
 
+class CheckpointError(SnellError):
+    """A checkpoint can't be written or read, or doesn't fit the program."""
+
+
 class UntunedError(SnellError):
     """In strict mode, a kernel has no tuning record for this machine."""
 

@@ -107,8 +107,8 @@ case(
         functional(lib, "l1_loss")(x, p, reduction="sum"),
         functional(lib, "smooth_l1_loss")(x, p, reduction="none", beta=0.5),
         functional(lib, "huber_loss")(x, p, reduction="none", delta=2.0),
-        functional(lib, "binary_cross_entropy")(p, q, x[0], reduction="none"),
-        functional(lib, "binary_cross_entropy_with_logits")(x * 50, p, pos_weight=q[0]),
+        functional(lib, "binary_cross_entropy")(p, q.detach(), x[0].detach(), reduction="none"),
+        functional(lib, "binary_cross_entropy_with_logits")(x * 50, p, pos_weight=q[0].detach()),
         functional(lib, "kl_div")(x, p, reduction="batchmean"),
     ),
     normal(5, 19),
@@ -118,8 +118,10 @@ case(
     "losses over classes",
     lambda lib, x, classes, weight: (
         functional(lib, "nll_loss")(x, classes, reduction="none", ignore_index=-1),
-        functional(lib, "cross_entropy")(x, classes, weight, ignore_index=-1, label_smoothing=0.1),
-        functional(lib, "cross_entropy")(x, x.sigmoid(), weight, label_smoothing=0.2),
+        functional(lib, "cross_entropy")(
+            x, classes, weight.detach(), ignore_index=-1, label_smoothing=0.1
+        ),
+        functional(lib, "cross_entropy")(x, x.sigmoid(), weight.detach(), label_smoothing=0.2),
     ),
     normal(6, 7, 3),
     whole(-1, 7, 6, 3),

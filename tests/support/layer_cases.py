@@ -114,7 +114,7 @@ case(
         functional(lib, "rms_norm")(x.mT, (6,), w),
         functional(lib, "group_norm")(x, 2, w, b),
         functional(lib, "instance_norm")(x),
-        functional(lib, "batch_norm")(x, b, w.abs(), w, b),
+        functional(lib, "batch_norm")(x, b.detach(), w.abs().detach(), w, b),
         functional(lib, "normalize")(x, 1.5),
     ],
     *(normal(2, 6, 19) + 30, normal(6), normal(6, seed=1)),

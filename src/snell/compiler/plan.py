@@ -18,6 +18,7 @@ from snell.compiler.estimate import SHARED_CACHE, typical_size, workload
 from snell.compiler.hardware import Hardware
 from snell.compiler.kernel import Kernel
 from snell.compiler.layout import RESIDENT, Role, decodes
+from snell.compiler.regions import DWARFS, HUGE
 from snell.compiler.repack import long_strides, repack
 from snell.compiler.terms import Load, Reduce
 from snell.errors import CompilerError
@@ -25,7 +26,7 @@ from snell.errors import CompilerError
 LARGEST_KERNEL = 500  # terms
 # The forms that may be taken untimed. The estimate misses the cache that one pass saves.
 TRUSTED = {"as written": 1, "less work": 1, "one pass": 0.75}
-HUGE, HUGE_COST = 64 << 20, 16  # bytes in a value that dwarfs the region's own, and cycles for each
+HUGE_COST = 16  # cycles for each byte of a value that dwarfs the region's own
 WORTH_DIVIDING = 100_000  # cycles
 LEAST_OPERAND = 32 << 10  # bytes
 NEAR = 1.3  # a choice that the estimate rejects by less than this is a rival, worth timing
@@ -77,7 +78,7 @@ class _Planner:
         self.choices: dict[str, str] = {}
         self.space: dict[str, Sequence[str]] = {}
         fixed = (b.nbytes.hi for x in form for b in x.buffers if b.role is not Role.TEMPORARY)
-        self.huge = max(HUGE, 16 * max(fixed, default=0))
+        self.huge = max(HUGE, DWARFS * max(fixed, default=0))
 
     def decide(self, name: str, likely: Sequence[str], legal: Container[str] = ()) -> str:
         wish = self.wishes.get(name, "")
@@ -200,7 +201,7 @@ class _Planner:
             # an index that divides. Only a huge one is worth that.
             reads = (x for user in users for x in terms.loads(user.stores) if x.buffer == buffer)
             divides = any(at.compounds for x in reads for at in x.index)
-            if any(user.ordered for user in users) or (divides and buffer.nbytes.hi <= self.huge):
+            if (divides or any(user.ordered for user in users)) and buffer.nbytes.hi <= self.huge:
                 return
         if buffer.role is Role.TEMPORARY:
             fused = [kernel.inlining(source) if kernel in users else kernel for kernel in rest]

@@ -1,7 +1,7 @@
 """Cuts a function into regions, which are planned alone. Repeated layers give equal regions."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from snell.ir.symbolic import Expr, Var
 
 LARGEST_REGION = 160  # working nodes; planning is quadratic in this
 LIGHT = 12  # operations that are better repeated in each region than stored
+HUGE, DWARFS = 64 << 20, 16  # bytes in a value that is worth not storing, and times its sources
 _SOURCE_ROLES = {Op.INPUT: Role.INPUT, Op.WEIGHT: Role.WEIGHT, Op.STATE: Role.STATE}
 
 
@@ -54,15 +55,16 @@ def partition(function: Function) -> Partition:
     live = needed(function.nodes, function.results)
     order = {node: position for position, node in enumerate(live)}
     working = [node for node in live if node not in light and node.op not in SOURCES]
-    cuts = _skip_connections(working)
+    cuts = skip_connections(working) - swollen(live)
 
     last_read = {_base(arg): node for node in working for arg in node.args}
     groups: list[list[Node]] = [[]]
     for node in working:
-        groups[-1].append(node)
-        if node in cuts:
+        (group := groups[-1]).append(node)
+        crossing = (x for x in group if order[last_read.get(x, x)] > order[node] and x not in cuts)
+        if node in cuts and all(x.bits <= node.bits for x in crossing):
             groups.append([])
-        elif len(group := groups[-1]) == LARGEST_REGION:
+        elif len(group) == LARGEST_REGION:
             at = _narrowest(group, last_read)
             groups[-1:] = group[:at], group[at:]
     members = [_with_light(group, light) for group in groups if group]
@@ -134,7 +136,7 @@ def _base(node: Node) -> Node:
     return node
 
 
-def _skip_connections(working: list[Node]) -> set[Node]:
+def skip_connections(working: list[Node]) -> set[Node]:
     """Values that are read both before and after two contractions. Every plan stores these."""
     depth, read_at = defaultdict[Node, int](int), defaultdict[Node, list[int]](list)
     for node in working:
@@ -145,6 +147,15 @@ def _skip_connections(working: list[Node]) -> set[Node]:
         for base in bases:
             read_at[base].append(depth[node])
     return {node for node, depths in read_at.items() if max(depths) - min(depths) >= 2}
+
+
+def swollen(nodes: Sequence[Node]) -> set[Node]:
+    """Huge values that dwarf what they are made of, as a product of two thin matrices does."""
+    seeds: dict[Node, int] = {}
+    for x in nodes:
+        seed = x.bits if x.op in SOURCES else max(map(seeds.__getitem__, x.args), default=0)
+        seeds[x] = x.bits if x.bits <= DWARFS * seed and x.op not in VIEWS else seed
+    return {x for x in nodes if x.bits > max(8 * HUGE, DWARFS * seeds[x])}
 
 
 def _narrowest(group: list[Node], last_read: Mapping[Node, Node]) -> int:

@@ -23,9 +23,9 @@ from snell.ir.graph import Op
 
 ROOT = "out"
 WORTH_A_TILE = 2  # operations
-_COSTS: dict[object, float]
-_COSTS = {Op.EXP2: 12, Op.LOG2: 20, Op.SIN: 40, Op.SQRT: 8, Op.RECIP: 6, Op.DIV: 6, Op.MOD: 20}
-_COSTS |= {Op.BITCAST: 0, Pass.LANE: 0}
+COSTS: dict[object, float]
+COSTS = {Op.EXP2: 12, Op.LOG2: 20, Op.SIN: 40, Op.SQRT: 8, Op.RECIP: 6, Op.DIV: 6, Op.MOD: 20}
+COSTS |= {Op.BITCAST: 0, Pass.LANE: 0}
 
 
 class Kind(StrEnum):
@@ -115,7 +115,7 @@ def cost(term: Term) -> float:
     if not isinstance(term, Apply):
         return 0.5 if isinstance(term, Load | Store) else 0
     widens = term.op is Op.CAST and term.dtype.bits > term.args[0].dtype.bits
-    return 0.25 if widens else _COSTS.get(term.op, 1)
+    return 0.25 if widens else COSTS.get(term.op, 1)
 
 
 def new_stage(name: str, value: Term, order: Sequence[Axis]) -> tuple[Stage, Term]:

@@ -32,6 +32,16 @@ def build(functions: Functions, settings: Settings, builder: Builder[Any] | None
     return _load(functions, executable, builder, settings)
 
 
+def workspace(functions: Functions, settings: Settings) -> int:
+    """Plans them, and gives the bytes for the values in between, at the largest sizes."""
+    if settings.device == "reference":
+        return 0
+    builder, name = devices.builder(settings), fingerprint(functions)
+    executable = _recall(name, builder, settings) or _compile(name, functions, builder, settings)
+    assemblies = (x for entry in executable.entries.values() for x in entry.assemblies)
+    return max(x.arena([dim.hi for dim in x.dims])[1] for x in assemblies)
+
+
 def build_saved(
     functions: Functions, winners: Winners, origin: Origin, settings: Settings
 ) -> Program:

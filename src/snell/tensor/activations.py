@@ -45,7 +45,7 @@ class Activations(Reductions):
         if not self.dtype.is_float:
             low, high = self.dtype.range
             min_val, max_val = int(max(min_val, low)), int(min(max_val, high))
-        return self.clamp(min_val, max_val)
+        return self.clamp(min_val, max_val)._flat(lambda: (self <= min_val) | (self >= max_val))
 
     def relu6(self) -> Self:
         return self.hardtanh(0, 6)
@@ -72,7 +72,7 @@ class Activations(Reductions):
 
     @floating
     def logsigmoid(self) -> Self:
-        return self.minimum(0) - (-self.abs()).exp().log1p()
+        return self._select(self < 0, self, 0) - (-self._magnitude()).exp().log1p()
 
     @floating
     def softplus(self, beta: float = 1.0, threshold: float = 20.0) -> Self:

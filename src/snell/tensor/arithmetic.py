@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, Self
 
@@ -235,7 +235,15 @@ class Arithmetic(Views):
             fail(f"rounding_mode is None, 'trunc' or 'floor', not {rounding_mode!r}", ArgumentError)
         return self.__floordiv__(other) if rounding_mode else self.__truediv__(other)
 
+    def _flat(self, where: Callable[[], Self]) -> Self:
+        """With a slope of zero at a corner, which is PyTorch's choice."""
+        return self._as_if(lambda: self.masked_fill(where(), 0))
+
     def __abs__(self) -> Self:
+        return self._magnitude()._flat(lambda: self.eq(0))
+
+    def _magnitude(self) -> Self:
+        """For smooth functions that take `x < 0` apart: its slope at zero is one."""
         if self.dtype.kind in ("bool", "uint"):
             return self
         return self._select(self < 0, -self, self + 0)  # adding zero clears a zero's sign
@@ -246,12 +254,17 @@ class Arithmetic(Views):
         )
 
     def maximum(self, other: Operand) -> Self:
-        a, b = self._pair(other)
-        return self._select(a < b, b, a)._or_nan(other, b)
+        return self.clamp_min(other)._sharing_ties(self, other)
 
     def minimum(self, other: Operand) -> Self:
-        a, b = self._pair(other)
-        return self._select(b < a, b, a)._or_nan(other, b)
+        return self.clamp_max(other)._sharing_ties(self, other)
+
+    def _sharing_ties(self, first: Self, second: Operand) -> Self:
+        def formula() -> Self:
+            a, b = first._pair(second)
+            return self._select(a.eq(b), (a + b) * 0.5, self)
+
+        return self._as_if(formula)
 
     def _or_nan(self, given: Operand, operand: Self) -> Self:
         is_number = isinstance(given, int | float) and given == given
@@ -262,14 +275,16 @@ class Arithmetic(Views):
         )
 
     def clamp(self, min: Operand = None, max: Operand = None) -> Self:  # noqa: A002
-        self = self if min is None else self.maximum(min)
-        return self if max is None else self.minimum(max)
+        self = self if min is None else self.clamp_min(min)
+        return self if max is None else self.clamp_max(max)
 
     def clamp_min(self, min: Operand) -> Self:  # noqa: A002
-        return self.maximum(min)
+        a, b = self._pair(min)
+        return self._select(a < b, b, a)._or_nan(min, b)
 
     def clamp_max(self, max: Operand) -> Self:  # noqa: A002
-        return self.minimum(max)
+        a, b = self._pair(max)
+        return self._select(b < a, b, a)._or_nan(max, b)
 
     def where(self, condition: Operand, other: Operand) -> Self:
         return self._select(condition, self, other)

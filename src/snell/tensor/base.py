@@ -6,9 +6,10 @@ import itertools
 import operator
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import Any, NoReturn, Self
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn, Self
 
 from snell.errors import DTypeError, GraphError, ShapeError, SnellError
 from snell.ir import dtypes
@@ -17,7 +18,8 @@ from snell.ir.graph import Guard, Node, Op
 from snell.ir.symbolic import Expr, Shape, Size, as_expr, at_most, product
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))  # noqa: PTH120
-_OURS = tuple(os.path.join(_PACKAGE, name, "") for name in ("tensor", "nn"))  # noqa: PTH118
+_LIBRARIES = "tensor", "nn", "autograd", "optim"
+_OURS = tuple(os.path.join(_PACKAGE, name, "") for name in _LIBRARIES)  # noqa: PTH118
 _SERIALS = itertools.count(1)
 MOST_ELEMENTS = 1 << 62
 ORIGIN = ContextVar("origin", default="")  # set while another library's trace is translated
@@ -74,6 +76,21 @@ def as_dtype(value: object) -> DType:
     return value
 
 
+class Definition(NamedTuple):
+    """How a tensor is made. `Op` lists each operation's `args` and `attrs`."""
+
+    op: Op
+    args: tuple[Any, ...]
+    attrs: tuple[Any, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class _Twin(Node):
+    """A copy of a node, which is computed as that node is but has another definition."""
+
+    formula: Callable[[], Base] | None = None
+
+
 class Base:
     __slots__ = ("_graph", "_node")
     __array_ufunc__ = None  # so that `array + tensor` comes to us
@@ -117,6 +134,38 @@ class Base:
     @classmethod
     def _iota(cls, count: Expr, start: Size = 0) -> Self:
         return cls._make(Op.IOTA, (), (count,), dtypes.i64, [as_expr(start)])
+
+    def _as_if(self, formula: Callable[[], Base] | None) -> Self:
+        """These values, defined as those of a plainer formula, which may differ by a constant.
+
+        Bit tricks, special cases and ties make a value exact, and its slope wrong.
+        """
+        own = self._node
+        parts = own.op, own.args, own.shape, own.dtype, own.attrs, own.origin
+        return type(self)(_Twin(*parts, next(_SERIALS), own.guards, formula), self._graph)
+
+    def detach(self) -> Self:
+        """The same values, with no `definition`: no gradient flows through them."""
+        return self._as_if(None)
+
+    @property
+    def definition(self) -> Definition | None:
+        """The primitive or view that gives this tensor, for transforms such as `autograd`."""
+        node = self._node
+        if not isinstance(node, _Twin):
+            args = tuple(type(self)(arg, self._graph) for arg in node.args)
+            return Definition(node.op, args, node.attrs)
+        return node.formula and Definition(Op.CAST, (node.formula(),), (None,))
+
+    @property
+    def serial(self) -> int:
+        """Tells this value from every other. One that is made later has a higher number."""
+        return self._node.serial
+
+    @property
+    def graph(self) -> Any:
+        """The `Graph` that it belongs to. A constant has none, and can join any."""
+        return self._graph
 
     @property
     def _shape(self) -> Shape:

@@ -78,7 +78,7 @@ class Bessel(Elementary):
 
     @floating
     def _j(self, order: int) -> Self:
-        far, _ = (size := self.abs())._waves(order)
+        far, _ = (size := self._magnitude())._waves(order)
         far = far._negated_if(self < 0) if order else far
         return self._select(size < WAVES_FROM, self._regular(order, -1, WAVES_FROM), far)
 
@@ -90,7 +90,7 @@ class Bessel(Elementary):
 
     @floating
     def _i(self, order: int, scaled: bool) -> Self:
-        size, near = self.abs(), self._regular(order, 1, GROWTH_FROM)
+        size, near = self._magnitude(), self._regular(order, 1, GROWTH_FROM)
         far = size._fitted_tail(_growth, GROWTH_FROM, 4, order) / size.sqrt()
         far = far._negated_if(self < 0) if order else far
         if scaled:

@@ -85,11 +85,16 @@ class Elementary(Approximations):
     def signbit(self) -> Self:
         return (self._pattern() if self.dtype.is_float else self) < 0
 
+    def _unsigned(self) -> Self:
+        """`_magnitude`, for functions that take `signbit` apart."""
+        return self._magnitude()._as_if(lambda: self._negated_if(self.signbit()))
+
     def copysign(self, other: Operand) -> Self:
         dtype = self._float_type(other)
         size, sign = (self._tensor(x, dtype)._pattern() for x in (self, other))
         top_bit, other_bits = size.dtype.range
-        return ((size & other_bits) + (sign & top_bit)).view(dtype)
+        value = ((size & other_bits) + (sign & top_bit)).view(dtype)
+        return value._as_if(lambda: self.to(dtype).abs()._negated_if(sign < 0))
 
     def nextafter(self, other: Operand) -> Self:
         x, goal = self._pair(other)
@@ -97,7 +102,8 @@ class Elementary(Approximations):
         start = self._select(x.eq(0), x.copysign(goal), x)
         outwards, pattern = (x < goal) ^ start.signbit(), start._pattern()
         moved = self._select(outwards, pattern + 1, pattern - 1).view(x.dtype)
-        return self._select((x < goal) | (x > goal), moved, self._select(x.isnan(), x, goal))
+        value = self._select((x < goal) | (x > goal), moved, self._select(x.isnan(), x, goal))
+        return value._as_if(lambda: x.masked_fill(x == goal, 0))
 
     def frexp(self) -> Frexp:
         self._need_floats("frexp")
@@ -111,7 +117,8 @@ class Elementary(Approximations):
             exponent - subnormal.to(exponent.dtype) * digits,
             x.isfinite() & x.ne(0),
         )
-        return Frexp(mantissa.where(ordinary, self), exponent.to(i32).where(ordinary, 0))
+        exponent = exponent.to(i32).where(ordinary, 0)
+        return Frexp(mantissa.where(ordinary, self)._as_if(lambda: self.ldexp(-exponent)), exponent)
 
     def ldexp(self, other: Operand) -> Self:
         dtype, whole = self._float_type(other), not self._tensor(other).dtype.is_float
@@ -199,19 +206,18 @@ class Elementary(Approximations):
 
     @floating
     def atan(self) -> Self:
-        steep = (size := self.abs()) > 1
+        steep = (size := self._unsigned()) > 1
         angle = self._select(steep, size.reciprocal(), size)._angle(steep)
         return angle._negated_if(self.signbit())
 
     @floating_pair
     def atan2(self, other: Self) -> Self:
-        rise, run = self.abs(), other.abs()
+        rise, run = self._unsigned(), other._unsigned()
         steep = rise > run
         small, large = self._select(steep, run, rise), self._select(steep, rise, run)
         # Two zeros or two infinities have no quotient.
-        angle = self._select(small >= large, (large > 0).to(self.dtype), small / large)._angle(
-            steep
-        )
+        ratio = self._select(small >= large, (large > 0).to(self.dtype), small / large)
+        angle = ratio._as_if(lambda: (small / large).where(large > 0, 0))._angle(steep)
         return self._select(other.signbit(), math.pi - angle, angle)._negated_if(self.signbit())
 
     @floating
@@ -224,7 +230,7 @@ class Elementary(Approximations):
 
     @floating_pair
     def hypot(self, other: Self) -> Self:
-        size, edge = self.abs() + other.abs(), 2.0 ** (self._limits.maxexp * 3 // 8)
+        size, edge = self._magnitude() + other.abs(), 2.0 ** (self._limits.maxexp * 3 // 8)
         # A power of two keeps the squares in range, and rounds nothing.
         scale = self._const(1, self.dtype).masked_fill(size > edge, edge**-2)
         scale = scale.masked_fill(size < 1 / edge, edge**2)
@@ -243,12 +249,12 @@ class Elementary(Approximations):
     @floating
     def sinh(self) -> Self:
         near = self * (self * self)._series(lambda n: 1 / math.factorial(2 * n + 1), 1)
-        half = (size := self.abs())._exp_times(0.5)
+        half = (size := self._magnitude())._exp_times(0.5)
         return self._select(size < 1, near, (half - 0.25 / half)._negated_if(self < 0))
 
     @floating
     def cosh(self) -> Self:
-        half = self.abs()._exp_times(0.5)
+        half = self._magnitude()._exp_times(0.5)
         return half + 0.25 / half
 
     def _log_of_growth(self, excess: Self) -> Self:
@@ -259,7 +265,7 @@ class Elementary(Approximations):
 
     @floating
     def asinh(self) -> Self:
-        size, square = self.abs(), self * self
+        size, square = self._unsigned(), self * self
         excess = size + square / (1 + (1 + square).sqrt())
         return size._log_of_growth(excess)._negated_if(self.signbit())
 
@@ -270,7 +276,7 @@ class Elementary(Approximations):
 
     @floating
     def atanh(self) -> Self:
-        size = self.abs()
+        size = self._unsigned()
         return ((size * 2 / (1 - size)).log1p() * 0.5)._negated_if(self.signbit())
 
     @floating
@@ -279,37 +285,42 @@ class Elementary(Approximations):
 
     def _gap(self, other: Self) -> Self:
         """The distance between two values, which is zero between equal infinities too."""
-        return (self - other).abs().masked_fill(self == other, 0)
+        distance = (self - other)._magnitude()
+        return distance.masked_fill(self == other, 0)._as_if(lambda: distance)
 
     @floating_pair
     def logaddexp(self, other: Self) -> Self:
-        return self.maximum(other) + (-self._gap(other))._exp_times(1).log1p()
+        return self.clamp_min(other) + (-self._gap(other))._exp_times(1).log1p()
 
     @floating_pair
     def logaddexp2(self, other: Self) -> Self:
-        return self.maximum(other) + (-self._gap(other)).exp2().log1p() * LOG2E
+        return self.clamp_min(other) + (-self._gap(other)).exp2().log1p() * LOG2E
 
     @floating
     def logit(self, eps: float | None = None) -> Self:
         p = self
         if eps is not None and eps >= 0:
             low = self._const(eps, self.dtype)
-            p = self._select(p < low, low, p.minimum(1 - low))
+            p = self._select(p < low, low, p.clamp_max(1 - low))
         return self._select(p < 0.25, (p / (1 - p)).log(), ((p * 2 - 1) / (1 - p)).log1p())
 
     @floating_pair
     def xlogy(self, other: Self) -> Self:
-        return (self * other.log()).masked_fill(self.eq(0) & ~other.isnan(), 0)
+        return self._times_logarithm(other.log(), other)
 
     @floating_pair
     def xlog1py(self, other: Self) -> Self:
-        return (self * other.log1p()).masked_fill(self.eq(0) & ~other.isnan(), 0)
+        return self._times_logarithm(other.log1p(), other)
+
+    def _times_logarithm(self, logarithm: Self, of: Self) -> Self:
+        value = (plain := self * logarithm).masked_fill(self.eq(0) & ~of.isnan(), 0)
+        return value._as_if(lambda: plain.masked_fill(self.eq(0) & ~logarithm.isfinite(), 0))
 
     # The error function's tail
 
     def _exp_of_square(self, scale: float) -> Self:
         """exp(scale x x), for a power of two. The head of x is short enough to square exactly."""
-        size = self.abs().minimum(40)
+        size = self._magnitude().minimum(40)
         head = (size * 64).floor() * (1 / 64)
         return (head * head * scale)._exp_times(((size - head) * (size + head) * scale).exp())
 
@@ -318,7 +329,7 @@ class Elementary(Approximations):
 
     @floating
     def erfc(self) -> Self:
-        tail = self._exp_of_square(-1) * self.abs()._erfcx_of_positive()
+        tail = self._exp_of_square(-1) * self._magnitude()._erfcx_of_positive()
         return self._select(self < 0, 2 - tail, tail)
 
     def _erfc_root(self) -> Self:
@@ -330,4 +341,4 @@ class Elementary(Approximations):
 
     @floating
     def erfinv(self) -> Self:
-        return (-(-self.abs()).log1p())._erfc_root()._negated_if(self.signbit())
+        return (-(-self._unsigned()).log1p())._erfc_root()._negated_if(self.signbit())

@@ -15,6 +15,7 @@ from snell.tensor.base import fail
 
 LN2, LOG2E = math.log(2), 1 / math.log(2)
 ERF_IS_ONE = 6.0  # from here on, in f64 too
+NO_TAIL = 16.0  # from here on, an f32 holds nothing of the normal distribution
 _T = TypeVar("_T", bound=Arithmetic)
 _P = ParamSpec("_P")
 
@@ -105,19 +106,19 @@ class Functions(Arithmetic):
     def expm1(self) -> Self:
         terms = 15 if self.dtype == f64 else 8
         series = self * self._polynomial([1 / math.factorial(n + 1) for n in range(terms)])
-        return self._select(abs(self) < 0.5, series, self.exp() - 1)
+        return self._select(abs(self) < 0.5, series, self.exp() - 1)._as_if(self.exp)
 
     @floating
     def log1p(self) -> Self:
         rounded = self + 1  # the ratio below undoes this rounding
         return self._select(
             rounded.eq(1) | self.eq(math.inf), self, rounded.log() * (self / (rounded - 1))
-        )
+        )._as_if(rounded.log)
 
     @floating
     def tanh(self) -> Self:
         grown = (self.clamp(-20, 20) * 2).expm1()
-        return grown / (grown + 2)
+        return (grown / (grown + 2))._as_if(lambda: (self * 2).sigmoid() * 2)
 
     @floating
     def erf(self) -> Self:
@@ -126,7 +127,7 @@ class Functions(Arithmetic):
             2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1)
             for n in range(terms)
         ]
-        size, (fit, shift, scale) = abs(self).minimum(ERF_IS_ONE), _erfc_fit(degree)
+        size, (fit, shift, scale) = self._magnitude().minimum(ERF_IS_ONE), _erfc_fit(degree)
         square = size * size
         far = 1 - (-square).exp() * (scale / (size + 2) + shift)._polynomial(fit)
         return self._select(
@@ -149,11 +150,16 @@ class Functions(Arithmetic):
             fail(f"approximate is 'none' or 'tanh', not {approximate!r}", ArgumentError)
         if self.dtype == f64:
             return self * 0.5 * (1 + (self * math.sqrt(0.5)).erf())
-        tail = abs(self)._polynomial(_normal_tail_fit()).exp2()
+        value = self._gelu(self._magnitude())
+        return value._as_if(lambda: self._gelu(self._magnitude().minimum(NO_TAIL)))
+
+    def _gelu(self, size: Self) -> Self:
+        tail = size._polynomial(_normal_tail_fit()).exp2()
         return self * self._select(self < 0, tail, 1 - tail)
 
     def relu(self) -> Self:
-        return self.maximum(0)
+        value = self.clamp_min(0)
+        return value._as_if(lambda: self.masked_fill(value <= 0, 0))
 
     def square(self) -> Self:
         return self**2
@@ -175,15 +181,22 @@ class Functions(Arithmetic):
             base.to(f64),
             (self._tensor(exponent, widened(dtype)) if is_number else power).to(f64),
         )
-        size = self._select(
-            y.eq(0) | x.eq(1) | x.abs().eq(1) & y.isinf(), 1.0, (y * abs(x).log2()).exp2()
-        )
+        plain = (y * abs(x).log2()).exp2()
+        size = self._select(y.eq(0) | x.eq(1) | x.abs().eq(1) & y.isinf(), 1.0, plain)
         if dtype == f64:  # 10 ** 2 must be 100, and nothing wider rounds it there
             is_whole = x.eq(x.floor()) & y.eq(y.floor()) & (y >= 0)
             size = self._select(is_whole, size.round(), size)
         whole, negative = y == y.floor(), (x < 0) | (1 / x < 0)
-        signed = self._select(negative & whole & ((y * 0.5).floor() * 2 != y), -size, size)
-        return self._select((x < 0) & (x > -math.inf) & ~whole, math.nan, signed).to(dtype)
+        flipped = negative & whole & ((y * 0.5).floor() * 2 != y)
+        undefined = (x < 0) & (x > -math.inf) & ~whole
+
+        def formula() -> Self:
+            signed = plain * self._select(flipped, -1.0, 1.0).masked_fill(undefined, math.nan)
+            slope = y.eq(1).to(f64).masked_fill((y > 0) & (y < 1), math.inf) + x * y.eq(2)
+            return self._select(x.eq(0) & (y >= 0), x * slope, signed)
+
+        value = self._select(flipped, -size, size)
+        return self._select(undefined, math.nan, value)._as_if(formula).to(dtype)
 
     def _whole_power(self, n: int) -> Self:
         if n < 0:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from snell.errors import DTypeError, GraphError
+from snell.errors import ArgumentError, DTypeError, GraphError, ResourceError
 from snell.ir import dtypes
 from snell.ir.dtypes import DType
 from snell.ir.graph import ELEMENTWISE, SOURCES, Function, Guard, Node, Op
@@ -15,6 +17,7 @@ from snell.ir.symbolic import Expr, Var
 from snell.runtime import arrays, launch, settings
 from snell.runtime.arrays import Zeros, is_zero
 from snell.runtime.program import Program
+from snell.tensor import keeping
 from snell.tensor.base import as_dtype, as_size, fail, valid_shape
 from snell.tensor.tensor import Tensor
 
@@ -30,6 +33,7 @@ class Graph:
         self._outputs: dict[str, Node] = {}
         self._updates: dict[Node, Node] = {}
         self._guards: list[Guard] = []  # what the whole graph assumes about its dims
+        self._phases: list[int] = []  # the serial at which each but the first begins
 
     def _claim(self, name: str) -> None:
         if not isinstance(name, str):
@@ -85,7 +89,7 @@ class Graph:
     def update(self, state: Tensor, value: Tensor) -> None:
         """Give a state a new value after each call. Within the call, `state` is the old one."""
         old, new = self._own(state), self._own(value)
-        if old.op is not Op.STATE:
+        if old.op is not Op.STATE or old is not self._sources[old.name]:
             fail("only a tensor that Graph.state returned can be updated", GraphError)
         if old in self._updates:
             fail(f"state {old.name!r} is already updated in this graph", GraphError)
@@ -103,16 +107,33 @@ class Graph:
             )
         self._outputs[name] = self._own(value)
 
+    def phase(self) -> None:
+        """What is made from here on runs long after what was made so far, as a backward pass does.
+
+        Each earlier value that it reads is either kept until then or computed again.
+        """
+        self._phases.append(Tensor._tensor(0).serial)
+
     def compile(
-        self, *, device: str | None = None, budget: float | None = None, threads: int | None = None
+        self,
+        *,
+        device: str | None = None,
+        budget: float | None = None,
+        threads: int | None = None,
+        memory_limit: int | None = None,
     ) -> Program:
-        """`budget` is seconds of search. With none, the best known kernels are used."""
-        return compile({"main": self}, device=device, budget=budget, threads=threads)
+        """`budget` is seconds of search. With none, the best known kernels are used.
+
+        `memory_limit` is in bytes, for the values in between: not weights, state or arguments.
+        """
+        return compile(
+            self, device=device, budget=budget, threads=threads, memory_limit=memory_limit
+        )
 
     def __str__(self) -> str:
         return str(self._function())
 
-    def _function(self) -> Function:
+    def _function(self, pressure: int = 1) -> Function:
         """The nodes that matter, in the order they were made, with repeated work shared."""
         interface = (node for node in self._sources.values() if node.op is not Op.WEIGHT)
         pending = [*self._outputs.values(), *self._updates.values(), *interface]
@@ -140,13 +161,17 @@ class Graph:
         used = {dim for size in (*sizes, *(guard.slack for guard in guards)) for dim in size.leaves}
         for dim in used.difference(self._dims.values()):
             raise GraphError(f"dim {dim} belongs to another graph")
-        return Function(
+        function = Function(
             tuple(distinct.values()),
             {name: new[node] for name, node in self._outputs.items()},
             {state: new[node] for state, node in self._updates.items()},
             tuple(dim for dim in self._dims.values() if dim in used),
             guards[::-1],
         )
+        if not self._phases:
+            return function
+        phases = {new[x]: bisect.bisect(self._phases, x.serial) for x in reversed(ordered)}
+        return keeping.planned(function, phases.__getitem__, pressure)
 
 
 def compile(  # noqa: A001
@@ -155,13 +180,30 @@ def compile(  # noqa: A001
     device: str | None = None,
     budget: float | None = None,
     threads: int | None = None,
+    memory_limit: int | None = None,
 ) -> Program:
     """One program with an entry point for each graph. Weights and state are shared by name."""
     chosen = settings.resolve(device, budget, threads)
-    functions = {
-        name: graph._function()
-        for name, graph in ({"main": graphs} if isinstance(graphs, Graph) else graphs).items()
-    }
+    named = {"main": graphs} if isinstance(graphs, Graph) else graphs
+    if memory_limit is None:
+        return launch.build(_functions(named, 1), chosen)
+    if not isinstance(memory_limit, int | float) or not memory_limit >= 0:
+        raise ArgumentError(f"memory_limit is a number of bytes, not {memory_limit!r}")
+    needs, quick = [], replace(chosen, budget=0)
+    for pressure in keeping.PRESSURES[: None if any(x._phases for x in named.values()) else 1]:
+        need = launch.workspace(functions := _functions(named, pressure), quick)
+        if need <= memory_limit and chosen.budget:  # a search may change the plans
+            need = launch.workspace(functions, chosen)
+        if need <= memory_limit:
+            return launch.build(functions, quick)
+        needs.append(need)
+    raise ResourceError(
+        f"no plan fits a memory_limit of {memory_limit:,} bytes: the smallest takes {min(needs):,}"
+    )
+
+
+def _functions(graphs: Mapping[str, Graph], pressure: int) -> dict[str, Function]:
+    functions = {name: graph._function(pressure) for name, graph in graphs.items()}
     if not functions or not all(function.results for function in functions.values()):
         raise GraphError("there is nothing to compute: a graph needs an output or an update")
     seen: dict[str, Node] = {}
@@ -173,7 +215,7 @@ def compile(  # noqa: A001
     ):
         if not _same_source(seen.setdefault(node.name, node), node):
             raise GraphError(f"the graphs give different values to {node.name!r}\n  {node.origin}")
-    return launch.build(functions, chosen)
+    return functions
 
 
 def _same_source(a: Node, b: Node) -> bool:

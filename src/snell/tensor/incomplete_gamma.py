@@ -5,6 +5,7 @@ is the integral of something smooth and falling, which one rule of quadrature su
 """
 
 import math
+from functools import partial
 from typing import Self
 
 from snell.ir.dtypes import DType, f32, f64
@@ -30,6 +31,7 @@ class IncompleteGamma(Gamma, Reductions):
 
     def _tails(self, x: Self, precision: DType) -> tuple[Self, Self]:
         a, small = self, self < STIRLING_FROM - 1
+        x = x._flat(partial(x.eq, 0))
         direct, stirling = a * x.log() - a._log_factorial(), a._log_poisson(x)
         lower, upper = a._tails_by_series(x, self._select(small, direct, stirling + x), precision)
         density = self._select(small, direct - x, stirling).exp()

@@ -59,6 +59,25 @@ class Indexing(Reductions):
         args, guards = [self.to(wide), values.to(wide), *indices], self._in_reach(values._shape)
         return self._make(Op.SCATTER, args, self._shape, wide, [combiner], guards).to(self.dtype)
 
+    def _places_in(self, indices: Sequence[Operand]) -> list[Self]:
+        found = [self._index(x) for x in indices]
+        if not 0 < len(found) == self.ndim:
+            fail(f"shape {self.shape} takes an index for each of its dims, not {len(found)}")
+        shape = broadcast_shapes(*(x._shape for x in found))
+        return [x._broadcast(shape) for x in found]
+
+    def gather_nd(self, indices: Sequence[Operand]) -> Self:
+        """The primitive itself: an index for each dim, broadcast together, and none negative."""
+        return self._gather(self._places_in(indices))
+
+    def scatter_nd(
+        self, indices: Sequence[Operand], values: Operand, accumulate: bool = False
+    ) -> Self:
+        """`index_put`, with indices as `gather_nd` takes them."""
+        places = self._places_in(indices)
+        new = self._tensor(values, self.dtype).expand(places[0]._shape)
+        return self._scatter(places, new, Combiner.SUM if accumulate else None)
+
     def _elementwise_indices(self, dim: int, index: Operand) -> list[Self]:
         own, dim = self._index(index), self._dim(dim)
         others = (x for n, x in enumerate(zip(own._shape, self._shape, strict=False)) if n != dim)

@@ -11,7 +11,7 @@ from snell.tensor.elementary import Elementary
 from snell.tensor.indexing import Indexing
 from snell.tensor.views import with_size
 
-LOWEST_LOG = -100  # PyTorch's bound, which keeps a binary cross entropy finite
+LOWEST_LOG, LEAST_DIVISOR = -100, 1e-12  # as in PyTorch, for a binary cross entropy and its slope
 
 
 class Losses(Activations, Elementary, Indexing):
@@ -47,7 +47,7 @@ class Losses(Activations, Elementary, Indexing):
         if beta < 0:
             fail(f"smooth_l1_loss's beta is zero or more, not {beta}", ArgumentError)
         x, y, dtype = self._against(target)
-        error = (x - y).abs()
+        error = (x - y)._magnitude()
         losses = self._select(error < beta, error / beta * error * 0.5, error - beta / 2)
         return losses._total(reduction).to(dtype)
 
@@ -55,14 +55,14 @@ class Losses(Activations, Elementary, Indexing):
         if delta <= 0:
             fail(f"huber_loss's delta is more than zero, not {delta}", ArgumentError)
         x, y, dtype = self._against(target)
-        error = (x - y).abs()
+        error = (x - y)._magnitude()
         losses = self._select(error < delta, error * 0.5 * error, (error - delta / 2) * delta)
         return losses._total(reduction).to(dtype)
 
     def cosine_similarity(self, x2: Operand, dim: int = 1, eps: float = 1e-8) -> Self:
         x, y, dtype = self._against(x2)
         both = (v.expand_as(x + y) for v in (x, y))
-        x, y = (v / v.square().sum(dim, True).sqrt().maximum(eps) for v in both)
+        x, y = (v / v.square().sum(dim, True)._root().clamp_min(eps) for v in both)
         return (x * y).sum(dim).to(dtype)
 
     # Two classes
@@ -77,7 +77,12 @@ class Losses(Activations, Elementary, Indexing):
         """A probability outside zero to one gives NaN."""
         p, y, dtype = self._against(target)
         p._same_shape(y)
-        losses = (y - 1) * (-p).log1p().maximum(LOWEST_LOG) - y * p.log().maximum(LOWEST_LOG)
+        losses = (y - 1) * (-p).log1p().clamp_min(LOWEST_LOG) - y * p.log().clamp_min(LOWEST_LOG)
+
+        def logarithm(x: Self) -> Self:
+            return x.clamp_min(LEAST_DIVISOR)._as_if(lambda: x).log()
+
+        losses = losses._as_if(lambda: (y - 1) * logarithm(1 - p) - y * logarithm(p))
         return losses._weighted(weight)._total(reduction).to(dtype)
 
     def binary_cross_entropy_with_logits(

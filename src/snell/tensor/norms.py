@@ -21,17 +21,17 @@ class Norms(Indexing):
     def norm(self, p: float = 2, dim: Dims = None, keepdim: bool = False) -> Self:
         """Of the elements along `dim`, taken as one vector."""
         if p == 2:
-            return self.square().sum(dim, keepdim).sqrt()
+            return self.square().sum(dim, keepdim)._root()
         sizes = self.__abs__()
         if abs(p) == math.inf:
             return (sizes.amax if p > 0 else sizes.amin)(dim, keepdim)
         if p == 0:
             return self.ne(0).sum(dim, keepdim, dtype=self.dtype)
-        return (sizes**p).sum(dim, keepdim) ** (1 / p)
+        return (sizes**p).sum(dim, keepdim)._root(p)
 
     @floating
     def normalize(self, p: float = 2, dim: Dims = 1, eps: float = 1e-12) -> Self:
-        return self / self.norm(p, dim, True).maximum(eps)
+        return self / self.norm(p, dim, True).clamp_min(eps)
 
     def _standardised(self, dims: Sequence[int], eps: float) -> tuple[Self, Self, Self]:
         """With the mean, and the reciprocal of the deviation."""

@@ -56,6 +56,13 @@ class Placing(Indexing):
         sums = pieces._gather(at).sum(last, dtype=self.dtype)
         return sums.movedim(-1, dim + 1).flatten(dim, dim + 1)
 
+    def overlap_add(self, dimension: int, size: Size, step: int) -> Self:
+        """The transpose of `unfold`: each window is added into a dim of `size` where it came from."""
+        if self.ndim < 2 or step < 1:
+            fail(f"shape {self.shape} can't be windows that are {step} apart")
+        dim = self._dim(dimension, extra=-1)
+        return self._overlapped(dim, step)._placed(dim, 0, as_size(size))
+
     def pad(self, pad: Sequence[Size], mode: str = "constant", value: Scalar | None = 0) -> Self:
         """As `torch.nn.functional.pad`: a pair of amounts for each dim, from the last back."""
         amounts = as_shape([pad])

@@ -80,13 +80,21 @@ class Pooling(Convolutions):
     def _largest(self, places: Self, dims: list[int], return_indices: bool) -> Any:
         """Of windows. An index is that of the first largest value, or of the last NaN."""
         top = self.amax(dims)
+        spread = (..., *[None] * len(dims))
+
+        def formula() -> Self:
+            """Of equal values, the first stands alone."""
+            countdown = (product(self._shape[dims[0] :]) - self._places(len(dims))).to(dtypes.i32)
+            hits = (self >= top[spread]) & (places >= 0) | self.isnan()
+            first = self._select(hits, countdown, 0).amax(dims)
+            return self.where(countdown.eq(first[spread]), 0).sum(dims)
+
         if not return_indices:
-            return top
-        hits = (self >= top[(..., *[None] * len(dims))]) & (places >= 0)
+            return top._as_if(formula)
+        hits = (self >= top[spread]) & (places >= 0)
         first = self._select(hits, places, dtypes.i64.range[1]).amin(dims)
-        return top, self._select(
-            top.isnan(), self._select(self.isnan(), places, 0).amax(dims), first
-        )
+        last_nan = self._select(self.isnan(), places, 0).amax(dims)
+        return top._as_if(formula), self._select(top.isnan(), last_nan, first)
 
     def _places(self, count: int) -> Self:
         return self._iota(product(self._shape[-count:])).reshape(self._shape[-count:])

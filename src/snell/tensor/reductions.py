@@ -88,7 +88,11 @@ class Reductions(Functions):
         *,
         correction: float | None = None,
     ) -> Self:
-        return self.var(dim, unbiased, keepdim, correction=correction).sqrt()
+        return self.var(dim, unbiased, keepdim, correction=correction)._root()
+
+    def _root(self, p: float = 2) -> Self:
+        """Of a sum of powers, which makes a cone with its tip at zero."""
+        return (self ** (1 / p))._flat(lambda: self.eq(0))
 
     def amax(self, dim: Dims = None, keepdim: bool = False) -> Self:
         problem = f"there is no largest or smallest of no elements, in shape {self.shape}"
@@ -119,13 +123,23 @@ class Reductions(Functions):
     def max(self, dim: Any = None, keepdim: bool = False) -> Any:
         """Of everything, of this and another tensor, or along a dim with its indices."""
         if isinstance(dim, int):
-            return Extreme(self.amax(dim, keepdim), self.argmax(dim, keepdim))
+            return self._chosen(self.amax(dim, keepdim), self.argmax(dim, keepdim), dim)
         return self.amax() if dim is None else self.maximum(dim)
 
     def min(self, dim: Any = None, keepdim: bool = False) -> Any:
         if isinstance(dim, int):
-            return Extreme(self.amin(dim, keepdim), self.argmin(dim, keepdim))
+            return self._chosen(self.amin(dim, keepdim), self.argmin(dim, keepdim), dim)
         return self.amin() if dim is None else self.minimum(dim)
+
+    def _chosen(self, values: Self, indices: Self, dim: int) -> Extreme:
+        """Each value stands for the element at its index alone, and not for its equals."""
+
+        def formula() -> Self:
+            rows = self.movedim(dim, -1)
+            hits = self._iota(rows._shape[-1]).eq(indices.reshape(*rows._shape[:-1], 1))
+            return rows.where(hits, 0).sum(-1).reshape(values._shape)
+
+        return Extreme(values._as_if(formula) if self.ndim else values, indices)
 
     def _truth(self, value: Self) -> Self:
         return value.to(dtypes.u8) if self.dtype == dtypes.u8 else value  # as PyTorch does
@@ -138,7 +152,7 @@ class Reductions(Functions):
         return self._truth(~(~self.to(dtypes.boolean)).any(dim, keepdim))
 
     def _shifted(self, dim: int) -> Self:
-        return self - self._reduce(Op.MAX_REDUCE, dim, True)
+        return self - self._reduce(Op.MAX_REDUCE, dim, True).detach()
 
     def softmax(self, dim: int, dtype: DType | None = None) -> Self:
         return self.to(dtype or self.dtype)._softmax(dim)
@@ -158,7 +172,7 @@ class Reductions(Functions):
 
     @floating
     def logsumexp(self, dim: Dims, keepdim: bool = False) -> Self:
-        top = self._reduce(Op.MAX_REDUCE, dim, True)
+        top = self._reduce(Op.MAX_REDUCE, dim, True).detach()
         top = top.masked_fill(abs(top) == math.inf, 0)
         total = (self - top).exp().sum(dim, keepdim).log()
         return total + top.reshape(total._shape)

@@ -85,7 +85,9 @@ class Sorting(Indexing):
     def _median(self, dim: int | None, keepdim: bool, skips_nan: bool) -> Self | Extreme:
         if dim is None:
             values: Self = self.flatten()._median(0, False, skips_nan)[0]
-            return values
+            return values._as_if(
+                lambda: self.where(self == values, 0).sum() / (self == values).sum()
+            )
         numbers = (~self.isnan()).sum(dim, True)
         rank = (numbers - 1).maximum(0) // 2
         if not skips_nan and self.ndim:

@@ -14,12 +14,12 @@ class Special(IncompleteGamma, Bessel, Polynomials):
 
     @floating
     def erfcx(self) -> Self:
-        scaled = self.abs()._erfcx_of_positive()
+        scaled = self._magnitude()._erfcx_of_positive()
         return self._select(self < 0, self._exp_of_square(1) * 2 - scaled, scaled)
 
     def _scaled_normal_tail(self) -> Self:
         """The probability of more than |x|, over exp(-x x / 2)."""
-        return (self.abs() * math.sqrt(0.5))._erfcx_of_positive() * 0.5
+        return (self._magnitude() * math.sqrt(0.5))._erfcx_of_positive() * 0.5
 
     @floating
     def ndtr(self) -> Self:

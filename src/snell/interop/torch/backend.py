@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from functorch.compile import make_boxed_func
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
@@ -14,6 +14,7 @@ from snell.interop.torch import tables
 from snell.interop.torch.aliases import guarded
 from snell.interop.torch.options import Options
 from snell.interop.torch.partition import partition
+from snell.interop.torch.saved import partition_joint
 from snell.interop.torch.translate import RefusalError
 
 # Or recurrent layers would run in PyTorch, unannounced. A back end has no narrower place to say so.
@@ -50,7 +51,7 @@ def snell(
             inference_compiler=compiler(True),
             fw_compiler=compiler(False),
             decompositions=tables.decompositions(),
-            partition_fn=min_cut_rematerialization_partition,
+            partition_fn=partition_joint,
         )(module, example_inputs)
     return guarded(compiled, module, example_inputs, refused)
 

@@ -195,4 +195,4 @@ for _names, _mode in MODES.items():
 def _unfold_backward(grad: Tensor, shape: Any, dim: int, size: int, step: int) -> Tensor:
     if not shape:
         return grad.reshape(())
-    return grad._overlapped(dim % len(shape), step)._placed(dim % len(shape), 0, shape[dim])
+    return grad.overlap_add(dim, shape[dim], step)

@@ -1,0 +1,119 @@
+"""The backward sweep: from the newest tensor to the oldest, each hands its gradient on by its rule.
+
+What a `where` leaves out may be infinite, and zero times that is NaN. So a gradient carries its
+tests with it through element-wise operations, and is only zeroed when it has to leave them.
+"""
+
+import functools
+import heapq
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import snell
+from snell import DTypeError, GraphError, ShapeError, Tensor
+from snell.autograd.rules import POINTWISE, RULES, Only, zeros_like
+
+Tensors = Tensor | Sequence[Tensor] | Mapping[Any, Tensor]
+
+
+class _Flow(NamedTuple):
+    grad: Tensor
+    masks: tuple[Only, ...] = ()  # the outermost first
+
+    def settled(self, keep: int = 0) -> Tensor:
+        grad = self.grad
+        for _, test, wanted in reversed(self.masks[keep:]):
+            grad = snell.where(test, grad, 0) if wanted else snell.where(test, 0, grad)
+        return grad
+
+
+def grad(loss: Tensor, inputs: Tensors) -> Any:
+    """The gradient of a scalar for a tensor, or for each in a list or a dict.
+
+    One that the loss doesn't depend on gets zeros.
+    """
+    if isinstance(loss, Tensor) and loss.numel() != 1:
+        raise ShapeError(
+            f"a loss is a scalar, and this one has shape {loss.shape}: take its sum or its mean,"
+            " or use vjp"
+        )
+    return vjp([loss], inputs, [1.0])
+
+
+def vjp(outputs: Tensor | Sequence[Tensor], inputs: Tensors, cotangents: Any) -> Any:
+    """As `grad`, of the sum of each output times its cotangent, which is held constant."""
+    if isinstance(outputs, Tensor):
+        outputs, cotangents = [outputs], [cotangents]
+    if isinstance(inputs, Mapping):
+        return dict(zip(inputs, vjp(outputs, list(inputs.values()), cotangents), strict=True))
+    if not isinstance(inputs, Sequence):
+        return vjp(outputs, [inputs], cotangents)[0]
+    if not isinstance(cotangents, Sequence) or len(cotangents) != len(outputs):
+        raise GraphError(f"{len(outputs)} outputs need a list of as many cotangents")
+    _check(outputs, "an output")
+    _check(inputs, "an input")
+    seeds = [_seed(x, cotangent) for x, cotangent in zip(outputs, cotangents, strict=True)]
+    graphs = {x.graph for x in (*outputs, *inputs, *seeds)} - {None}
+    if len(graphs) > 1:
+        raise GraphError("a gradient can't be taken with a tensor that belongs to another graph")
+    for graph in graphs:
+        graph.phase()
+    found = _sweep(outputs, seeds, {x.serial for x in inputs})
+    return [found[x.serial] if x.serial in found else zeros_like(x) for x in inputs]
+
+
+def _check(tensors: Sequence[Tensor], role: str) -> None:
+    for x in tensors:
+        if not isinstance(x, Tensor):
+            raise DTypeError(f"{role} of a gradient is a snell tensor, not {type(x).__name__}")
+        if not x.dtype.is_float:
+            raise DTypeError(f"only floats have gradients, and {role} is {x}")
+
+
+def _seed(output: Tensor, cotangent: Any) -> Tensor:
+    if getattr(cotangent, "shape", ()) not in ((), output.shape):
+        raise ShapeError(f"{output} can't take a cotangent of shape {tuple(cotangent.shape)}")
+    return snell.full(output.shape, cotangent, dtype=output.dtype)
+
+
+def _sweep(
+    outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: set[int]
+) -> dict[int, Tensor]:
+    newest: list[tuple[int, Tensor]] = []
+    flows: dict[int, list[_Flow]] = {}
+    found: dict[int, Tensor] = {}
+    oldest = min(wanted, default=0)
+
+    def send(to: Tensor, flow: _Flow) -> None:
+        if to.dtype.is_float and to.serial >= oldest:
+            if to.serial not in flows:
+                heapq.heappush(newest, (-to.serial, to))
+            flows.setdefault(to.serial, []).append(flow)
+
+    for output, seed in zip(outputs, seeds, strict=True):
+        send(output, _Flow(seed))
+    while newest:
+        _, tensor = heapq.heappop(newest)
+        flow = _merged(flows.pop(tensor.serial))
+        if tensor.serial in wanted:
+            found[tensor.serial] = flow.settled()
+        if made := tensor.definition:
+            flow = flow if made.op in POINTWISE else _Flow(flow.settled())
+            parts = RULES[made.op](flow.grad, tensor, *made.args, *made.attrs)
+            for arg, part in zip(made.args, parts, strict=False):
+                if isinstance(part, Only):
+                    send(arg, _Flow(part.grad, (*flow.masks, part)))
+                elif part is not None:
+                    send(arg, _Flow(part, flow.masks))
+    return found
+
+
+def _merged(flows: list[_Flow]) -> _Flow:
+    """Their sum, which keeps the masks that they all begin with."""
+    first, common = flows[0].masks, 0
+    for masks in zip(*(x.masks for x in flows), strict=False):
+        if any(mask is not masks[0] for mask in masks):
+            break
+        common += 1
+    return _Flow(functools.reduce(operator.add, (x.settled(common) for x in flows)), first[:common])

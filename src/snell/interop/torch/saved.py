@@ -1,0 +1,102 @@
+"""What a forward pass saves for its backward pass. snell chooses, and PyTorch cuts the graph."""
+
+import math
+from typing import Any
+
+import torch
+from functorch.compile import min_cut_rematerialization_partition
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from snell.compiler.regions import swollen
+from snell.interop.torch import symbols
+from snell.interop.torch.kinds import dtype_of
+from snell.interop.torch.translate import RefusalError, Translator, is_view, traced
+from snell.ir import dtypes
+from snell.ir.graph import Node
+from snell.tensor.graph import Graph
+from snell.tensor.keeping import Price, keep_price, repeat_price, repeated
+from snell.tensor.tensor import Tensor
+
+
+def partition_joint(
+    joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **rest: Any
+) -> Any:
+    forward = _forward(joint.graph, num_fwd_outputs)
+    prices = _prices(forward)
+    readers = (x for x in joint.graph.nodes if x not in prices and x.op != "output")
+    readers = (x for x in readers if not symbols.is_number(traced(x)))
+    wanted = dict.fromkeys(x for node in readers for x in node.all_input_nodes if x in prices)
+    again = repeated(prices, wanted)
+    for node in (x for x in prices if x.op == "call_function"):
+        if node in again:  # a choice of the user's own, by `torch.utils.checkpoint`, stands
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+        elif prices[node].keep < math.inf and (node in wanted or again.intersection(node.users)):
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+    return min_cut_rematerialization_partition(
+        joint, inputs, num_fwd_outputs=num_fwd_outputs, **rest
+    )
+
+
+def _forward(graph: fx.Graph, count: int) -> list[fx.Node]:
+    """The tensors, and lists of them, that the forward pass's results need."""
+    live = set(torch.utils._pytree.tree_leaves(graph.output_node().args)[:count])
+    for node in reversed(graph.nodes):
+        live.update(node.all_input_nodes if node in live else ())
+    return [x for x in graph.nodes if x in live and _tensors(traced(x))]
+
+
+def _tensors(value: Any) -> list[Any]:
+    return [x for x in torch.utils._pytree.tree_leaves(value) if isinstance(x, torch.Tensor)]
+
+
+def _prices(forward: list[fx.Node]) -> dict[fx.Node, Price[fx.Node]]:
+    """From a trial translation, at the sizes that were traced."""
+    graph, sizes = Graph(), dict[symbols.Symbol, Any]()
+    seed = graph.input("seed", (), dtypes.i64)
+
+    def blank(node: fx.Node) -> Tensor:
+        if not isinstance(value := traced(node), torch.Tensor):
+            raise NotImplementedError
+        return graph.input(f"of {node.name}", trial.shape(value), dtype_of(value))
+
+    trial = Translator(sizes, blank, lambda: seed)
+    order: dict[Node, None] = {}
+    work: dict[fx.Node, float] = {}
+    for node in forward:
+        for x in (node, *node.all_input_nodes):
+            sizes |= {s: symbols.example(s, known) for s, known in symbols.free(traced(x)).items()}
+        draws, work[node] = trial.draws, math.inf
+        try:
+            if node.op == "call_function":
+                trial.add(node)
+                fresh = _unseen(trial.values[node], order)
+                cost = sum(repeat_price(x) for x in fresh if x.args)
+                work[node] = cost if trial.draws == draws else math.inf
+        except (RefusalError, NotImplementedError):
+            trial.values.pop(node, None)
+    large = swollen(list(order))
+
+    def price(node: fx.Node) -> Price[fx.Node]:
+        args = [x for x in node.all_input_nodes if x in work]
+        made, value = trial.values.get(node), traced(node)
+        if is_view(node):
+            return Price(args, math.inf, 0)
+        if not isinstance(value, torch.Tensor):  # several results, which are kept one by one
+            return Price(args, math.inf, work[node])
+        if node.op != "call_function" or not isinstance(made, Tensor):
+            return Price(args, 0, math.inf)
+        return Price(args, keep_price(made._node, made._node in large), work[node])
+
+    return {node: price(node) for node in forward}
+
+
+def _unseen(values: Any, seen: dict[Node, None]) -> list[Node]:
+    """The nodes behind these tensors that are new. They join `seen`, each after its arguments."""
+    found, pending = set[Node](), [x._node for x in torch.utils._pytree.tree_leaves(values)]
+    while pending:
+        if (node := pending.pop()) not in seen and node not in found:
+            found.add(node)
+            pending += node.args
+    seen |= dict.fromkeys(fresh := sorted(found, key=lambda x: x.serial))
+    return fresh
