@@ -55,6 +55,7 @@ def x():
 WAYS = {
     "eager": lambda model, x: model,
     "compile": lambda model, x: compiled(model),
+    "snell": lambda model, x: torch.compile(model, backend="snell", fullgraph=True),
     "dynamic": lambda model, x: compiled(model, dynamic=True),
     "export": lambda model, x: torch.export.export(model, (x,)).module(),
     "strict": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
@@ -62,11 +63,15 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_the_forward_pass_works_and_the_backward_pass_raises(way, x):
-    model = WAYS[way](Model(), x)
-    torch.testing.assert_close(got := model(-x), expected(-x))
-    with pytest.raises(snell.GraphError, match="can't differentiate the snell function"):
-        got[0].sum().backward()
+def test_both_passes_agree_with_pytorch(way, x):
+    def gradients(model):
+        y, _, half = model(given := x.neg().requires_grad_())
+        loss = (y * OFFSET).sum() + half.float().sum()
+        return torch.autograd.grad(loss, [given, *model.parameters()])
+
+    model = WAYS[way](Model(), x.requires_grad_())
+    torch.testing.assert_close(model(-x), expected(-x))
+    torch.testing.assert_close(gradients(model), gradients(Model(plain, lambda x: x * 2)))
     with torch.no_grad():
         torch.testing.assert_close(model(x), expected(x))
 
@@ -100,8 +105,27 @@ def test_a_gradient_that_goes_around_the_block_is_computed(x):
     torch.testing.assert_close(w.grad, 2 * x.sum(0))
 
 
+def test_gradients_of_gradients_pass_pytorchs_own_check(x):
+    f = snell.jit(lambda x, w: ((x @ w).tanh().cumsum(0), x.sin()), device="reference")
+    given = x[:2, :3].double().requires_grad_(), x[:3, 3:5].double().requires_grad_()
+    assert torch.autograd.gradcheck(f, given)
+    assert torch.autograd.gradgradcheck(f, given)
+
+
+def test_blocks_that_differ_only_by_a_detach_keep_their_own_gradients(x):
+    for f, slope in ((lambda x: x * x, 2), (lambda x: x * x.detach(), 1)):
+        y = snell.jit(f, device="reference")(x.requires_grad_())
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], x * slope)
+
+
+def test_an_output_that_is_not_used_spoils_no_gradient():
+    x = torch.zeros(3, requires_grad=True)
+    snell.jit(lambda x: (x * 2, x.sqrt()), device="reference")(x)[0].sum().backward()
+    assert x.grad.tolist() == [2, 2, 2]
+
+
 def test_a_tangent_is_never_dropped(x):
-    with forward_ad.dual_level(), pytest.raises(snell.GraphError, match="can't differentiate"):
+    with forward_ad.dual_level(), pytest.raises(snell.GraphError, match="no forward-mode"):
         double(forward_ad.make_dual(x, x))
 
 

@@ -174,16 +174,47 @@ def test_an_executable_outlives_its_function():
 
 
 def test_what_jax_cannot_do_with_a_block_is_refused():
-    with pytest.raises(snell.GraphError, match="can't differentiate the snell function layer"):
-        jax.grad(lambda x: layer(x, W).sum())(X)
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jvp(lambda x: layer(x, W), [X], [X])
     with pytest.raises(snell.DeviceError, match="only for snell's device cpu, not for reference"):
         jax.jit(snell.jit(abs, device="reference"))(X)
     with pytest.raises(snell.DeviceError, match="only on JAX's cpu platform"):
         jax.jit(layer).trace(X, W).lower(lowering_platforms=("tpu",))
     with pytest.raises(snell.DTypeError, match="u4"):
         jax.jit(snell.jit(lambda x: x.to(snell.u4)))(X)
-    gradient = jax.grad(lambda x: (layer(jax.lax.stop_gradient(x), W) * x[:, :7]).sum())(X)
-    assert_close(gradient[:, :7], expected_layer(X, W))
+
+
+TRANSFORMS = {
+    "grad": lambda f: jax.grad(f, (0, 1)),
+    "of one argument, in jit": lambda f: jax.jit(jax.grad(f, 1)),
+    "for each example": lambda f: jax.vmap(jax.grad(f, 1), (0, None)),
+    "second order": lambda f: jax.grad(lambda x, w: (jax.grad(f)(x, w) ** 2).sum(), 1),
+    "over devices": lambda f: jax.grad(
+        jax.shard_map(
+            lambda x, w: jax.lax.psum(f(x, w), "rows"),
+            mesh=jax.make_mesh((1,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,)),
+            in_specs=(jax.P("rows"), jax.P()),
+            out_specs=jax.P(),
+        ),
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_gradients_agree_with_jaxs_own(name):
+    def loss(f):
+        return lambda x, w: (f(x, w) ** 2).sum()
+
+    got = TRANSFORMS[name](loss(layer))(X, W)
+    expected = TRANSFORMS[name](loss(lambda x, w: jax.nn.softmax(x @ w)))(X, W)
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5), got, expected)
+
+
+def test_integers_and_narrowed_results_pass_through_a_gradient():
+    pick = snell.jit(lambda x, i: (x[i].double() * 3, x.argmax()))
+    got = jax.grad(lambda x: pick(x, np.int32([2, 2, 0]))[0].sum())(np.ones(3, np.float32))
+    assert got.tolist() == [3, 0, 6]
 
 
 @pytest.mark.parametrize(

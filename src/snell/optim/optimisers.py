@@ -16,7 +16,7 @@ Decay = float | Callable[[str, Tensor], float]  # for all parameters, or by name
 def clip_grad_norm(
     grads: Mapping[str, Tensor], max_norm: float
 ) -> tuple[dict[str, Tensor], Tensor]:
-    """The gradients, scaled so that together they are no longer than that; and how long they were."""
+    """The gradients, scaled to be no longer together than that; and how long they were."""
     _require("max_norm", max_norm)
     norm = sum((_wide(x).square().sum() for x in grads.values()), snell.zeros(())).sqrt()
     scale = (max_norm / (norm + 1e-6)).clamp_max(1)

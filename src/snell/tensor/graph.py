@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ from snell.ir.graph import ELEMENTWISE, SOURCES, Function, Guard, Node, Op
 from snell.ir.symbolic import Expr, Var
 from snell.runtime import arrays, launch, settings
 from snell.runtime.arrays import Zeros, is_zero
+from snell.runtime.block import numbered
 from snell.runtime.program import Program
 from snell.tensor import keeping
 from snell.tensor.base import as_dtype, as_size, fail, valid_shape
@@ -61,6 +63,16 @@ class Graph:
 
     def input(self, name: str, shape: Sequence[Any], dtype: DType = dtypes.f32) -> Tensor:
         return self._source(Op.INPUT, name, shape, as_dtype(dtype))
+
+    def _argument(self, place: int, shape: Sequence[Any], dtype: DType) -> Tensor:
+        """An input of some of the blocks that are cut from this graph."""
+        return Tensor._make(Op.INPUT, (), valid_shape(shape)[0], dtype, (str(place),), graph=self)
+
+    def _between(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Function:
+        part = copy.copy(self)
+        part._sources = numbered(map(self._own, inputs))
+        part._outputs = numbered(map(self._own, outputs))
+        return part._function()
 
     def weight(self, name: str, array: Any) -> Tensor:
         """A constant, which `compile` copies into the layout that its readers want.

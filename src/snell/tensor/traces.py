@@ -33,7 +33,22 @@ class Output:
     place: int
 
 
-Trace = tuple[Block | None, Any]  # no block if the function returned no tensor
+class TracedBlock(Block):
+    """One that still has its tensors, from which its derivatives can be made."""
+
+    def __init__(
+        self,
+        title: str,
+        graph: Graph,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        chosen: settings.Settings,
+    ) -> None:
+        super().__init__(title, graph._between(inputs, outputs), chosen)
+        self.graph, self.inputs, self.outputs = graph, inputs, outputs
+
+
+Trace = tuple[TracedBlock | None, Any]  # no block if the function returned no tensor
 
 
 def _map(leaf: Callable[[Any], Any], tree: Any) -> Any:
@@ -86,28 +101,26 @@ class Traces:
         return found
 
     def _trace(self, structure: Any, leaves: list[Any]) -> Trace:
-        graph, inputs, outputs = Graph(), list[Tensor](), list[Output]()
+        graph, inputs, outputs = Graph(), list[Tensor](), list[Tensor]()
 
         def enter(value: Any) -> Any:
             if not isinstance(value, Form):
                 return value
-            inputs.append(
-                graph.input(str(len(inputs)), value.shape, dtypes.from_numpy(value.dtype))
-            )
+            inputs.append(graph._argument(len(inputs), value.shape, dtypes.from_numpy(value.dtype)))
             return inputs[-1]
 
         def leave(value: Any) -> Any:
             if not isinstance(value, Tensor) and not arrays.is_array(value):
                 return value
-            graph.output(str(len(outputs)), value)
-            outputs.append(Output(len(outputs)))
-            return outputs[-1]
+            outputs.append(Tensor._tensor(value))
+            return Output(len(outputs) - 1)
 
         args, kwargs = _map(lambda _: enter(leaves.pop(0)), structure)
         result = _map(leave, self._fn(*args, **kwargs))
         if not outputs:
             return None, result
-        return Block(self.title, graph._function(), settings.resolve(*self._options)), result
+        chosen = settings.resolve(*self._options)
+        return TracedBlock(self.title, graph, inputs, outputs, chosen), result
 
 
 @functools.cache

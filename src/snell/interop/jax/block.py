@@ -3,22 +3,24 @@
 # mypy: allow-untyped-calls, allow-untyped-decorators
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import batching, mlir
 
-from snell.errors import DeviceError, DTypeError, GraphError
+from snell.errors import DeviceError, DTypeError
+from snell.interop import gradients
 from snell.interop.jax import handler
 from snell.interop.jax.batching import batched
 from snell.ir import dtypes
 from snell.ir.graph import Function, Node, Op
 from snell.runtime import arrays
 from snell.runtime.block import Block
-from snell.tensor.traces import Form, Traces, fill
+from snell.tensor.traces import Form, TracedBlock, Traces, fill
 
 _primitive = Primitive("snell")
 _primitive.multiple_results = True
@@ -41,7 +43,42 @@ def call(traces: Traces, structure: Any, leaves: Sequence[Any]) -> Any:
         raise DeviceError(f"JAX can trace {block} only for snell's device cpu, not for {device}")
     if any(x.dtype == dtypes.u4 for x in (*block.function.sources(Op.INPUT), *_outputs(block))):
         raise DTypeError(f"XLA packs u4 in its own way: pass u8 to and from {block}")
-    return fill(result, _bind(block, _canonical(block.function), operands))
+    return fill(result, _apply(block, operands))
+
+
+def _apply(block: TracedBlock, operands: Sequence[Any]) -> Any:
+    # Under `shard_map`, the gradient of what all devices share is summed by this cast's own rule.
+    own = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    lacking = [tuple(frozenset().union(*own) - x) for x in own]
+    pairs = zip(operands, lacking, strict=True)
+    return _differentiable(block, *(jax.lax.pcast(x, y, to="varying") if y else x for x, y in pairs))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _differentiable(block: TracedBlock, *operands: Any) -> Any:
+    return _bind(block, _canonical(block.function), operands)
+
+
+def _forward(block: TracedBlock, *primals: Any) -> Any:
+    """Which gradients are wanted travels as the structure of a tree, since that is static."""
+    operands = [x.value for x in primals]
+    wanted = [[] if x.perturbed and jax.numpy.issubdtype(x.value.dtype, jax.numpy.floating) else None for x in primals]
+    return _differentiable(block, *operands), (operands, wanted)
+
+
+def _backward(block: TracedBlock, saved: Any, cotangents: Sequence[Any]) -> Any:
+    operands, wanted = saved[0], [x is not None for x in saved[1]]
+    given = [
+        None
+        if isinstance(x, jax.custom_derivatives.SymbolicZero) or not output.dtype.is_float
+        else dtypes.from_numpy(x.dtype)
+        for x, output in zip(cotangents, block.outputs, strict=True)
+    ]
+    if not any(wanted):
+        return (None,) * len(wanted)
+    arguments = [*operands, *itertools.compress(cotangents, given)]
+    found = iter(_apply(gradients.backward(block, wanted, given), arguments))
+    return tuple(next(found) if is_wanted else None for is_wanted in wanted)
 
 
 def _is_operand(value: object) -> bool:
@@ -103,13 +140,6 @@ def _batch(operands: Sequence[Any], dims: Sequence[int | None], *, callee: _Call
     return outputs, [0] * len(outputs)
 
 
-def _differentiate(primals: Any, tangents: Any, *, callee: _Callee) -> NoReturn:
-    raise GraphError(
-        f"JAX can't differentiate the snell function {callee.block}: pass its arguments through"
-        " jax.lax.stop_gradient, or give it a derivative with jax.custom_vjp"
-    )
-
-
 def _lower(context: Any, *operands: Any, callee: _Callee) -> Any:
     if (platforms := list(context.module_context.platforms)) != ["cpu"]:
         raise DeviceError(f"{callee.block} runs only on JAX's cpu platform, not on {platforms}")
@@ -117,6 +147,6 @@ def _lower(context: Any, *operands: Any, callee: _Callee) -> Any:
     return jax.ffi.ffi_lowering(handler.TARGET)(context, *operands, name=callee.name)
 
 
+_differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
 batching.primitive_batchers[_primitive] = _batch
-ad.primitive_jvps[_primitive] = _differentiate
 mlir.register_lowering(_primitive, _lower)

@@ -2,6 +2,8 @@
 
 # mypy: allow-untyped-calls, allow-untyped-decorators
 
+import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum
@@ -15,19 +17,19 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import _disable_current_modes
 
 from snell.errors import ArgumentError, GraphError
+from snell.interop import gradients
 from snell.interop.torch.kinds import TO_TORCH, dtype_of
 from snell.ir import dtypes
 from snell.ir.graph import Op
 from snell.runtime import arrays
-from snell.runtime.block import Block
 from snell.tensor.tensor import Tensor
-from snell.tensor.traces import Form, Traces, fill
+from snell.tensor.traces import Form, TracedBlock, Traces, fill
 
 _NUMBERS = int, float, torch.SymInt, torch.SymFloat
 # Dynamo would hand over any other object half built, or not notice that it has changed.
 _GUARDED = torch.Tensor, np.ndarray, np.generic, *_NUMBERS, str, NoneType, Enum, dtypes.DType
 
-_known: dict[str, Block] = {}  # a graph holds only their names, and may outlive their functions
+_known: dict[str, TracedBlock] = {}  # a graph holds only their names, and may outlive them
 # What each trace returned. Dynamo can't take a dict from `_prepare`, nor see a key added to one.
 _results = SimpleNamespace()
 
@@ -51,7 +53,7 @@ def _call(traces: Traces, structure: Any, leaves: Sequence[Any]) -> Any:
         else:
             described.append(leaf)
     if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-        raise _no_derivative(traces.title)
+        raise GraphError(f"the snell function {traces.title} has no forward-mode derivative")
     name, key = _prepare(traces, structure, *described)
     return fill(getattr(_results, key), _block(tensors, name) if name else [])
 
@@ -83,7 +85,13 @@ def _prepare(traces: Traces, structure: Any, *leaves: Any) -> tuple[str, str]:
     with _disable_current_modes():  # tensors that the function closes over are read for real
         block, result = traces.find(structure, forms)
     setattr(_results, key := f"result_{id(result)}", result)
-    return _known.setdefault(block.name, block).name if block else "", key
+    return _enrol(block) if block else "", key
+
+
+@functools.cache
+def _enrol(block: TracedBlock) -> str:
+    _known.setdefault(name := gradients.name(block), block)
+    return name
 
 
 def _tensor(array: Any) -> torch.Tensor:
@@ -94,7 +102,7 @@ def _tensor(array: Any) -> torch.Tensor:
     return cast(torch.Tensor, arrays.like(np.array(array), torch.empty(0)))
 
 
-def _find(name: str) -> Block:
+def _find(name: str) -> TracedBlock:
     if (block := _known.get(name)) is None:
         raise ArgumentError(
             "this graph calls a snell function that this process hasn't traced: first export or"
@@ -117,33 +125,19 @@ def _(inputs: list[torch.Tensor], name: str) -> list[torch.Tensor]:
     ]
 
 
-def _no_derivative(title: str) -> GraphError:
-    return GraphError(
-        f"PyTorch can't differentiate the snell function {title}: detach its arguments, or give it"
-        " a derivative with torch.autograd.Function"
-    )
-
-
-# A compiler traces the backward pass whether or not it will run, so the refusal is an op too.
-@torch.library.custom_op("snell::block_backward", mutates_args=())
-def _block_backward(grads: list[torch.Tensor], title: str) -> torch.Tensor:
-    raise _no_derivative(title)
-
-
-@_block_backward.register_fake
-def _(grads: list[torch.Tensor], title: str) -> torch.Tensor:
-    return grads[0].new_empty(())
-
-
 def _remember(ctx: Any, inputs: tuple[list[torch.Tensor], str], output: Any) -> None:
-    tensors, name = inputs
-    ctx.title = _find(name).title
-    ctx.forms = [(x.shape, x.dtype, x.device) if x.requires_grad else None for x in tensors]
+    tensors, ctx.block_name = inputs
+    ctx.wanted = [x.requires_grad for x in tensors]
+    ctx.save_for_backward(*tensors)
+    ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, grads: list[torch.Tensor]) -> tuple[list[torch.Tensor | None], None]:
-    never = _block_backward([x for x in grads if x is not None], ctx.title)
-    return [x and never.to(x[2], x[1]).expand(x[0]) for x in ctx.forms], None
+def _backward(ctx: Any, grads: list[Any]) -> tuple[list[torch.Tensor | None], None]:
+    given = [dtype_of(x) if x is not None and x.is_floating_point() else None for x in grads]
+    with _disable_current_modes():
+        name = _enrol(gradients.backward(_find(ctx.block_name), ctx.wanted, given))
+    found = iter(_block([*ctx.saved_tensors, *itertools.compress(grads, given)], name))
+    return [next(found) if is_wanted else None for is_wanted in ctx.wanted], None
 
 
 _block.register_autograd(_backward, setup_context=_remember)

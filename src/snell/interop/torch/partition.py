@@ -28,7 +28,6 @@ CHECKS = {
     aten._assert_tensor_metadata,
     aten.sym_constrain_range,
     aten.sym_constrain_range_for_size,
-    torch.ops.snell.block_backward,
 }
 
 

@@ -1,0 +1,56 @@
+"""A block's backward pass is another block. It takes the same inputs, and then cotangents.
+
+So another framework saves a block's inputs alone, and what lies between them and the outputs is
+computed again, and kept or not, by the backward block's own plan.
+"""
+
+import weakref
+from collections.abc import Sequence
+
+from snell import autograd
+from snell.compiler.terms import digest
+from snell.ir.dtypes import DType
+from snell.ir.graph import SOURCES
+from snell.tensor.tensor import Tensor
+from snell.tensor.traces import TracedBlock
+
+_known: weakref.WeakKeyDictionary[TracedBlock, dict[object, TracedBlock]]
+_known = weakref.WeakKeyDictionary()
+
+
+def backward(
+    block: TracedBlock, wanted: Sequence[bool], given: Sequence[DType | None]
+) -> TracedBlock:
+    """The gradients of the inputs that are wanted, from the outputs that have a cotangent."""
+    own, key = _known.setdefault(block, {}), (*wanted, *given)
+    if key not in own:
+        inputs, outputs = list(block.inputs), []
+        for output, dtype in zip(block.outputs, given, strict=True):
+            if dtype:
+                inputs.append(block.graph._argument(len(inputs), output.shape, dtype))
+                outputs.append(output)
+        of = [x for x, is_wanted in zip(block.inputs, wanted, strict=True) if is_wanted]
+        grads = autograd.vjp(outputs, of, inputs[len(block.inputs) :])
+        title = f"the gradient of {block.title}"
+        own[key] = TracedBlock(title, block.graph, inputs, grads, block.settings)
+    return own[key]
+
+
+def name(block: TracedBlock) -> str:
+    """Blocks of one name have the same derivatives too, which `detach` alone could change."""
+    places: dict[int, int] = {}
+    lines, pending = [block.name], list(block.outputs)
+
+    def place(x: Tensor) -> int:
+        return places.setdefault(x.serial, len(places))
+
+    done: set[int] = set()
+    while pending:
+        if (x := pending.pop()).serial not in done:
+            done.add(x.serial)
+            lines.append(f"{place(x)} {x.dtype} {x.shape}")
+            if made := x.definition:
+                attrs = made.attrs[:1] if made.op in SOURCES else made.attrs
+                lines.append(f"{made.op} {attrs} {[*map(place, made.args)]}")
+                pending += made.args
+    return digest("\n".join(lines))
