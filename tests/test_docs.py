@@ -96,3 +96,14 @@ def test_the_family_that_the_families_page_adds_agrees_with_transformers(monkeyp
     np.testing.assert_allclose(
         got[0], tiny_llama.logits(folder, tiny_llama.TOKENS[:20])[-1], atol=2e-4
     )
+
+
+def test_the_training_page_learns_and_names_only_what_exists(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page, names = (ROOT / "docs" / "training.md").read_text(encoding="utf-8"), {}
+    code = re.search(r"```python\n(.*?)```", page, re.S)[1]
+    exec(code.replace("compile()", "compile(device='reference')"), names)
+    assert names["last"] < 0.2
+    assert set(re.findall(r"[A-Z]\w+", " ".join(re.findall(r"`([\w ]{30,})`", page)))) < {
+        *snell.nn.__all__
+    }

@@ -2,8 +2,6 @@
 
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +12,11 @@ import transformers
 from matplotlib import cbook
 from PIL import ExifTags, Image
 from scipy import signal
+from support.commands import EXAMPLES
+from support.commands import example as run
 
 pytestmark = pytest.mark.slow
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
 SPEECH = Path(__file__).parent / "data" / "speech.wav"
 WORDS = "he was not an ill disposed young man"
 LINES = [
@@ -31,14 +30,6 @@ LINES = [
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def run(name, *arguments, status=0, flags=()):
-    command = [sys.executable, *flags, EXAMPLES / f"{name}.py", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == status, done.stderr
-    assert "Traceback" not in done.stderr
-    return done
 
 
 def words(text):

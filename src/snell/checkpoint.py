@@ -3,11 +3,14 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 
 from snell.errors import CheckpointError
+from snell.ir import dtypes
 from snell.ir.dtypes import Array
 from snell.runtime.cache import replacing
 from snell.runtime.program import Program
@@ -19,10 +22,11 @@ KIND, FORMAT = "snell checkpoint", 1
 def save(program: Program, path: str | os.PathLike[str]) -> None:
     """The file is replaced at once or not at all, even if the process or the machine dies."""
     state = program.clone().state  # of one moment, whatever other threads call
+    arrays = {name: x.astype(_stored(x.dtype), "C", copy=False) for name, x in state.items()}
     metadata = {"kind": KIND, "format": str(FORMAT)}
     try:
         with replacing(Path(path).resolve()) as partial:
-            safetensors.numpy.save_file(dict(state), partial, metadata)
+            safetensors.numpy.save_file(arrays, partial, metadata)
             with partial.open("r+b") as file:
                 os.fsync(file.fileno())
     except (OSError, safetensors.SafetensorError) as error:
@@ -43,7 +47,12 @@ def load(program: Program, path: str | os.PathLike[str], *, strict: bool = True)
     if problem := _misfit(program, stored, strict):
         raise CheckpointError(f"the checkpoint {path} doesn't fit this program: {problem}")
     for name in stored.keys() & set(program.state):
-        program.state[name] = stored[name]
+        program.state[name] = stored[name].astype(program._states[name].dtype.numpy, copy=False)
+
+
+def _stored(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """safetensors has no integers of less than a byte."""
+    return np.dtype(np.uint8) if dtypes.from_numpy(dtype).bits in range(2, 8) else dtype
 
 
 def _check_format(metadata: Mapping[str, str], path: object) -> None:
@@ -56,7 +65,7 @@ def _check_format(metadata: Mapping[str, str], path: object) -> None:
 
 def _misfit(program: Program, stored: Mapping[str, Array], strict: bool) -> str | None:
     for name, node in program._states.items():
-        wanted = f"{node.dtype.numpy}{list(node.shape)}"
+        wanted = f"{_stored(node.dtype.numpy)}{list(node.shape)}"
         if name not in stored and strict:
             return f"it has no tensor {name!r}"
         if (x := stored.get(name)) is not None and (own := f"{x.dtype}{list(x.shape)}") != wanted:

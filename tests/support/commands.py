@@ -1,10 +1,12 @@
-"""The `snell` command, run as a user runs it."""
+"""The `snell` command and the examples, run as a user runs them."""
 
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 SNELL = [sys.executable, "-m", "snell"]
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def run(*words, given=b"", **environment):
@@ -19,3 +21,11 @@ def refusal(*words, **environment):
     assert (done.returncode, done.stdout) == (1, "")
     (message,) = done.stderr.splitlines()
     return message
+
+
+def example(name, *arguments, status=0, flags=()):
+    command = [sys.executable, *flags, EXAMPLES / f"{name}.py", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
