@@ -27,7 +27,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quant", nargs="+", default=["bf16", "q8_0"])
     parser.add_argument("--turns", type=int, default=5)
-    parser.add_argument("--json", default=results.PATH)
+    parser.add_argument("--json", default=results.NUMBER_FORMATS)
     args = parser.parse_args()
     for quant in args.quant:
         graphs = {n: synthetic.graph(MODEL | {"num_experts_per_tok": n}, quant) for n in (2, 16)}

@@ -114,7 +114,7 @@ def main():
     parser.add_argument("pattern", nargs="?", default="", help="of the models or formats to run")
     parser.add_argument("--files", type=Path, help="a folder in which to keep the GGUF files")
     parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--json", default=results.PATH)
+    parser.add_argument("--json", default=results.NUMBER_FORMATS)
     parser.add_argument("--peer", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.peer:

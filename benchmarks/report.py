@@ -131,12 +131,14 @@ def experts(found):
     return table([row(quant, phase) for quant in found for phase in TOKENS])
 
 
+def described(machine):
+    versions = ", ".join(f"{x} {version}" for x, version in machine["packages"].items() if version)
+    return "{cpu}; {instruction_set}; {threads} threads. ".format_map(machine) + f"With {versions}."
+
+
 def sections(whole):
     """The text between each pair of markers in the page."""
-    machine, found = whole["machine"], {}
-    versions = ", ".join(f"{x} {version}" for x, version in machine["packages"].items() if version)
-    found["machine"] = "{cpu}; {instruction_set}; {threads} threads. ".format_map(machine)
-    found["machine"] += f"With {versions}."
+    found, numbers = {"machine": described(whole["machine"])}, results.read(results.NUMBER_FORMATS)
     for group, rows in groups(whole).items():
         mean, budget = geometric_mean(x.ratio for x in rows), max(x.case["budget"] for x in rows)
         found[group] = f"{table([x.cells() for x in rows])}\n\nAfter {budget:g} s of search each. "
@@ -144,10 +146,11 @@ def sections(whole):
     large = (x for x in CASES if x.group.endswith("models") and "depth" not in x.name)
     found["starts"] = table([starts(whole, x.name) for x in large if x.name in whole["cases"]])
     for marker, model in zip(("small formats", "wide formats"), FORMATS, strict=True):
-        found[marker] = formats(whole["formats"], model)
+        found[marker] = formats(numbers["formats"], model)
     return found | {
         "overheads": overheads(whole["overheads"]),
-        "experts": experts(whole["experts"]),
+        "experts": experts(numbers["experts"]),
+        "formats machine": described(numbers["machine"]),
     }
 
 

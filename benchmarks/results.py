@@ -1,4 +1,4 @@
-"""The file of results. It holds those of one kind of machine, and another's replace them all."""
+"""The files of results. Each holds those of one kind of machine, and another's replace them all."""
 
 import json
 import platform
@@ -7,6 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 PATH = Path(__file__).parents[1] / "docs" / "benchmarks.json"
+NUMBER_FORMATS = PATH.with_name("formats.json")
 FORMAT = 1
 PACKAGES = "numpy", "torch", "onnxruntime", "llama_cpp_python"
 
