@@ -192,11 +192,8 @@ class _Compiler:
         for piece, use in {x.piece: x for x in everything}.items():
             kernels = piece.chosen.kernels
             cycles = sum(workload(x, self.hardware).serial for x in kernels)
-            if (
-                piece.chosen.space
-                and cycles >= WORTH_SEARCHING
-                and not any(x.is_recurrence for x in kernels)
-            ):
+            recurs = any(x.is_recurrence for x in kernels)
+            if piece.chosen.space and cycles >= WORTH_SEARCHING and not recurs:
                 build = partial(self.candidate, use)
                 share = calls[piece] * cycles / piece.elements
                 subjects.append(Subject(piece.key, build, share, self.tuning, PLAN_MARGIN))

@@ -96,9 +96,8 @@ def _light(nodes: list[Node]) -> set[Node]:
     """Views, and short arithmetic on indices and weights: masks, positions, dequantisation."""
     cost: dict[Node, int] = {}
     for node in nodes:
-        if node.op in (Op.CONST, Op.IOTA, Op.WEIGHT) or (
-            node.op is Op.INPUT and not node.dtype.is_float
-        ):
+        is_index = node.op is Op.INPUT and not node.dtype.is_float
+        if is_index or node.op in (Op.CONST, Op.IOTA, Op.WEIGHT):
             cost[node] = 0
         elif node.op in VIEWS or (node.op in ELEMENTWISE and node.op not in FLOAT_FUNCTIONS):
             total = sum(cost.get(arg, LIGHT + 1) for arg in node.args) + (node.op not in VIEWS)
