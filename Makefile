@@ -30,6 +30,7 @@ bench: .venv/installed-bench
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/formats.py
 	$(BIN)/python benchmarks/experts.py
+	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/contractions.py

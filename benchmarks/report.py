@@ -131,6 +131,22 @@ def experts(found):
     return table([row(quant, phase) for quant in found for phase in TOKENS])
 
 
+def training(found):
+    def row(name, times):
+        ours, *peers = times
+        return {
+            "": name,
+            "snell": f"{times[ours]:.3g} ms",
+            "Peers": ", ".join(f"{x} {times[x]:.3g} ms" for x in peers),
+            "Ratio": f"**{min(times[x] for x in peers) / times[ours]:.2f}{TIMES}**",
+        }
+
+    cases = found["training"]
+    budget = max(x["budget"] for x in cases.values())
+    rows = table([row(name, x["ms"]) for name, x in cases.items()])
+    return f"{rows}\n\nAfter {budget:g} s of search each. {described(found['machine'])}"
+
+
 def described(machine):
     versions = ", ".join(f"{x} {version}" for x, version in machine["packages"].items() if version)
     return "{cpu}; {instruction_set}; {threads} threads. ".format_map(machine) + f"With {versions}."
@@ -151,6 +167,7 @@ def sections(whole):
         "overheads": overheads(whole["overheads"]),
         "experts": experts(numbers["experts"]),
         "formats machine": described(numbers["machine"]),
+        "training": training(results.read(results.TRAINING)),
     }
 
 

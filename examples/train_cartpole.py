@@ -19,7 +19,7 @@ RECORD |= dict.fromkeys(("push", "odds", "fallen", "ended", "advantage", "target
 
 def physics(carts, right):
     """Barto, Sutton and Anderson's equations, by Euler's method. A row of `carts` is a quantity."""
-    place, speed, angle, spin = carts.unbind()
+    _, speed, angle, spin = carts.unbind()
     sin, cos, mass = angle.sin(), angle.cos(), CART + POLE
     shove = (snell.where(right, FORCE, -FORCE) + POLE * HALF_LENGTH * spin * spin * sin) / mass
     swing = (GRAVITY * sin - cos * shove) / (HALF_LENGTH * (4 / 3 - POLE / mass * cos * cos))

@@ -1,4 +1,4 @@
-"""Trains a small GPT on the bytes of a text file, and lets it write. It resumes where it stopped."""
+"""Trains a small GPT on the bytes of a text file, and lets it write. A stopped run resumes."""
 
 import sys
 from pathlib import Path

@@ -42,7 +42,9 @@ def network(p, config, stored, tokens):
     for layer in (f"model.layers.{n}" for n in range(config["num_hidden_layers"])):
         h = norm(f"{layer}.input_layernorm", x)
         q, k, v = (
-            linear(f"{layer}.self_attn.{part}_proj", h).unflatten(-1, (-1, features)).transpose(0, 1)
+            linear(f"{layer}.self_attn.{part}_proj", h)
+            .unflatten(-1, (-1, features))
+            .transpose(0, 1)
             for part in "qkv"
         )
         mixed = nn.attention(rotate(q), rotate(k), v, places <= places[:, None])

@@ -105,9 +105,8 @@ def _cast(grad: Tensor, out: Tensor, x: Tensor, rounding: str | None) -> Grads:
 
 
 def _spread(reduced: Tensor, x: Tensor, dims: Sequence[int]) -> Tensor:
-    return reduced.reshape([1 if n in dims else size for n, size in enumerate(x.shape)]).expand_as(
-        x
-    )
+    shape = [1 if n in dims else size for n, size in enumerate(x.shape)]
+    return reduced.reshape(shape).expand_as(x)
 
 
 @derivative(Op.SUM_REDUCE)

@@ -57,7 +57,7 @@ class Placing(Indexing):
         return sums.movedim(-1, dim + 1).flatten(dim, dim + 1)
 
     def overlap_add(self, dimension: int, size: Size, step: int) -> Self:
-        """The transpose of `unfold`: each window is added into a dim of `size` where it came from."""
+        """The transpose of `unfold`: each window is added back into a dim of `size`."""
         if self.ndim < 2 or step < 1:
             fail(f"shape {self.shape} can't be windows that are {step} apart")
         dim = self._dim(dimension, extra=-1)

@@ -51,7 +51,9 @@ def _apply(block: TracedBlock, operands: Sequence[Any]) -> Any:
     own = [jax.typeof(x).manual_axis_type.varying for x in operands]
     lacking = [tuple(frozenset().union(*own) - x) for x in own]
     pairs = zip(operands, lacking, strict=True)
-    return _differentiable(block, *(jax.lax.pcast(x, y, to="varying") if y else x for x, y in pairs))
+    return _differentiable(
+        block, *(jax.lax.pcast(x, y, to="varying") if y else x for x, y in pairs)
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -62,7 +64,10 @@ def _differentiable(block: TracedBlock, *operands: Any) -> Any:
 def _forward(block: TracedBlock, *primals: Any) -> Any:
     """Which gradients are wanted travels as the structure of a tree, since that is static."""
     operands = [x.value for x in primals]
-    wanted = [[] if x.perturbed and jax.numpy.issubdtype(x.value.dtype, jax.numpy.floating) else None for x in primals]
+    wanted = [
+        [] if x.perturbed and jax.numpy.issubdtype(x.value.dtype, jax.numpy.floating) else None
+        for x in primals
+    ]
     return _differentiable(block, *operands), (operands, wanted)
 
 
