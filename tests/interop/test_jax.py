@@ -211,6 +211,19 @@ def test_gradients_agree_with_jaxs_own(name):
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5), got, expected)
 
 
+def test_one_traced_function_gives_each_gradient_in_any_order():
+    ours = jax.jit(lambda x, w: (layer(x, w) ** 2).sum())
+    for n in (0, 1, 0):
+        expected = jax.grad(lambda x, w: (jax.nn.softmax(x @ w) ** 2).sum(), n)(X, W)
+        np.testing.assert_allclose(jax.grad(ours, n)(X, W), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_gradient_that_nothing_reads_is_not_computed():
+    text = jax.jit(jax.grad(lambda x, w: layer(x, w)[0, 0], 1)).lower(X, W).as_text()
+    (call,) = [line for line in text.splitlines() if "custom_call" in line]
+    assert call.endswith(f"-> tensor<{W.shape[0]}x{W.shape[1]}xf32>")
+
+
 def test_integers_and_narrowed_results_pass_through_a_gradient():
     pick = snell.jit(lambda x, i: (x[i].double() * 3, x.argmax()))
     got = jax.grad(lambda x: pick(x, np.int32([2, 2, 0]))[0].sum())(np.ones(3, np.float32))

@@ -81,9 +81,10 @@ class _Convolution:
         return cls(weight, offset, stride, padding, dilation, groups)
 
     def __call__(self, x: Tensor) -> Tensor:
-        convolve = (Tensor.conv1d, Tensor.conv2d, Tensor.conv3d)[self.dims - 1]
+        x = x.float()
+        convolve = (x.conv1d, x.conv2d, x.conv3d)[self.dims - 1]
         options = self.stride, self.padding, self.dilation, self.groups
-        return convolve(x.float(), self.weight.float(), self.bias, *options)
+        return convolve(self.weight.float(), self.bias, *options)
 
 
 class Conv1d(_Convolution):

@@ -120,7 +120,8 @@ class AdamW(Optimiser):
         self.betas, self.eps = betas, eps
         # The averages start at zero, and have only reached these shares of their weight.
         first, second = (1 - beta ** (self.steps + 1).double() for beta in betas)
-        self._stride, self._unbias = self.lr / first, second.rsqrt()
+        self._stride: Tensor = self.lr / first
+        self._unbias: Tensor = second.rsqrt()
 
     def change(self, name: str, x: Tensor, grad: Tensor, weight_decay: float) -> Tensor:
         a, b = self.betas

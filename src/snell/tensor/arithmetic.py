@@ -260,7 +260,7 @@ class Arithmetic(Views):
         return self.clamp_max(other)._sharing_ties(self, other)
 
     def _sharing_ties(self, first: Self, second: Operand) -> Self:
-        def formula() -> Self:
+        def formula() -> Any:
             a, b = first._pair(second)
             return self._select(a.eq(b), (a + b) * 0.5, self)
 

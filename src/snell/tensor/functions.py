@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import numpy as np
 
@@ -190,7 +190,7 @@ class Functions(Arithmetic):
         flipped = negative & whole & ((y * 0.5).floor() * 2 != y)
         undefined = (x < 0) & (x > -math.inf) & ~whole
 
-        def formula() -> Self:
+        def formula() -> Any:
             signed = plain * self._select(flipped, -1.0, 1.0).masked_fill(undefined, math.nan)
             slope = y.eq(1).to(f64).masked_fill((y > 0) & (y < 1), math.inf) + x * y.eq(2)
             return self._select(x.eq(0) & (y >= 0), x * slope, signed)

@@ -82,7 +82,7 @@ class Pooling(Convolutions):
         top = self.amax(dims)
         spread = (..., *[None] * len(dims))
 
-        def formula() -> Self:
+        def formula() -> Any:
             """Of equal values, the first stands alone."""
             countdown = (product(self._shape[dims[0] :]) - self._places(len(dims))).to(dtypes.i32)
             hits = (self >= top[spread]) & (places >= 0) | self.isnan()

@@ -134,7 +134,7 @@ class Reductions(Functions):
     def _chosen(self, values: Self, indices: Self, dim: int) -> Extreme:
         """Each value stands for the element at its index alone, and not for its equals."""
 
-        def formula() -> Self:
+        def formula() -> Any:
             rows = self.movedim(dim, -1)
             hits = self._iota(rows._shape[-1]).eq(indices.reshape(*rows._shape[:-1], 1))
             return rows.where(hits, 0).sum(-1).reshape(values._shape)

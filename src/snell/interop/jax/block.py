@@ -10,16 +10,16 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching, mlir, partial_eval
 
 from snell.errors import DeviceError, DTypeError
 from snell.interop import gradients
 from snell.interop.jax import handler
 from snell.interop.jax.batching import batched
 from snell.ir import dtypes
-from snell.ir.graph import Function, Node, Op
+from snell.ir.graph import Function, Node, Op, needed
 from snell.runtime import arrays
-from snell.runtime.block import Block
+from snell.runtime.block import Block, numbered
 from snell.tensor.traces import Form, TracedBlock, Traces, fill
 
 _primitive = Primitive("snell")
@@ -46,14 +46,15 @@ def call(traces: Traces, structure: Any, leaves: Sequence[Any]) -> Any:
     return fill(result, _apply(block, operands))
 
 
+# Outside `jit`, `shard_map` refuses a rule that takes symbolic zeros.
+@functools.partial(jax.jit, static_argnums=0)
 def _apply(block: TracedBlock, operands: Sequence[Any]) -> Any:
     # Under `shard_map`, the gradient of what all devices share is summed by this cast's own rule.
     own = [jax.typeof(x).manual_axis_type.varying for x in operands]
     lacking = [tuple(frozenset().union(*own) - x) for x in own]
     pairs = zip(operands, lacking, strict=True)
-    return _differentiable(
-        block, *(jax.lax.pcast(x, y, to="varying") if y else x for x, y in pairs)
-    )
+    varied = [jax.lax.pcast(x, y, to="varying") if y else x for x, y in pairs]
+    return _differentiable(block, *varied)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -62,17 +63,14 @@ def _differentiable(block: TracedBlock, *operands: Any) -> Any:
 
 
 def _forward(block: TracedBlock, *primals: Any) -> Any:
-    """Which gradients are wanted travels as the structure of a tree, since that is static."""
+    # JAX remembers one structure of saved values, so it can't tell which gradients are wanted.
     operands = [x.value for x in primals]
-    wanted = [
-        [] if x.perturbed and jax.numpy.issubdtype(x.value.dtype, jax.numpy.floating) else None
-        for x in primals
-    ]
-    return _differentiable(block, *operands), (operands, wanted)
+    return _differentiable(block, *operands), operands
 
 
-def _backward(block: TracedBlock, saved: Any, cotangents: Sequence[Any]) -> Any:
-    operands, wanted = saved[0], [x is not None for x in saved[1]]
+def _backward(block: TracedBlock, operands: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+    """Of every float. `_prune` drops those that nothing reads."""
+    wanted = [x.dtype.is_float for x in block.inputs]
     given = [
         None
         if isinstance(x, jax.custom_derivatives.SymbolicZero) or not output.dtype.is_float
@@ -145,6 +143,21 @@ def _batch(operands: Sequence[Any], dims: Sequence[int | None], *, callee: _Call
     return outputs, [0] * len(outputs)
 
 
+def _prune(used: Sequence[bool], equation: Any) -> Any:
+    if not any(used):
+        return [False] * len(equation.invars), None
+    whole = equation.params["callee"].block
+    outputs = numbered(itertools.compress(_outputs(whole), used))
+    roots = [*outputs.values(), *whole.function.sources(Op.INPUT)]
+    nodes = tuple(needed(whole.function.nodes, roots))
+    block = Block(
+        whole.title, replace(whole.function, nodes=nodes, outputs=outputs), whole.settings
+    )
+    kept = list(itertools.compress(equation.outvars, used))
+    pruned = equation.replace(outvars=kept, params={"callee": _Callee(block.name, block)})
+    return [True] * len(equation.invars), pruned
+
+
 def _lower(context: Any, *operands: Any, callee: _Callee) -> Any:
     if (platforms := list(context.module_context.platforms)) != ["cpu"]:
         raise DeviceError(f"{callee.block} runs only on JAX's cpu platform, not on {platforms}")
@@ -154,4 +167,5 @@ def _lower(context: Any, *operands: Any, callee: _Callee) -> Any:
 
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
 batching.primitive_batchers[_primitive] = _batch
+partial_eval.dce_rules[_primitive] = _prune
 mlir.register_lowering(_primitive, _lower)
