@@ -67,7 +67,11 @@ def test_the_rule_that_the_rules_page_adds_works(monkeypatch, cache):
     ("name", "words"),
     [
         ("matmul", "parallelise out"),
-        ("flash_attention", "transport (kernels: 1, passes over the keys: 1)"),
+        pytest.param(
+            "flash_attention",
+            "transport (kernels: 1, passes over the keys: 1)",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_an_example_times_each_step_that_it_prints(name, words):

@@ -65,13 +65,14 @@ def test_every_dot_product_in_the_table_is_used(name):
 @pytest.mark.parametrize(
     ("name", "architecture", "systems"),
     [
+        ("avx512-vnni", "x86_64", ["linux"]),
+        ("avx2", "x86_64", ["windows"]),
+        ("neon-dot", "aarch64", ["macos"]),
+        ("portable", "riscv64", ["linux"]),
         *(
-            (name, SETS[name].architecture, tuple(MAGIC))
-            for name in ("avx512-vnni", "avx2", "neon-dot")
+            pytest.param(name, isa.architecture or "x86_64", list(MAGIC), marks=pytest.mark.slow)
+            for name, isa in SETS.items()
         ),
-        *((name, SETS[name].architecture, ("linux",)) for name in ("avx512", "neon")),
-        ("portable", "x86_64", tuple(MAGIC)),
-        ("portable", "riscv64", ("linux",)),
     ],
 )
 def test_kernels_and_the_pool_compile_and_link(name, architecture, systems):

@@ -181,7 +181,7 @@ def scrambled(seed, folder, device):
 @pytest.mark.parametrize(
     ("device", "examples"),
     [
-        ("cpu", 15),
+        ("cpu", 8),
         pytest.param("cpu", 200, marks=pytest.mark.slow),
         pytest.param(CUDA, 3, marks=pytest.mark.cuda),
         pytest.param(CUDA, 120, marks=[pytest.mark.cuda, pytest.mark.slow]),

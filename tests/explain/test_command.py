@@ -17,7 +17,7 @@ def test_it_explains_prefill_and_decoding_from_a_warm_cache_too(tiny, tmp_path):
     assert (prefill["sizes"], decode["sizes"]) == ({"count": 40}, {"count": 1})
     for phase, keys in ((prefill, 740), (decode, 701)):
         kernels = [x for x in phase["kernels"] if keys in map(x["axes"].get, x["passes"])]
-        assert {x["lines"][0]["file"] for x in kernels} == {"snell/models/llama.py"}
+        assert {x["lines"][0]["file"] for x in kernels} == {"snell/models/families/llama.py"}
         assert all("nn.attention" in x["lines"][0]["text"] and x["calls"] == 2 for x in kernels)
     assert "40 tokens at depth 700" in page.read_text(encoding="utf-8")
 

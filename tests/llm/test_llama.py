@@ -31,29 +31,21 @@ def test_rope_scaling_is_read_under_its_older_keys(scratch_model):
 
 
 @pytest.mark.parametrize(
-    ("quant", "error", "device"),
+    ("quant", "device"),
     [
-        ("q8_0", 0.04, "cpu"),
-        *(
-            pytest.param(quant, error, device, marks=[pytest.mark.slow] * (device == "cpu"))
-            for quant, error in {
-                "bf16": 0.02,
-                "q4_0": 0.4,
-                "fp8": 0.15,
-                "mxfp4": 0.5,
-                "nvfp4": 0.4,
-            }.items()
-            for device in ("reference", "cpu")
-        ),
+        pytest.param(quant, device, marks=[pytest.mark.slow] * (device == "cpu"))
+        for quant in ("bf16", "q8_0", "q4_0", "fp8", "mxfp4", "nvfp4")
+        for device in ("reference", "cpu")
     ],
 )
-def test_narrow_formats_stay_near(tiny, quant, error, device):
+def test_a_narrow_format_costs_little_more_than_the_rounding_of_its_weights(tiny, quant, device):
+    def rounded(x):
+        return x.bfloat16().float() if quant == "bf16" else snell.nn.quantise(x, quant).dequantise()
+
     ends = np.array([30, 37, 38])
-    got, exact = (
-        logits_in_steps(snell.llm.load(tiny, quant=quant, device=device), ends),
-        tiny_llama.logits(tiny, TOKENS[:38])[ends - 1],
-    )
-    assert 0 < np.linalg.norm(got - exact) / np.linalg.norm(exact) < error
+    got = logits_in_steps(snell.llm.load(tiny, quant=quant, device=device), ends)
+    exact = tiny_llama.logits(tiny, TOKENS[:38], snell.jit(rounded, device="reference"))[ends - 1]
+    assert np.linalg.norm(got - exact) / np.linalg.norm(exact) < (0.02 if quant == "bf16" else 0.04)
 
 
 @pytest.mark.parametrize("raw", [False, True])

@@ -71,9 +71,11 @@ def logits_in_steps(model, ends):
     return np.array(found)
 
 
-def logits(folder, tokens):
+def logits(folder, tokens, change=lambda matrix: matrix):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
     with torch.no_grad():
+        for matrix in (x for x in model.parameters() if x.ndim == 2):
+            matrix.copy_(change(matrix.detach()))
         return model(torch.tensor([tokens])).logits[0].numpy()

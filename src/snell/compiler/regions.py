@@ -55,14 +55,14 @@ def partition(function: Function) -> Partition:
     live = needed(function.nodes, function.results)
     order = {node: position for position, node in enumerate(live)}
     working = [node for node in live if node not in light and node.op not in SOURCES]
-    cuts = skip_connections(working) - swollen(live)
+    cuts, large = skip_connections(working), swollen(live)
 
     last_read = {_base(arg): node for node in working for arg in node.args}
     groups: list[list[Node]] = [[]]
     for node in working:
         (group := groups[-1]).append(node)
-        crossing = (x for x in group if order[last_read.get(x, x)] > order[node] and x not in cuts)
-        if node in cuts and all(x.bits <= node.bits for x in crossing):
+        crossing = (x for x in group if order[last_read.get(x, x)] > order[node])
+        if node in cuts and large.isdisjoint(crossing):
             groups.append([])
         elif len(group) == LARGEST_REGION:
             at = _narrowest(group, last_read)

@@ -1,6 +1,6 @@
 """The losses of `torch.nn.functional`. Narrow floats are computed in f32 and rounded once."""
 
-from typing import Self
+from typing import Any, Self
 
 from snell.errors import ArgumentError, DTypeError
 from snell.ir.dtypes import DType, i64, widened
@@ -82,7 +82,11 @@ class Losses(Activations, Elementary, Indexing):
         def logarithm(x: Self) -> Self:
             return x.clamp_min(LEAST_DIVISOR)._as_if(lambda: x).log()
 
-        losses = losses._as_if(lambda: (y - 1) * logarithm(1 - p) - y * logarithm(p))
+        def formula() -> Any:
+            q = p.detach().where(p.eq(y) & (p.eq(0) | p.eq(1)), p)  # flat there, as in PyTorch
+            return (y - 1) * logarithm(1 - q) - y * logarithm(q)
+
+        losses = losses._as_if(formula)
         return losses._weighted(weight)._total(reduction).to(dtype)
 
     def binary_cross_entropy_with_logits(

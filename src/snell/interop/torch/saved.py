@@ -1,6 +1,7 @@
 """What a forward pass saves for its backward pass. snell chooses, and PyTorch cuts the graph."""
 
 import math
+import operator
 from typing import Any
 
 import torch
@@ -39,10 +40,11 @@ def partition_joint(
 
 
 def _forward(graph: fx.Graph, count: int) -> list[fx.Node]:
-    """The tensors, and lists of them, that the forward pass's results need."""
+    """The tensors, and lists of them, that the forward pass's results need or bring along."""
     live = set(torch.utils._pytree.tree_leaves(graph.output_node().args)[:count])
     for node in reversed(graph.nodes):
         live.update(node.all_input_nodes if node in live else ())
+    live.update(x for x in graph.nodes if x.target is operator.getitem and x.args[0] in live)
     return [x for x in graph.nodes if x in live and _tensors(traced(x))]
 
 
@@ -66,13 +68,13 @@ def _prices(forward: list[fx.Node]) -> dict[fx.Node, Price[fx.Node]]:
     for node in forward:
         for x in (node, *node.all_input_nodes):
             sizes |= {s: symbols.example(s, known) for s, known in symbols.free(traced(x)).items()}
-        draws, work[node] = trial.draws, math.inf
+        work[node] = math.inf
         try:
             if node.op == "call_function":
                 trial.add(node)
                 fresh = _unseen(trial.values[node], order)
-                cost = sum(repeat_price(x) for x in fresh if x.args)
-                work[node] = cost if trial.draws == draws else math.inf
+                if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+                    work[node] = sum(repeat_price(x) for x in fresh if x.args)
         except (RefusalError, NotImplementedError):
             trial.values.pop(node, None)
     large = swollen(list(order))
