@@ -78,6 +78,18 @@ def test_nor_does_it_under_torch_compile(function, has_bias, monkeypatch):
     assert_near(got, gradients(function, given))
 
 
+def test_a_layers_gradient_stores_no_product_and_no_step_of_its_activation():
+    graph, rows, width = snell.Graph(), 512, 256
+    x = graph.input("x", (rows, 64))
+    weights = [graph.input("up", (64, width)), graph.input("down", (width, 64))]
+    y = x
+    for _ in range(2):
+        y = y + (y @ weights[0]).gelu() @ weights[1]
+    for n, value in enumerate(grad(y.square().sum(), weights)):
+        graph.output(str(n), value)
+    assert workspace(graph) < 8 * rows * width * 4
+
+
 def deep(m, x, weights):
     for w in weights:
         x = (x @ w).tanh()

@@ -13,7 +13,7 @@ from snell.compiler import passes, terms
 from snell.compiler.estimate import Workload, workload
 from snell.compiler.hardware import Hardware
 from snell.compiler.kernel import Kernel, as_stores
-from snell.compiler.layout import Buffer, Layout, Role
+from snell.compiler.layout import RESIDENT, Buffer, Layout, Role
 from snell.compiler.terms import Axis, Load, Reduce, Term
 from snell.compiler.tiling import Tile, Tiler, stride
 from snell.ir.symbolic import Expr, product
@@ -95,7 +95,7 @@ def _in_order(kernel: Kernel) -> Kernel:
     def visit(term: Term) -> Term:
         if not isinstance(term, Reduce) or len(term.axes) < 2 or passes.is_lane(term):
             return term
-        reads = (x for x in terms.loads([term]) if x.buffer.role is not Role.WEIGHT)
+        reads = (x for x in terms.loads([term]) if x.buffer.role not in RESIDENT)
         orders = {order(x, term.axes) for x in reads if x.free.issuperset(term.axes)}
         return replace(term, axes=orders.pop()) if len(orders) == 1 else term
 

@@ -99,35 +99,32 @@ class _Recipe:
         for number, load in enumerate(stage.loads):
             if load.buffer.role is Role.TILE or is_lookup(load):
                 continue
-            if self.tiler.decide(
-                stage, f"copy of operand {number}", self.copy_options(stage, load, tile)
-            ):
+            copies = self.copy_options(stage, load, tile)
+            if self.tiler.decide(stage, f"copy of operand {number}", copies):
                 current = self.schedule[stage.name].loads
                 self.do("stage_tile", stage.name, current.index(load))
                 continue
             is_large = self.work.traffic(load) > SMALLEST_TASK
-            streams = is_large and self.tiler.reuse(stage, load) <= 16
+            streams = is_large and self.tiler.reuse(stage, load) <= 16 and tile.lane in load.free
             # Several panels read side by side already keep the memory busy.
             busy = tile.lane is not None and tile.sizes[tile.lane] >= 3 * self.hardware.panel
             distances = sorted(PREFETCH_DISTANCES) if busy else PREFETCH_DISTANCES
-            if (
-                streams
-                and tile.lane in load.free
-                and (ahead := self.tiler.decide(stage, "prefetch", distances))
-            ):
+            if streams and (ahead := self.tiler.decide(stage, "prefetch", distances)):
                 self.do("prefetch", stage.name, load.buffer.name, ahead)
 
     def stretch_options(self, stage: Stage, tile: Tile) -> list[int]:
         """A long sum may go through its task's tiles a stretch at a time, to reuse what is cached.
-        It should, where a tile would read only a line from each of many rows, and never again."""
+        It should, where a tile would read only a line from each of many rows."""
         alone = stage.axes == self.work.kernel.axes and not self.work.blocked and not tile.depth
         if not alone or tile.lane not in stage.axes or masks.limits(self.work.kernel):
             return [0]
-        axis, likely = stage.reduced[0], 0
-        for load in (x for x in stage.loads if tile.lane in x.free and self.tiler.dense(x, tile)):
-            large = self.work.volume(load.free) * load.dtype.itemsize > self.hardware.private_cache
-            if large and stride(load, axis) >= 256 and (rows := self.tiler.reuse(stage, load)) < 32:
-                likely = 8 if rows < 4 else 32
+        axis, likely, cache = stage.reduced[0], 0, self.hardware.private_cache
+        for load in (x for x in stage.loads if self.work.volume(x.free) * x.dtype.itemsize > cache):
+            if tile.lane not in load.free and min(stride(load, x) for x in stage.reduced) >= 64:
+                likely = likely or max(128 // self.work.volume(stage.reduced[1:]), 1)
+            is_dense = tile.lane in load.free and self.tiler.dense(load, tile)
+            if is_dense and stride(load, axis) >= 256 and self.tiler.reuse(stage, load) < 32:
+                likely = 8 if self.tiler.reuse(stage, load) < 4 else 32
         return [n for n in (likely, 0, 512, 128, 32, 16, 8) if n * 2 <= self.work.sizes[axis]]
 
     def copy_options(self, stage: Stage, load: Load, tile: Tile) -> tuple[bool, ...]:

@@ -55,7 +55,8 @@ def partition(function: Function) -> Partition:
     live = needed(function.nodes, function.results)
     order = {node: position for position, node in enumerate(live)}
     working = [node for node in live if node not in light and node.op not in SOURCES]
-    cuts, large = skip_connections(working), swollen(live)
+    products = (_base(x.args[0]) for x in working if _sums_products(x))
+    cuts, large = skip_connections(working), swollen(live).union(products)
 
     last_read = {_base(arg): node for node in working for arg in node.args}
     groups: list[list[Node]] = [[]]
@@ -135,16 +136,21 @@ def _base(node: Node) -> Node:
     return node
 
 
+def _sums_products(node: Node) -> bool:
+    return node.op is Op.SUM_REDUCE and _base(node.args[0]).op is Op.MUL
+
+
 def skip_connections(working: list[Node]) -> set[Node]:
     """Values that are read both before and after two contractions. Every plan stores these."""
     depth, read_at = defaultdict[Node, int](int), defaultdict[Node, list[int]](list)
+    born, count = defaultdict[Node, int](int), 0  # what is made again late is old only by its depth
     for node in working:
         bases = [_base(arg) for arg in node.args]
-        depth[node] = max(depth[base] for base in bases)
-        if node.op is Op.SUM_REDUCE and bases[0].op is Op.MUL:
-            depth[node] += any(factor.op is Op.EXPAND for factor in bases[0].args)
+        contracts = _sums_products(node) and any(x.op is Op.EXPAND for x in bases[0].args)
+        depth[node] = max(depth[base] for base in bases) + contracts
+        born[node] = count = count + contracts
         for base in bases:
-            read_at[base].append(depth[node])
+            read_at[base].append(min(depth[node] - depth[base], count - born[base]))
     return {node for node, depths in read_at.items() if max(depths) - min(depths) >= 2}
 
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from snell.compiler import stages, terms
-from snell.compiler.estimate import BLOCK, Workload
+from snell.compiler.estimate import BLOCK, Workload, typical_size
 from snell.compiler.hardware import Choose, Instruction
 from snell.compiler.kernel import as_stores
-from snell.compiler.layout import Layout, Role, decodes
+from snell.compiler.layout import RESIDENT, Layout, Role, decodes
 from snell.compiler.rewrites import can_deepen, computes, factors
 from snell.compiler.stages import Stage
 from snell.compiler.terms import Axis, Load, Loaded, Store
 from snell.ir.graph import Op
-from snell.ir.symbolic import Size, Var
+from snell.ir.symbolic import Size, Var, product
 
 MOST_ROWS = 8
 IN_FLIGHT = 8  # independent accumulators that keep a multiply-add unit busy
@@ -228,7 +228,8 @@ class Tiler:
         buffer, followed = load.buffer, self.work.inherited[stage.name]
         axes = tile.lane, *(tile.depth or ())[:1]
         places = [[dim for dim, at in enumerate(load.index) if x in at.leaves] for x in axes]
-        is_ours = buffer.role in (Role.WEIGHT, Role.STATE, Role.TEMPORARY)
+        is_read_again = self.work.volume(stage.span) > 2 * typical_size(product(buffer.shape))
+        is_ours = buffer.role in RESIDENT or (buffer.role is Role.TEMPORARY and is_read_again)
         if not is_ours or tile.lane not in stage.axes or load.free.isdisjoint(stage.reduced):
             return None
         if any(len(dims) != 1 for dims in places) or places[1:] == places[:1]:

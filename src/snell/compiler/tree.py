@@ -64,9 +64,8 @@ class Tree:
         wishes = dict(like.choices) | dict(node)
         stuck = node in self.leaves
         for name, options in like.space.items():
-            if (stuck or name not in dict(node)) and self.rng.random() < (1 + stuck) / (
-                len(like.space) + 1
-            ):
+            is_open = stuck or name not in dict(node)
+            if is_open and self.rng.random() < (1 + stuck) / (len(like.space) + 1):
                 weights = [1 / (n + 2) for n in range(len(options))]
                 (wishes[name],) = self.rng.choices(options, weights)
         return wishes
@@ -88,9 +87,8 @@ class Tree:
                 with suppress(IllegalError):
                     candidate = self.build(wishes)
                     self.add(candidate, *value([candidate]))
-            if time.monotonic() > deadline and any(
-                x.label not in tried for x in self.leaves.values()
-            ):
+            untried = (x.label not in tried for x in self.leaves.values())
+            if time.monotonic() > deadline and any(untried):
                 break
         ranked = (self.leaves[x] for x in sorted(self.leaves, key=lambda path: -self.values[path]))
         return list({x.label: x for x in ranked if x.label not in tried}.values())[:count]
