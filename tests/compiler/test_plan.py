@@ -38,6 +38,19 @@ def test_one_kernel(function):
     assert len(calls(graph_of(function, (512, 512), (512, 512)))) == 1
 
 
+def test_a_huge_product_is_scattered_as_it_is_made():
+    graph, steps = snell.Graph(), snell.arange(4200)
+    given = {"a": normal(4200, 8), "b": normal(8, 4200, seed=1)}
+    a, b = (graph.input(name, x.shape) for name, x in given.items())
+    graph.output(
+        "y", snell.zeros(5).scatter_nd([(steps[:, None] + steps) % 5], a @ b, accumulate=True)
+    )
+    assert max(x.nbytes.hi for kernel in calls(graph) for x in kernel.writes) < 1 << 20
+    rows, columns = (np.float64(x).reshape(-1, 5, 8).sum(0) for x in (given["a"], given["b"].T))
+    expected = [sum(rows[n] @ columns[(m - n) % 5] for n in range(5)) for m in range(5)]
+    np.testing.assert_allclose(graph.compile()(**given)["y"], expected, atol=1)
+
+
 def test_a_large_matmul_is_not_recomputed_inside_the_next():
     assert len(calls(graph_of(lambda x, w: (x @ w).relu() @ w, (256, 2048), (2048, 2048)))) == 2
 

@@ -249,7 +249,7 @@ class _Recipe:
                 rows |= {axis} & {*tile.rows}
         ordered = self.work.kernel.ordered
         divided = [x for x in root.axes if x in self.work.division[1] and x not in ordered]
-        order = sorted(root.axes, key=lambda axis: (axis not in divided, axis in rows))
+        order = sorted(root.axes, key=lambda x: (x not in divided, x in rows and not ordered))
         if self.work.serial < 2 * SMALLEST_TASK and not self.work.kernel.dims:
             return order, [{}, grain]
         threads, blocks = self.hardware.threads, {axis: grain[axis] for axis in divided}

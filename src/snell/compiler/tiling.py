@@ -86,7 +86,8 @@ class Tiler:
             feeds = [x for x in tiled if read_by[x.name] == [stage] and {*x.axes} == {*stage.span}]
             if stage.over:
                 self.tiles[stage.name], lane = self.block(stage), None
-            elif feeds:  # its steps are those of a stage that it reads, so they share registers
+            elif feeds and not (stage.name == stages.ROOT and work.kernel.ordered):
+                # Its steps are those of a stage that it reads, so they share registers.
                 tile = self.tiles[max(feeds, key=work.compute).name]
                 if not all(self.dense(x, Tile(tile.lane, {})) for x in as_stores(stage.values)):
                     lane = self.rank_lanes(stage, work.sizes)[0]  # so that it writes whole lines
