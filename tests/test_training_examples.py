@@ -52,9 +52,9 @@ def test_the_network_reads_digits_that_it_has_not_seen():
 @pytest.mark.slow
 def test_the_gpt_learns_a_text_and_resumes():
     Path("text").write_text(SENTENCE * 20, encoding="utf-8-sig")
-    first = example("train_gpt", "text", "--steps", "120")
+    first = example("train_gpt", "text", "--steps", "300")
     assert "under nine green waves" in first.stdout
-    assert first.stdout.endswith(example("train_gpt", "text", "--steps", "120").stdout)
+    assert first.stdout.endswith(example("train_gpt", "text", "--steps", "300").stdout)
 
 
 @pytest.mark.slow
