@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -82,7 +83,8 @@ def summary(runs):
 
 def measure(model, name, folder, turns):
     (text := folder / "text.txt").write_text(TEXT, encoding="utf-8")
-    path = llama_file.quantised(model, name, folder) if name.isupper() else None
+    with ProcessPoolExecutor(1) as apart:  # a child's peak memory starts from its parent's
+        path = name.isupper() and apart.submit(llama_file.quantised, model, name, folder).result()
     given = [path] if path else [model, "--quant", name]
     with tempfile.TemporaryDirectory() as os.environ["SNELL_CACHE_DIR"]:
         bench = "-m", "snell", "bench", *given, "--repeats", 1, "--json"

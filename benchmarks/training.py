@@ -54,8 +54,8 @@ def rollouts(budget):
     record = [[envs.reset(seed=0)[0]]] * train_cartpole.HORIZON
 
     def ours():
-        for time in range(train_cartpole.HORIZON):
-            act(time=time)
+        for _ in range(train_cartpole.HORIZON):
+            act()
 
     @torch.inference_mode()
     def theirs():

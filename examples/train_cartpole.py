@@ -52,7 +52,8 @@ def acting(seed):
     ended = fallen | (age + 1 == LONGEST)
     graph.update(carts, snell.where(ended, snell.rand(4, CARTS, seed=p.seed()) * 0.1 - 0.05, moved))
     graph.update(age, snell.where(ended, 0, age + 1))
-    time, push = graph.input("time", (), snell.i32), snell.where(right, 1.0, -1.0)
+    time, push = graph.state("time", np.int32(0)), snell.where(right, 1.0, -1.0)
+    graph.update(time, (time + 1) % HORIZON)
     new = {"seen": carts, "next": moved, "push": push, "odds": odds, "fallen": fallen}
     for name, x in (new | {"ended": ended}).items():
         graph.update(record[name], record[name].index_copy(0, time[None], x.float()[None]))
@@ -110,8 +111,8 @@ def main():
     rng = np.random.default_rng(args.seed)
 
     def step(_):
-        for time in range(HORIZON):
-            program["act"](time=time)
+        for _ in range(HORIZON):
+            program["act"]()
         length = program["judge"]()["length"]
         for _ in range(EPOCHS):
             for times in rng.permutation(HORIZON).reshape(PARTS, -1):
