@@ -6,7 +6,7 @@ from statistics import geometric_mean, median, quantiles
 
 import results
 from cases import CASES, NEW_TOKENS, PROMPT_TOKENS
-from formats import FORMATS
+from formats import FORMATS, WIDE_MODEL
 from suite import TUNED, UNTUNED
 
 DOCS = results.PATH.parent
@@ -100,11 +100,12 @@ def overheads(found):
 
 def formats(found, model):
     """llama.cpp's figure stands in brackets, after snell's."""
+    rate = ",.1f" if model == WIDE_MODEL else ",.0f"
     columns = {
         "Weights, MB": ("bytes", 1e6, ",.0f"),
         "Peak memory, MB": ("peak_bytes", 1e6, ",.0f"),
-        "Prefill": ("prefill_tokens_per_s", 1, ".3g"),
-        "Decode": ("decode_tokens_per_s", 1, ".3g"),
+        "Prefill": ("prefill_tokens_per_s", 1, rate),
+        "Decode": ("decode_tokens_per_s", 1, rate),
         "Perplexity": ("perplexity", 1, ".2f"),
     }
 
