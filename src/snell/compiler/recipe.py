@@ -123,9 +123,9 @@ class _Recipe:
             if tile.lane not in load.free and min(stride(load, x) for x in stage.reduced) >= 64:
                 likely = likely or max(128 // self.work.volume(stage.reduced[1:]), 1)
             is_dense = tile.lane in load.free and self.tiler.dense(load, tile)
-            if is_dense and stride(load, axis) >= 256 and self.tiler.reuse(stage, load) < 32:
-                likely = 8 if self.tiler.reuse(stage, load) < 4 else 32
-        return [n for n in (likely, 0, 512, 128, 32, 16, 8) if n * 2 <= self.work.sizes[axis]]
+            if is_dense and stride(load, axis) >= 256 and (n := self.tiler.reuse(stage, load)) < 32:
+                likely = 8 if n < 4 else 32
+        return [x for x in (likely, 0, 512, 128, 32, 16, 8) if x * 2 <= self.work.sizes[axis]]
 
     def copy_options(self, stage: Stage, load: Load, tile: Tile) -> tuple[bool, ...]:
         reuse = self.tiler.reuse(stage, load)

@@ -56,14 +56,14 @@ def partition(function: Function) -> Partition:
     order = {node: position for position, node in enumerate(live)}
     working = [node for node in live if node not in light and node.op not in SOURCES]
     products = (_base(x.args[0]) for x in working if _sums_products(x))
-    cuts, large = skip_connections(working), swollen(live).union(products)
+    cuts, unstored = skip_connections(working), swollen(live).union(products)
 
     last_read = {_base(arg): node for node in working for arg in node.args}
     groups: list[list[Node]] = [[]]
     for node in working:
         (group := groups[-1]).append(node)
         crossing = (x for x in group if order[last_read.get(x, x)] > order[node])
-        if node in cuts and large.isdisjoint(crossing):
+        if node in cuts and unstored.isdisjoint(crossing):
             groups.append([])
         elif len(group) == LARGEST_REGION:
             at = _narrowest(group, last_read)
