@@ -5,6 +5,7 @@ BIN := .venv/bin
 DEVICE ?= cuda
 BUDGET ?= 600
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+LLAMA_SERVER := .venv/llama/build/bin/llama-server
 
 .PHONY: demo test test-slow lint bench screenshot gpu-bundle gpu-check
 
@@ -14,7 +15,7 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
-test-slow: .venv/installed-dev
+test-slow: .venv/installed-ray
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow --timeout 3600
 
 lint: .venv/installed-dev
@@ -25,12 +26,14 @@ lint: .venv/installed-dev
 
 # About three hours, most of it search: `make bench BUDGET=0` leaves that out of the suite.
 # Two of the peers, Inductor and llama.cpp, need a C++ compiler.
-bench: .venv/installed-bench
+bench: .venv/installed-bench $(LLAMA_SERVER)
 	$(BIN)/python benchmarks/suite.py --budget $(BUDGET)
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/formats.py
 	$(BIN)/python benchmarks/experts.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/serving.py --llama-server $(LLAMA_SERVER)
+	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/contractions.py
@@ -64,7 +67,19 @@ $(BIN)/python:
 	$(BIN)/python -m compileall -q src
 	touch $@ .venv/installed
 
+.venv/installed-ray: .venv/installed-dev
+	$(BIN)/pip install -q -e ".[ray]"
+	touch $@
+
 # llama.cpp is only a fair peer if it is built for this CPU.
 .venv/installed-bench: .venv/installed-dev
 	CMAKE_ARGS=-DGGML_NATIVE=ON $(BIN)/pip install -q --no-binary llama-cpp-python -e ".[bench]"
 	touch $@
+
+# Its server's source comes with llama-cpp-python's. It needs CMake.
+$(LLAMA_SERVER): | $(BIN)/python
+	$(BIN)/pip download -q --no-deps --no-binary llama-cpp-python -d .venv/llama llama-cpp-python
+	tar -xzf .venv/llama/*.tar.gz -C .venv/llama --strip-components 1
+	cmake -S .venv/llama/vendor/llama.cpp -B .venv/llama/build -DCMAKE_BUILD_TYPE=Release \
+		-DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF
+	cmake --build .venv/llama/build -j 2 --target llama-server

@@ -182,7 +182,7 @@ class LanguageModel(Case):
         from snell.llm.graphs import feed, last_logits
 
         self.model = snell.llm.load(LANGUAGE_MODEL, quant=self.quant, budget=budget)
-        program = self.model._new_cache().program
+        program = self.model._engine.program
 
         def run(tokens, start):
             feed(program, tokens, start)

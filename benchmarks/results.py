@@ -9,6 +9,7 @@ from pathlib import Path
 PATH = Path(__file__).parents[1] / "docs" / "benchmarks.json"
 NUMBER_FORMATS = PATH.with_name("formats.json")
 TRAINING = PATH.with_name("training.json")
+SERVING = PATH.with_name("serving.json")
 FORMAT = 1
 PACKAGES = "numpy", "torch", "onnxruntime", "llama_cpp_python"
 

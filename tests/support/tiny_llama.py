@@ -64,7 +64,7 @@ def edit(path, **changes):
 
 def logits_in_steps(model, ends):
     """snell's, after each call: say a prompt of several chunks, a few tokens, then single ones."""
-    program, found = model._new_cache().program, []
+    program, found = model._engine.program, []
     for start, end in zip([0, *ends], ends, strict=False):
         feed(program, TOKENS[start:end], start)
         found.append(last_logits(program))

@@ -16,10 +16,12 @@ from snell.cli import cache
 from snell.cli.explain import explain
 from snell.cli.options import (
     Budget,
+    CacheTokens,
     Context,
     Device,
     Json,
     KvDtype,
+    MaxBatch,
     Model,
     Quant,
     Threads,
@@ -28,6 +30,7 @@ from snell.cli.options import (
     read_text,
     require_writable,
 )
+from snell.cli.serving import deploy, serve
 from snell.cli.talking import chat, generate
 from snell.errors import memory_size
 from snell.llm import benchmark, exported
@@ -85,7 +88,7 @@ def bench(
             f"this benchmark takes {needed} tokens, and the context holds {source.context}"
         )
     loaded, sizes = load(source, budget, threads), (prompt_tokens, gen_tokens, depth)
-    rates = benchmark.rates(loaded._new_cache().program, loaded.vocabulary, *sizes, repeats)
+    rates = benchmark.rates(loaded._engine.program, loaded.vocabulary, *sizes, repeats)
     lines = (f"{name.split('_')[0]:8}{rate:10.1f} tokens/s" for name, rate in rates.items())
     print(json.dumps(rates) if as_json else "\n".join(lines))
 
@@ -141,6 +144,8 @@ def perplexity(
 def export(
     model: Model,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A .snell file.")],
+    cache_tokens: CacheTokens = None,
+    max_batch: MaxBatch = None,
     quant: Quant = "auto",
     context: Context = None,
     kv_dtype: KvDtype = None,
@@ -151,7 +156,7 @@ def export(
 ) -> None:
     """Write the graphs, weights, tuning and tokenizer as one file, which any command takes."""
     require_writable(output)
-    source = find(model, quant, context, kv_dtype, device)
+    source = find(model, quant, context, kv_dtype, device).shared(cache_tokens, max_batch)
     with compiling(budget):
         exported.write(source, output, budget, threads)
     size = output.stat().st_size
@@ -160,6 +165,8 @@ def export(
 
 
 app.command()(explain)
+app.command()(serve)
+app.command()(deploy)
 
 
 def main() -> None:

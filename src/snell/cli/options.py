@@ -24,7 +24,15 @@ Model = Annotated[
 ]
 Quant = Annotated[str, typer.Option(metavar="FORMAT", help=f"Of the weights: {', '.join(QUANTS)}.")]
 Context = Annotated[
-    int | None, typer.Option(help="Tokens that the KV cache holds. By default, what fits.")
+    int | None, typer.Option(help="Tokens in a prompt and its answer. By default, what fits.")
+]
+CacheTokens = Annotated[
+    int | None,
+    typer.Option(help="In the KV cache that all requests share. By default 16,384 or more."),
+]
+MaxBatch = Annotated[
+    int | None,
+    typer.Option(help="Answers that are decoded together: by default 16, or 64 on a GPU."),
 ]
 KvDtype = Annotated[
     str | None,

@@ -16,7 +16,7 @@ from snell.compiler.rewrites import can_deepen, computes, factors
 from snell.compiler.stages import Stage
 from snell.compiler.terms import Axis, Load, Loaded, Store
 from snell.ir.graph import Op
-from snell.ir.symbolic import Size, Var, product
+from snell.ir.symbolic import Expr, product
 
 MOST_ROWS = 8
 IN_FLIGHT = 8  # independent accumulators that keep a multiply-add unit busy
@@ -54,11 +54,10 @@ class Tile:
 
 def is_dense(access: Load | Store, layout: Layout, steps: Sequence[tuple[Axis, int]]) -> bool:
     """Whether so many steps along these axes, the last running fastest, are side by side."""
-    inner = {axis: Var(f"inner {axis}", 0, count - 1) for axis, count in steps}
-    values: dict[Var, Size] = {a: a.expr * count + inner[a].expr for a, count in steps}
-    if any(
-        isinstance(x, Loaded) and not x.value.free.isdisjoint(inner) for x in terms.leaves(access)
-    ):
+    inner = {axis: Axis(f"inner {axis}", count) for axis, count in steps}
+    values: dict[Any, Expr] = {a: a.expr * count + inner[a].expr for a, count in steps}
+    picks = (terms.substitute(x.value, values) for x in terms.leaves(access) if type(x) is Loaded)
+    if any(x.free.intersection(inner.values()) for x in picks):
         return False
     offset, _ = layout.locate(access.buffer.shape, [at.substitute(values) for at in access.index])
     wanted = [math.prod(count for _, count in steps[n + 1 :]) for n in range(len(steps))]
@@ -238,7 +237,7 @@ class Tiler:
         lane, depth = places[0][0], (places[1][0], tile.depth[1]) if tile.depth else None
 
         def rank(dim: int) -> tuple[int, list[bool]]:
-            leaves = terms.index_value(load.index[dim]).free  # with those of a loaded index
+            leaves = {x for x in load.index[dim].leaves if type(x) is Axis}  # none, if it is loaded
             group = 1 if dim == lane else 0 if leaves <= followed else 3 if [dim] in places else 2
             return group, [axis in leaves for axis in reversed(stage.reduced)]
 

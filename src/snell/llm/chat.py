@@ -1,4 +1,4 @@
-"""A conversation, which keeps its KV cache from turn to turn."""
+"""A conversation, whose pages of the KV cache last from turn to turn."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 class Chat:
     def __init__(self, model: LanguageModel, system: str | None) -> None:
-        self._model, self._cache = model, model._new_cache()
+        self._model = model
         self._system = opening(model._source.tokenizer, system)
         self._turns: list[tuple[str, Generation]] = []
 
@@ -44,7 +44,7 @@ class Chat:
             raise ArgumentError(
                 f"the message takes {len(tokens)} tokens, and the context holds {context}"
             )
-        answer = model._answer(self._cache, tokens, False, options)
+        answer = model._generation(tokens, False, True, options)
         if dropped:
             openings = ", ".join(
                 f"{x[:40]!r}{'…' * (len(x) > 40)}" for x, _ in self._turns[:dropped]

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,13 @@ import tokenizers
 
 from snell import ArgumentError, ModelError, Program
 from snell.llm.defaults import Defaults
-from snell.llm.graphs import MAIN, SCORE
+from snell.llm.graphs import SCORE, Capacity
 from snell.llm.source import Source
 from snell.llm.tokenizer import Tokenizer
 from snell.models.config import Config
 from snell.runtime import saving, settings
 
-FORMAT = 1
+FORMAT = 2
 _MODEL, _TOKENIZER = "language model", "tokenizer.json"
 
 
@@ -25,12 +26,17 @@ def write(
 ) -> None:
     if Path(path).suffix.lower() in (".gguf", ".safetensors"):  # it may be the model itself
         raise ArgumentError(f"{path} names another kind of file: export to a .snell file")
-    text = source.tokenizer
-    about = {x: getattr(source, x) for x in ("quant", "kv_dtype", "context", "vocabulary", "short")}
+    text, entries = source.tokenizer, [*source.capacity.entries, SCORE]
+    about = {x: getattr(source, x) for x in ("quant", "kv_dtype", "vocabulary", "short", "rereads")}
+    about |= asdict(source.capacity)
     about |= {"format": FORMAT, "generation_config": source.defaults.stored}
     about |= {"chat_template": text.template, "special_tokens": text.special}
     extras = {_MODEL: json.dumps(about).encode(), _TOKENIZER: text.native.to_str().encode()}
-    saving.save(source.program([MAIN, SCORE], budget, threads), path, extras)
+    saving.save(source.program(entries, budget, threads), path, extras)
+
+
+def is_language_model(file: saving.Saved) -> bool:
+    return {_MODEL, _TOKENIZER} <= file.extras.keys()
 
 
 class Exported(Source):
@@ -38,7 +44,7 @@ class Exported(Source):
         self, path: Path, quant: str, context: int | None, kv_dtype: str | None, device: str | None
     ) -> None:
         self.name, self.device, self.file = str(path), device, saving.Saved(path)
-        if not {_MODEL, _TOKENIZER} <= self.file.extras.keys():
+        if not is_language_model(self.file):
             raise ModelError(f"{path} holds a program, not a language model from `snell export`")
         self.about = about = Config(self._json(), self.name)
         if (version := about.count("format")) > FORMAT:
@@ -49,6 +55,10 @@ class Exported(Source):
         self.quant, self.kv_dtype = str(about.get("quant")), str(about.get("kv_dtype"))
         self.vocabulary, most = about.count("vocabulary"), about.count("context")
         self.short = about.count("short", 0, zero=True) or None
+        self.rereads = version == 1 or about.flag("rereads")
+        # Format 1 has one page, of the whole context.
+        sizes = {"cache_tokens": most, "batch": 1, "page": most}
+        self.stored = Capacity(most, **{name: about.count(name, x) for name, x in sizes.items()})
         for option, asked, held in (
             ("quant", quant, self.quant),
             ("kv-dtype", kv_dtype, self.kv_dtype),
@@ -61,7 +71,19 @@ class Exported(Source):
             raise ArgumentError(
                 f"the context must be from 1 to {most} for this export, not {context}"
             )
-        self.context = context or most
+        self.capacity = replace(self.stored, context=context or most, batch=1)
+
+    def widened(self, cache_tokens: int | None, batch: int | None) -> Capacity:
+        for option, asked, held in (
+            ("cache-tokens", cache_tokens, self.stored.cache_tokens),
+            ("max-batch", batch, self.stored.batch),
+        ):
+            if (asked or 0) > held:
+                raise ArgumentError(
+                    f"{self.name} was exported with --{option} {held}, so it can't be {asked}"
+                )
+        tokens = cache_tokens or self.stored.cache_tokens
+        return replace(self.capacity, cache_tokens=tokens, batch=batch or self.stored.batch)
 
     def _json(self) -> dict[str, Any]:
         try:

@@ -1,39 +1,9 @@
-"""One answer, token by token, and the KV cache that it goes through."""
+"""One answer, token by token."""
 
 from collections.abc import Generator, Iterator, Sequence
 
-from snell import Program
-from snell.llm import graphs
-from snell.llm.sampling import Sampler, drawn
+from snell.llm.engine import Engine, Text
 from snell.llm.tokenizer import Decoder
-
-
-class Cache:
-    """A program's KV cache, and the tokens that it is known to hold.
-
-    The keys of a text that is longer than `short` turn at other frequencies than a shorter one's.
-    """
-
-    def __init__(self, program: Program, context: int, short: int | None) -> None:
-        self.program, self.context, self.short = program, context, short or context
-        self.tokens: list[int] = []
-        self.is_long = False
-
-    def keep_start_of(self, text: Sequence[int]) -> None:
-        """Its last token has to run in any case, for the logits."""
-        pairs = enumerate(zip(self.tokens, text[:-1], strict=False))
-        del self.tokens[next((n for n, (a, b) in pairs if a != b), len(text) - 1) :]
-
-    def next_token(self, text: Sequence[int], sampler: Sampler) -> int:
-        """`text` starts with the tokens that the cache holds."""
-        if self.is_long != (len(text) > self.short):
-            self.tokens, self.is_long = [], not self.is_long
-        new, draw = text[len(self.tokens) :], sampler.draw()
-        token = drawn(graphs.feed(self.program, new, len(self.tokens), draw))
-        self.tokens += new
-        if sampler.needs_logits:
-            return sampler.pick(graphs.last_logits(self.program), text, draw)
-        return token
 
 
 class _Stops:
@@ -53,23 +23,72 @@ class _Stops:
         return text[:cut]
 
 
-class Generation(Iterator[str]):
-    """Yields the text of each new token."""
+class Answer:
+    """Turns the tokens that the engine appends to a text into words, and knows when to end."""
 
     def __init__(
         self,
-        cache: Cache,
-        prompt: list[int],
-        sampler: Sampler,
+        text: Text,
         decoder: Decoder,
         stop_tokens: frozenset[int],
         max_tokens: int | None,
+        context: int,
     ) -> None:
-        self.prompt_token_ids = prompt
+        self.prompt_token_ids = list(text.tokens)
         self.token_ids: list[int] = []  # with the stop token, if one came
         self.text = ""
-        self.finish_reason: str | None = None  # "stop", "max_tokens" or "context"
-        self._pieces = self._run(cache, sampler, decoder, stop_tokens, max_tokens)
+        # "stop", "max_tokens" or "context"
+        self.finish_reason: str | None = "max_tokens" if max_tokens == 0 else None
+        self.source, self._decoder, self._stops = text, decoder, _Stops(text.sampler.settings.stop)
+        self.stop_tokens, self._max_tokens, self._context = stop_tokens, max_tokens, context
+
+    def take(self, token: int) -> str:
+        """The words that are now certain."""
+        self.token_ids.append(token)
+        is_end = token in self.stop_tokens
+        self.text += (piece := "" if is_end else self._stops.step(self._decoder.step(token)))
+        if is_end or self._stops.met:
+            return piece + self.end("stop")
+        if len(self.token_ids) == self._max_tokens:
+            return piece + self.end("max_tokens")
+        is_full = len(self.prompt_token_ids) + len(self.token_ids) > self._context
+        return piece + self.end("context") if is_full else piece
+
+    def end(self, reason: str) -> str:
+        self.finish_reason = reason
+        return self.flush()
+
+    def flush(self) -> str:
+        """The words that were held back."""
+        stops = self._stops
+        rest, stops.held = stops.step(self._decoder.flush()) + stops.held, ""
+        self.text += rest
+        return rest
+
+
+class Generation(Iterator[str]):
+    """Yields the text of each new token."""
+
+    def __init__(self, engine: Engine, answer: Answer) -> None:
+        self._answer, self._pieces = answer, _pieces(engine, answer)
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        return self._answer.prompt_token_ids
+
+    @property
+    def token_ids(self) -> list[int]:
+        """With the stop token, if one came."""
+        return self._answer.token_ids
+
+    @property
+    def text(self) -> str:
+        return self._answer.text
+
+    @property
+    def finish_reason(self) -> str | None:
+        """It becomes "stop", "max_tokens" or "context"."""
+        return self._answer.finish_reason
 
     def __next__(self) -> str:
         return next(self._pieces)
@@ -78,31 +97,17 @@ class Generation(Iterator[str]):
         """Ends the answer where it is."""
         self._pieces.close()
 
-    def _run(
-        self,
-        cache: Cache,
-        sampler: Sampler,
-        decoder: Decoder,
-        stop_tokens: frozenset[int],
-        max_tokens: int | None,
-    ) -> Generator[str, None, None]:
-        text, stops = list(self.prompt_token_ids), _Stops(sampler.settings.stop)
-        cache.keep_start_of(text)
-        while self.finish_reason is None:
-            if stops.met:
-                self.finish_reason = "stop"
-            elif len(self.token_ids) == max_tokens:
-                self.finish_reason = "max_tokens"
-            elif len(text) > cache.context:
-                self.finish_reason = "context"
-            else:
-                text.append(token := cache.next_token(text, sampler))
-                self.token_ids.append(token)
-                if token in stop_tokens:
-                    self.finish_reason = "stop"
-                else:
-                    self.text += (piece := stops.step(decoder.step(token)))
-                    yield piece
-        if rest := stops.step(decoder.flush()) + stops.held:
-            self.text += rest
-            yield rest
+
+def _pieces(engine: Engine, answer: Answer) -> Generator[str, None, None]:
+    text = answer.source
+    try:
+        while answer.finish_reason is None:
+            token = engine.step([text]).results.get(text)
+            if isinstance(token, Exception):
+                raise token
+            if token is None:
+                continue
+            if (piece := answer.take(token)) or token not in answer.stop_tokens:
+                yield piece
+    finally:
+        engine.finish(text)

@@ -1,14 +1,21 @@
 """From a model's name to a compiled model, refusing as early as it can what won't work."""
 
 import os
+from pathlib import Path
 
 from snell import ArgumentError, ModelError
+from snell.llm.engine import Engine
 from snell.llm.exported import Exported
-from snell.llm.graphs import MAIN
 from snell.llm.model import LanguageModel
 from snell.llm.source import KV_DTYPES, Folder, Source
 from snell.models.files import Files, refuse_pointer
 from snell.models.weights import QUANTS
+
+
+def is_saved(path: Path) -> bool:
+    """Whether a file is meant as a `.snell` file."""
+    with path.open("rb") as file:
+        return b"snell program" in file.read(64) or path.suffix.lower() == ".snell"
 
 
 def find(
@@ -34,7 +41,7 @@ def find(
         from snell.llm.gguf_source import Gguf
 
         return Gguf(files, *form)
-    if b"snell program" in start or path.suffix.lower() == ".snell":
+    if is_saved(path):
         return Exported(path, *form)
     raise ModelError(
         f"{model} is neither GGUF nor from `snell export`; for safetensors, give the folder"
@@ -43,8 +50,9 @@ def find(
 
 def compiled(source: Source, budget: float | None, threads: int | None) -> LanguageModel:
     _ = source.defaults, source.tokenizer  # so that they fail before any weights are fetched
-    program = source.program([MAIN], budget, threads)
-    return LanguageModel(source.context, source.vocabulary, program, source, threads)
+    program = source.program(source.capacity.entries, budget, threads)
+    engine = Engine(program, source.capacity, source.variant, source.rereads)
+    return LanguageModel(source.context, source.vocabulary, engine, source, threads)
 
 
 def load(

@@ -10,8 +10,9 @@ import numpy as np
 from snell import ArgumentError, Program
 from snell.llm import exported, perplexity
 from snell.llm.chat import Chat
-from snell.llm.generation import Cache, Generation
-from snell.llm.graphs import CHUNK, MAIN, SCORE
+from snell.llm.engine import Engine, Text
+from snell.llm.generation import Answer, Generation
+from snell.llm.graphs import CHUNK, MAIN, SCORE, page_table
 from snell.llm.sampling import Sampler
 from snell.llm.source import Source
 
@@ -64,18 +65,19 @@ def phase_tokens(
 class LanguageModel:
     context: int
     vocabulary: int
-    _program: Program
+    _engine: Engine
     _source: Source
     _threads: int | None
 
     def generate(self, prompt: str, *, raw: bool = False, **options: Unpack[Options]) -> Generation:
         """Iterate over the result to get the answer piece by piece. `raw` skips the chat template.
 
-        Each answer has its own KV cache, so several can run at once.
+        Several answers may be under way at once. They share the KV cache, and if it can't hold
+        them all, those that are waiting are read again when they go on.
         """
         tokenizer = self._source.tokenizer
         continues = raw or tokenizer.template is None
-        return self._answer(self._new_cache(), tokenizer.encode(prompt, raw), continues, options)
+        return self._generation(tokenizer.encode(prompt, raw), continues, False, options)
 
     def chat(self, system: str | None = None) -> Chat:
         return Chat(self, system)
@@ -88,7 +90,7 @@ class LanguageModel:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write one `.snell` file, which `load` takes: the program, weights and tokenizer."""
-        exported.write(self._source, path, 0, self._threads)
+        exported.write(self._source.shared(), path, 0, self._threads)
 
     def explain(
         self, *, prompt_tokens: int | None = None, depth: int = 0, phase: str | None = None
@@ -96,23 +98,20 @@ class LanguageModel:
         """The kernels of one call of prefill and one of decoding, each after `depth` tokens."""
         from snell.explain import Case, explain  # generating shouldn't wait to import it
 
-        cases = []
+        cases, program = [], self._engine.program
         for name, count in phase_tokens(self.context, prompt_tokens, depth, phase).items():
             positions = np.arange(depth, depth + count, dtype=np.int32)
             summary = f"{count} token{'s' * (count != 1)} at depth {depth}"
-            cases.append(Case(name, MAIN, {"positions": positions}, summary))
-        return explain(self._program, cases, "language model")
+            given = {"positions": positions} | page_table(program, MAIN)
+            cases.append(Case(name, MAIN, given, summary))
+        return explain(program, cases, "language model")
 
     @cached_property
     def _scorer(self) -> Program:
         return self._source.program([SCORE], 0, self._threads)
 
-    def _new_cache(self) -> Cache:
-        """The model's own program never runs, so its copies start empty and cost nothing."""
-        return Cache(self._program.clone(), self.context, self._source.short)
-
-    def _answer(
-        self, cache: Cache, tokens: list[int], continues: bool, options: Options
+    def _generation(
+        self, tokens: list[int], continues: bool, shares: bool, options: Options
     ) -> Generation:
         for name in options.keys() - Options.__optional_keys__:
             raise ArgumentError(
@@ -126,4 +125,5 @@ class LanguageModel:
         sampler = Sampler(source.defaults.sampling(**asked), seed)
         require_room(len(tokens), self.context)
         decoder, stops = source.tokenizer.decoder(continues), source.defaults.stop_tokens
-        return Generation(cache, source.vetted(tokens), sampler, decoder, stops, max_tokens)
+        text = Text(source.vetted(tokens), sampler, shares)
+        return Generation(self._engine, Answer(text, decoder, stops, max_tokens, self.context))

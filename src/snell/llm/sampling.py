@@ -54,7 +54,12 @@ class Sampler:
         self.settings, self.random = settings, np.random.default_rng(seed)
         self.is_greedy = settings.temperature < 1e-30
         cuts = (settings.top_k, settings.top_p, settings.min_p) != (0, 1, 0)
-        self.needs_logits = settings.repetition_penalty != 1 or (cuts and not self.is_greedy)
+        self._is_plain = settings.repetition_penalty == 1 and (self.is_greedy or not cuts)
+
+    @property
+    def needs_logits(self) -> bool:
+        """Whether `pick` has to be called, and the graph's own token won't do."""
+        return not self._is_plain
 
     def draw(self) -> NDArray[np.float32]:
         """What `in_graph` and `pick` take, for the next token."""
@@ -91,23 +96,24 @@ class Sampler:
 
 
 def in_graph(logits: Tensor, draw: Tensor) -> Tensor:
-    """The token, which is negative if the logits aren't finite: see `drawn`."""
-    top, padded = logits.amax(), logits.pad((0, -logits.shape[0] % ROW), value=-math.inf)
-    weights = ((padded.reshape(-1, ROW) - top) / draw[0]).exp()
-    totals = weights.sum(1)
-    row, rest = _passing(totals, totals.sum() * draw[1])
-    column, _ = _passing(weights.index_select(0, row[None])[0], rest)
+    """The token, or that of each row. It is negative if the logits aren't finite: see `drawn`."""
+    top, padded = logits.amax(-1), logits.pad((0, -logits.shape[-1] % ROW), value=-math.inf)
+    weights = ((padded - top[..., None]) / draw[..., :1]).exp().unflatten(-1, (-1, ROW))
+    totals = weights.sum(-1)
+    row, rest = _passing(totals, totals.sum(-1) * draw[..., 1])
+    chosen = row[..., None, None].expand(*row.shape, 1, ROW)
+    column, _ = _passing(weights.gather(-2, chosen)[..., 0, :], rest)
     return snell.where(top.isfinite(), row * ROW + column, -1)
 
 
 def _passing(weights: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """The first place at which the running sum passes a target, and what is left of that before
     it. However the sums round, the place has some weight."""
-    places = snell.arange(weights.shape[0], dtype=snell.i32)
-    sums = snell.where(places <= places[:, None], weights, 0.0).sum(1)
-    last = snell.where(weights > 0, places, 0).amax()
-    place = snell.where((sums > target) & (weights > 0), places, last).amin()
-    return place, target - snell.where(places < place, weights, 0.0).sum()
+    places = snell.arange(weights.shape[-1], dtype=snell.i32)
+    sums = snell.where(places <= places[:, None], weights[..., None, :], 0.0).sum(-1)
+    last = snell.where(weights > 0, places, 0).amax(-1, keepdim=True)
+    place = snell.where((sums > target[..., None]) & (weights > 0), places, last).amin(-1)
+    return place, target - snell.where(places < place[..., None], weights, 0.0).sum(-1)
 
 
 def drawn(token: NDArray[np.int32]) -> int:

@@ -2,13 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
 from functools import cached_property
+from typing import Self
 
 import snell
 from snell import ArgumentError, ModelError, Program
 from snell.errors import memory_size
 from snell.llm import graphs, tokenizer
 from snell.llm.defaults import Defaults
+from snell.llm.graphs import CHUNK, Capacity
 from snell.llm.tokenizer import Tokenizer
 from snell.models import checkpoint, families
 from snell.models.families.llama import Llama
@@ -21,6 +25,7 @@ from snell.runtime.packed import Origin
 
 KV_DTYPES = {"f32": snell.f32, "f16": snell.f16, "bf16": snell.bf16}
 LONGEST_CONTEXT = 1 << 20  # a plan with several passes keeps rows of scores for each thread
+SHARED_TOKENS = 16_384  # in a cache that several texts share, unless one may be longer
 _BITS = {x: y.bits for x, y in FLOATS.items()} | {x: y.bits for x, y in FORMATS.items()}
 
 
@@ -28,9 +33,33 @@ class Source(ABC):
     name: str
     quant: str
     kv_dtype: str
-    context: int
+    capacity: Capacity
     vocabulary: int
-    short: int | None  # the length past which a text has to be read anew: see `Cache`
+    short: int | None  # the length past which keys turn at other frequencies,
+    rereads: bool  # which are then fixed, and else depend on the length
+
+    @property
+    def context(self) -> int:
+        return self.capacity.context
+
+    def variant(self, length: int) -> int:
+        """It is the same for two texts whose keys turn alike."""
+        return 0 if length <= (self.short or length) else 1 if self.rereads else length
+
+    def shared(self, cache_tokens: int | None = None, batch: int | None = None) -> Self:
+        """The same model, with room for several texts at once."""
+        if cache_tokens is not None and cache_tokens < self.context:
+            raise ArgumentError(
+                f"a cache of {cache_tokens} tokens can't hold a context of {self.context}"
+            )
+        if batch is not None and not 1 <= batch <= CHUNK:
+            raise ArgumentError(f"a batch has from 1 to {CHUNK} texts, not {batch}")
+        twin = copy(self)
+        twin.capacity = self.widened(cache_tokens, batch)
+        return twin
+
+    @abstractmethod
+    def widened(self, cache_tokens: int | None, batch: int | None) -> Capacity: ...
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -74,29 +103,40 @@ class Traced(Source):
     ) -> None:
         self.name, self.model, self.quant, self.kv_dtype = name, model, quant, kv_dtype
         self.device, self.vocabulary = device, model.vocabulary
-        self.short = next((x.short for x in model.ropes if x.long is not None), None)
+        self.short = next((x.short for x in model.ropes if x.short), None)
+        self.rereads = any(x.long is not None for x in model.ropes)
         weights = int(model.parameters * _BITS[quant] / 8) if quant in _BITS else stored
         least = int(model.parameters * _BITS["q4_0"] / 8)
         advice = f"; with --quant q4_0 they take {memory_size(least)}" * (least < weights * 0.9)
         free = devices.require_memory(device, weights, f"the weights of {name}", advice)
-        self.context = self._context(context, weights, free)
-
-    def _context(self, asked: int | None, weights: int, free: int) -> int:
-        model = self.model
         per_token = 2 * model.layers * model.kv_heads * model.head_dim
-        per_token *= KV_DTYPES[self.kv_dtype].itemsize
-        trained = min(max(x.positions for x in model.ropes), LONGEST_CONTEXT)
+        self._weights, self._per_token = weights, per_token * KV_DTYPES[kv_dtype].itemsize
+        # A power of two, so that tuned kernels still fit when a little less memory is free.
+        self._fits = 1 << max((free - weights) * 3 // 4 // self._per_token, 1).bit_length() - 1
+        context = self._context(context)
+        self.capacity = Capacity(context, context)
+
+    def _context(self, asked: int | None) -> int:
+        trained = min(max(x.positions for x in self.model.ropes), LONGEST_CONTEXT)
         if asked is None:
-            # A power of two, so that tuned kernels still fit when a little less memory is free.
-            fits = max((free - weights) * 3 // 4 // per_token, 1)
-            return min(trained, 1 << fits.bit_length() - 1)
+            return min(trained, self._fits)
         if not isinstance(asked, int) or not 1 <= asked <= trained:
             raise ArgumentError(
                 f"the context must be from 1 to {trained} for this model, not {asked}"
             )
-        what = f"the weights and a context of {asked} tokens"
-        devices.require_memory(self.device, weights + asked * per_token, what)
-        return asked
+        return self._affordable(asked, "context")
+
+    def _affordable(self, tokens: int, kind: str) -> int:
+        what = f"the weights and a {kind} of {tokens} tokens"
+        devices.require_memory(self.device, self._weights + tokens * self._per_token, what)
+        return tokens
+
+    def widened(self, cache_tokens: int | None, batch: int | None) -> Capacity:
+        usual = max(self.context, min(SHARED_TOKENS, self._fits))
+        tokens = self._affordable(cache_tokens, "cache") if cache_tokens else usual
+        # A CPU's arithmetic is its limit long before a GPU's.
+        is_gpu = settings.resolve(self.device).device not in ("cpu", "reference")
+        return replace(self.capacity, cache_tokens=tokens, batch=batch or (64 if is_gpu else 16))
 
     @abstractmethod
     def checkpoint(self) -> Checkpoint: ...
@@ -108,13 +148,13 @@ class Traced(Source):
             functions = {}
             for entry in entries:
                 weights = Weights(snell.Graph(), stored, self.quant)
-                form = self.context, KV_DTYPES[self.kv_dtype]
+                form = self.capacity, KV_DTYPES[self.kv_dtype]
                 functions[entry] = graphs.traced(entry, self.model, weights, *form)._function()
                 weights.require_all_taken()
             return functions
 
         family, version = (type(self.model), self.model.config.raw), repr(stored.tensors)
-        identity = repr((*family, *entries, self.quant, self.context, self.kv_dtype, version))
+        identity = repr((*family, *entries, self.quant, self.capacity, self.kv_dtype, version))
         origin = Origin(repr((self.quant, stored.place)), version)
         return launch.build_known(identity, trace, chosen, origin)
 

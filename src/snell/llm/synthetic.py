@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 import snell
 from snell import Graph
-from snell.llm.graphs import MAIN, traced
+from snell.llm.graphs import MAIN, Capacity, traced
 from snell.llm.source import KV_DTYPES, default_kv_dtype
 from snell.models import families
 from snell.models.stored import Checkpoint, StoredTensor
@@ -51,4 +51,5 @@ def graph(settings: dict[str, Any], quant: str) -> Graph:
     """`settings` are those of a config.json. The context is all that they allow."""
     model, kv_dtype = families.parse(settings), KV_DTYPES[default_kv_dtype(quant)]
     weights = _Weights(snell.Graph(), Checkpoint({}, "", str), quant)
-    return traced(MAIN, model, weights, model.ropes[0].positions, kv_dtype)
+    context = model.ropes[0].positions
+    return traced(MAIN, model, weights, Capacity(context, context), kv_dtype)

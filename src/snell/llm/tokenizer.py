@@ -1,18 +1,22 @@
 """Text to tokens and back, with the model's own tokenizer and chat template."""
 
-import datetime
 import json
 import re
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import tokenizers
 
 from snell import ArgumentError, ModelError
 from snell.models.files import Files
 
-Message = dict[str, str]  # a role, and its content
+if TYPE_CHECKING:
+    import jinja2
+
+Message = dict[str, Any]  # a role, its content, and whatever else a template reads
 LONGEST_HOLD = 32  # tokens, after which bytes that never became a character are let go
 
 
@@ -84,6 +88,11 @@ def require_text(text: object, what: str) -> str:
     return text
 
 
+def encoded(native: tokenizers.Tokenizer, text: str, special: bool) -> list[int]:
+    """The call for a batch is the one that lets other threads run."""
+    return list(native.encode_batch_fast([text], add_special_tokens=special)[0].ids)
+
+
 @dataclass(frozen=True)
 class Tokenizer:
     model: str
@@ -94,13 +103,22 @@ class Tokenizer:
     def encode(self, prompt: str, raw: bool) -> list[int]:
         require_text(prompt, "the prompt")
         if raw or self.template is None:
-            return list(self.native.encode(prompt).ids)
+            return self.tokens(prompt, special=True)
         return self.encode_chat([{"role": "user", "content": prompt}], "; --raw does without one")
 
     def encode_chat(self, messages: Sequence[Message], advice: str = "") -> list[int]:
         """A chat template writes its own special tokens, so the tokenizer must not add more."""
-        text = require_text(self._render(messages, advice), "what the chat template wrote")
-        return list(self.native.encode(text, add_special_tokens=False).ids)
+        text = require_text(self.render(messages, advice), "what the chat template wrote")
+        return self.tokens(text, special=False)
+
+    def tokens(self, text: str, special: bool) -> list[int]:
+        """With the tokenizer's own `special` ones around them, such as BOS."""
+        return encoded(self.native, text, special)
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters."""
+        return max(map(len, self.native.get_vocab()))
 
     def decoder(self, continues: bool) -> "Decoder":
         """If the text `continues` a prompt, a space at its start is kept."""
@@ -108,13 +126,22 @@ class Tokenizer:
             self.native, self.native.encode("a", add_special_tokens=False).ids * continues
         )
 
-    def _render(self, messages: Sequence[Message], advice: str) -> str:
-        import jinja2.sandbox  # only a chat needs it
-
+    def render(self, messages: Sequence[Message], advice: str = "", tools: object = None) -> str:
         if not isinstance(self.template, str):
             raise ModelError(f"{self.model} has no default chat template{advice}")
+        try:
+            return self._compiled.render(
+                messages=messages, add_generation_prompt=True, tools=tools, documents=None
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise ModelError(f"the chat template of {self.model} failed: {error}{advice}") from None
+
+    @cached_property
+    def _compiled(self) -> "jinja2.Template":
+        import jinja2.sandbox  # only a chat needs it
+
         # This tag only marks the assistant's words for training.
-        source = re.sub(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})", r"\1with", self.template)
+        source = re.sub(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})", r"\1with", str(self.template))
 
         def refuse(message: str) -> NoReturn:
             raise jinja2.TemplateError(message)
@@ -127,11 +154,5 @@ class Tokenizer:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         sandbox.filters["tojson"] = to_json
-        helpers = {"raise_exception": refuse, "strftime_now": datetime.datetime.now().strftime}
-        try:
-            template = sandbox.from_string(source, {**helpers, **self.special})
-            return template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise ModelError(f"the chat template of {self.model} failed: {error}{advice}") from None
+        helpers = {"raise_exception": refuse, "strftime_now": time.strftime}
+        return sandbox.from_string(source, {**helpers, **self.special})

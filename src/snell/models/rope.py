@@ -27,7 +27,9 @@ class Rope:
     growth: float | None = None
 
     def rotary(self, positions: Tensor, length: Tensor) -> nn.Rotary:
-        """`length` counts all of the text, which a call may hold only part of."""
+        """`length` counts all of the text, which a call may hold only part of. Each position may
+        have its own."""
+        length = length[:, None, None] if length.ndim else length
         frequencies = Tensor._tensor(self.frequencies)
         if self.long is not None:
             frequencies = snell.where(length > self.short, self.long, frequencies)

@@ -1,6 +1,6 @@
 """Building blocks of models, written in `Tensor` operations alone."""
 
-from snell.nn.attention import KVCache, Rotary, attention, soft_cap
+from snell.nn.attention import KVCache, PagedKVCache, PageTable, Rotary, attention, soft_cap
 from snell.nn.experts import Routing
 from snell.nn.formats import quantise
 from snell.nn.ggml import from_gguf
@@ -49,6 +49,8 @@ __all__ = [
     "MaxPool1d",
     "MaxPool2d",
     "MultiheadAttention",
+    "PageTable",
+    "PagedKVCache",
     "Parameters",
     "Quantised",
     "RMSNorm",

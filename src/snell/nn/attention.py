@@ -1,6 +1,6 @@
 """Attention as the mathematics has it. The compiler finds the one pass, and skips what is masked.
 
-Queries, keys and values have the shape (heads, tokens, features).
+Queries, keys and values have the shape (heads, tokens, features), after any batch dims.
 """
 
 import math
@@ -24,11 +24,11 @@ def attention(
     cap: float | None = None,
 ) -> Tensor:
     """`visible` says which keys each query sees. Neighbouring heads may share keys and values."""
-    groups = queries.unflatten(0, (keys.shape[0], -1))
+    groups = queries.unflatten(-3, (keys.shape[-3], -1))
     scale = 1 / math.sqrt(queries.shape[-1]) if scale is None else scale
-    scores = soft_cap(groups @ keys[:, None].mT * scale, cap)
+    scores = soft_cap(groups @ keys.unsqueeze(-3).mT * scale, cap)
     weights = snell.where(visible, scores, -math.inf).softmax(-1)
-    return (weights @ values[:, None]).flatten(0, 1)
+    return (weights @ values.unsqueeze(-3)).flatten(-4, -3)
 
 
 class Rotary:
@@ -58,3 +58,33 @@ class KVCache:
         whole = self.state.index_copy(1, positions, new.to(self.state.dtype))
         self.graph.update(self.state, whole)
         return whole.float()
+
+
+class PageTable:
+    """Where some tokens lie in a paged cache. `pages` lists those of their text, in order.
+
+    With a row of `pages` for each token, each is of another text.
+    """
+
+    def __init__(self, pages: Tensor, positions: Tensor, size: int) -> None:
+        self.pages, self.size, self.is_batch = pages, size, pages.ndim == 2
+        number = positions // size
+        rows = [snell.arange(pages.shape[0])] if self.is_batch else []
+        self.page, self.slot = pages.gather_nd([*rows, number]), positions % size
+
+
+class PagedKVCache:
+    """A cache that several texts share. Its shape is (pages, heads, tokens in a page, features)."""
+
+    def __init__(self, graph: Graph, name: str, shape: tuple[int, ...], dtype: DType) -> None:
+        self.graph = graph
+        self.state = graph.state(name, np.broadcast_to(np.zeros((), dtype.numpy), shape))
+
+    def __call__(self, new: Tensor, table: PageTable) -> Tensor:
+        """Write `new`, and give all of its text, or a batch of all their texts."""
+        _, heads, _, features = self.state.shape
+        places = table.page[:, None], snell.arange(heads)[:, None, None], table.slot[:, None]
+        whole = self.state.scatter_nd((*places, snell.arange(features)), new.to(self.state.dtype))
+        self.graph.update(self.state, whole)
+        pages = whole.index_select(0, table.pages.flatten()).unflatten(0, table.pages.shape)
+        return pages.transpose(-4, -3).flatten(-3, -2).float()

@@ -46,6 +46,11 @@ class Arena:
         return {} if before == base else {n: base + offset for n, offset in self.offsets.items()}
 
 
+def arena_bytes(entry: Entry) -> int:
+    """At the largest sizes."""
+    return max(x.arena([dim.hi for dim in x.dims])[1] for x in entry.assemblies)
+
+
 def weight_bytes(executable: Executable) -> int:
     return sum(x.nbytes.hi for key, x in executable.buffers.items() if key.kind is Op.WEIGHT)
 

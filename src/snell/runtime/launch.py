@@ -11,7 +11,7 @@ from snell.compiler.pipeline import compile_functions
 from snell.compiler.search import Record, Tuning
 from snell.compiler.terms import digest
 from snell.ir.graph import SOURCES, Function, Op
-from snell.runtime import devices, progress, strict
+from snell.runtime import calls, devices, progress, strict
 from snell.runtime.bench import Bench
 from snell.runtime.builder import Builder, code_version
 from snell.runtime.engine import Interpreter, named
@@ -38,14 +38,18 @@ def workspace(functions: Functions, settings: Settings) -> int:
         return 0
     builder, name = devices.builder(settings), fingerprint(functions)
     executable = _recall(name, builder, settings) or _compile(name, functions, builder, settings)
-    assemblies = (x for entry in executable.entries.values() for x in entry.assemblies)
-    return max(x.arena([dim.hi for dim in x.dims])[1] for x in assemblies)
+    return max(map(calls.arena_bytes, executable.entries.values()))
 
 
 def build_saved(
-    functions: Functions, winners: Winners, origin: Origin, settings: Settings
+    functions: Functions,
+    winners: Winners,
+    origin: Origin | None,
+    settings: Settings,
+    vet: Callable[[Executable], None] = lambda _: None,
 ) -> Program:
-    """As `build`, with winners that come before the cache's records."""
+    """As `build`, with winners that come before the cache's records. `vet` sees the plans before
+    any memory is taken for them."""
     if settings.device == "reference":
         program = build(functions, settings)
     else:
@@ -56,6 +60,7 @@ def build_saved(
         executable = _recall(name, builder, settings) or _compile(
             name, functions, builder, settings
         )
+        vet(executable)
         program = _load(functions, executable, builder, settings, origin)
     used = program._winners
     program._winners = {x: winners.get(x, {}) | used.get(x, {}) for x in (*winners, *used)}

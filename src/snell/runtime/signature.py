@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from snell.errors import ArgumentError, DTypeError, ShapeError
-from snell.ir.dtypes import Array
+from snell.ir.dtypes import Array, u64
 from snell.ir.graph import Function, Node, Op
 from snell.ir.symbolic import Var
 from snell.runtime import arrays
@@ -20,6 +20,10 @@ _KINDS = {"bool": "b", "uint": "biu", "int": "biu", "float": "biuf"}  # that Pyt
 def checked(value: Any, node: Node, what: str) -> Array:
     """An array must have the node's dtype. Python numbers and lists are converted if they fit."""
     array = arrays.to_numpy(value, what)
+    if node.dtype == u64 and array.dtype.kind == "f" and not arrays.is_array(value):
+        exact = np.array(value, object)  # NumPy makes floats of a list that passes 2**63
+        if all(type(x) is int and x >= 0 for x in exact.flat):
+            array = exact.astype(np.uint64)
     if array.dtype != node.dtype.numpy:
         converts = not arrays.is_array(value) and (
             array.dtype.kind in _KINDS[node.dtype.kind] or not array.size

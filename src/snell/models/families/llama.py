@@ -1,6 +1,6 @@
 """Llama 2 and 3, and Mistral. The other families are Llama with some of its methods replaced.
 
-One graph serves both prefill and decoding: it takes some tokens and their positions.
+A graph takes some tokens and their positions: all of one text, or each of a text of its own.
 """
 
 from collections.abc import Callable, Mapping
@@ -28,8 +28,9 @@ class Step:
 
     tokens: Tensor
     positions: Tensor
-    length: Tensor  # of the whole text
-    context: int
+    length: Tensor  # of the whole text, or of each
+    table: nn.PageTable
+    pages: int  # in the cache
     kv_dtype: DType
 
 
@@ -109,22 +110,25 @@ class Llama:
             return y.unflatten(-1, (count, -1)).transpose(0, 1)
 
         def cached(name: str, new: Tensor) -> Tensor:
-            shape = self.kv_heads, step.context, self.head_dim
-            cache = nn.KVCache(weights.graph, weights.name(name), shape, step.kv_dtype)
-            return cache(new, step.positions)
+            shape = step.pages, self.kv_heads, step.table.size, self.head_dim
+            cache = nn.PagedKVCache(weights.graph, weights.name(name), shape, step.kv_dtype)
+            return cache(new, step.table)
 
         q = self.head_norm(weights, "q_norm", heads("q_proj", self.heads))
         k = self.head_norm(weights, "k_norm", heads("k_proj", self.kv_heads))
         v = heads("v_proj", self.kv_heads)
         rotate = self.ropes[layer].rotary(step.positions, step.length)
         keys, values = cached("keys", rotate(k)), cached("values", v)
-        places, here = snell.arange(step.context, dtype=snell.i32), step.positions[:, None]
+        q, here, context = rotate(q), step.positions[:, None], keys.shape[-2]
+        if step.table.is_batch:
+            q, here = q.transpose(0, 1)[:, :, None], here[:, None, None, None]
+        places = snell.arange(context, dtype=snell.i32)
         visible = places <= here
-        if (window := self.windows[layer]) and window < step.context:
+        if (window := self.windows[layer]) and window < context:
             visible &= places > here - window
-        mixed = nn.attention(rotate(q), keys, values, visible, self.score_scale, self.score_cap)
+        mixed = nn.attention(q, keys, values, visible, self.score_scale, self.score_cap)
         out = weights.linear("o_proj", self.hidden, self.heads * self.head_dim, self.out_bias)
-        return out(mixed.transpose(0, 1).flatten(1))
+        return out((mixed if step.table.is_batch else mixed.transpose(0, 1)).flatten(1))
 
     def feed_forward(self, weights: Weights, x: Tensor, layer: int) -> Tensor:
         gate = weights.linear("gate_proj", self.inner, self.hidden, self.mlp_bias)

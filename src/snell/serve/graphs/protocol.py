@@ -1,0 +1,138 @@
+"""Tensors in the Open Inference Protocol: as JSON, or as bytes after it."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import numpy as np
+from fastapi import Response
+from pydantic import BaseModel, ConfigDict, Field
+
+from snell.ir.dtypes import Array
+from snell.ir.graph import Node
+from snell.runtime.signature import checked
+from snell.serve.graphs.interface import DATATYPES, Arrays, Interface
+from snell.serve.replies import encoded, invalid, reply
+
+JSON_LENGTH = "Inference-Header-Content-Length"
+_Size = Annotated[int, Field(ge=0, lt=2**62)]
+
+
+class _Closed(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class InputParameters(_Closed):
+    binary_data_size: _Size | None = None
+    content_type: str = ""
+
+
+class Input(_Closed):
+    name: str
+    shape: Annotated[list[_Size], Field(max_length=64)]
+    datatype: str
+    parameters: InputParameters = InputParameters()
+    data: list[Any] | None = None
+
+
+class OutputParameters(_Closed):
+    binary_data: bool | None = None
+
+
+class Output(_Closed):
+    name: str
+    parameters: OutputParameters = OutputParameters()
+
+
+class Parameters(_Closed):
+    """Any other sets a dim that no input's shape gives."""
+
+    model_config = ConfigDict(extra="allow")
+    binary_data_output: bool = False
+    entry: str | None = None
+    priority: int = 0  # these two change no answer
+    timeout: int = 0
+
+
+class Inference(_Closed):
+    id: str | None = None
+    parameters: Parameters = Parameters()
+    inputs: list[Input]
+    outputs: list[Output] = []
+
+
+def parsed(body: bytes, json_length: str | None) -> tuple[Inference, memoryview]:
+    """A request, and the bytes after its JSON."""
+    if json_length is not None and not (json_length.isdecimal() and len(json_length) < 19):
+        raise invalid(JSON_LENGTH, f"{JSON_LENGTH} must be a number of bytes")
+    end = len(body) if json_length is None else int(json_length)
+    return Inference.model_validate_json(body[:end]), memoryview(body)[end:]
+
+
+def arguments(request: Inference, raw: memoryview, interface: Interface) -> dict[str, Any]:
+    found: dict[str, Any] = dict(request.parameters.model_extra or {})
+    for name in found.keys() - interface.signature.dims.keys():
+        raise invalid(name, f"the parameter {name!r} isn't supported, and isn't a dim")
+    for name in {x.name for x in request.outputs} - interface.outputs.keys():
+        raise invalid(name, f"there is no output {name!r}, only {list(interface.outputs)}")
+    for given in request.inputs:
+        if given.name not in interface.inputs or given.name in found:
+            raise invalid(
+                given.name, f"{given.name!r} is repeated, or isn't in {list(interface.inputs)}"
+            )
+        size = given.parameters.binary_data_size
+        found[given.name] = _array(given, raw[:size], interface.inputs[given.name])
+        raw = raw[size or 0 :]
+    if len(raw):
+        raise invalid("inputs", f"{len(raw)} bytes are left after the last input")
+    return found
+
+
+def _array(given: Input, raw: memoryview, node: Node) -> Array:
+    what, count, dtype = f"input {given.name!r}", math.prod(given.shape), node.dtype
+    if given.datatype != DATATYPES[dtype]:
+        raise invalid(given.name, f"{what} must be {DATATYPES[dtype]}, not {given.datatype}")
+    if (given.data is None) == (given.parameters.binary_data_size is None):
+        raise invalid(given.name, f"{what} needs either data or binary_data_size")
+    if given.data is not None:
+        flat = checked(given.data, node, what)
+    elif not len(raw) == given.parameters.binary_data_size == count * dtype.itemsize:
+        raise invalid(given.name, f"{what} needs {count * dtype.itemsize} bytes, not {len(raw)}")
+    elif dtype.kind == "bool":  # kernels take its byte to be 0 or 1
+        flat = np.frombuffer(raw, np.uint8) != 0
+    else:
+        flat = np.frombuffer(raw, dtype.numpy)
+    try:
+        return flat.reshape(given.shape)
+    except ValueError:
+        raise invalid(given.name, f"{what} has {flat.size} values, for {given.shape}") from None
+
+
+def response(
+    request: Inference, outputs: Arrays, interface: Interface, about: Mapping[str, str]
+) -> Response:
+    described, raw = list[dict[str, Any]](), []
+    for wanted in request.outputs or [Output(name=name) for name in outputs]:
+        array, dtype = outputs[wanted.name], interface.outputs[wanted.name].dtype
+        one: dict[str, Any] = {
+            "name": wanted.name,
+            "datatype": DATATYPES[dtype],
+            "shape": array.shape,
+        }
+        own = wanted.parameters.binary_data
+        if request.parameters.binary_data_output if own is None else own:
+            raw.append(array.tobytes())
+            described.append(one | {"parameters": {"binary_data_size": array.nbytes}})
+        else:
+            described.append(one | {"data": array.ravel().tolist()})
+    body = {**about, **request.model_dump(include={"id"}, exclude_none=True), "outputs": described}
+    if not raw:
+        return reply(body)
+    headers = {JSON_LENGTH: str(len(head := encoded(body)))}
+    return Response(b"".join([head, *raw]), headers=headers, media_type="application/octet-stream")
+
+
+def tensors(nodes: Mapping[str, Node]) -> list[dict[str, Any]]:
+    """As a model's metadata lists them. A size that varies is -1."""
+    shapes = {name: [x.lo if x.is_constant else -1 for x in y.shape] for name, y in nodes.items()}
+    return [{"name": x, "datatype": DATATYPES[nodes[x].dtype], "shape": shapes[x]} for x in nodes]

@@ -1,0 +1,75 @@
+"""Tunes the served graphs while no request is under way, and stops the moment that one comes."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+from filelock import FileLock, Timeout
+
+from snell.compiler.terms import digest
+from snell.runtime import devices
+from snell.serve.device import Device
+from snell.serve.graphs import workshop
+from snell.serve.graphs.endpoint import Endpoint
+from snell.serve.options import MIB, Options
+from snell.serve.replies import log
+
+QUIET = 1  # second without a request, before a search starts
+START = 5  # seconds of a search that don't count if it is stopped: it has timed little by then
+
+
+class Tuner:
+    """The records and a note that a file is tuned go to the cache, for every server that shares it
+    and has the same hardware. Only one of them searches a file at a time."""
+
+    def __init__(
+        self, device: Device, options: Options, endpoints: Callable[[], Iterable[Endpoint]]
+    ) -> None:
+        self.device, self.options, self.endpoints = device, options, endpoints
+        self.left = WeakKeyDictionary[Endpoint, float]()  # seconds of each one's budget
+
+    async def run(self) -> None:
+        if not self.options.idle_budget or self.device.settings.device == "reference":
+            return
+        self.builder = await asyncio.to_thread(devices.builder, self.device.settings)
+        while True:
+            await asyncio.sleep(QUIET / 4)
+            for endpoint in [x for x in self.endpoints() if not x.is_tuned and self.left.get(x, 1)]:
+                try:
+                    await self._attend(endpoint)
+                except Exception as error:
+                    log.warning("%r stays as it is, as tuning failed: %s", endpoint.name, error)
+                    self.left[endpoint] = 0
+
+    async def _attend(self, endpoint: Endpoint) -> None:
+        cache, checksum = self.builder.cache, endpoint.package.saved.origin.version
+        note = self.builder.entry("programs", f"tuned {checksum}")
+        if not cache.get(note) and self.device.idle_seconds >= QUIET:
+            lock = FileLock(cache.folder / "tuning" / f"{digest(note)}.lock", 0)
+            with contextlib.suppress(Timeout), lock:
+                if await self._search(endpoint):
+                    cache.put(note, True)
+        if cache.get(note):
+            await endpoint.switch()
+
+    async def _search(self, endpoint: Endpoint) -> bool:
+        """Whether it came to its end."""
+        left, start = self.left.get(endpoint, self.options.idle_budget), time.monotonic()
+        settings = replace(self.device.settings, budget=left, strict=False)
+        limit = self.options.max_graph_memory * MIB
+        search = asyncio.create_task(workshop.prepare(endpoint.deployment, settings, limit))
+        request = asyncio.create_task(self.device.is_wanted.wait())
+        try:
+            done, _ = await asyncio.wait([search, request], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            search.cancel()
+            request.cancel()
+            await asyncio.wait([search])
+        if search in done:
+            search.result()
+        else:  # a last moment of search still has to compile the winners
+            self.left[endpoint] = max(left - max(time.monotonic() - start - START, 0), 0.01)
+        return search in done

@@ -1,0 +1,182 @@
+"""Every model that a server has: those that it was started with, and those in its store."""
+
+import asyncio
+import contextlib
+import gc
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from snell import ArgumentError, ProgramFileError, SnellError
+from snell.llm import loading
+from snell.llm.exported import is_language_model
+from snell.runtime import settings
+from snell.runtime.saving import Saved
+from snell.serve.batcher import Batcher
+from snell.serve.device import Device
+from snell.serve.graphs.endpoint import Endpoint
+from snell.serve.graphs.package import Declared, Deployment, Package
+from snell.serve.graphs.store import Store
+from snell.serve.graphs.tuning import Tuner
+from snell.serve.metrics import Metrics
+from snell.serve.options import MIB, Options
+from snell.serve.replies import RefusedError, invalid, log, unknown_model
+
+MOST_UPLOADS = 8  # at once
+UPKEEP_SECONDS = 1
+RECORD_SECONDS = 10  # between writes of the meters
+
+
+class Models:
+    """Making it loads and compiles those that the options name."""
+
+    def __init__(self, options: Options) -> None:
+        chosen = settings.resolve(options.device, options.budget, options.threads)
+        self.options, self.store, self.metrics = options, Store(options.store_folder), Metrics()
+        self.device = Device(replace(chosen, budget=0), self.metrics)
+        self.started = int(time.time())
+        self.languages: dict[str, Batcher] = {}
+        self.endpoints: dict[str, Endpoint] = {}
+        self.uploading, self.compiling = asyncio.Semaphore(MOST_UPLOADS), asyncio.Lock()
+        self._opening: dict[Deployment, asyncio.Task[Package]] = {}
+        self._recording = asyncio.Lock()
+        for name, model in zip(options.ids, options.models, strict=True):
+            path = Path(model).expanduser()
+            if path.is_file() and loading.is_saved(path) and not is_language_model(Saved(path)):
+                self._add_graph(name, path.absolute(), chosen)
+            else:
+                self._add_language(name, model)
+
+    def _add_language(self, name: str, model: str) -> None:
+        options = self.options
+        found = loading.find(
+            model, options.quant, options.context, options.kv_dtype, options.device
+        )
+        source = found.shared(options.cache_tokens, options.max_batch)
+        loaded = loading.compiled(source, options.budget, options.threads)
+        _ = source.tokenizer.longest_token
+        self.languages[name] = Batcher(name, loaded, self.device, options.max_queue)
+
+    def _add_graph(self, name: str, path: Path, chosen: settings.Settings) -> None:
+        options, tokenizer = self.options, path.with_suffix(".tokenizer.json")
+        declared = Declared(None, options.batch_dim, options.pooling)
+        deployment = Deployment(name, path, tokenizer if tokenizer.exists() else None, declared)
+        try:
+            package = Package(deployment)
+            program = package.program(chosen, options.max_graph_memory * MIB)
+        except ArgumentError as error:
+            raise ArgumentError(f"{path} can't be served: {error}") from None
+        self.endpoints[name] = Endpoint(deployment, package, self.device, options.max_queue)
+        self.endpoints[name].program = program
+
+    def deployments(self) -> list[Deployment]:
+        own = self.options.ids
+        started = [self.endpoints[name].deployment for name in own if name in self.endpoints]
+        return started + [x for x in self.store.all() if x.name not in own]
+
+    def listed(self) -> dict[str, int]:
+        """Each name, and since when it is there."""
+        stored = {x.name: x.created or self.started for x in self.deployments()}
+        return dict.fromkeys(self.options.ids, self.started) | stored
+
+    def language(self, name: str) -> Batcher:
+        if name in self.languages:
+            return self.languages[name]
+        if name in self.endpoints or self.store.find(name):
+            raise invalid("model", f"{name!r} isn't a language model")
+        raise unknown_model(name)
+
+    async def graph(self, name: str) -> Endpoint:
+        """The store is asked each time, since another server may have changed it."""
+        if name in self.languages:
+            raise invalid("model", f"{name!r} is a language model: use /v1/chat/completions")
+        while name not in self.options.ids:
+            if (deployment := self.store.find(name)) is None:
+                raise unknown_model(name)
+            if name in self.endpoints and self.endpoints[name].deployment == deployment:
+                break
+            await self._open(deployment)
+        return self.endpoints[name]
+
+    async def _open(self, deployment: Deployment) -> None:
+        if deployment not in self._opening:
+            self._opening[deployment] = asyncio.create_task(asyncio.to_thread(Package, deployment))
+        task, name = self._opening[deployment], deployment.name
+        await asyncio.wait([task])  # which leaves it running, if this client hangs up
+        is_first = self._opening.pop(deployment, None)
+        if isinstance(error := task.exception(), ProgramFileError | ArgumentError):
+            if self.store.find(name) == deployment:  # else the next version has replaced its files
+                raise RefusedError(503, f"the store's copy is unusable: {error}")
+        elif is_first:
+            limit = self.options.max_queue
+            self.endpoints[name] = Endpoint(deployment, task.result(), self.device, limit)
+
+    async def usage(self, name: str) -> Counter[str]:
+        """By all the servers that share the store, as far as they have written it."""
+        async with self._recording:
+            return self.store.usage(name) + self.device.unrecorded.get(name, Counter())
+
+    def report(self) -> None:
+        """Bring the gauges of the graphs up to date."""
+        for name, x in self.endpoints.items():
+            self.metrics.queue.labels(name).set(x.queue_length)
+            self.metrics.loaded.labels(name).set(bool(x.program))
+            self.metrics.tuned.labels(name).set(x.is_tuned)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        await asyncio.to_thread(self.store.sweep)
+        tuner = Tuner(self.device, self.options, self.endpoints.values)
+        loops = (*(x.run() for x in self.languages.values()), tuner.run(), self._keep_up())
+        tasks = [asyncio.create_task(loop) for loop in loops]
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            await self._record()
+
+    async def _keep_up(self) -> None:
+        recorded = time.monotonic()
+        while True:
+            await asyncio.sleep(UPKEEP_SECONDS)
+            for name, endpoint in list(self.endpoints.items()):
+                try:
+                    await self._tidy(name, endpoint)
+                except (SnellError, OSError, MemoryError) as error:
+                    log.warning("%r can't be unloaded: %s", name, error)
+            if time.monotonic() - recorded >= RECORD_SECONDS:
+                recorded = time.monotonic()
+                await asyncio.shield(self._record())
+
+    async def _tidy(self, name: str, endpoint: Endpoint) -> None:
+        if name not in self.options.ids and self.store.find(name) != endpoint.deployment:
+            if self.endpoints.get(name) is endpoint:  # its requests still have it
+                del self.endpoints[name]
+                self.metrics.loaded.labels(name).set(0)
+        elif endpoint.program and endpoint.is_idle_for(self.options.idle_unload):
+            await endpoint.unload()
+            gc.collect()
+
+    async def _record(self) -> None:
+        async with self._recording:
+            for name in list(self.device.unrecorded):
+                amounts = self.device.unrecorded.pop(name)
+                try:
+                    await asyncio.to_thread(self.store.add_usage, name, amounts)
+                except (SnellError, OSError):  # a read-only store: this process still counts
+                    self.device.meter(name, **amounts)
+
+
+async def _served(request: Request) -> Models:
+    models: Models = request.app.state.models
+    return models
+
+
+Served = Annotated[Models, Depends(_served)]

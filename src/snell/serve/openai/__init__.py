@@ -1,0 +1,1 @@
+"""OpenAI's API: completions, chat, embeddings and the list of models."""

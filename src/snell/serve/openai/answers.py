@@ -1,0 +1,150 @@
+"""Answers as OpenAI's API writes them, whole or as a stream of events."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, ClassVar
+
+from snell.serve.batcher import Batcher, Events
+from snell.serve.choice import Choice, Delta, Logprobs
+from snell.serve.replies import described, encoded, refusal
+
+Json = dict[str, Any]
+
+
+class Writer(ABC):
+    prefix: ClassVar[str]
+    objects: ClassVar[tuple[str, str]]  # the kind of a whole answer, and of an event
+
+    def __init__(self, model: Batcher, choices: Sequence[Choice], events: Events, n: int) -> None:
+        self.model, self.choices, self.events, self.n = model, choices, events, n
+        name = f"{self.prefix}-{uuid.uuid4().hex}"
+        self.head = {"id": name, "created": int(time.time()), "model": model.name}
+
+    @abstractmethod
+    def fields(self, index: int, deltas: Sequence[Delta], streaming: bool) -> Json:
+        """What a choice says in these deltas."""
+
+    def opening(self, index: int) -> Json | None:
+        """What a choice's stream starts with, before any token."""
+        return None
+
+    async def whole(self) -> Json:
+        deltas: list[list[Delta]] = [[] for _ in self.choices]
+        async for delta in self._deltas():
+            deltas[delta.index].append(delta)
+        choices = [self._choice(own, streaming=False) for own in deltas]
+        return self.head | {"object": self.objects[0], "choices": choices, "usage": self._usage()}
+
+    async def stream(self, with_usage: bool) -> AsyncIterator[bytes]:
+        def event(*choices: Json, usage: Json | None = None) -> bytes:
+            body = self.head | {"object": self.objects[1], "choices": choices}
+            return b"data: %b\n\n" % encoded(body | {"usage": usage} if with_usage else body)
+
+        unopened = set(range(len(self.choices)))
+        try:
+            async for delta in self._deltas():
+                if delta.index in unopened and (first := self.opening(delta.index)):
+                    yield event({"index": delta.index, "finish_reason": None} | first)
+                unopened.discard(delta.index)
+                if delta != Delta(delta.index):
+                    yield event(self._choice([delta], streaming=True))
+        except Exception as error:  # the status has gone out already
+            yield b"data: %b\n\n" % encoded(described(refusal(error)))
+            return
+        if with_usage:
+            yield event(usage=self._usage())
+        yield b"data: [DONE]\n\n"
+
+    async def _deltas(self) -> AsyncIterator[Delta]:
+        unfinished = len(self.choices)
+        while unfinished:
+            if isinstance(event := await self.events.get(), Exception):
+                raise event
+            unfinished -= event.finish_reason is not None
+            yield event
+
+    def _choice(self, deltas: Sequence[Delta], streaming: bool) -> Json:
+        last = deltas[-1]
+        ending = {"index": last.index, "finish_reason": last.finish_reason}
+        return ending | self.fields(last.index, deltas, streaming)
+
+    def _usage(self) -> Json:
+        firsts = [x.answer for x in self.choices[:: self.n]]
+        read = sum(len(x.prompt_token_ids) for x in firsts)
+        written = sum(len(x.answer.token_ids) for x in self.choices)
+        details = {"cached_tokens": sum(x.source.reused or 0 for x in firsts)}
+        counts = {"prompt_tokens": read, "completion_tokens": written}
+        return counts | {"total_tokens": read + written, "prompt_tokens_details": details}
+
+    def _logprobs(self, index: int, deltas: Sequence[Delta]) -> list[Logprobs] | None:
+        is_asked = self.choices[index].sampler.steering.top_logprobs is not None
+        return [x.logprobs for x in deltas if x.logprobs] if is_asked else None
+
+
+class ChatWriter(Writer):
+    prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+
+    def opening(self, index: int) -> Json:
+        return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
+
+    def fields(self, index: int, deltas: Sequence[Delta], streaming: bool) -> Json:
+        text, calls = "".join(x.text for x in deltas), []
+        for call in (x.call for x in deltas if x.call):
+            function = {"name": call.name, "arguments": call.arguments}
+            place = {"index": call.number} if streaming else {}
+            calls.append({**place, "id": call.id, "type": "function", "function": function})
+        said: Json = {"content": text} if text else {}
+        if not streaming:
+            said = {"role": "assistant", "content": None if calls else "", "refusal": None} | said
+        said |= {"tool_calls": calls} if calls else {}
+        logprobs = None
+        if (found := self._logprobs(index, deltas)) is not None:
+            tops = ([self._entry(*pair) for pair in x.best] for x in found)
+            pairs = zip(found, tops, strict=True)
+            logprobs = {
+                "content": [self._entry(x.token, x.own) | {"top_logprobs": y} for x, y in pairs]
+            }
+        return {"delta" if streaming else "message": said, "logprobs": logprobs}
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        spelling = self.model.vocabulary.spelling(token)
+        return {"token": _shown(spelling), "logprob": logprob, "bytes": list(spelling)}
+
+
+class CompletionWriter(Writer):
+    prefix, objects = "cmpl", ("text_completion", "text_completion")
+
+    def __init__(
+        self,
+        model: Batcher,
+        choices: Sequence[Choice],
+        events: Events,
+        prompts: Sequence[str],
+        echo: bool,
+    ) -> None:
+        super().__init__(model, choices, events, n := len(choices) // len(prompts))
+        self.echoes = [x * echo for x in prompts for _ in range(n)]
+        self.offsets = [len(x) for x in prompts for _ in range(n)]  # they count the prompt too
+
+    def fields(self, index: int, deltas: Sequence[Delta], streaming: bool) -> Json:
+        text, self.echoes[index] = self.echoes[index] + "".join(x.text for x in deltas), ""
+        if (found := self._logprobs(index, deltas)) is None:
+            return {"text": text, "logprobs": None}
+        spell, offsets = self.model.vocabulary.spelling, []
+        for x in found:  # a character counts at its first byte
+            offsets.append(self.offsets[index])
+            self.offsets[index] += sum(byte & 0xC0 != 0x80 for byte in spell(x.token))
+        tops = ([*x.best, (x.token, x.own)] for x in found)
+        logprobs = {
+            "tokens": [_shown(spell(x.token)) for x in found],
+            "token_logprobs": [x.own for x in found],
+            "top_logprobs": [{_shown(spell(token)): x for token, x in top} for top in tops],
+            "text_offset": offsets,
+        }
+        return {"text": text, "logprobs": logprobs}
+
+
+def _shown(spelling: bytes) -> str:
+    return spelling.decode(errors="backslashreplace")

@@ -1,0 +1,91 @@
+"""The routes under /v1."""
+
+import asyncio
+import base64
+import time
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Response
+from fastapi.responses import StreamingResponse
+
+from snell.serve.models import Served
+from snell.serve.openai import prompts, requests
+from snell.serve.openai.answers import ChatWriter, CompletionWriter, Writer
+from snell.serve.replies import invalid, reply, unknown_model
+
+router = APIRouter(prefix="/v1")
+
+
+async def _until_sent() -> AsyncIterator[ExitStack]:
+    with ExitStack() as stack:
+        yield stack
+
+
+UntilSent = Annotated[ExitStack, Depends(_until_sent)]
+
+
+@router.post("/chat/completions")
+async def chat(body: requests.Chat, models: Served, stack: UntilSent) -> Response:
+    model, asked = models.language(body.model), time.monotonic()
+    stack.enter_context(model.places(body.n))
+    choices = await asyncio.to_thread(prompts.for_chat, model, body)
+    events = stack.enter_context(model.answering(choices, asked))
+    return await _answer(ChatWriter(model, choices, events, body.n), body)
+
+
+@router.post("/completions")
+async def complete(body: requests.Completion, models: Served, stack: UntilSent) -> Response:
+    model, asked = models.language(body.model), time.monotonic()
+    given = requests.each(body.prompt, "prompt", requests.MOST_CHOICES // body.n)
+    stack.enter_context(model.places(len(given) * body.n))
+    choices = await asyncio.to_thread(prompts.for_completion, model, body, given)
+    events = stack.enter_context(model.answering(choices, asked))
+    texts = [x if isinstance(x, str) else model.source.tokenizer.native.decode(x) for x in given]
+    return await _answer(CompletionWriter(model, choices, events, texts, body.echo), body)
+
+
+async def _answer(writer: Writer, body: requests.Generating) -> Response:
+    if not body.stream:
+        return reply(await writer.whole())
+    unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    events = writer.stream(body.stream_options.include_usage)
+    return StreamingResponse(events, headers=unbuffered, media_type="text/event-stream")
+
+
+@router.post("/embeddings")
+async def embed(body: requests.Embedding, models: Served) -> Response:
+    endpoint = await models.graph(body.model)
+    if (encoder := endpoint.encoder) is None:
+        raise invalid("model", f"{body.model!r} has no tokenizer: deploy it with --tokenizer")
+    if body.dimensions not in (None, encoder.features):
+        raise invalid("dimensions", f"this model's embeddings have {encoder.features} dimensions")
+    given = requests.each(body.input, "input", requests.MOST_TEXTS)
+    with endpoint.place():
+        texts = await asyncio.to_thread(lambda: [encoder.tokens(x) for x in given])
+        outputs = await endpoint.infer(endpoint.entry, [encoder.arguments(x) for x in texts])
+    data = []
+    for index, (own, tokens) in enumerate(zip(outputs, texts, strict=True)):
+        vector = encoder.embedding(own, len(tokens))
+        as_text = body.encoding_format == "base64"
+        written = base64.b64encode(vector.tobytes()).decode() if as_text else vector.tolist()
+        data.append({"object": "embedding", "index": index, "embedding": written})
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, texts)))
+    return reply({"object": "list", "data": data, "model": body.model, "usage": usage})
+
+
+@router.get("/models")
+async def list_models(models: Served) -> Response:
+    return reply({"object": "list", "data": [_card(*x) for x in models.listed().items()]})
+
+
+@router.get("/models/{name:path}")
+async def describe_model(name: str, models: Served) -> Response:
+    if (created := models.listed().get(name)) is None:
+        raise unknown_model(name)
+    return reply(_card(name, created))
+
+
+def _card(name: str, created: int) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": created, "owned_by": "snell"}

@@ -1,0 +1,101 @@
+"""Responses in JSON, and errors in the shape that each protocol's clients expect."""
+
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+
+import snell
+
+log = logging.getLogger("snell.serve")
+_CLIENTS_FAULT = (
+    snell.ArgumentError,
+    snell.GraphError,
+    snell.OutOfRangeError,
+    snell.DivisionError,
+    snell.ProgramFileError,
+)
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+LONGEST_MESSAGE = 2000  # characters: it may quote a request
+
+
+class RefusedError(snell.SnellError):
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message[:LONGEST_MESSAGE])
+        self.status, self.code, self.param = status, code, param
+
+
+def invalid(param: str, message: str) -> RefusedError:
+    return RefusedError(400, message, param=param)
+
+
+def unknown_model(name: str) -> RefusedError:
+    return RefusedError(404, f"there is no model {name[:200]!r}", "model_not_found", "model")
+
+
+def busy(name: str, limit: int) -> RefusedError:
+    message = f"the queue of {name!r} holds {limit} requests (--max-queue): try again soon"
+    return RefusedError(429, message, "queue_full")
+
+
+def encoded(value: object) -> bytes:
+    """In ASCII, since what a client sent, and gets quoted, may not be valid Unicode."""
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def reply(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(encoded(value), status, headers, "application/json")
+
+
+def refusal(error: Exception) -> RefusedError:
+    """What a client is told of any error."""
+    match error:
+        case RefusedError():
+            return error
+        case RequestValidationError() | ValidationError():
+            return _malformed(max(error.errors(), key=lambda x: len(x["loc"])))
+        case HTTPException(status_code=status, detail=detail):
+            return RefusedError(status, detail)
+        case _ if isinstance(error, _CLIENTS_FAULT):
+            return RefusedError(400, str(error))
+        case MemoryError():
+            return RefusedError(503, str(error) or "the server is out of memory")
+    log.error("a request failed", exc_info=error)
+    is_named = isinstance(error, snell.SnellError)
+    return RefusedError(500, str(error) if is_named else "the server failed: its log has the cause")
+
+
+def _malformed(problem: Mapping[str, Any]) -> RefusedError:
+    # Besides the fields, a place names the kinds that a union tried.
+    steps = [str(x) for x in problem["loc"] if x not in ("body", "query", "str", "int")]
+    place = ".".join(x for x in steps if "[" not in x)[:200]
+    if problem["type"] == "json_invalid":
+        return RefusedError(400, f"the body isn't JSON: {problem['ctx']['error']}")
+    if problem["type"] == "extra_forbidden":
+        message = f"{place} isn't supported, and to ignore it could change the answer"
+        return RefusedError(400, message, "unsupported_parameter", place)
+    if not place:
+        return RefusedError(400, "the body must be a JSON object, sent as application/json")
+    return invalid(place, f"{place}: {problem['msg']}")
+
+
+def described(error: RefusedError) -> dict[str, Any]:
+    """As OpenAI's API has an error."""
+    kind = _TYPES.get(error.status, "invalid_request_error")
+    fields = {"message": str(error), "type": "server_error" if error.status >= 500 else kind}
+    return {"error": fields | {"param": error.param, "code": error.code}}
+
+
+def error_reply(path: str, cause: Exception) -> Response:
+    error = refusal(cause)
+    headers = getattr(cause, "headers", None) or _HEADERS.get(error.status)
+    body = {"error": str(error)} if path.startswith("/v2") else described(error)
+    return reply(body, error.status, headers)
