@@ -1,7 +1,7 @@
 """Tokens a second for 1 and 8 clients, beside llama-server, and the first token of a second turn.
 
 Each client streams a greedy answer to a prompt of its own, which no server has seen. The time runs
-from the first request to the last token, so it includes reading the prompts. The servers take turns.
+from the first request to the last token, so it includes reading the prompts. Servers take turns.
 """
 
 import argparse
@@ -61,7 +61,7 @@ async def agreement(http):
 async def first_tokens(http, turn):
     """Seconds, in the first turn of a long conversation and in the second."""
     lines = (f"Fact {n}: {TOPICS[n % 12]} came up on day {n + turn}." for n in range(400))
-    text = f"Notes {turn}. " + " ".join(lines)[: CONVERSATION * 100 // 48]
+    text = f"Notes {turn}. " + " ".join(lines)[: CONVERSATION * 100 // 42]
     said, seconds = [{"role": "user", "content": f"{text}\nSum these up."}], []
     for _ in range(2):
         body = {"model": "m", "messages": said, "max_tokens": 24, "temperature": 0}

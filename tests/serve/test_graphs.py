@@ -171,7 +171,7 @@ def test_a_name_never_becomes_a_path(server, name, tmp_path):
     from snell.serve import client
 
     (path := tmp_path / "rows.snell").write_bytes(server.file)
-    with pytest.raises(snell.ArgumentError, match="400.*a name has up to 128"):
+    with pytest.raises(snell.ArgumentError, match=r"400.*a name has up to 128"):
         client.upload(server.url, name, server.own_key, path, None, {})
 
 

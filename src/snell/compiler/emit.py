@@ -370,12 +370,11 @@ class _Emitter:
         masked = vector is not None and vector.axis in stage.reduced and lanes.is_partial
         code: Code = []
         for name, distance in stage.prefetch:
-            for load in (
-                x for x in terms.loads(placed) if x.buffer.name == name and not x.children
-            ):
+            for load in (x for x in terms.loads(placed) if x.buffer.name == name):
                 first = load.index[0].substitute(dict.fromkeys(lanes.axes, 0))
                 offset = first * load.dtype.itemsize
-                if offset.terms.get((), 0) % CACHE_LINE == 0:
+                is_scattered = any(x.free.intersection(lanes.axes) for x in load.children)
+                if offset.terms.get((), 0) % CACHE_LINE == 0 and not is_scattered:
                     code.append(Prefetch(load.buffer, offset + distance))
         return [*code, Accumulate(parts[part], placed, lanes, masked)]
 

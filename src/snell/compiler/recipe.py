@@ -19,7 +19,7 @@ from snell.compiler.layout import Role
 from snell.compiler.schedule import Placement, Schedule, Step, finest_step
 from snell.compiler.stages import ROOT, Kind, Loop, Stage
 from snell.compiler.terms import Axis, Load, digest, is_lookup
-from snell.compiler.tiling import Tile, Tiler, first, stride
+from snell.compiler.tiling import Tile, Tiler, first, stride, varies
 
 SMALLEST_TASK = 4000  # cycles: less than this isn't worth handing to another thread
 PREFETCH_DISTANCES = 1024, 0, 512, 2048, 4096  # bytes
@@ -133,7 +133,7 @@ class _Recipe:
             return (False,)
         if math.prod(axis.extent.hi for axis in stage.walked) * self.hardware.panel > LARGEST_TILE:
             return (False,)
-        if tile.lane not in load.free:  # its elements are read one by one, from anywhere
+        if not varies(load, tile.lane, self.hardware.lanes):  # it is read one by one
             return False, True
         if not self.tiler.dense(load, tile) or (reuse >= 32 and not load.buffer.layout.is_split):
             return True, False

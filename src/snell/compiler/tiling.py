@@ -14,9 +14,9 @@ from snell.compiler.kernel import as_stores
 from snell.compiler.layout import RESIDENT, Layout, Role, decodes
 from snell.compiler.rewrites import can_deepen, computes, factors
 from snell.compiler.stages import Stage
-from snell.compiler.terms import Axis, Load, Loaded, Store
+from snell.compiler.terms import Axis, Load, Loaded, Store, Term
 from snell.ir.graph import Op
-from snell.ir.symbolic import Expr, product
+from snell.ir.symbolic import Size, Var, product
 
 MOST_ROWS = 8
 IN_FLIGHT = 8  # independent accumulators that keep a multiply-add unit busy
@@ -52,12 +52,17 @@ class Tile:
         return (self.match.over, self.match.row.depth) if self.match and deep else None
 
 
+def varies(term: Term, axis: Axis | None, count: int) -> bool:
+    """Whether it changes within a run of so many steps of an axis, as `x[i // count]` doesn't."""
+    step = Axis("step", count)
+    return bool(axis and step in terms.substitute(term, {axis: axis.expr * count + step.expr}).free)
+
+
 def is_dense(access: Load | Store, layout: Layout, steps: Sequence[tuple[Axis, int]]) -> bool:
     """Whether so many steps along these axes, the last running fastest, are side by side."""
-    inner = {axis: Axis(f"inner {axis}", count) for axis, count in steps}
-    values: dict[Any, Expr] = {a: a.expr * count + inner[a].expr for a, count in steps}
-    picks = (terms.substitute(x.value, values) for x in terms.leaves(access) if type(x) is Loaded)
-    if any(x.free.intersection(inner.values()) for x in picks):
+    inner = {axis: Var(f"inner {axis}", 0, count - 1) for axis, count in steps}
+    values: dict[Var, Size] = {a: a.expr * count + inner[a].expr for a, count in steps}
+    if any(varies(x.value, *y) for x in terms.leaves(access) if type(x) is Loaded for y in steps):
         return False
     offset, _ = layout.locate(access.buffer.shape, [at.substitute(values) for at in access.index])
     wanted = [math.prod(count for _, count in steps[n + 1 :]) for n in range(len(steps))]
@@ -151,7 +156,7 @@ class Tiler:
         return sorted(costs, key=costs.__getitem__)
 
     def access_cost(self, stage: Stage, access: Load | Store, tile: Tile) -> float:
-        if tile.lane not in access.free or terms.is_lookup(access):
+        if not varies(access, tile.lane, self.lanes) or terms.is_lookup(access):
             return 0
         name, is_tile = access.buffer.name, access.buffer.role is Role.TILE
         reads = [y.buffer for x in self.work.stages if x.name == name for y in x.loads]
@@ -237,7 +242,8 @@ class Tiler:
         lane, depth = places[0][0], (places[1][0], tile.depth[1]) if tile.depth else None
 
         def rank(dim: int) -> tuple[int, list[bool]]:
-            leaves = {x for x in load.index[dim].leaves if type(x) is Axis}  # none, if it is loaded
+            # A dim whose index is loaded comes first, unless the sum walks it.
+            leaves = terms.index_value(at := load.index[dim]).free & {*at.leaves, *stage.reduced}
             group = 1 if dim == lane else 0 if leaves <= followed else 3 if [dim] in places else 2
             return group, [axis in leaves for axis in reversed(stage.reduced)]
 

@@ -74,7 +74,7 @@ class PageTable:
 
 
 class PagedKVCache:
-    """A cache that several texts share. Its shape is (pages, heads, tokens in a page, features)."""
+    """A cache that several texts share. Its shape is (heads, pages, tokens in a page, features)."""
 
     def __init__(self, graph: Graph, name: str, shape: tuple[int, ...], dtype: DType) -> None:
         self.graph = graph
@@ -82,9 +82,9 @@ class PagedKVCache:
 
     def __call__(self, new: Tensor, table: PageTable) -> Tensor:
         """Write `new`, and give all of its text, or a batch of all their texts."""
-        _, heads, _, features = self.state.shape
-        places = table.page[:, None], snell.arange(heads)[:, None, None], table.slot[:, None]
+        heads, _, _, features = self.state.shape
+        places = snell.arange(heads)[:, None, None], table.page[:, None], table.slot[:, None]
         whole = self.state.scatter_nd((*places, snell.arange(features)), new.to(self.state.dtype))
         self.graph.update(self.state, whole)
-        pages = whole.index_select(0, table.pages.flatten()).unflatten(0, table.pages.shape)
-        return pages.transpose(-4, -3).flatten(-3, -2).float()
+        pages = whole.index_select(1, table.pages.flatten()).unflatten(1, table.pages.shape)
+        return pages.movedim(0, -4).flatten(-3, -2).float()

@@ -110,7 +110,7 @@ class Llama:
             return y.unflatten(-1, (count, -1)).transpose(0, 1)
 
         def cached(name: str, new: Tensor) -> Tensor:
-            shape = step.pages, self.kv_heads, step.table.size, self.head_dim
+            shape = self.kv_heads, step.pages, step.table.size, self.head_dim
             cache = nn.PagedKVCache(weights.graph, weights.name(name), shape, step.kv_dtype)
             return cache(new, step.table)
 
