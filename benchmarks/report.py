@@ -148,6 +148,35 @@ def training(found):
     return f"{rows}\n\nAfter {budget:g} s of search each. {described(found['machine'])}"
 
 
+def serving(found):
+    load, soak = found["serving"]["load"], found["serving"]["soak"]
+    rates, same, turn = load["tokens a second"], load["greedy answers"], load["first token"]
+    ours, memory = rates["snell"], soak["memory, MB"]
+
+    def row(clients):
+        peer = max(x[clients] for side, x in rates.items() if side != "snell")
+        speeds = {side: f"{x[clients]:,.0f}" for side, x in rates.items()}
+        return {"Clients": clients, **speeds, "Ratio": f"**{ours[clients] / peer:.2f}{TIMES}**"}
+
+    tie = f"; the widest tie was {same['widest tie']:.2f} in the logits" * (same["the same"] < 8)
+    rest = {
+        "8 clients' tokens a second, over one's": f"{ours['8'] / ours['1']:.2f}{TIMES}",
+        "Greedy answers that are the same in a batch": f"{same['the same']} of 8{tie}",
+        f"The first token after {turn['tokens']:,} tokens; and in the next turn": (
+            f"{turn['first']:.2f} s; {turn['second']:.2f} s"
+        ),
+        f"Requests in a soak of {soak['seconds']:g} s": ", ".join(
+            f"{count:,} {ending}" for ending, count in soak["requests"].items()
+        ),
+        "Pages that stayed held": f"{soak['pages held']:g}",
+        "Memory after a quarter, half and all of it": ", ".join(
+            f"{memory[n]:,.0f} MB" for n in (4, 9, 19)
+        ),
+    }
+    tables = table([*map(row, ours)]), table([{"": x, "Result": y} for x, y in rest.items()])
+    return "\n\n".join([*tables, described(found["machine"])])
+
+
 def described(machine):
     versions = ", ".join(f"{x} {version}" for x, version in machine["packages"].items() if version)
     return "{cpu}; {instruction_set}; {threads} threads. ".format_map(machine) + f"With {versions}."
@@ -168,6 +197,7 @@ def sections(whole):
         "overheads": overheads(whole["overheads"]),
         "experts": experts(numbers["experts"]),
         "formats machine": described(numbers["machine"]),
+        "serving": serving(results.read(results.SERVING)),
         "training": training(results.read(results.TRAINING)),
     }
 
