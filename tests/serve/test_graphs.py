@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import ml_dtypes
 import numpy as np
 import pytest
@@ -48,6 +49,10 @@ def test_tritons_client_gets_the_answer(server, binary):
         answer = client.infer("rows", [tensor("rows", ROWS, binary)], "1", wanted, "mine")
         assert (answer.as_numpy("y") == TABLE[ROWS] * 2).all()
         assert answer.get_response()["id"] == "mine"
+        assert client.get_model_config("rows")["input"][0]["data_type"] == "TYPE_INT32"
+        client.unload_model("rows")
+        assert not client.get_model_metadata("rows")["parameters"]["loaded"]
+        client.load_model("rows")
         assert "rows" in [x["name"] for x in client.get_model_repository_index()]
         (used,) = client.get_inference_statistics("rows")["model_stats"]
         assert used["inference_count"] >= 1 and 0 < used["execution_seconds"] < 5
@@ -108,6 +113,26 @@ def test_a_new_version_takes_over_without_dropping_a_request(server, tmp_path):
     assert len([*server.store.glob("files/*.snell")]) == files - 1
 
 
+def test_an_upload_whose_client_left_changes_nothing(server):
+    headers, left = {"Authorization": f"Bearer {server.own_key}"}, {"status": "499"}
+    before, path = server.metric("requests_total", **left), "/v2/repository/models/rows"
+    with pytest.raises(httpx2.ReadTimeout):
+        server.http.put(path, content=server.file, headers=headers, timeout=0.1)
+    eventually(lambda: server.metric("requests_total", **left) > before)
+    assert server.http.get("/v2/models/rows").json()["versions"] == ["1"]
+
+
+def test_a_damaged_manifest_is_named_and_a_new_upload_mends_it(server):
+    before = {*server.store.glob("models/*")}
+    assert server.put("frail", server.file).status_code == 201
+    (manifest,) = {*server.store.glob("models/*")} - before
+    manifest.write_text("{")
+    answer = server.infer("frail", rows=ROWS)
+    assert (answer.status_code, "damaged: deploy it again" in answer.text) == (503, True)
+    assert server.put("frail", server.file).status_code == 201
+    assert (output(server.infer("frail", rows=ROWS)) == TABLE[ROWS] * 2).all()
+
+
 def _changed(**changes):
     body = inference(rows=ROWS)
     return body | {"inputs": [body["inputs"][0] | changes]}
@@ -120,7 +145,9 @@ def _changed(**changes):
         (_changed(datatype="FP32"), "must be INT32, not FP32"),
         (_changed(data=[1.5, 2]), "must be i32"),
         (_changed(data=[2**40, 2]), "must be i32"),
-        (_changed(data=[[1], 2]), "can't be read as an array"),
+        (_changed(data=[[1, 2]]), "is nested, and not in the shape [2]"),
+        (_changed(data=["a" * 1000, 2]), "only numbers"),
+        (inference(rows=ROWS) | {"outputs": [{"name": "y"}] * 2}, "asked for twice"),
         (_changed(shape=[2**61, 8]), "has 2 values"),
         (_changed(shape=[1, 2]), "must have (b,)"),
         (_changed(shape=[9], data=[0] * 9), "past its maximum of 8"),

@@ -241,6 +241,8 @@ def _content(content):
         ("completions", {"best_of": 2}, "best_of"),
         ("completions", {"echo": True, "logprobs": 0}, "logprobs of a prompt"),
         ("completions", {"prompt": [264]}, "the token 264"),
+        ("completions", {"prompt": [-1] * 200_000}, "prompt.0: Input should be greater"),
+        ("completions", dict.fromkeys(map(str, range(999)), 1), "over 256 fields"),
         ("completions", {"prompt": [[]]}, "no tokens"),
         ("completions", {"prompt": ["a", "b"], "n": 65}, "from 1 to 1 texts"),
         ("embeddings", {}, "is a language model"),

@@ -86,6 +86,18 @@ def test_a_full_queue_refuses_and_sigterm_lets_what_was_taken_finish(tiny, tmp_p
     assert Store(server.store).usage(str(tiny))["inference_count"] == 2
 
 
+def test_what_outlasts_the_drain_is_told_so(tiny, tmp_path):
+    with Server(tmp_path, tiny, *REFERENCE, "--drain", 0) as server, ThreadPoolExecutor(1) as pool:
+        asked = {"model": str(tiny), "prompt": "a", "extra_body": {"ignore_eos": True}}
+        stream = server.openai.completions.create(max_tokens=1000, stream=True, **asked)
+        whole = pool.submit(server.openai.completions.create, max_tokens=1000, **asked)
+        eventually(lambda: server.metric("running_requests") == 2)
+        server.process.send_signal(signal.SIGTERM)
+        with pytest.raises(openai.APIError, match="--drain"):
+            list(stream)
+        assert whole.exception().status_code == 503
+
+
 def test_after_kill_9_every_acknowledged_model_is_there_and_no_partial_one(tmp_path):
     old, new = (lookup(tmp_path / "m.snell", x).read_bytes() for x in (TABLE, -TABLE))
     killed = threading.Event()

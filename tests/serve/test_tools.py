@@ -64,11 +64,15 @@ class Model:
         ("Hello", {"tool_choice": "required"}, "forbidden"),
         (FIRST.replace("add", "other"), {}, "forbidden"),
         (FIRST.replace("12", '"12"'), {}, "forbidden"),
-        ('<tool_call>{"name": "add"', {"stop": "add"}, ('<tool_call>{"name": "', [], "stop")),
+        (FIRST, {"stop": [",", "\n"]}, ("", CALLS[:1], "tool_calls")),
     ],
 )
 def test_words_and_calls_are_told_apart(tiny, special, text, changes, expected):
     assert Model(tiny, special).wishing(text, **changes) == expected
+
+
+def test_a_call_that_is_cut_short_comes_out_as_words(tiny):
+    assert Model(tiny).wishing(FIRST, max_tokens=20) == (FIRST[:20], [], "length")
 
 
 def test_with_a_schema_too_the_answer_is_a_call_or_fits_it(tiny):

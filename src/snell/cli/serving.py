@@ -40,6 +40,7 @@ BatchDim = Annotated[
     str | None,
     typer.Option(metavar="DIM", help="A graph's dim along which requests may be joined."),
 ]
+Entry = Annotated[str | None, typer.Option(help="The entry point of a request that names none.")]
 Pooling = Annotated[
     str | None,
     typer.Option(metavar="mean|cls", help="For an encoder that gives every token's vector."),
@@ -91,6 +92,7 @@ def serve(
     ] = Options.idle_unload,
     drain: Annotated[float, _limit("SECONDS", "To finish requests, on SIGTERM.")] = Options.drain,
     batch_dim: BatchDim = None,
+    entry: Entry = None,
     pooling: Pooling = None,
     ray: Annotated[
         str | None,
@@ -112,6 +114,9 @@ def serve(
     """Serve language models with OpenAI's API, and any graph with KServe's."""
     given: dict[str, Any] = locals() | {"models": tuple(models or ()), "names": tuple(names or ())}
     options = Options(**{x.name: given[x.name] for x in fields(Options)}).listening_on(host)
+    scaling = Scaling(min_replicas, max_replicas, scale_down_after)
+    if ray is None and scaling != Scaling():
+        raise ArgumentError("replicas and their scaling need --ray")
 
     def ready() -> None:
         about = {"url": process.url(host, port), "models": options.ids}
@@ -124,7 +129,6 @@ def serve(
     if ray is not None:
         with _extra("ray"):
             from snell.serve import cluster
-        scaling = Scaling(min_replicas, max_replicas, scale_down_after)
         cluster.deploy(ray, host, port, options, scaling)
         return ready()
     with process.bound(host, port) as claimed:
@@ -142,9 +146,7 @@ def deploy(
     ] = None,
     upload_key: UploadKey = None,
     batch_dim: BatchDim = None,
-    entry: Annotated[
-        str | None, typer.Option(help="The entry point of a request that names none.")
-    ] = None,
+    entry: Entry = None,
     tokenizer: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A tokenizer.json, for /v1/embeddings.")
     ] = None,

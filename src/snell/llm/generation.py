@@ -22,6 +22,10 @@ class _Stops:
         self.held = text[cut:]
         return text[:cut]
 
+    def flush(self) -> str:
+        held, self.held = self.held, ""
+        return held
+
 
 class Answer:
     """Turns the tokens that the engine appends to a text into words, and knows when to end."""
@@ -42,11 +46,12 @@ class Answer:
         self.source, self._decoder, self._stops = text, decoder, _Stops(text.sampler.settings.stop)
         self.stop_tokens, self._max_tokens, self._context = stop_tokens, max_tokens, context
 
-    def take(self, token: int) -> str:
-        """The words that are now certain."""
+    def take(self, token: int, may_stop: bool = True) -> str:
+        """The words that are now certain. Unless it `may_stop`, no stop string counts in them."""
         self.token_ids.append(token)
         is_end = token in self.stop_tokens
-        self.text += (piece := "" if is_end else self._stops.step(self._decoder.step(token)))
+        piece = "" if is_end else self._decoder.step(token)
+        self.text += (piece := self._stops.step(piece) if may_stop else self._stops.flush() + piece)
         if is_end or self._stops.met:
             return piece + self.end("stop")
         if len(self.token_ids) == self._max_tokens:
@@ -55,14 +60,9 @@ class Answer:
         return piece + self.end("context") if is_full else piece
 
     def end(self, reason: str) -> str:
-        self.finish_reason = reason
-        return self.flush()
-
-    def flush(self) -> str:
         """The words that were held back."""
-        stops = self._stops
-        rest, stops.held = stops.step(self._decoder.flush()) + stops.held, ""
-        self.text += rest
+        self.finish_reason = reason
+        self.text += (rest := self._stops.step(self._decoder.flush()) + self._stops.flush())
         return rest
 
 

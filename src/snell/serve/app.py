@@ -49,6 +49,7 @@ def application(options: Options) -> FastAPI:
         return error_reply(request.url.path, error)
 
     @app.get("/health")
+    @app.head("/health", include_in_schema=False)
     async def health() -> Response:
         return reply({"status": "ok"})
 

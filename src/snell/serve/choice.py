@@ -89,9 +89,7 @@ class Choice:
 
     def take(self, token: int) -> Delta:
         answer, sampler, reader, call = self.answer, self.sampler, self.reader, None
-        text = answer.take(token)
-        if sampler.grammar and sampler.grammar.is_complete:
-            text += answer.flush()
+        text = answer.take(token, may_stop=not (reader and reader.is_open))
         if reader:
             text, call, sampler.grammar = reader.take(token, text, sampler.grammar)
         if (sampler.grammar and sampler.grammar.is_complete) or (reader and reader.is_done):

@@ -32,6 +32,7 @@ def upload(
     query = {option: x for option, x in declared.items() if x is not None}
     query["tokenizer_bytes"] = str(sum(sizes[:-1]))
     headers = {"Content-Length": str(sum(sizes)), "Content-Type": "application/octet-stream"}
+    _send("PUT", url, name, key, {}, params={"would_send": sum(sizes)})
     return _send("PUT", url, name, key, headers, params=query, content=_parts(files))
 
 
@@ -66,6 +67,8 @@ def _send(
         body = dict(answer.json())
     except (TypeError, ValueError):
         raise ArgumentError(f"{url} isn't snell's: it answered {answer.status_code}") from None
+    if isinstance(body.get("error"), dict):
+        raise ArgumentError(f"{url} takes no uploads: give the server's URL, with no /v1")
     if not answer.is_success:
         advice = "; give --upload-key, or set SNELL_UPLOAD_KEY" * (answer.status_code == 401)
         raise ArgumentError(

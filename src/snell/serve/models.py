@@ -21,7 +21,7 @@ from snell.serve.batcher import Batcher
 from snell.serve.device import Device
 from snell.serve.graphs.endpoint import Endpoint
 from snell.serve.graphs.package import Declared, Deployment, Package
-from snell.serve.graphs.store import Store
+from snell.serve.graphs.store import Store, UnreadableError
 from snell.serve.graphs.tuning import Tuner
 from snell.serve.metrics import Metrics
 from snell.serve.options import MIB, Options
@@ -64,7 +64,7 @@ class Models:
 
     def _add_graph(self, name: str, path: Path, chosen: settings.Settings) -> None:
         options, tokenizer = self.options, path.with_suffix(".tokenizer.json")
-        declared = Declared(None, options.batch_dim, options.pooling)
+        declared = Declared(options.entry, options.batch_dim, options.pooling)
         deployment = Deployment(name, path, tokenizer if tokenizer.exists() else None, declared)
         try:
             package = Package(deployment)
@@ -93,6 +93,10 @@ class Models:
 
     async def graph(self, name: str) -> Endpoint:
         """The store is asked each time, since another server may have changed it."""
+        # A client drops the ./ from the URL of one that was started as ./file.
+        name = (
+            f"./{name}" if f"./{name}" in self.options.ids and name not in self.listed() else name
+        )
         if name in self.languages:
             raise invalid("model", f"{name!r} is a language model: use /v1/chat/completions")
         while name not in self.options.ids:
@@ -156,7 +160,12 @@ class Models:
                 await asyncio.shield(self._record())
 
     async def _tidy(self, name: str, endpoint: Endpoint) -> None:
-        if name not in self.options.ids and self.store.find(name) != endpoint.deployment:
+        is_replaced = False
+        with contextlib.suppress(UnreadableError):  # its requests are told
+            is_replaced = (
+                name not in self.options.ids and self.store.find(name) != endpoint.deployment
+            )
+        if is_replaced:
             if self.endpoints.get(name) is endpoint:  # its requests still have it
                 del self.endpoints[name]
                 self.metrics.loaded.labels(name).set(0)

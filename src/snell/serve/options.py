@@ -34,7 +34,8 @@ class Options:
     idle_unload: float = 600
     drain: float = 30
 
-    batch_dim: str | None = None  # these two are for the graphs among the models
+    entry: str | None = None  # these three are for the graphs among the models
+    batch_dim: str | None = None
     pooling: str | None = None
 
     quant: str = "auto"

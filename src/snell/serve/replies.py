@@ -61,7 +61,9 @@ def refusal(error: Exception) -> RefusedError:
         case RefusedError():
             return error
         case RequestValidationError() | ValidationError():
-            return _malformed(max(error.errors(), key=lambda x: len(x["loc"])))
+            # Of the kinds that a union tried, the one that got furthest.
+            ranked = ((len(x["loc"]), not x["type"].endswith("_type"), x) for x in error.errors())
+            return _malformed(max(ranked, key=lambda x: x[:2])[2])
         case HTTPException(status_code=status, detail=detail):
             return RefusedError(status, detail)
         case _ if isinstance(error, _CLIENTS_FAULT):
@@ -75,16 +77,16 @@ def refusal(error: Exception) -> RefusedError:
 
 def _malformed(problem: Mapping[str, Any]) -> RefusedError:
     # Besides the fields, a place names the kinds that a union tried.
-    steps = [str(x) for x in problem["loc"] if x not in ("body", "query", "str", "int")]
+    steps = [str(x) for x in problem["loc"] if x not in ("body", "query", "str", "constrained-str")]
     place = ".".join(x for x in steps if "[" not in x)[:200]
     if problem["type"] == "json_invalid":
         return RefusedError(400, f"the body isn't JSON: {problem['ctx']['error']}")
     if problem["type"] == "extra_forbidden":
         message = f"{place} isn't supported, and to ignore it could change the answer"
         return RefusedError(400, message, "unsupported_parameter", place)
-    if not place:
+    if not place and problem["type"] != "value_error":
         return RefusedError(400, "the body must be a JSON object, sent as application/json")
-    return invalid(place, f"{place}: {problem['msg']}")
+    return invalid(place, f"{place or 'the body'}: {problem['msg']}")
 
 
 def described(error: RefusedError) -> dict[str, Any]:
@@ -92,6 +94,11 @@ def described(error: RefusedError) -> dict[str, Any]:
     kind = _TYPES.get(error.status, "invalid_request_error")
     fields = {"message": str(error), "type": "server_error" if error.status >= 500 else kind}
     return {"error": fields | {"param": error.param, "code": error.code}}
+
+
+def error_event(error: Exception) -> bytes:
+    """The end of a stream, whose status has gone out already."""
+    return b"data: %b\n\n" % encoded(described(refusal(error)))
 
 
 def error_reply(path: str, cause: Exception) -> Response:

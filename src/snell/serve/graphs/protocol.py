@@ -1,16 +1,18 @@
 """Tensors in the Open Inference Protocol: as JSON, or as bytes after it."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 import numpy as np
 from fastapi import Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
 from snell.ir.dtypes import Array
 from snell.ir.graph import Node
 from snell.runtime.signature import checked
+from snell.serve.bodies import Closed, Items
 from snell.serve.graphs.interface import DATATYPES, Arrays, Interface
 from snell.serve.replies import encoded, invalid, reply
 
@@ -18,33 +20,29 @@ JSON_LENGTH = "Inference-Header-Content-Length"
 _Size = Annotated[int, Field(ge=0, lt=2**62)]
 
 
-class _Closed(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-
-class InputParameters(_Closed):
+class InputParameters(Closed):
     binary_data_size: _Size | None = None
     content_type: str = ""
 
 
-class Input(_Closed):
+class Input(Closed):
     name: str
-    shape: Annotated[list[_Size], Field(max_length=64)]
+    shape: Annotated[Items[_Size], Field(max_length=64)]
     datatype: str
     parameters: InputParameters = InputParameters()
     data: list[Any] | None = None
 
 
-class OutputParameters(_Closed):
+class OutputParameters(Closed):
     binary_data: bool | None = None
 
 
-class Output(_Closed):
+class Output(Closed):
     name: str
     parameters: OutputParameters = OutputParameters()
 
 
-class Parameters(_Closed):
+class Parameters(Closed):
     """Any other sets a dim that no input's shape gives."""
 
     model_config = ConfigDict(extra="allow")
@@ -54,11 +52,11 @@ class Parameters(_Closed):
     timeout: int = 0
 
 
-class Inference(_Closed):
+class Inference(Closed):
     id: str | None = None
     parameters: Parameters = Parameters()
-    inputs: list[Input]
-    outputs: list[Output] = []
+    inputs: Items[Input]
+    outputs: Items[Output] = Field([])
 
 
 def parsed(body: bytes, json_length: str | None) -> tuple[Inference, memoryview]:
@@ -75,6 +73,8 @@ def arguments(request: Inference, raw: memoryview, interface: Interface) -> dict
         raise invalid(name, f"the parameter {name!r} isn't supported, and isn't a dim")
     for name in {x.name for x in request.outputs} - interface.outputs.keys():
         raise invalid(name, f"there is no output {name!r}, only {list(interface.outputs)}")
+    if len({x.name for x in request.outputs}) < len(request.outputs):
+        raise invalid("outputs", "an output is asked for twice")
     for given in request.inputs:
         if given.name not in interface.inputs or given.name in found:
             raise invalid(
@@ -95,7 +95,7 @@ def _array(given: Input, raw: memoryview, node: Node) -> Array:
     if (given.data is None) == (given.parameters.binary_data_size is None):
         raise invalid(given.name, f"{what} needs either data or binary_data_size")
     if given.data is not None:
-        flat = checked(given.data, node, what)
+        flat = checked(_numbers(given.data, given.shape, given.name), node, what)
     elif not len(raw) == given.parameters.binary_data_size == count * dtype.itemsize:
         raise invalid(given.name, f"{what} needs {count * dtype.itemsize} bytes, not {len(raw)}")
     elif dtype.kind == "bool":  # kernels take its byte to be 0 or 1
@@ -106,6 +106,19 @@ def _array(given: Input, raw: memoryview, node: Node) -> Array:
         return flat.reshape(given.shape)
     except ValueError:
         raise invalid(given.name, f"{what} has {flat.size} values, for {given.shape}") from None
+
+
+def _numbers(data: list[Any], shape: list[int], name: str) -> list[Any]:
+    """Data is flat, or else nested just as its shape is."""
+    if data and type(data[0]) is list:
+        data = [data]
+        for size in shape:
+            if not all(type(x) is list and len(x) == size for x in data):
+                raise invalid(name, f"input {name!r} is nested, and not in the shape {shape}")
+            data = list(itertools.chain.from_iterable(data))
+    if not set(map(type, data)) <= {bool, int, float}:
+        raise invalid(name, f"input {name!r} must hold only numbers")
+    return data
 
 
 def response(

@@ -62,9 +62,23 @@ async def infer(request: Request, endpoint: Named) -> Response:
 
 
 @router.get("/models/{name:path}/ready")
-async def ready(endpoint: Named) -> Response:
+async def ready(name: str, models: Served) -> Response:
     """One that is unloaded is ready too, since a request brings it back."""
-    return reply({"name": endpoint.name, "ready": True})
+    own = name if name in models.languages else (await _endpoint(name, models)).name
+    return reply({"name": own, "ready": True})
+
+
+@router.get("/models/{name:path}/config")
+async def configuration(endpoint: Named) -> Response:
+    """As Triton has it for a model whose every dim is listed."""
+    about = _metadata(endpoint)
+
+    def listed(tensor: dict[str, Any]) -> dict[str, Any]:
+        kind = f"TYPE_{tensor['datatype']}"
+        return {"name": tensor["name"], "data_type": kind, "dims": tensor["shape"]}
+
+    sides = {side: [*map(listed, about[f"{side}s"])] for side in ("input", "output")}
+    return reply({"name": endpoint.name, "platform": "snell", "max_batch_size": 0} | sides)
 
 
 @router.get("/models/stats")
@@ -110,6 +124,18 @@ async def index(models: Served) -> Response:
     return reply([{"name": x.name, "version": str(x.version), "state": "READY"} for x in found])
 
 
+@router.post("/repository/models/{name:path}/load")
+async def load(endpoint: Named) -> Response:
+    await endpoint.load()
+    return reply({})
+
+
+@router.post("/repository/models/{name:path}/unload")
+async def unload(endpoint: Named) -> Response:
+    await endpoint.unload()
+    return reply({})
+
+
 @router.put("/repository/models/{name:path}", status_code=201)
 async def upload(
     name: str,
@@ -117,8 +143,13 @@ async def upload(
     models: Served,
     declared: Annotated[Declared, Depends()],
     tokenizer_bytes: Annotated[int, Query(ge=0, le=uploads.LARGEST_TOKENIZER)] = 0,
+    would_send: Annotated[int | None, Query(ge=0)] = None,
 ) -> Response:
-    """The body is so many bytes of a tokenizer.json, and then the `.snell` file."""
+    """The body is so many bytes of a tokenizer.json, and then the `.snell` file. With `would_send`,
+    it only asks whether so many bytes would be taken."""
+    uploads.require_acceptable(models, name, would_send or 0)
+    if would_send is not None:
+        return reply({"name": name})
     endpoint = await uploads.receive(models, name, declared, request, tokenizer_bytes)
     return reply(_metadata(endpoint), 201)
 

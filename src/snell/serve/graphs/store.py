@@ -18,13 +18,23 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from snell import ModelError
 from snell.runtime.cache import replacing
 from snell.serve.graphs.package import Declared, Deployment
-from snell.serve.replies import log
+from snell.serve.replies import RefusedError, log
 
 FORMAT = 1
 _ID = re.compile("[0-9a-f]{32}")
+
+
+class UnreadableError(RefusedError):
+    def __init__(self, path: Path, newer: int | None = None) -> None:
+        cure = (
+            f"has the newer format {newer}: upgrade snell"
+            if newer
+            else "is damaged: deploy it again"
+        )
+        super().__init__(503, f"{path.parent.name}/{path.name} in the store {cure}")
+        self.is_newer = bool(newer)
 
 
 class Store:
@@ -54,8 +64,8 @@ class Store:
             return Deployment(
                 stored["name"], *parts, declared, stored["version"], stored["created"]
             )
-        except (KeyError, TypeError, ValueError) as error:
-            raise ModelError(f"{path.name} in the store is damaged: {error!r}") from None
+        except (KeyError, TypeError, ValueError):
+            raise UnreadableError(path) from None
 
     def paths(self, upload: str) -> tuple[Path, Path]:
         return self.files / f"{upload}.snell", self.files / f"{upload}.tokenizer.json"
@@ -68,7 +78,7 @@ class Store:
         for path in self._manifests():
             try:
                 found.append(self._deployment(path))
-            except ModelError as error:  # the other models still work
+            except UnreadableError as error:  # the other models still work
                 log.warning("%s", error)
         return sorted(filter(None, found), key=lambda x: x.name)
 
@@ -81,6 +91,9 @@ class Store:
             with self.lock(f"files/{upload}"):
                 yield upload
         finally:
+            if upload not in {x.program.stem for x in self.all()}:
+                for path in self.files.glob(f"{upload}.*"):
+                    path.unlink(missing_ok=True)
             self.sweep()
 
     def commit(self, upload: str, deployment: Deployment) -> Deployment:
@@ -91,7 +104,12 @@ class Store:
         stored = {"name": deployment.name, "id": upload, "tokenizer": bool(deployment.tokenizer)}
         stored |= {"declared": asdict(deployment.declared), "created": int(time.time())}
         with self.lock("models"):
-            earlier = self.find(deployment.name)
+            try:
+                earlier = self.find(deployment.name)
+            except UnreadableError as error:
+                if error.is_newer:
+                    raise
+                earlier = None
             _write(manifest, stored | {"version": earlier.version + 1 if earlier else 1})
             committed = self.find(deployment.name)
         assert committed
@@ -109,7 +127,9 @@ class Store:
     def sweep(self) -> None:
         """Remove the files that no manifest names, and that no server is still receiving."""
         uploads = {x.name.partition(".")[0] for x in self.files.glob("*")}
-        with contextlib.suppress(ModelError, OSError):  # what can't be read may name any of them
+        with contextlib.suppress(
+            UnreadableError, OSError
+        ):  # what can't be read may name any of them
             for upload in filter(_ID.fullmatch, uploads - self._in_use()):
                 with contextlib.suppress(Timeout), self.lock(f"files/{upload}", wait=False):
                     if upload not in self._in_use():  # it may have been committed meanwhile
@@ -134,12 +154,10 @@ def _read(path: Path) -> Any:
         is_newer = stored["format"] > FORMAT
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (KeyError, TypeError, ValueError) as error:
-        raise ModelError(f"{path.name} in the store is damaged: {error!r}") from None
+    except (KeyError, TypeError, ValueError):
+        raise UnreadableError(path) from None
     if is_newer:
-        raise ModelError(
-            f"{path.name} in the store has the newer format {stored['format']}: upgrade snell"
-        )
+        raise UnreadableError(path, stored["format"])
     return stored
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from snell.serve.batcher import Batcher, Events
 from snell.serve.choice import Choice, Delta, Logprobs
-from snell.serve.replies import described, encoded, refusal
+from snell.serve.replies import encoded, error_event
 
 Json = dict[str, Any]
 
@@ -50,8 +50,8 @@ class Writer(ABC):
                 unopened.discard(delta.index)
                 if delta != Delta(delta.index):
                     yield event(self._choice([delta], streaming=True))
-        except Exception as error:  # the status has gone out already
-            yield b"data: %b\n\n" % encoded(described(refusal(error)))
+        except Exception as error:
+            yield error_event(error)
             return
         if with_usage:
             yield event(usage=self._usage())
