@@ -12,10 +12,10 @@ LLAMA_SERVER := .venv/llama/build/bin/llama-server
 demo: .venv/installed
 	$(BIN)/snell generate $(MODEL) --prompt "Why is the sky blue?" --quant q8_0 --budget 30
 
-test: .venv/installed-dev
+test: .venv/installed-dev .venv/has-adapter
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
-test-slow: .venv/installed-ray
+test-slow: .venv/installed-ray .venv/has-adapter
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow --timeout 3600
 
 lint: .venv/installed-dev
@@ -66,6 +66,13 @@ $(BIN)/python:
 	$(BIN)/pip install -q -e ".[dev]"
 	$(BIN)/python -m compileall -q src
 	touch $@ .venv/installed
+
+# With no GPU, WebGPU's tests run on lavapipe.
+.venv/has-adapter: | .venv/installed-dev
+	$(BIN)/python -c "from snell.runtime.webgpu.adapters import listed; listed()" 2>/dev/null || \
+		$(if $(filter 0,$(shell id -u)),,sudo) sh -c \
+		"apt-get update -qq && apt-get install -y -qq libvulkan1 mesa-vulkan-drivers >/dev/null"
+	touch $@
 
 .venv/installed-ray: .venv/installed-dev
 	$(BIN)/pip install -q -e ".[ray]"

@@ -5,7 +5,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 from support import tiny_llama
-from support.devices import CUDA
+from support.devices import CUDA, WEBGPU, on_webgpu
 
 hypothesis.settings.register_profile(
     "snell",
@@ -36,7 +36,9 @@ def cache(tmp_path, monkeypatch):
     return folder
 
 
-@pytest.fixture(params=["reference", "cpu", pytest.param(CUDA, marks=pytest.mark.cuda)])
+@pytest.fixture(
+    params=["reference", "cpu", pytest.param(CUDA, marks=pytest.mark.cuda), *map(on_webgpu, WEBGPU)]
+)
 def device(request):
     return request.param
 

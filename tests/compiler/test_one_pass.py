@@ -12,7 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.compiling import builder, calls, normal
-from support.devices import CUDA, targets
+from support.devices import CUDA, on_webgpu, targets
 from support.random_graphs import scramble
 from support.reductions import ONE_PASS, band, causal, plain, sliding_window
 
@@ -185,6 +185,8 @@ def scrambled(seed, folder, device):
         pytest.param("cpu", 200, marks=pytest.mark.slow),
         pytest.param(CUDA, 3, marks=pytest.mark.cuda),
         pytest.param(CUDA, 120, marks=[pytest.mark.cuda, pytest.mark.slow]),
+        on_webgpu("webgpu", 2, slow=False),
+        on_webgpu("webgpu", 40),
     ],
 )
 def test_random_plans_and_schedules_of_a_pass_agree(device, examples, tmp_path_factory):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import compiling
-from support.devices import CUDA, targets
+from support.devices import CUDA, on_webgpu, targets
 from support.random_graphs import random_graph, scramble
 
 from snell.compiler import pipeline
@@ -54,6 +54,8 @@ def check(seed, scrambled, device="cpu"):
         pytest.param("cpu", 300, marks=pytest.mark.slow),
         pytest.param(CUDA, 10, marks=pytest.mark.cuda),
         pytest.param(CUDA, 300, marks=[pytest.mark.cuda, pytest.mark.slow]),
+        on_webgpu("webgpu", 4, slow=False),
+        on_webgpu("webgpu", 150),
     ],
 )
 def test_they_agree_with_the_reference(device, examples, scrambled):

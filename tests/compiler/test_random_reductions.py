@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.compiling import normal, verified_plan
-from support.devices import CUDA, targets
+from support.devices import CUDA, on_webgpu, targets
 from support.random_graphs import scramble
 from support.random_reductions import AXES, Chain
 
@@ -56,6 +56,7 @@ def check(seed, device):
         pytest.param("cpu", 300, marks=pytest.mark.slow),
         pytest.param(CUDA, 4, marks=pytest.mark.cuda),
         pytest.param(CUDA, 150, marks=[pytest.mark.cuda, pytest.mark.slow]),
+        on_webgpu("webgpu", 40),
     ],
 )
 def test_every_form_agrees_with_pytorch(device, examples):

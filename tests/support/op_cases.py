@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 import snell
+from snell.runtime.arrays import like
 from support.compiling import normal
 
 INF, NAN = float("inf"), float("nan")
@@ -29,6 +30,15 @@ CASES = {}
 def case(name, function, *arguments, **tolerance):
     assert name not in CASES
     CASES[name] = Case(function, arguments, tolerance)
+
+
+def assert_agrees(name, device):
+    case = CASES[name]
+    tensors = [like(np.array(x), torch.empty(0)) for x in case.arguments]
+    got = snell.jit(lambda *xs: case.function(snell, *xs), device=device)(*tensors)
+    torch.testing.assert_close(
+        got, case.function(torch, *tensors), equal_nan=True, **case.tolerance
+    )
 
 
 def tiled(*values, dtype=np.float32):
@@ -393,6 +403,7 @@ case(
     ),
     x,
 )
+case("running sums in blocks", lambda _, x: x.cumsum(1), whole(-99, 99, 2, 40_001, 3))
 case("long running sum", lambda _, x: x.cumsum(0), np.full(1 << 22, 0.1, np.float32))
 
 

@@ -1,22 +1,10 @@
-import numpy as np
 import pytest
 import support.function_cases
 import support.layer_cases  # noqa: F401
-import torch
-from support.op_cases import CASES
+from support.op_cases import CASES, assert_agrees
 
-import snell
 from snell.backends.cpu.targets import usable_targets
-from snell.runtime import arrays, devices
-
-
-def assert_agrees(name, device):
-    case = CASES[name]
-    tensors = [arrays.like(np.array(x), torch.empty(0)) for x in case.arguments]
-    got = snell.jit(lambda *xs: case.function(snell, *xs), device=device)(*tensors)
-    torch.testing.assert_close(
-        got, case.function(torch, *tensors), equal_nan=True, **case.tolerance
-    )
+from snell.runtime import devices
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-BAD_INDEX, ZERO_DIVISOR = 1, 2
+BAD_INDEX, ZERO_DIVISOR, CUT_SHORT = 1, 2, 3  # the last: a driver left a loop early
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import typer
 
 import snell
 from snell.cli import cache
+from snell.cli.devices import devices
 from snell.cli.explain import explain
 from snell.cli.options import (
     Budget,
@@ -165,6 +166,7 @@ def export(
 
 
 app.command()(explain)
+app.command()(devices)
 app.command()(serve)
 app.command()(deploy)
 

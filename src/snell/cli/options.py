@@ -39,7 +39,7 @@ KvDtype = Annotated[
     typer.Option(metavar="|".join(KV_DTYPES), help="By default f16 if quantised, else f32."),
 ]
 Device = Annotated[
-    str | None, typer.Option(help="cpu, cuda, cuda:N, cuda:emulated, or reference, an interpreter.")
+    str | None, typer.Option(help="cpu, cuda, webgpu, or another that `snell devices` lists.")
 ]
 Threads = Annotated[int | None, typer.Option(help="By default, one for each core.")]
 Budget = Annotated[

@@ -3,10 +3,10 @@
 import functools
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from snell.compiler.executable import Executable
 from snell.compiler.hardware import Hardware
@@ -24,8 +24,9 @@ from snell.runtime.records import Records
 from snell.runtime.worker import Worker
 
 PACKAGE = Path(__file__).parents[1]
-_CODE = ".py", ".egg", ".h", ".c", ".cuh", ".cu", ".cpp"
+_CODE = ".py", ".egg", ".h", ".c", ".cuh", ".cu", ".cpp", ".wgsl"
 Binary = TypeVar("Binary")
+_T = TypeVar("_T")
 
 
 @functools.cache
@@ -58,6 +59,23 @@ class Builder(ABC, Generic[Binary]):
         """Settles a kernel's schedule, without the time that making it takes."""
         record = self.records.best(kernel.record)
         return f"{kernel.key} {record.steps} {sorted(record.choices.items())}"
+
+    def printed(
+        self, kernels: Iterable[Kernel], write: Callable[[Schedule], _T]
+    ) -> dict[Kernel, _T]:
+        """What `write` makes of each kernel's best known schedule, through the cache."""
+        found = {}
+        for kernel in kernels:
+            name = self.entry("kernels", self.winner_key(kernel))
+            if (part := self.cache.get_object(name)) is None:
+                self.cache.put_object(name, part := write(self.schedule(kernel)))
+            found[kernel] = part
+        return found
+
+    def description(self) -> dict[str, Any]:
+        """The device's `model`, and its `features`."""
+        rows = dict.fromkeys(x.name.partition("/")[0] for x in self.hardware.instructions)
+        return {"model": str(self.records.machine), "features": [*rows]}
 
     @abstractmethod
     def source(self, schedule: Schedule) -> str: ...

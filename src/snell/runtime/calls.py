@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from snell.backends.fault import BAD_INDEX, Fault
+from snell.backends.fault import BAD_INDEX, CUT_SHORT, Fault
 from snell.compiler.assemble import Assembly, Call, Named
 from snell.compiler.executable import Entry, Executable, Preparation
-from snell.errors import DivisionError, OutOfRangeError, SnellError
+from snell.errors import DeviceError, DivisionError, OutOfRangeError, SnellError
 from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op
 from snell.ir.symbolic import Var
@@ -78,6 +78,11 @@ def _size(weights: Mapping[str, Data], names: Iterable[str]) -> int:
 
 
 def explained(fault: Fault, calls: Sequence[Call], sizes: Mapping[Var, int]) -> SnellError:
+    if fault.kind == CUT_SHORT:
+        return DeviceError(
+            "this software adapter stops a thread after 65,535 steps of its loops, and a kernel"
+            " needs more: use smaller sizes, a GPU, or the device cpu"
+        )
     suspects = calls[fault.launch].suspects
     if fault.kind == BAD_INDEX:
         lines = [x for x, shape in suspects if fault.size in (n.evaluate(sizes) for n in shape)]

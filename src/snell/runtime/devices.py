@@ -7,6 +7,20 @@ from snell.runtime import limits, memory
 from snell.runtime.builder import Builder
 from snell.runtime.cache import Cache
 from snell.runtime.settings import Settings, resolve
+from snell.runtime.webgpu import adapters
+
+KINDS = "cpu", "cuda", "webgpu"
+UNKNOWN_SPARE = 1 << 30  # bytes that a GPU which doesn't say is supposed to have left
+
+
+def names(kind: str) -> list[str]:
+    """The devices of a kind. If it has none, this raises the reason."""
+    if kind == "cuda":
+        from snell.runtime.cuda.builder import open_device
+
+        first = open_device("cuda", Cache(resolve().cache))
+        return [f"cuda:{n}" for n in range(first.call("DeviceGetCount"))]
+    return [f"webgpu:{n}" for n in range(len(adapters.listed()))] if kind == "webgpu" else [kind]
 
 
 def builder(settings: Settings) -> Builder[Any]:
@@ -17,6 +31,11 @@ def builder(settings: Settings) -> Builder[Any]:
         return CudaBuilder(
             settings.device, Cache(settings.cache), settings.tf32, settings.libraries
         )
+    if settings.device.startswith("webgpu"):
+        adapters.open_device(settings.device)  # which says so if wgpu can't be imported
+        from snell.runtime.webgpu.builder import WebGpuBuilder
+
+        return WebGpuBuilder(settings.device, Cache(settings.cache))
     from snell.runtime.cpu.builder import CpuBuilder
 
     return CpuBuilder(usable_targets()[0], settings.threads, Cache(settings.cache))
@@ -30,5 +49,8 @@ def require_memory(device: str | None, nbytes: int, what: str, advice: str = "")
         with (gpu := open_device(chosen.device, Cache(chosen.cache))).current():
             gpu.require(nbytes, what, advice)
             return gpu.available()
+    if chosen.device.startswith("webgpu"):
+        (adapter := adapters.open_device(chosen.device)).require(nbytes, what, advice)
+        return adapter.available() if adapter.available else nbytes + UNKNOWN_SPARE
     memory.require(nbytes, what, advice)
     return limits.free_memory()

@@ -34,7 +34,8 @@ class Machine:
     @property
     def kind(self) -> str:
         """Decisions carry over only between machines of one kind."""
-        return next((x for x in ("cuda", "emulated") if self.isa.startswith(f"{x}-")), "cpu")
+        kinds = "cuda", "emulated", "webgpu"
+        return next((x for x in kinds if self.isa.startswith(f"{x}-")), "cpu")
 
     def distance(self, other: Self) -> tuple[float, ...]:
         """A key that sorts the nearest first."""

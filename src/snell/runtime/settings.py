@@ -13,7 +13,10 @@ import platformdirs
 from snell.errors import ArgumentError, DeviceError
 from snell.runtime import limits
 
-DEVICES = re.compile(r"cpu|reference|cuda(:(0|[1-9][0-9]{0,3}|emulated(:sm_(80|89|90a|120))?))?")
+_NUMBER = "0|[1-9][0-9]{0,3}"
+DEVICES = re.compile(
+    rf"cpu|reference|cuda(:({_NUMBER}|emulated(:sm_(80|89|90a|120))?))?|webgpu(:({_NUMBER}))?(:bare)?"
+)
 MOST_THREADS = 1024
 _T = TypeVar("_T")
 
@@ -37,7 +40,7 @@ def resolve(
     budget = _setting(budget, "SNELL_BUDGET", float, 0)
     threads = _setting(threads, "SNELL_THREADS", int, limits.cores())
     if not isinstance(device, str) or not DEVICES.fullmatch(device):
-        known = "cpu, cuda, cuda:N, cuda:emulated and reference"
+        known = "cpu, cuda, cuda:N, cuda:emulated, webgpu, webgpu:N and reference"
         raise DeviceError(f"there is no device {device!r}; snell has {known}")
     if not isinstance(budget, int | float) or not 0 <= budget < math.inf:
         raise ArgumentError(f"the budget is in seconds, zero or more, and can't be {budget!r}")

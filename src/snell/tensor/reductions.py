@@ -8,10 +8,11 @@ from snell.errors import DTypeError
 from snell.ir import dtypes
 from snell.ir.dtypes import DType, widened
 from snell.ir.graph import Combiner, Guard, Op
-from snell.ir.symbolic import product
+from snell.ir.symbolic import as_expr, ceil_div, product
 from snell.tensor.base import at_least, fail
 from snell.tensor.functions import Functions, floating
 
+LONGEST_SCAN, SCAN_BLOCK = 1 << 15, 1 << 10  # steps
 Dims = int | Sequence[int] | None  # None, or none at all, is every dim
 
 
@@ -55,7 +56,22 @@ class Reductions(Functions):
     def cumsum(self, dim: int, *, dtype: DType | None = None) -> Self:
         (wide, dtype), dim = self._summand(dtype), self._dim(dim)
         wide = wide.to(dtypes.f64) if dtype == dtypes.f32 else wide  # a running f32 sum drifts
-        return (wide._unary(Op.SCAN, dim, Combiner.SUM) if self.ndim else wide).to(dtype)
+        return (wide._running_sum(dim) if self.ndim else wide).to(dtype)
+
+    def _running_sum(self, dim: int) -> Self:
+        """A scan is one thread's work, so a long one is cut into blocks, which start from the
+        running sum of those before. A 16-bit float's would round differently."""
+        size = self._shape[dim]
+        if size.lo <= LONGEST_SCAN or self.dtype != widened(self.dtype):
+            return self._unary(Op.SCAN, dim, Combiner.SUM)
+        count, none = ceil_div(size, SCAN_BLOCK), as_expr(0)
+        blocks = self._pad(dim, none, count * SCAN_BLOCK - size, 0).unflatten(
+            dim, (count, SCAN_BLOCK)
+        )
+        within = blocks._unary(Op.SCAN, dim + 1, Combiner.SUM)
+        before = within.narrow(dim + 1, SCAN_BLOCK - 1, 1)._running_sum(dim)
+        before = before._pad(dim, none + 1, none, 0).narrow(dim, 0, count)
+        return (within + before).flatten(dim, dim + 1).narrow(dim, 0, size)
 
     def mean(self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Self:
         wide, dtype = self._summand(dtype)

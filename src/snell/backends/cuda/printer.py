@@ -45,15 +45,7 @@ class Part:
 
 def part(schedule: BlockSchedule) -> Part:
     kernel, name = schedule.kernel, f"kernel_{schedule.label[:8]}"
-    header = [
-        *map(str, kernel.buffers),
-        *(f"{dim} is {dim.lo} to {dim.hi}" for dim in kernel.dims),
-        "",
-        *(" ".join(map(str, step)) for step in schedule.steps),
-        "",
-        *str(schedule).splitlines(),
-    ]
-    lines = [f"// {line}".rstrip() for line in header]
+    lines = [f"// {line}".rstrip() for line in schedule.heading]
     if schedule.library:
         return Part(name, "\n".join(lines), buffers=len(kernel.buffers), gemm=library.match(kernel))
     code = emit(schedule)

@@ -9,8 +9,8 @@ from snell.compiler import masks, terms
 from snell.compiler.estimate import typical_size
 from snell.compiler.kernel import Kernel
 from snell.compiler.layout import Role
-from snell.compiler.terms import Apply, Axis, Load, Loaded, Reduce, Store, Term
-from snell.ir.symbolic import Expr, Size, Var
+from snell.compiler.terms import Apply, Axis, Index, Load, Loaded, Reduce, Store, Term
+from snell.ir.symbolic import Expr, Size, Var, as_expr, product
 
 Access = Load | Store
 
@@ -115,6 +115,21 @@ def run(kernel: Kernel, access: Access, most: int) -> Run | None:
 def run_length(kernel: Kernel, access: Access, most: int = 2 * VECTOR) -> int:
     found = run(kernel, access, most)
     return found.length if found else 1
+
+
+def largest_index(kernel: Kernel, sizes: Mapping[Var, int]) -> int:
+    """At these sizes: of its counters, its offsets in words or less, and what it divides."""
+    counts = [product(x.extent for x in kernel.axes), *(x.extent for x in kernel.all_axes)]
+    counts += (x.nbytes // min(x.dtype.itemsize, 4) for x in kernel.buffers)
+    pending = [x.expr for x in kernel.terms if isinstance(x, Index)]
+    pending += (at for x in kernel.terms if isinstance(x, Load | Store) for at in x.index)
+    while pending:
+        counts += (inner := [x for atom in pending.pop().compounds for x in (atom.a, atom.b)])
+        pending += inner
+    ranges: dict[Var, Size] = dict(sizes)
+    for var in (x for count in counts for x in count.leaves if x.extent):
+        ranges[var] = Var(var.name, 0, max(as_expr(var.extent or 0).evaluate(sizes), 1)).expr
+    return max(max(-x.lo, x.hi) for x in (count.substitute(ranges) for count in counts))
 
 
 def strides(access: Access) -> tuple[dict[Axis, Expr], Expr] | None:

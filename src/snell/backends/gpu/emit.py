@@ -34,7 +34,7 @@ class _Emitter:
         code = [*grid.prefetches(), AwaitEarlier(), *grid.if_busy(body)]
         rings = {x.name for x in schedule.stages if schedule.ring_of(x)}
         code = places.preamble + barriers.insert(code, places.storage.homes.keys() - rings)
-        sizes = places.thread, grid.block, grid.blocks
+        sizes = places.thread, grid.block, grid.blocks, grid.tasks
         return Nest(schedule, *sizes, code, places.storage, self.boxes, self.publishes())
 
     def publishes(self) -> bool:

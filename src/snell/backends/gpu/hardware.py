@@ -43,6 +43,8 @@ class Gpu(Hardware):
     """`lanes` are a warp's, `registers` are a thread's, `threads` counts the multiprocessors, and
     `private_cache` is the shared memory that one block may have."""
 
+    most_threads: int = 1024  # in a block
+    most_blocks: int | None = None  # in a launch. By default a few for each multiprocessor
     asynchronous_copies: bool = False  # of a few bytes by each thread, into shared memory
     bulk_copies: bool = False  # of a whole box, by an engine of its own
     starts_early: bool = False  # a kernel can prefetch while the one ahead of it runs

@@ -246,6 +246,7 @@ class Nest:
     thread: Local
     block: Local
     blocks: int  # that are launched. Each takes every so many tasks
+    tasks: Expr
     body: Block
     storage: Storage
     boxes: Sequence[Box]

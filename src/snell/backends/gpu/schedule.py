@@ -208,6 +208,18 @@ class BlockSchedule(Schedule):
         )
         require(keeps and alone, "steps that touch the same element must keep their order")
 
+    @property
+    def heading(self) -> list[str]:
+        """The lines of the comment above its code."""
+        return [
+            *map(str, self.kernel.buffers),
+            *(f"{dim} is {dim.lo} to {dim.hi}" for dim in self.kernel.dims),
+            "",
+            *(" ".join(map(str, step)) for step in self.steps),
+            "",
+            *str(self).splitlines(),
+        ]
+
     def __str__(self) -> str:
         if self.library:
             return f"{self.library}: {self.kernel.stores[0]}"

@@ -27,7 +27,8 @@ class Grid:
         root, units = schedule[ROOT], schedule.hardware.threads
         self.loops = [loop for loop in root.loops if loop.kind is Kind.PARALLEL]
         self.counts = [ceil_div(loop.axis.extent, loop.step) for loop in self.loops]
-        self.tasks, most = product(self.counts), schedule.blocks or BLOCKS * units
+        self.tasks = product(self.counts)
+        most = schedule.blocks or schedule.hardware.most_blocks or BLOCKS * units
         if scratch := places.storage.scratch_bytes:
             most = min(most, 2 * units, MOST_SCRATCH // scratch)
         self.rounds = math.ceil(max(self.tasks.hi, 1) / max(most, 1))

@@ -49,7 +49,8 @@ class Tiler:
             if block := Chooser(self, stage, work.contractions[stage.name]).choose():
                 self.blocks[stage.name], self.threads = block, block.threads
                 self.anchor(stage, block.sizes, everywhere=True)
-        self.threads = self.threads or choose("threads", THREADS)
+        counts = [n for n in THREADS if n <= self.hardware.most_threads]
+        self.threads = self.threads or choose("threads", counts)
         self.enough = self.wanted_tasks(heavy)
         for stage in sorted(heavy, key=lambda x: -self.streamed(x)):
             if stage.name not in self.wishes and self.streamed(stage):

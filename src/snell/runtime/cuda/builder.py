@@ -56,13 +56,7 @@ class CudaBuilder(Builder[Binary]):
         return printer.source([_part(schedule)])
 
     def parts(self, kernels: Iterable[Kernel]) -> dict[Kernel, Part]:
-        found = {}
-        for kernel in kernels:
-            name = self.entry("kernels", self.winner_key(kernel))
-            if (part := self.cache.get_object(name)) is None:
-                self.cache.put_object(name, part := _part(self.schedule(kernel)))
-            found[kernel] = part
-        return found
+        return self.printed(kernels, _part)
 
     def kernels(self, kernels: Sequence[Kernel]) -> dict[Kernel, Binary]:
         binaries = self.binaries([(x,) for x in self.parts(kernels).values()], self.cache)

@@ -6,8 +6,7 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
-from copy import copy
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,15 +15,15 @@ from snell.backends.cuda.job import Binary, Job
 from snell.backends.cuda.printer import Part
 from snell.backends.gpu.hardware import VECTOR
 from snell.compiler.assemble import Assembly, Call, Named
-from snell.compiler.executable import Entry, Executable
+from snell.compiler.executable import Entry, Executable, Preparation
 from snell.compiler.kernel import Kernel
-from snell.compiler.layout import Buffer, Layout
 from snell.errors import ArgumentError
 from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op
-from snell.runtime import arrays, calls, dlpack, layouts
+from snell.runtime import arrays, calls, dlpack
 from snell.runtime.cuda.arrays import GpuArray
 from snell.runtime.dlpack import Borrowed
+from snell.runtime.gpu.engine import GpuEngine, is_plain
 
 if TYPE_CHECKING:
     from snell.runtime.cuda.builder import CudaBuilder
@@ -49,24 +48,18 @@ def launches(assembly: Assembly, parts: Mapping[Kernel, Part]) -> list[list[Call
     return found
 
 
-class CudaEngine:
+class CudaEngine(GpuEngine):
     def __init__(
         self, executable: Executable, weights: Mapping[str, Data], builder: CudaBuilder
     ) -> None:
-        self.executable, self.buffers, self.builder = executable, executable.buffers, builder
-        self.device, self.stored = builder.device, dict[Named, Memory]()  # all but states of zeros
-        held = sum(x.nbytes.hi for x in self.buffers.values())
-        what = "the weights" + " and state" * (held > calls.weight_bytes(executable))
-        with self.device.current():
-            self.device.require(held, what)
+        super().__init__(executable, builder.device)
+        self.builder = builder
         self.parts = builder.parts(executable.kernels)
         entries = (*executable.entries.values(), *(x.entry for x in executable.preparations))
         assemblies = {id(x): x for entry in entries for x in entry.assemblies}.values()
         groups = [self._parts(x) for assembly in assemblies for x in launches(assembly, self.parts)]
         self.binaries = dict(zip(groups, builder.binaries(groups, builder.cache), strict=True))
-        self._forget_calls()
-        with self.device.current():
-            self._load_weights(weights)
+        self._load_weights(weights)
 
     def _parts(self, group: Sequence[Call]) -> tuple[Part, ...]:
         return tuple(self.parts[call.kernel] for call in group)
@@ -79,34 +72,17 @@ class CudaEngine:
 
     def _forget_calls(self) -> None:
         self.calls: dict[int, _Call] = {}
-        self.pools: dict[
-            object, Memory
-        ] = {}  # the arena, the scratch, and what arrays pass through
+        self.pools = {}
         self.borrowed: deque[tuple[Any, object]] = deque()  # inputs, each kept until its event
         weakref.finalize(self, _give_back, self.device, self.borrowed, wait=True).atexit = False
 
-    def _load_weights(self, weights: Mapping[str, Data]) -> None:
-        for step, inputs in calls.preparations(self.executable, weights):
-            for output, result in self._run(step.entry, inputs, (), resident=True).items():
-                buffer = self.buffers[key := Named(Op.WEIGHT, step.outputs[output])]
-                self.stored[key] = (
-                    result._memory if _is_plain(buffer) else self._packed(key, np.asarray(result))
-                )
-        self._forget_calls()
-        for name in calls.plain_weights(self.executable, weights):
-            key = Named(Op.WEIGHT, name)
-            self.stored[key] = self._packed(key, np.asarray(weights[name]))
-
-    def _packed(self, key: Named, array: Array) -> Memory:
-        buffer = self.buffers[key]
-        if not _is_plain(buffer):
-            layouts.pack(buffer.layout, array, data := np.zeros(buffer.nbytes.hi, np.uint8))
-        memory = self.device.allocate(buffer.nbytes.hi, str(key))
-        self.device.upload(
-            np.ascontiguousarray(array) if _is_plain(buffer) else data, memory.address
-        )
-        self.device.synchronise()  # the caller may change its array
-        return memory
+    def _prepared(self, step: Preparation, inputs: Mapping[str, Array]) -> dict[str, Memory]:
+        found = {}
+        for output, result in self._run(step.entry, inputs, (), resident=True).items():
+            key = Named(Op.WEIGHT, step.outputs[output])
+            as_it_is = is_plain(self.buffers[key])
+            found[output] = result._memory if as_it_is else self._packed(key, np.asarray(result))
+        return found
 
     def adopt(self, value: Any, what: str) -> Borrowed | None:
         if not dlpack.is_on_gpu(value):
@@ -126,17 +102,11 @@ class CudaEngine:
         with self.device.current():
             return self._run(self.executable.entries[entry], inputs, dims, resident)
 
-    def _pool(self, key: object, nbytes: int, what: str) -> Memory:
-        if key not in self.pools or self.pools[key].nbytes < nbytes:
-            self.pools.pop(key, None)
-            self.pools[key] = self.device.allocate(nbytes, what)
-        return self.pools[key]
-
     def _address(self, slot: Named, value: Array | Borrowed) -> int:
         """Kernels load vectors, so an input that isn't aligned for them is copied."""
         if isinstance(value, Borrowed) and value.address % VECTOR == 0 and value.nbytes:
             return value.address
-        address = self._pool(slot, value.nbytes, str(slot)).address
+        address: int = self._pool(slot, value.nbytes, str(slot)).address
         if isinstance(value, Borrowed):
             self.device.copy(value.address, address, value.nbytes)
         else:
@@ -187,50 +157,10 @@ class CudaEngine:
         )
         for number, slot in enumerate(assembly.slots):
             if isinstance(slot, Named) and slot.kind in (Op.WEIGHT, Op.STATE):
-                if slot not in self.stored:
-                    self.stored[slot] = self.device.zeros(self.buffers[slot].nbytes.hi, str(slot))
-                call.job.memory[number] = self.stored[slot].address
+                call.job.memory[number] = self._held(slot).address
             elif isinstance(slot, Named):
                 call.passed.append((number, slot))
         return call
-
-    def read(self, state: str) -> Array:
-        return self._unpacked(Named(Op.STATE, state))
-
-    def weight(self, name: str) -> Array:
-        return self._unpacked(Named(Op.WEIGHT, name))
-
-    def _unpacked(self, key: Named) -> Array:
-        buffer = self.buffers[key]
-        shape = [size.lo for size in buffer.shape]
-        if key not in self.stored:
-            return np.zeros(shape, buffer.dtype.numpy)
-        with self.device.current():
-            data = self.device.download(self.stored[key].address, buffer.nbytes.hi)
-        return layouts.unpack(buffer.layout, data, shape, buffer.dtype)
-
-    def write(self, state: str, value: Array) -> None:
-        """A state of zeros takes no memory until a call needs it."""
-        key = Named(Op.STATE, state)
-        with self.device.current():
-            if key not in self.stored:
-                self.stored |= {} if arrays.is_zero(value) else {key: self._packed(key, value)}
-            elif arrays.is_zero(value):
-                self.device.clear(self.stored[key])
-            else:
-                fresh = self._packed(key, value)
-                self.device.copy(fresh.address, self.stored[key].address, fresh.nbytes)
-
-    def clone(self) -> Self:
-        twin = copy(self)
-        twin.stored = dict(self.stored)
-        with self.device.current():
-            for key, memory in self.stored.items():
-                if key.kind is Op.STATE:
-                    twin.stored[key] = self.device.allocate(memory.nbytes, f"a copy of {key}")
-                    self.device.copy(memory.address, twin.stored[key].address, memory.nbytes)
-        twin._forget_calls()
-        return twin
 
 
 class _Call:
@@ -251,10 +181,6 @@ class _Call:
         self.arena, self.passed = calls.Arena(assembly), list[tuple[int, Named]]()
         self.order = [call for group in groups for call in group]
         self.can_fail = any(call.kernel.can_fail for call in self.order)
-
-
-def _is_plain(buffer: Buffer) -> bool:
-    return buffer.layout == Layout.ordered(range(len(buffer.shape)))
 
 
 def _give_back(device: Device, borrowed: deque[tuple[Any, object]], wait: bool) -> None:

@@ -1,0 +1,1 @@
+"""What the runtimes of all GPUs share. Each back end's device has the methods that these call."""
