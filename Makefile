@@ -26,7 +26,7 @@ lint: .venv/installed-dev
 
 # About three hours, most of it search: `make bench BUDGET=0` leaves that out of the suite.
 # Two of the peers, Inductor and llama.cpp, need a C++ compiler.
-bench: .venv/installed-bench $(LLAMA_SERVER)
+bench: .venv/installed-bench .venv/has-adapter $(LLAMA_SERVER)
 	$(BIN)/python benchmarks/suite.py --budget $(BUDGET)
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/formats.py
@@ -37,6 +37,7 @@ bench: .venv/installed-bench $(LLAMA_SERVER)
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/contractions.py
+	$(BIN)/python benchmarks/webgpu.py
 	$(BIN)/python benchmarks/search.py --plot docs/search.png
 
 # Needs Chromium. After `make demo`, the picture also shows a search.

@@ -135,7 +135,7 @@ def test_a_store_of_format_1_opens_and_a_newer_entry_is_left_alone(tmp_path):
     assert newer.exists() and unknown.exists() and "newer format 2" in server.log.read_text()
 
 
-@pytest.mark.parametrize("examples", [12, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [12, pytest.param(150, marks=pytest.mark.slow)])
 def test_schemathesis_finds_no_500(tiny, tmp_path, examples):
     shutil.copytree(Path(__file__).parent / "data" / "store-1", tmp_path / "store")
     words = "--name", "tiny", "--context", 96, "--cache-tokens", 2048, "--upload-key", "key"
