@@ -77,7 +77,7 @@ def page_table(program: Program, entry: str, pages: Sequence[int] | None = None)
         return {}
     table = np.arange(node.shape[-1].lo, dtype=np.int32)
     if pages is not None:
-        table[: len(pages)] = pages
+        table[: len(pages)], table[len(pages) :] = pages, pages[0]  # and never another text's
     return {"pages": table}
 
 

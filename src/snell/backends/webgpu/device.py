@@ -49,9 +49,8 @@ class Device:
         self.available = None if self.target.kind == "DiscreteGPU" else free_memory
         self.clock, self.passes = None, 0  # the timestamps, while a job is timed
         with self.current():
-            self.own = adapter.request_device_sync(
-                required_features=features, required_limits=limits
-            )
+            wanted = {"required_features": features, "required_limits": limits}
+            self.own = adapter.request_device_sync(**wanted)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ from snell.backends.gpu import nest
 from snell.backends.gpu.emit import emit
 from snell.backends.gpu.schedule import BlockSchedule
 from snell.backends.gpu.storage import Space
-from snell.backends.webgpu.shaders import ATOMIC, INSIDE, Part, accessors
+from snell.backends.webgpu.shaders import ATOMIC, INSIDE, VECTOR, Part, accessors
 from snell.backends.webgpu.values import Values
 from snell.compiler import terms
 from snell.compiler.layout import Role
@@ -22,8 +22,9 @@ def part(schedule: BlockSchedule) -> Part:
     tiles = []
     for name, home in storage.homes.items():
         if home.space is Space.SHARED:
-            form = ATOMIC if name in printer.mixed else "u32"
-            tiles.append(f"var<workgroup> {name}: array<{form}, {home.pitch * home.slots // 4}>;")
+            form = ATOMIC if name in printer.mixed else VECTOR if name in printer.whole else "u32"
+            count = home.pitch // (16 if form == VECTOR else 4)
+            tiles.append(f"var<workgroup> {name}: array<{form}, {count}>;")
             tiles.append(accessors(name, [name], form))
         else:
             start = f"block * {storage.scratch_bytes // 4} + {home.offset // 4}"
@@ -37,9 +38,14 @@ class _Printer(Values):
     def __init__(self, code: nest.Nest) -> None:
         super().__init__(code.storage.homes)
         self.mixed, self.vectors = set[str](), set[str]()  # written by bytes, and read by vectors
+        # To write one word of a vector may rewrite the rest, so these tiles get only whole ones.
+        self.whole = {name for name, home in self.homes.items() if home.space is Space.SHARED}
+        for x in nest.flattened(code.body):
+            if isinstance(x, nest.Assign) or (isinstance(x, nest.Move) and x.nbytes < 16):
+                self.whole.discard((x.target if isinstance(x, nest.Move) else x.store).buffer.name)
         is_state = any(x.role is Role.STATE for x in code.schedule.kernel.writes)
-        is_global = is_state or code.storage.scratch_bytes
-        self.barrier = "report(); " * is_state + "storageBarrier(); " * bool(is_global)
+        is_global = is_state or code.storage.scratch_bytes > 0
+        self.barrier = "report(); " * is_state + "storageBarrier(); " * is_global
 
     def block(self, head: str, statements: nest.Block, first: list[str] = []) -> list[str]:
         outer, self.lines = self.lines, [*first]
@@ -82,7 +88,7 @@ class _Printer(Values):
                 at, bit = self.place(source)
                 at, name = self.define(at), source.buffer.name
                 words = [self.word(source, f"{at} + {n}") for n in range(nbytes // 4)]
-                if nbytes == 16 and source.buffer.role is not Role.TILE:
+                if nbytes == 16 and not self.is_own(source):
                     self.vectors.add(name)
                     four = self.define(f"{name}_get4({at})")
                     words = [f"{four}.{x}" for x in "xyzw"]
@@ -96,6 +102,8 @@ class _Printer(Values):
 
     def write(self, target: Load, words: list[str], nbytes: int) -> list[str]:
         (at, bit), name, is_own = self.place(target), target.buffer.name, self.is_own(target)
+        if name in self.whole:
+            return [f"{name}[{at} >> 2] = vec4u({', '.join(words)});"]
         if nbytes < 4 and is_own:
             return [f"{name}[{at}] = insertBits({name}[{at}], {words[0]}, {bit}, {8 * nbytes});"]
         if nbytes < 4:

@@ -15,6 +15,7 @@ _GET = {ATOMIC: "atomicLoad(&{0}[{1}])", VECTOR: "{0}[{1} >> 2][{1} & 3]", INSID
 _PUT = {ATOMIC: "atomicStore(&{0}[{1}], x);", INSIDE: "{0}_put({1}, x);", "u32": "{0}[{1}] = x;"}
 _MIX = {ATOMIC: "atomicAnd(&{0}[{1}], ~mask); atomicOr(&{0}[{1}], x & mask);"}
 _MIX[INSIDE] = "{0}_mix({1}, mask, x);"
+Groups = Sequence[tuple[Mapping[str, int], int]]
 _BUILTINS = "num_subgroups", "subgroup_size", "subgroup_id", "subgroup_invocation_id"
 
 
@@ -39,9 +40,7 @@ class Part:
         return not {"scratch", *(x.name for x in self.kernel.writes)}.isdisjoint(names)
 
 
-def accessors(
-    name: str, pieces: Sequence[str], form: str, start: object = 0, words: int = 0
-) -> str:
+def accessors(name: str, pieces: list[str], form: str, start: object = 0, words: int = 0) -> str:
     """It starts at some word of the first piece, and each has so many `words`."""
 
     def each(code: str) -> str:
@@ -59,9 +58,7 @@ def accessors(
     return "\n".join(f"fn {name}_{head} {{ {body} }}" for head, body in functions.items() if body)
 
 
-def shader(
-    part: Part, groups: Sequence[tuple[Mapping[str, int], int]], words: int, target: Target
-) -> tuple[str, list[str]]:
+def shader(part: Part, groups: Groups, words: int, target: Target) -> tuple[str, list[str]]:
     """And the kind of each binding. A group is the word at which each of some buffers starts in one
     memory, and the count of that memory's pieces."""
     lines, kinds = [part.text], ["uniform", "uniform", "storage"]  # those of kernel.wgsl
