@@ -95,7 +95,7 @@ def test_a_few_rows_take_a_large_operand_a_stretch_at_a_time(rows):
 
 def test_so_does_a_long_sum_down_the_rows_of_both_operands():
     graph, hardware = snell.Graph(), builder().hardware
-    a, b = graph.input("a", (96, 128, 72)), graph.input("b", (96, 128, 40))
+    a, b = graph.input("a", (96, 128, 96)), graph.input("b", (96, 128, 64))
     graph.output("y", (a[..., None] * b[:, :, None]).sum((0, 1)))
     first = propose(heaviest(graph), hardware)
     assert [x for name, x in first.choices.items() if name.startswith("stretch")] == ["1"]

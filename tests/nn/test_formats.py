@@ -26,7 +26,7 @@ def table_and_product(make, device):
     """Every row, and a product with inputs that are their own 8-bit codes."""
     graph = snell.Graph()
     weight = make(graph)
-    rows = nn.Embedding(weight)(graph.input("ids", (48,), snell.i32))
+    rows = nn.Embedding(weight)(graph.input("ids", (64,), snell.i32))
     x = graph.input("x", (graph.dim("m", max=17), rows.shape[1]))
     graph.output("rows", rows)
     graph.output("y", nn.Linear(weight)(x))
@@ -34,7 +34,7 @@ def table_and_product(make, device):
     for m in (1, 5, 17):
         inputs = np.random.default_rng(m).choice(np.float32([-127, 127, 5, 0]), (m, rows.shape[1]))
         inputs[:, ::16] = 127
-        got = program(ids=np.arange(48, dtype=np.int32), x=inputs)
+        got = program(ids=np.arange(64, dtype=np.int32), x=inputs)
         with np.errstate(all="ignore"):
             table = got["rows"].astype(float)
             error, size = abs(got["y"] - inputs @ table.T), abs(inputs) @ abs(table.T)
@@ -45,7 +45,7 @@ def table_and_product(make, device):
 @pytest.mark.parametrize(("name", "device"), [*on_each_device(TYPES, ["Q2_K", "Q6_K", "IQ4_NL"])])
 def test_any_bytes_dequantise_exactly_as_gguf_does_and_stay_packed(name, device, tmp_path):
     block, size = gguf.GGML_QUANT_SIZES[kind := gguf.GGMLQuantizationType[name]]
-    raw = np.random.default_rng(0).integers(0, 256, (48, 512 // block * size), np.uint8)
+    raw = np.random.default_rng(0).integers(0, 256, (64, 512 // block * size), np.uint8)
     raw[0, ::size], raw[1, ::size], raw[2, ::size], raw[3:9, ::size] = 0, 1, 255, 120
     with np.errstate(all="ignore"):
         expected = gguf.dequantize(raw, kind)
@@ -55,7 +55,7 @@ def test_any_bytes_dequantise_exactly_as_gguf_does_and_stay_packed(name, device,
         assert weight_bytes(program._engine.executable) < raw.size * 1.04
         program.save(tmp_path / "file")
         again = snell.load(tmp_path / "file", device="reference")
-        inputs = {"ids": np.arange(48, dtype=np.int32), "x": normal(1, 512)}
+        inputs = {"ids": np.arange(64, dtype=np.int32), "x": normal(1, 512)}
         np.testing.assert_array_equal(again(**inputs)["rows"], expected)
 
 
@@ -113,9 +113,11 @@ ORACLES = {
 
 @pytest.mark.parametrize(("name", "device"), [*on_each_device(ORACLES, ["nvfp4", "fp8_e4m3"])])
 def test_low_precision_weights_are_those_of_their_definitions(name, device):
-    weights = (normal(48, 256) * 2.0 ** np.arange(-8, 4, 0.25)[:, None]).astype(ml_dtypes.bfloat16)
+    weights = (normal(64, 256) * 2.0 ** np.linspace(-8, 4, 64, endpoint=False)[:, None]).astype(
+        ml_dtypes.bfloat16
+    )
     weights[3], weights[4, :32], (oracle, bits) = 0, 0, ORACLES[name]
     rows, program = table_and_product(lambda g: nn.quantise(g.weight("w", weights), name), device)
-    np.testing.assert_array_equal(rows, oracle(weights.astype(np.float32)).reshape(48, -1))
+    np.testing.assert_array_equal(rows, oracle(weights.astype(np.float32)).reshape(64, -1))
     if device == "cpu":
         assert weight_bytes(program._engine.executable) * 8 / weights.size < bits

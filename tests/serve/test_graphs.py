@@ -202,6 +202,7 @@ def test_a_name_never_becomes_a_path(server, name, tmp_path):
         client.upload(server.url, name, server.own_key, path, None, {})
 
 
+@pytest.mark.slow
 def test_a_model_is_tuned_in_idle_time_and_answers_throughout(tmp_path, cache):
     graph, weight = snell.Graph(), np.random.default_rng(0).standard_normal((256, 256), np.float32)
     graph.output("y", graph.input("x", (64, 256)) @ graph.weight("w", weight))

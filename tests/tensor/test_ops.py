@@ -1,13 +1,22 @@
 import pytest
 import support.function_cases
 import support.layer_cases  # noqa: F401
+from support.devices import CUDA, IS_EMULATED, WEBGPU, on_webgpu
 from support.op_cases import CASES, assert_agrees
 
 from snell.backends.cpu.targets import usable_targets
 from snell.runtime import devices
 
 
-@pytest.mark.parametrize("name", CASES)
+def _pairs():
+    """The emulator compiles slowly, so it takes one case in four outside the slow tests."""
+    for number, name in enumerate(CASES):
+        slow = [pytest.mark.slow] * (IS_EMULATED and number % 4 > 0)
+        yield from [("reference", name), ("cpu", name), *(on_webgpu(x, name) for x in WEBGPU)]
+        yield pytest.param(CUDA, name, marks=[pytest.mark.cuda, *slow])
+
+
+@pytest.mark.parametrize(("device", "name"), [*_pairs()])
 def test_agrees_with_pytorch(name, device):
     assert_agrees(name, device)
 
