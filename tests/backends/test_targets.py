@@ -68,7 +68,7 @@ def test_every_dot_product_in_the_table_is_used(name):
         ("avx512-vnni", "x86_64", ["linux"]),
         ("avx2", "x86_64", ["windows"]),
         ("neon-dot", "aarch64", ["macos"]),
-        ("portable", "riscv64", ["linux"]),
+        pytest.param("portable", "riscv64", ["linux"], marks=pytest.mark.slow),
         *(
             pytest.param(name, isa.architecture or "x86_64", list(MAGIC), marks=pytest.mark.slow)
             for name, isa in SETS.items()
@@ -87,6 +87,7 @@ def test_kernels_are_right_on_each_set_that_this_cpu_has(target):
     assert not any(problems([schedule], target)[0] for schedule in schedules(target))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["avx512", "avx512-vnni"])
 def test_avx512_rows_are_right_when_emulated(name, cache, monkeypatch):
     own = next((x for x in usable_targets() if x.isa.name in ("avx2", "neon")), None)

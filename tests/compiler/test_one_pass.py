@@ -45,6 +45,12 @@ def check(program, function, given):
     np.testing.assert_allclose(program(**given)["y"], expected, rtol=tolerance, atol=tolerance)
 
 
+def one_in(count):
+    """Every variant's name, with all but one in `count` left to the slow tests."""
+    slow = pytest.mark.slow
+    return [pytest.param(x, marks=slow) if n % count else x for n, x in enumerate(ONE_PASS)]
+
+
 def passes(kernels, length):
     cut = (stage for kernel in kernels for stage in stages.cut(kernel))
     return sum(any(axis.extent.hi >= length for axis in stage.walked) for stage in cut)
@@ -57,7 +63,7 @@ def test_one_pass_and_nothing_large_is_stored(name):
     assert max(x.nbytes.hi for kernel in kernels for x in kernel.writes) <= 2 * LONG * 64 * 4
 
 
-@pytest.mark.parametrize("name", ONE_PASS)
+@pytest.mark.parametrize("name", one_in(2))
 def test_it_agrees_with_pytorch(name):
     graph = graph_of(ONE_PASS[name], 2, 150, 197)
     assert any("transport" in x.rules for x in calls(graph))
@@ -65,10 +71,7 @@ def test_it_agrees_with_pytorch(name):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(
-    "name",
-    [x if n % 16 == 0 else pytest.param(x, marks=pytest.mark.slow) for n, x in enumerate(ONE_PASS)],
-)
+@pytest.mark.parametrize("name", one_in(16))
 def test_a_gpu_makes_one_pass_too(name):
     kernels = calls(graph_of(ONE_PASS[name], 2, LONG, LONG, 64, 64), CUDA)
     assert max(x.nbytes.hi for kernel in kernels for x in kernel.writes) <= 16 * LONG * 64 * 4

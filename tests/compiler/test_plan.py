@@ -164,6 +164,7 @@ def test_a_gather_reads_through_the_layout_of_a_tied_weight():
     np.testing.assert_array_equal(graph.compile()(ids=ids)["rows"], table[ids])
 
 
+@pytest.mark.slow
 def test_nested_indices_do_not_blow_up():
     def shuffle(x):
         for _ in range(20):

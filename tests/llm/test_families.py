@@ -28,7 +28,7 @@ def agree(folder, device="reference", ends=(30, 37, 38)):
     ("family", "device"),
     [
         *((family, "reference") for family in AWKWARD),
-        *(pytest.param(x, "cpu", marks=[SLOW] * (x != "qwen3_moe")) for x in AWKWARD),
+        *(pytest.param(x, "cpu", marks=SLOW) for x in AWKWARD),
         *(pytest.param(x, CUDA, marks=[SLOW, pytest.mark.cuda]) for x in ("qwen3_moe", "gemma2")),
     ],
 )

@@ -75,6 +75,7 @@ def test_a_full_disk_is_left_alone(tmp_path, packings, cache, monkeypatch):
     assert not list(cache.glob("weights/*"))
 
 
+@pytest.mark.slow
 def test_each_format_of_a_model_is_repacked_once_and_can_be_cleared(tiny, packings, cache):
     def tokens(quant):
         answer = snell.llm.load(tiny, quant=quant).generate("hi", max_tokens=4, temperature=0)

@@ -61,16 +61,9 @@ def test_the_first_choice_runs_on_tensor_cores(graph, architecture, tmp_path):
     assert not re.search(r"\b(LDL|STL)", text)
 
 
-@pytest.mark.parametrize(
-    ("quant", "architecture"),
-    [
-        (quant, name)
-        if (quant, name) == ("q8_0", "sm_90a")
-        else pytest.param(quant, name, marks=pytest.mark.slow)
-        for quant in ("q8_0", "q4_0", "bf16", "f32")
-        for name in EXAMPLES
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", EXAMPLES)
+@pytest.mark.parametrize("quant", ["q8_0", "q4_0", "bf16", "f32"])
 def test_every_kernel_of_llama_3_8b_compiles_with_no_spills(quant, architecture):
     program, parts = llama(quant, 2, architecture)
     entries = [program.entries["main"], *(x.entry for x in program.preparations)]
