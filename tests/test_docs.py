@@ -63,15 +63,12 @@ def test_the_rule_that_the_rules_page_adds_works(monkeypatch, cache):
     np.testing.assert_allclose(graph.compile()(x=x)["y"], expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "words"),
     [
         ("matmul", "parallelise out"),
-        pytest.param(
-            "flash_attention",
-            "transport (kernels: 1, passes over the keys: 1)",
-            marks=pytest.mark.slow,
-        ),
+        ("flash_attention", "transport (kernels: 1, passes over the keys: 1)"),
     ],
 )
 def test_an_example_times_each_step_that_it_prints(name, words):

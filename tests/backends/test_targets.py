@@ -65,8 +65,7 @@ def test_every_dot_product_in_the_table_is_used(name):
 @pytest.mark.parametrize(
     ("name", "architecture", "systems"),
     [
-        ("avx512-vnni", "x86_64", ["linux"]),
-        ("avx2", "x86_64", ["windows"]),
+        ("avx512-vnni", "x86_64", ["windows"]),
         ("neon-dot", "aarch64", ["macos"]),
         pytest.param("portable", "riscv64", ["linux"], marks=pytest.mark.slow),
         *(

@@ -244,6 +244,7 @@ def test_a_rule_that_gives_a_wrong_value_is_thrown_away(cache, monkeypatch):
     np.testing.assert_allclose(got, expected, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_the_search_rejects_a_pass_whose_transport_is_wrong(cache, monkeypatch):
     """Its value is right if the pass takes one block, so only running it shows the fault."""
     forgetful = algebra.RULES["shift"].replace("(Finite (Old x))", "new")

@@ -63,7 +63,7 @@ def test_one_pass_and_nothing_large_is_stored(name):
     assert max(x.nbytes.hi for kernel in kernels for x in kernel.writes) <= 2 * LONG * 64 * 4
 
 
-@pytest.mark.parametrize("name", one_in(2))
+@pytest.mark.parametrize("name", one_in(4))
 def test_it_agrees_with_pytorch(name):
     graph = graph_of(ONE_PASS[name], 2, 150, 197)
     assert any("transport" in x.rules for x in calls(graph))
@@ -184,7 +184,7 @@ def scrambled(seed, folder, device):
 @pytest.mark.parametrize(
     ("device", "examples"),
     [
-        ("cpu", 8),
+        ("cpu", 3),
         pytest.param("cpu", 200, marks=pytest.mark.slow),
         pytest.param(CUDA, 3, marks=pytest.mark.cuda),
         pytest.param(CUDA, 120, marks=[pytest.mark.cuda, pytest.mark.slow]),

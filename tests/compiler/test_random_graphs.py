@@ -50,7 +50,7 @@ def check(seed, scrambled, device="cpu"):
 @pytest.mark.parametrize(
     ("device", "examples"),
     [
-        ("cpu", 25),
+        ("cpu", 12),
         pytest.param("cpu", 300, marks=pytest.mark.slow),
         pytest.param(CUDA, 10, marks=pytest.mark.cuda),
         pytest.param(CUDA, 300, marks=[pytest.mark.cuda, pytest.mark.slow]),

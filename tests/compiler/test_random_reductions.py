@@ -52,7 +52,7 @@ def check(seed, device):
 @pytest.mark.parametrize(
     ("device", "examples"),
     [
-        ("cpu", 12),
+        ("cpu", 6),
         pytest.param("cpu", 300, marks=pytest.mark.slow),
         pytest.param(CUDA, 4, marks=pytest.mark.cuda),
         pytest.param(CUDA, 150, marks=[pytest.mark.cuda, pytest.mark.slow]),

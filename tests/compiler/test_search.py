@@ -115,6 +115,7 @@ def test_the_model_learns_what_this_machine_finds_dear(job):
     assert errors[1] < errors[0] * 0.6
 
 
+@pytest.mark.slow
 def test_a_plan_that_is_timed_as_faster_is_taken_and_kept(cache):
     class Favours(Scripted):
         def measure(self, schedules):

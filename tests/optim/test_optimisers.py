@@ -55,12 +55,9 @@ def test_a_schedule_climbs_falls_as_transformers_does_and_stays(name):
     np.testing.assert_allclose(rates, expected, atol=1e-12)
 
 
+@SLOW
 @pytest.mark.parametrize(
-    ("size", "device"),
-    [
-        (train_gpt.Size(2, 16, 2, 8, 2), "reference"),
-        pytest.param(train_gpt.Size(), "cpu", marks=SLOW),
-    ],
+    ("size", "device"), [(train_gpt.Size(2, 16, 2, 8, 2), "reference"), (train_gpt.Size(), "cpu")]
 )
 def test_fifty_steps_of_the_gpt_track_pytorchs_loss(size, device):
     torch.manual_seed(0)
