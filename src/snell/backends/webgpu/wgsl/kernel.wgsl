@@ -15,8 +15,11 @@ fn checked(index: vec2u, extent: i32, real: bool) -> i32 {
 }
 fn report() {
   if problem.x != 0 && atomicExchange(&fault[5], 1u) == 0 {
-    atomicStore(&fault[0], problem.x); atomicStore(&fault[1], launch.number);
-    atomicStore(&fault[2], problem.y); atomicStore(&fault[3], problem.z); atomicStore(&fault[4], problem.w);
+    atomicStore(&fault[0], problem.x);
+    atomicStore(&fault[1], launch.number);
+    atomicStore(&fault[2], problem.y);
+    atomicStore(&fault[3], problem.z);
+    atomicStore(&fault[4], problem.w);
   }
 }
 // llvmpipe leaves every loop early, and silently, once a thread has taken 65,535 steps of them.
@@ -39,23 +42,32 @@ var<private> together = 1u;
 var<private> side = 0u;  // the halves take turns, so that one barrier is enough
 var<workgroup> passing: array<u32, 2 * $threads>;
 fn number(count: u32, width: u32, subgroup: u32, lane: u32) {
-  if count * width == $threads { together = width; me = subgroup * width + lane; }
+  if count * width == $threads {
+    together = width;
+    me = subgroup * width + lane;
+  }
 }
 fn exchange(x: u32, mask: u32) -> u32 {
   if mask < together { return $shuffled; }
-  side ^= $threads; passing[side + me] = x; workgroupBarrier();
+  side ^= $threads;
+  passing[side + me] = x;
+  workgroupBarrier();
   return passing[side + (me ^ mask)];
 }
 
 // A driver may suppose that floats are finite, and regroup their arithmetic. So each constant and
 // result is hidden behind a zero that it doesn't know, and each decision is taken on the bits.
-const SIGN = 0x80000000u; const INFINITE = 0x7f800000u; const NO_NUMBER = 0x7fc00000u;
+const SIGN = 0x80000000u;
+const INFINITE = 0x7f800000u;
+const NO_NUMBER = 0x7fc00000u;
 fn bits(x: f32) -> u32 { return bitcast<u32>(x); }
 fn size(x: f32) -> u32 { return bits(x) & ~SIGN; }
 fn constant(word: u32) -> f32 { return bitcast<f32>(word ^ launch.zero); }
 fn is_nan(x: f32) -> bool { return size(x) > INFINITE; }
 fn order(x: f32) -> i32 { return select(i32(size(x)), -i32(size(x)), bits(x) >= SIGN); }
-fn less_f32(a: f32, b: f32) -> bool { return order(a) < order(b) && max(size(a), size(b)) <= INFINITE; }
+fn less_f32(a: f32, b: f32) -> bool {
+  return order(a) < order(b) && max(size(a), size(b)) <= INFINITE;
+}
 fn add_f32(a: f32, b: f32) -> f32 { return constant(bits(a + b)); }
 fn mul_f32(a: f32, b: f32) -> f32 { return constant(bits(a * b)); }
 fn div_f32(a: f32, b: f32) -> f32 { return constant(bits(a / b)); }
@@ -64,37 +76,87 @@ fn whole32(x: f32) -> i32 { return select(i32(SIGN), i32(x), size(x) < 0x4f00000
 
 fn from_bf16(x: i32) -> f32 { return bitcast<f32>(x << 16); }
 fn from_f16(x: i32) -> f32 {  // WGSL may flush a subnormal one
-  return select(unpack2x16float(u32(x)).x, bitcast<f32>(bits(f32(x & 1023) * 0x1p-24f) | (u32(x >> 15) << 31)), (x & 0x7c00) == 0);
+  return select(
+    unpack2x16float(u32(x)).x,
+    bitcast<f32>(bits(f32(x & 1023) * 0x1p-24f) | (u32(x >> 15) << 31)),
+    (x & 0x7c00) == 0
+  );
 }
-fn to_bf16(x: f32) -> i32 { return i32(select(bits(x) + 0x7fff + ((bits(x) >> 16) & 1), NO_NUMBER, is_nan(x)) >> 16); }
+fn to_bf16(x: f32) -> i32 {
+  return i32(select(bits(x) + 0x7fff + ((bits(x) >> 16) & 1), NO_NUMBER, is_nan(x)) >> 16);
+}
 fn to_f16(x: f32) -> i32 {
   let normal = min((size(x) - 0x37fff001 + ((size(x) >> 13) & 1)) >> 13, 0x7c00);
-  return i32(select(select(normal, u32(round(abs(x) * 0x1p24f)), size(x) < 0x38800000), 0x7e00, is_nan(x)) | ((bits(x) >> 31) << 15));
+  return i32(
+    select(select(normal, u32(round(abs(x) * 0x1p24f)), size(x) < 0x38800000), 0x7e00, is_nan(x))
+      | ((bits(x) >> 31) << 15)
+  );
 }
 
 // WGSL's own are far less accurate, and say nothing of the ends of their ranges.
-fn sqrt_f32(x: f32) -> f32 { return select(select(sqrt(x), x, bits(x) == INFINITE || size(x) == 0), constant(NO_NUMBER), order(x) < 0 || is_nan(x)); }
+fn sqrt_f32(x: f32) -> f32 {
+  return select(
+    select(sqrt(x), x, bits(x) == INFINITE || size(x) == 0),
+    constant(NO_NUMBER),
+    order(x) < 0 || is_nan(x)
+  );
+}
 fn exp2_f32(x: f32) -> f32 {
-  let near = bitcast<f32>(min(size(x), 0x43200000) | (bits(x) & SIGN)); let n = i32(round(near)); let r = near - f32(n);
-  let y = (((((((1.52527338e-5 * r + 1.54035304e-4) * r + 1.33335581e-3) * r + 9.61812911e-3) * r + 5.55041087e-2) * r + 0.240226507) * r + 0.693147181) * r + 1);
-  return select(mul_f32(mul_f32(y, bitcast<f32>((127 + (n >> 1)) << 23)), bitcast<f32>((127 + n - (n >> 1)) << 23)), x, is_nan(x));
+  let near = bitcast<f32>(min(size(x), 0x43200000) | (bits(x) & SIGN));
+  let n = i32(round(near));
+  let r = near - f32(n);
+  let head = ((1.52527338e-5 * r + 1.54035304e-4) * r + 1.33335581e-3) * r + 9.61812911e-3;
+  let y = (((head * r + 5.55041087e-2) * r + 0.240226507) * r + 0.693147181) * r + 1;
+  let halfway = mul_f32(y, bitcast<f32>((127 + (n >> 1)) << 23));  // 2^n itself may not fit
+  return select(mul_f32(halfway, bitcast<f32>((127 + n - (n >> 1)) << 23)), x, is_nan(x));
 }
 fn log2_f32(x: f32) -> f32 {
-  let tiny = size(x) < 0x800000; let word = select(size(x), bits(f32(size(x))), tiny); let e = (i32(word) - 0x3f3504f3) >> 23;
-  let m = bitcast<f32>(i32(word) - (e << 23)); let z = div_f32(add_f32(m, -1), m + 1); let s = z * z;
-  let y = mul_f32(z, (((0.320598898 * s + 0.412198583) * s + 0.577078016) * s + 0.961796694) * s + 2.88539008) + f32(e - 149 * i32(tiny));
-  return select(select(select(y, x, size(x) >= INFINITE), constant(NO_NUMBER), order(x) < 0), constant(SIGN | INFINITE), size(x) == 0);
+  let tiny = size(x) < 0x800000;
+  let word = select(size(x), bits(f32(size(x))), tiny);
+  let e = (i32(word) - 0x3f3504f3) >> 23;
+  let m = bitcast<f32>(i32(word) - (e << 23));
+  let z = div_f32(add_f32(m, -1), m + 1);
+  let s = z * z;
+  let y = mul_f32(
+    z, (((0.320598898 * s + 0.412198583) * s + 0.577078016) * s + 0.961796694) * s + 2.88539008
+  ) + f32(e - 149 * i32(tiny));
+  return select(
+    select(select(y, x, size(x) >= INFINITE), constant(NO_NUMBER), order(x) < 0),
+    constant(SIGN | INFINITE),
+    size(x) == 0
+  );
 }
 // It multiplies by the 96 binary digits of 2 / pi that matter: those before them add whole turns.
 fn sin_f32(x: f32, phase: u32) -> f32 {
-  var digits = array(0u, 0xa2f9836e, 0x4e441529, 0xfc2757d1, 0xf534ddc0, 0xdb629599, 0x3c439041, 0xfe5163ab);
-  let at = max(i32(size(x) >> 23) - 120, 0); let n = at >> 5; let m = (bits(x) & 0x7fffff) | 0x800000;
-  let high = vec2u(left64(vec2u(digits[n + 2], digits[n + 1]), at & 31).y, left64(vec2u(digits[n + 1], digits[n]), at & 31).y);
+  var digits = array(
+    0u, 0xa2f9836e, 0x4e441529, 0xfc2757d1, 0xf534ddc0, 0xdb629599, 0x3c439041, 0xfe5163ab
+  );
+  let at = max(i32(size(x) >> 23) - 120, 0);
+  let n = at >> 5;
+  let m = (bits(x) & 0x7fffff) | 0x800000;
+  let high = vec2u(
+    left64(vec2u(digits[n + 2], digits[n + 1]), at & 31).y,
+    left64(vec2u(digits[n + 1], digits[n]), at & 31).y
+  );
   let low = mul32(m, left64(vec2u(digits[n + 3], digits[n + 2]), at & 31).y).y;
-  let turns = negated_if(add64(mul64(vec2u(m, 0), high), vec2u(low, 0)), bits(x) >= SIGN);  // a whole turn is 2^64
-  let is_small = size(x) < 0x3f48f5c3; let quadrant = phase + select((turns.y + 0x20000000) >> 30, 0, is_small);
-  let r = select(mul_f32(f32_of_i64(left64(turns, 2)), 1.57079633 * 0x1p-64f), x, is_small); let s = -r * r;
-  let odd = select(r + mul_f32(r * s, ((s / 362880 + 1.0 / 5040) * s + 1.0 / 120) * s + 1.0 / 6), r, size(r) < 0x38000000);
-  let even = 1 + mul_f32(s, (((s / 3628800 + 1.0 / 40320) * s + 1.0 / 720) * s + 1.0 / 24) * s + 0.5);
-  return constant(select(bits(select(odd, even, (quadrant & 1) != 0)) ^ ((quadrant & 2) << 30), NO_NUMBER, size(x) >= INFINITE));
+  // A whole turn is 2^64.
+  let turns = negated_if(add64(mul64(vec2u(m, 0), high), vec2u(low, 0)), bits(x) >= SIGN);
+  let is_small = size(x) < 0x3f48f5c3;
+  let quadrant = phase + select((turns.y + 0x20000000) >> 30, 0, is_small);
+  let r = select(mul_f32(f32_of_i64(left64(turns, 2)), 1.57079633 * 0x1p-64f), x, is_small);
+  let s = -r * r;
+  let odd = select(
+    r + mul_f32(r * s, ((s / 362880 + 1.0 / 5040) * s + 1.0 / 120) * s + 1.0 / 6),
+    r,
+    size(r) < 0x38000000
+  );
+  let even = 1
+    + mul_f32(s, (((s / 3628800 + 1.0 / 40320) * s + 1.0 / 720) * s + 1.0 / 24) * s + 0.5);
+  return constant(
+    select(
+      bits(select(odd, even, (quadrant & 1) != 0)) ^ ((quadrant & 2) << 30),
+      NO_NUMBER,
+      size(x) >= INFINITE
+    )
+  );
 }
