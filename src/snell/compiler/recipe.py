@@ -99,9 +99,9 @@ class _Recipe:
         for number, load in enumerate(stage.loads):
             if load.buffer.role is Role.TILE or is_lookup(load):
                 continue
-            copies = self.copy_options(stage, load, tile)
+            current = self.schedule[stage.name].loads  # without it, if its index has been copied
+            copies = self.copy_options(stage, load, tile) if load in current else (False,)
             if self.tiler.decide(stage, f"copy of operand {number}", copies):
-                current = self.schedule[stage.name].loads
                 self.do("stage_tile", stage.name, current.index(load))
                 continue
             is_large = self.work.traffic(load) > SMALLEST_TASK
