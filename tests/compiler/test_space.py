@@ -28,7 +28,7 @@ GATHERS = {
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("case", GATHERS)
-def test_a_gathered_operand_and_its_index_may_both_be_copied(cache, case, device):
+def test_a_gathered_product_is_right_when_every_copy_is_wished_for(cache, case, device):
     (shape, product), graph = GATHERS[case], snell.Graph()
     index = np.random.default_rng(0).integers(0, 4, shape, np.int32)
     inputs = {"x": normal(64, 48), "table": normal(64, 64, seed=1), "index": index}
