@@ -2,8 +2,8 @@
 
 from collections.abc import Generator, Iterator, Sequence
 
+from snell.llm.decoder import Decoder
 from snell.llm.engine import Engine, Text
-from snell.llm.tokenizer import Decoder
 
 
 class _Stops:
