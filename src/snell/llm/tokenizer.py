@@ -1,23 +1,21 @@
 """Text to tokens and back, with the model's own tokenizer and chat template."""
 
-import json
-import re
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from types import MappingProxyType
+from typing import Any
 
 import tokenizers
 
 from snell import ArgumentError, ModelError
+from snell.llm.chat_template import ChatTemplates
+from snell.llm.chat_template import Message as Message
+from snell.llm.control_tokens import ControlTokens
 from snell.llm.decoder import Decoder
 from snell.models.files import Files
 
-if TYPE_CHECKING:
-    import jinja2
-
-Message = dict[str, Any]  # a role, its content, and whatever else a template reads
+_NONE: Mapping[str, Any] = MappingProxyType({})
 
 
 def _special(config: Mapping[str, Any]) -> dict[str, str]:
@@ -38,9 +36,6 @@ def read(files: Files) -> "Tokenizer":
     special = _special(config) | _special(files.json("special_tokens_map.json"))
     template = files.text("chat_template.jinja") or config.get("chat_template")
     template = template or files.json("chat_template.json").get("chat_template")
-    if isinstance(template, list):
-        named = (x for x in template if isinstance(x, dict) and x.get("name") == "default")
-        template = next(named, {}).get("template", template)
     return Tokenizer(files.model, native, template, special)
 
 
@@ -75,8 +70,9 @@ def encoded(native: tokenizers.Tokenizer, text: str, special: bool) -> list[int]
 class Tokenizer:
     model: str
     native: tokenizers.Tokenizer
-    template: object
+    template: object  # as the model stores it: one, several by name, or None
     special: Mapping[str, str]  # the tokens that a template may name, such as bos_token
+    chat_bos: int | None = None  # what a chat starts with, whether or not its template writes it
 
     def encode(self, prompt: str, raw: bool) -> list[int]:
         require_text(prompt, "the prompt")
@@ -84,10 +80,48 @@ class Tokenizer:
             return self.tokens(prompt, special=True)
         return self.encode_chat([{"role": "user", "content": prompt}], "; --raw does without one")
 
-    def encode_chat(self, messages: Sequence[Message], advice: str = "") -> list[int]:
-        """A chat template writes its own special tokens, so the tokenizer must not add more."""
-        text = require_text(self.render(messages, advice), "what the chat template wrote")
-        return self.tokens(text, special=False)
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        advice: str = "",
+        tools: object = None,
+        *,
+        variables: Mapping[str, Any] = _NONE,
+        continues: bool = False,
+    ) -> list[int]:
+        text = self.render(messages, advice, tools, variables=variables, continues=continues)
+        return self.encode_rendered(text)
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        advice: str = "",
+        tools: object = None,
+        *,
+        variables: Mapping[str, Any] = _NONE,
+        continues: bool = False,
+    ) -> str:
+        """The text of a chat's prompt, which remembers what the template wrote itself.
+
+        The template also gets `variables`. If the answer `continues` the last message, that
+        message is left open. `advice` ends the message of an error.
+        """
+        return self.templates.render(messages, advice, tools, variables, continues)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """The tokens of what `render` gave. Only the template's own text makes control tokens."""
+        tokens = self.controls.encode(require_text(text, "what the chat template wrote"))
+        if self.chat_bos is None or tokens[:1] == [self.chat_bos]:
+            return tokens
+        return [self.chat_bos, *tokens]
+
+    @cached_property
+    def templates(self) -> ChatTemplates:
+        return ChatTemplates(self.model, self.template, self.special)
+
+    @cached_property
+    def controls(self) -> ControlTokens:
+        return ControlTokens(self.native, self.templates.sources.values(), self.special.values())
 
     def tokens(self, text: str, special: bool) -> list[int]:
         """With the tokenizer's own `special` ones around them, such as BOS."""
@@ -103,34 +137,3 @@ class Tokenizer:
         return Decoder(
             self.native, self.native.encode("a", add_special_tokens=False).ids * continues
         )
-
-    def render(self, messages: Sequence[Message], advice: str = "", tools: object = None) -> str:
-        if not isinstance(self.template, str):
-            raise ModelError(f"{self.model} has no default chat template{advice}")
-        try:
-            return self._compiled.render(
-                messages=messages, add_generation_prompt=True, tools=tools, documents=None
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise ModelError(f"the chat template of {self.model} failed: {error}{advice}") from None
-
-    @cached_property
-    def _compiled(self) -> "jinja2.Template":
-        import jinja2.sandbox  # only a chat needs it
-
-        # This tag only marks the assistant's words for training.
-        source = re.sub(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})", r"\1with", str(self.template))
-
-        def refuse(message: str) -> NoReturn:
-            raise jinja2.TemplateError(message)
-
-        def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-            """Jinja's own filter escapes HTML."""
-            return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = to_json
-        helpers = {"raise_exception": refuse, "strftime_now": time.strftime}
-        return sandbox.from_string(source, {**helpers, **self.special})
