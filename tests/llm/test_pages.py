@@ -8,10 +8,10 @@ TEXTS = st.lists(st.integers(0, 1), min_size=1, max_size=9)
 ACTIONS = st.tuples(st.integers(0, 3), TEXTS, st.sampled_from([0, 0, 1, None]), st.integers(0, 4))
 
 
-def write(memory, pages, hold, text, variant, count):
+def write(memory, pages, hold, text, lineage, count):
     """As a model would: what is stored for a token depends on all that came before it."""
     for n in range(hold.filled, min(hold.filled + count, len(text))):
-        memory[hold.pages[n // SIZE].number, n % SIZE] = variant, text[: n + 1]
+        memory[hold.pages[n // SIZE].number, n % SIZE] = lineage, text[: n + 1]
         hold.filled += 1
     pages.share(hold, text)
 
@@ -20,18 +20,18 @@ def write(memory, pages, hold, text, variant, count):
 @given(st.lists(ACTIONS, max_size=40))
 def test_each_text_reads_only_its_own_past_and_no_page_is_lost(actions):
     pages, memory, active = Pages(COUNT, SIZE), {}, {}
-    for slot, text, variant, count in actions:
+    for slot, text, lineage, count in actions:
         if slot in active and count:
             write(memory, pages, *active[slot], count)
         elif slot in active:
             pages.release(*active.pop(slot)[:2])
         else:
-            hold, needed = pages.hold(text[:-1], variant), -(-len(text) // SIZE)
+            hold, needed = pages.hold(text[:-1], lineage), -(-len(text) // SIZE)
             if needed - len(hold.pages) > pages.available:
                 pages.release(hold, text)
             else:
                 pages.grow(hold, needed)
-                active[slot] = hold, text, variant
+                active[slot] = hold, text, lineage
                 write(memory, pages, *active[slot], count * 3)
         for hold, own, kind in active.values():
             found = [memory[hold.pages[n // SIZE].number, n % SIZE] for n in range(hold.filled)]
@@ -40,9 +40,9 @@ def test_each_text_reads_only_its_own_past_and_no_page_is_lost(actions):
         assert sorted([*held, *pages.free, *(x.number for x in pages.idle)]) == [*range(COUNT)]
 
 
-def read(pages, text, variant=0):
+def read(pages, text, lineage=0):
     """How much of it was there already."""
-    hold = pages.hold(text, variant)
+    hold = pages.hold(text, lineage)
     found, hold.filled = hold.filled, len(text)
     pages.grow(hold, -(-len(text) // SIZE))
     pages.release(hold, text)
@@ -53,7 +53,7 @@ def test_a_conversation_goes_on_from_its_last_token_and_others_share_its_whole_p
     pages, start = Pages(COUNT, SIZE), [1, 2, 3, 4, 5, 6, 7, 8]
     assert [read(pages, x) for x in (start, [*start, 9, 9], [1, 2, 3, 4, 0])] == [0, 8, 3]
     assert read(pages, [*start, 9, 9, 9]) == 10
-    assert read(pages, start[:3], variant=1) == read(pages, start[:3], variant=None) == 0
+    assert read(pages, start[:3], lineage=1) == read(pages, start[:3], lineage=None) == 0
 
 
 def test_the_end_of_the_text_that_was_used_longest_ago_goes_first():

@@ -30,6 +30,7 @@ class Text:
     tokens: list[int]
     sampler: Sampler
     shares: bool  # whether it uses what other texts left in the cache, and leaves its own
+    scope: bytes = b""  # it shares only with texts of the same scope, and can't tell of others
     reused: int | None = None  # tokens of the prompt that were there already
 
 
@@ -130,8 +131,9 @@ class Engine:
         length, running = len(text.tokens), sum(x in self.holds for x in texts)
         if running >= self.capacity.batch:
             return False
-        needed, variant = self.capacity.pages_for(length), self.variant(length)
-        hold = self.pages.hold(text.tokens[:-MANY], variant if text.shares else None)
+        needed = self.capacity.pages_for(length)
+        lineage = (text.scope, self.variant(length)) if text.shares else None
+        hold = self.pages.hold(text.tokens[:-MANY], lineage)
         while needed - len(hold.pages) + running > self.pages.available:
             if (absent := next((x for x in self.holds if x not in texts), None)) is None:
                 self.pages.release(hold, text.tokens)

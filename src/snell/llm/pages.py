@@ -1,30 +1,30 @@
 """Who holds which page of the KV cache, and what the pages that nobody holds can still be used for.
 
 Pages that are kept form a tree: a page's tokens follow those of its parent, which is full. So texts
-with the same start share pages, and a new one starts as far down as it matches.
+of one lineage with the same start share pages, and a new one starts as far down as it matches.
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-Tokens = tuple[int, ...]
+Label = tuple[Hashable, ...]  # a page's tokens. A first page's come after its lineage
 
 
 @dataclass(eq=False)
 class Page:
     number: int
     holders: int = 0
-    tokens: Tokens = ()  # once it is in the tree. A first page's start with its variant
+    label: Label = ()  # once it is in the tree
     parent: "Page | None" = None
-    children: dict[Tokens, "Page"] = field(default_factory=dict)
+    children: dict[Label, "Page"] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
 class Hold:
     """One text's pages, in order."""
 
-    variant: int | None  # texts share pages only if this agrees, and never if it is None
+    lineage: Hashable  # texts share pages only if this agrees, and never if it is None
     pages: list[Page] = field(default_factory=list)
     filled: int = 0  # tokens whose keys and values are in them
     listed: int = 0  # pages that are in the tree
@@ -41,10 +41,10 @@ class Pages:
     def available(self) -> int:
         return len(self.free) + len(self.idle)
 
-    def hold(self, start: Sequence[int], variant: int | None) -> Hold:
+    def hold(self, start: Sequence[int], lineage: Hashable) -> Hold:
         """The pages that already have some of `start`."""
-        hold, parent = Hold(variant), self.root
-        while variant is not None and hold.filled < len(start):
+        hold, parent = Hold(lineage), self.root
+        while lineage is not None and hold.filled < len(start):
             wanted = self._label(hold, start, hold.listed)
             page = parent.children.get(wanted) if hold.filled + self.size <= len(start) else None
             if page is None:
@@ -54,10 +54,10 @@ class Pages:
             hold.filled, hold.listed = hold.filled + self.size, hold.listed + 1
         return hold
 
-    def _take_over(self, hold: Hold, parent: Page, wanted: Tokens) -> None:
+    def _take_over(self, hold: Hold, parent: Page, wanted: Label) -> None:
         """Write on in a page that matches in part, unless that loses more of it than it keeps."""
         spare = (x for x in parent.children.values() if not (x.holders or x.children))
-        kept = {x: n for x in spare if 2 * (n := _common(x.tokens, wanted)) > len(x.tokens)}
+        kept = {x: n for x in spare if 2 * (n := _common(x.label, wanted)) > len(x.label)}
         if kept:
             page = max(kept, key=kept.__getitem__)
             hold.filled += kept[page] - (parent is self.root)
@@ -72,14 +72,14 @@ class Pages:
     def share(self, hold: Hold, text: Sequence[int], partial: bool = False) -> None:
         """Put the pages that are full into the tree. Where it has one already, that is used."""
         count = -(-hold.filled // self.size) if partial else hold.filled // self.size
-        for n in range(hold.listed, 0 if hold.variant is None else count):
+        for n in range(hold.listed, 0 if hold.lineage is None else count):
             page, parent = hold.pages[n], hold.pages[n - 1] if n else self.root
             label = self._label(hold, text[: hold.filled], n)
             if twin := parent.children.get(label):
                 self._let_go(page)
                 hold.pages[n] = self._held(twin)
             else:
-                page.tokens, page.parent, parent.children[label] = label, parent, page
+                page.label, page.parent, parent.children[label] = label, parent, page
             hold.listed = n + 1
 
     def release(self, hold: Hold, text: Sequence[int]) -> None:
@@ -87,9 +87,9 @@ class Pages:
         while hold.pages:
             self._let_go(hold.pages.pop())
 
-    def _label(self, hold: Hold, text: Sequence[int], n: int) -> Tokens:
+    def _label(self, hold: Hold, text: Sequence[int], n: int) -> Label:
         own = text[n * self.size : (n + 1) * self.size]
-        return tuple(own) if n or hold.variant is None else (hold.variant, *own)
+        return tuple(own) if n or hold.lineage is None else (hold.lineage, *own)
 
     def _held(self, page: Page) -> Page:
         page.holders += 1
@@ -105,11 +105,11 @@ class Pages:
 
     def _unlisted(self, page: Page) -> Page:
         assert page.parent and not page.children
-        del page.parent.children[page.tokens]
-        page.tokens, page.parent = (), None
+        del page.parent.children[page.label]
+        page.label, page.parent = (), None
         return page
 
 
-def _common(a: Tokens, b: Tokens) -> int:
+def _common(a: Label, b: Label) -> int:
     pairs = enumerate(zip(a, b, strict=False))
     return next((n for n, (x, y) in pairs if x != y), min(len(a), len(b)))
