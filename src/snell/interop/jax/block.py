@@ -143,7 +143,9 @@ def _batch(operands: Sequence[Any], dims: Sequence[int | None], *, callee: _Call
     return outputs, [0] * len(outputs)
 
 
-def _prune(used: Sequence[bool], equation: Any) -> Any:
+def _prune(used: Sequence[bool], *rest: Any) -> Any:
+    # From JAX 0.12.1, which references are live comes before the equation. A block takes none.
+    equation = rest[-1]
     if not any(used):
         return [False] * len(equation.invars), None
     whole = equation.params["callee"].block

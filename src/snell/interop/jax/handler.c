@@ -120,7 +120,7 @@ static XLA_FFI_Error *run(const XLA_FFI_CallFrame *frame, const Block *block) {
 }
 
 EXPORT XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame) {
-  XLA_FFI_Extension_Base *extension = frame->extension_start;
+  __auto_type extension = frame->extension_start;  // versions of XLA differ on its type's name
   if (extension && extension->type == XLA_FFI_Extension_Metadata) {  // asked when it is registered
     XLA_FFI_Metadata *metadata = ((XLA_FFI_Metadata_Extension *)extension)->metadata;
     metadata->api_version = (XLA_FFI_Api_Version){XLA_FFI_Api_Version_STRUCT_SIZE, 0,
