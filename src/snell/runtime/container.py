@@ -56,7 +56,9 @@ def write(file: BinaryIO, entries: Mapping[str, Entry]) -> None:
         if entry.nbytes:
             file.write(np.ravel(entry.read()).view(np.uint8).data)
     file.flush()
-    file.write(checksum(file, file.tell()))
+    total = checksum(file, file.tell())
+    file.seek(0, os.SEEK_END)
+    file.write(total)
     file.flush()
     os.fsync(file.fileno())
 
@@ -134,7 +136,7 @@ def stated_checksum(file: BinaryIO) -> bytes:
 
 
 def checksum(file: BinaryIO, nbytes: int) -> bytes:
-    """Of the first so many bytes."""
+    """Of the first so many bytes. On Windows, mapping them moves the file's position."""
 
     def block(start: int) -> bytes:
         return hashlib.sha256(_mapped(file, start, min(start + BLOCK, nbytes)).data).digest()
