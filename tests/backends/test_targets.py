@@ -2,6 +2,7 @@
 
 import platform
 import shutil
+import struct
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -79,6 +80,35 @@ def test_kernels_and_the_pool_compile_and_link(name, architecture, systems):
     for text in ['#include "pool.c"', *(source(x)[0] for x in schedules(targets[0]))]:
         for target in targets:
             assert toolchain.compile_library(text, target).startswith(MAGIC[target.system])
+
+
+def portable_pool(architecture, system):
+    target = Target(SETS["portable"], architecture, system)
+    return toolchain.compile_library('#include "pool.c"', target)
+
+
+def load_commands(library):
+    """The kind and the body of each, from a Mach-O file."""
+    (count,), start = struct.unpack_from("<I", library, 16), 32
+    for _ in range(count):
+        kind, size = struct.unpack_from("<II", library, start)
+        yield kind, library[start + 8 : start + size]
+        start += size
+
+
+@pytest.mark.parametrize("architecture", ["x86_64", "aarch64"])
+def test_a_library_asks_for_no_recent_system(architecture):
+    build_version = dict(load_commands(portable_pool(architecture, "macos")))[0x32]
+    patch, minor, major = struct.unpack_from("<BBH", build_version, 4)
+    assert (major, minor, patch) == (11, 0, 0)
+
+    windows = portable_pool(architecture, "windows")
+    optional_header = struct.unpack_from("<I", windows, 0x3C)[0] + 24
+    system, subsystem = struct.unpack_from("<H6xH", windows, optional_header + 40)
+    assert max(system, subsystem) <= 10
+
+    linux = portable_pool(architecture, "linux")
+    assert b"libc.so" not in linux and b"GLIBC_" not in linux
 
 
 @pytest.mark.parametrize("target", usable_targets(), ids=lambda target: target.isa.name)

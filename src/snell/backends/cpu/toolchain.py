@@ -19,7 +19,9 @@ FLAGS = (
     *("-fno-vectorize", "-fno-slp-vectorize", "-fno-unroll-loops"),
     *("-fomit-frame-pointer", "-flax-vector-conversions=none"),
 )
-_TRIPLES = {"linux": "linux-none", "windows": "windows-gnu"}
+# A library uses nothing of the system's, so it asks for the first macOS that runs on both of
+# Apple's architectures. With no version, zig would ask for a recent one.
+_TRIPLES = {"linux": "linux-none", "macos": "macos.11.0", "windows": "windows-gnu"}
 
 
 def version() -> str:
@@ -48,7 +50,8 @@ def compile_library(
             env=os.environ | {"ZIG_GLOBAL_CACHE_DIR": folder, "ZIG_LOCAL_CACHE_DIR": folder},
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            text=True,
+            encoding="utf-8",
+            errors="replace",
             check=False,
         )
         if done.returncode:
