@@ -7,9 +7,10 @@ import time
 import warnings
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import snell
 from snell.cli import cache
@@ -39,7 +40,15 @@ from snell.llm import perplexity as scoring
 from snell.llm.graphs import SCORE
 from snell.llm.loading import find
 
+
+class _Commands(TyperGroup):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        """On Windows, Typer would expand `*`, `~`, `$NAME` and `%NAME%` even in a quoted prompt."""
+        return super().main(*arguments, **options | {"windows_expand_args": False})
+
+
 app = typer.Typer(
+    cls=_Commands,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -171,9 +180,17 @@ app.command()(serve)
 app.command()(deploy)
 
 
-def main() -> None:
+def _configure_output() -> None:
+    """A pipe or a file gets the same bytes on every system: UTF-8, as snell reads."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+            stream.reconfigure(encoding="utf-8", errors=stream.errors, newline="\n")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a console may lack some of a model's characters
+        sys.stdout.reconfigure(errors="replace")  # a terminal may lack some of a model's characters
+
+
+def main() -> None:
+    _configure_output()
     warnings.formatwarning = lambda message, *_, **__: f"snell: {message}\n"
     try:
         app()
