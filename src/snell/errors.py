@@ -29,6 +29,10 @@ class DivisionError(SnellError, ZeroDivisionError):
     """An integer was divided by zero."""
 
 
+class CheckError(SnellError, RuntimeError, ValueError):
+    """A call's values break a condition, such as a model's assertion or a probability's range."""
+
+
 class ResourceError(SnellError, MemoryError):
     """The machine has too little memory for the job."""
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from snell.explain.findings import Line
 from snell.ir.graph import REDUCTIONS, VIEWS, Node, Op
 from snell.ir.symbolic import Var
+from snell.runtime import checks
 from snell.runtime.builder import PACKAGE
 
 _ORIGIN = re.compile(r"at (.*):(\d+), in (.*)", re.DOTALL)
@@ -41,7 +42,7 @@ def _elements(node: Node, sizes: Mapping[Var, int]) -> int:
 
 
 def line(origin: str) -> Line | None:
-    if not (found := _ORIGIN.fullmatch(origin)):
+    if not (found := _ORIGIN.fullmatch(checks.parted(origin)[1])):
         return None
     file, number = found[1], int(found[2])
     name = _short(file, Path.cwd())

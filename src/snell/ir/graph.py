@@ -45,6 +45,7 @@ class Op(Enum):
     SCAN = auto()  # [dim, Combiner]: inclusive
     IOTA = auto()  # [start]: consecutive i64
     GATHER = auto()  # source, then an index for each of its dims, all of the node's shape
+    # One that has an attribute is a check of values: [the index that it reads at if it fails]
     SCATTER = auto()  # base, values, then an index for each dim of the base; [Combiner or None]
 
     # Views: index arithmetic, and no work
@@ -103,10 +104,9 @@ class Node:
 
     def taking(self, args: tuple[Node, ...]) -> Node:
         """The same operation on other arguments."""
-        same = args == self.args
-        return (
-            self if same else Node(self.op, args, self.shape, self.dtype, self.attrs, self.origin)
-        )
+        if args == self.args:
+            return self
+        return Node(self.op, args, self.shape, self.dtype, self.attrs, self.origin)
 
     @property
     def name(self) -> str:
@@ -145,8 +145,13 @@ class Function:
         return [node for node in self.nodes if node.op is op]
 
     @property
+    def checks(self) -> list[Node]:
+        return [node for node in self.nodes if node.op is Op.GATHER and node.attrs]
+
+    @property
     def results(self) -> list[Node]:
-        return [*self.outputs.values(), *self.updates.values()]
+        """What a call has to compute."""
+        return [*self.outputs.values(), *self.updates.values(), *self.checks]
 
     def __str__(self) -> str:
         names = {node: f"%{number}" for number, node in enumerate(self.nodes)}

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from snell.errors import DivisionError, OutOfRangeError
+from snell.errors import CheckError, DivisionError, OutOfRangeError
 from snell.ir import dtypes
 from snell.ir.dtypes import Array, DType
 from snell.ir.graph import ELEMENTWISE, REDUCTIONS, Combiner, Function, Node, Op, Rounding, needed
@@ -87,7 +87,8 @@ def _cast(x: Array, dtype: DType, rounding: Rounding | None) -> Array:
 def _checked(index: Sequence[Array], source: Array, node: Node) -> tuple[Array, ...]:
     for values, size in zip(index, source.shape, strict=True):
         for bad in values[(values < 0) | (values >= size)][:1]:
-            raise OutOfRangeError(f"index {bad} is out of range for size {size}\n  {node.origin}")
+            problem = f"index {bad} is out of range for size {size}\n  {node.origin}"
+            raise CheckError(node.origin) if bad in node.attrs else OutOfRangeError(problem)
     return tuple(values.astype(np.intp) for values in index)
 
 

@@ -8,10 +8,11 @@ import numpy as np
 from snell.backends.fault import BAD_INDEX, CUT_SHORT, Fault
 from snell.compiler.assemble import Assembly, Call, Named
 from snell.compiler.executable import Entry, Executable, Preparation
-from snell.errors import DeviceError, DivisionError, OutOfRangeError, SnellError
+from snell.errors import CheckError, DeviceError, DivisionError, OutOfRangeError, SnellError
 from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op
 from snell.ir.symbolic import Var
+from snell.runtime import checks
 
 
 def assembly_for(entry: Entry, dims: Sequence[int]) -> Assembly:
@@ -83,10 +84,20 @@ def explained(fault: Fault, calls: Sequence[Call], sizes: Mapping[Var, int]) -> 
             "this software adapter stops a thread after 65,535 steps of its loops, and a kernel"
             " needs more: use smaller sizes, a GPU, or the device cpu"
         )
-    suspects = calls[fault.launch].suspects
-    if fault.kind == BAD_INDEX:
+    suspects, failed = [], []
+    for origin, shape in calls[fault.launch].suspects:
+        required, line = checks.parted(origin)
+        if required is None:
+            suspects.append((line, shape))
+        elif fault.kind == BAD_INDEX and fault.index == checks.failing_index(required):
+            failed.append(line)
+            message = required
+    error: type[SnellError]
+    if failed:
+        error, lines = CheckError, failed
+    elif fault.kind == BAD_INDEX:
         lines = [x for x, shape in suspects if fault.size in (n.evaluate(sizes) for n in shape)]
-        error: type[SnellError] = OutOfRangeError
+        error = OutOfRangeError
         message = f"index {fault.index} is out of range for size {fault.size}"
     else:
         lines = [line for line, shape in suspects if not shape]

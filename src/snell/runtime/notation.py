@@ -9,12 +9,14 @@ import operator
 import re
 import reprlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import reduce
 from typing import Any, TypeVar
 
 from snell.ir.dtypes import DTYPES, DType, Scalar, u2, u3, u5, u6
 from snell.ir.graph import SOURCES, Combiner, Function, Guard, Node, Op, Rounding
 from snell.ir.symbolic import Atom, Compound, Expr, Var, as_expr, maximum, minimum
+from snell.runtime import checks
 from snell.runtime.vetting import expect, fields
 
 LARGEST_DIM = 1 << 40
@@ -23,6 +25,7 @@ MOST_DIMS = 64  # of a function, and of a shape
 MOST_TERMS = 4096  # of a size or a shape, once it is multiplied out
 DEEPEST_SIZE = 64
 LONGEST_TEXT = 4096  # characters
+CHECK = "CHECK"  # what a file calls a gather that is a check
 
 # The kinds of each op's attributes. "dims" stands for any number of them.
 ATTRIBUTES: dict[Op, tuple[str, ...]] = {
@@ -69,17 +72,19 @@ def to_json(function: Function) -> dict[str, Any]:
     def origin(text: str) -> int:
         return origins.setdefault(text, len(origins))
 
-    nodes = [
-        [
-            node.op.name,
-            [number[arg] for arg in node.args],
-            node.dtype.name,
-            [_size(size) for size in node.shape],
-            [_attribute(x) for x in (node.attrs[:1] if node.op in SOURCES else node.attrs)],
-            origin(node.origin),
-        ]
-        for node in function.nodes
-    ]
+    def row(node: Node) -> list[object]:
+        op, attrs, line = node.op.name, node.attrs, node.origin
+        if node.op in SOURCES:
+            attrs = attrs[:1]
+        elif node in checking:
+            message, line = checks.parted(line)
+            op, attrs = CHECK, (message,)
+        args = [number[arg] for arg in node.args]
+        shape = [_size(size) for size in node.shape]
+        return [op, args, node.dtype.name, shape, [*map(_attribute, attrs)], origin(line)]
+
+    checking = set(function.checks)
+    nodes = [row(node) for node in function.nodes]
     guards = []
     for guard in function.guards:
         problem, _, line = guard.message.partition("\n  ")
@@ -221,6 +226,8 @@ class _Reader:
         return Guard(self.size(slack), f"{problem}\n  {self.origin(origin)}".rstrip())
 
     def node(self, op: Any, args: Any, dtype: Any, shape: Any, attrs: Any, origin: Any) -> Node:
+        if op == CHECK:
+            return self.check(self.node(Op.GATHER.name, args, dtype, shape, [], origin), attrs)
         op, dtype = _named(op, Op.__members__, "op"), _named(dtype, _DTYPES, "dtype")
         sizes = tuple(map(self.size, _list(shape, MOST_DIMS)))
         terms = math.prod(len(size.terms) or 1 for size in sizes)
@@ -234,6 +241,13 @@ class _Reader:
             values = (*values, self.data(Node(op, (), sizes, dtype, values)))
         arguments = tuple(map(self.earlier, _list(args, MOST_DIMS + 2)))
         return Node(op, arguments, sizes, dtype, values, self.origin(origin))
+
+    def check(self, gather: Node, attrs: Any) -> Node:
+        expect(len(_list(attrs)) == 1, f"1 attribute for {CHECK}", attrs)
+        message = text(attrs[0])
+        expect(message.isprintable(), "a line of text in a check", message)
+        origin = checks.origin(message, gather.origin)
+        return replace(gather, attrs=(checks.failing_index(message),), origin=origin)
 
     def attribute(self, kind: str, value: Any, dtype: DType) -> object:
         match kind:

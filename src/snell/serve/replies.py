@@ -18,6 +18,7 @@ _CLIENTS_FAULT = (
     snell.GraphError,
     snell.OutOfRangeError,
     snell.DivisionError,
+    snell.CheckError,
     snell.ProgramFileError,
 )
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

@@ -34,6 +34,7 @@ class Graph:
         self._sources: dict[str, Node] = {}
         self._outputs: dict[str, Node] = {}
         self._updates: dict[Node, Node] = {}
+        self._checks: list[Node] = []
         self._guards: list[Guard] = []  # what the whole graph assumes about its dims
         self._phases: list[int] = []  # the serial at which each but the first begins
 
@@ -119,6 +120,15 @@ class Graph:
             )
         self._outputs[name] = self._own(value)
 
+    def require(self, condition: Tensor, message: str) -> None:
+        """A call raises `CheckError` with this message, unless every element is true.
+
+        It is checked whether or not a result depends on the same values.
+        """
+        if not isinstance(message, str):
+            fail(f"a message is a string, not {message!r}", GraphError)
+        self._checks.append(self._own(Tensor._tensor(condition)._verdict(message)))
+
     def phase(self) -> None:
         """What is made from here on runs long after what was made so far, as a backward pass does.
 
@@ -148,7 +158,7 @@ class Graph:
     def _function(self, pressure: int = 1) -> Function:
         """The nodes that matter, in the order they were made, with repeated work shared."""
         interface = (node for node in self._sources.values() if node.op is not Op.WEIGHT)
-        pending = [*self._outputs.values(), *self._updates.values(), *interface]
+        pending = [*self._outputs.values(), *self._updates.values(), *self._checks, *interface]
         live = set(pending)
         while pending:
             for arg in pending.pop().args:

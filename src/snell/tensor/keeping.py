@@ -77,7 +77,7 @@ def planned(function: Function, phase_of: Callable[[Node], int], pressure: int) 
             done.append(new[node])
     outputs = {name: new[node] for name, node in function.outputs.items()}
     updates = {state: new[node] for state, node in function.updates.items()}
-    roots = [*outputs.values(), *updates.values(), *(x for x in done if x.op in SOURCES)]
+    roots = [*(new[x] for x in function.results), *(x for x in done if x.op in SOURCES)]
     return replace(function, nodes=tuple(needed(done, roots)), outputs=outputs, updates=updates)
 
 

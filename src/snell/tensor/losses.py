@@ -7,14 +7,16 @@ from snell.ir.dtypes import DType, i64, widened
 from snell.tensor.activations import Activations
 from snell.tensor.arithmetic import Operand
 from snell.tensor.base import fail
+from snell.tensor.checks import Checks
 from snell.tensor.elementary import Elementary
 from snell.tensor.indexing import Indexing
 from snell.tensor.views import with_size
 
 LOWEST_LOG, LEAST_DIVISOR = -100, 1e-12  # as in PyTorch, for a binary cross entropy and its slope
+NO_PROBABILITY = "binary_cross_entropy: all elements of {} should be between 0 and 1"
 
 
-class Losses(Activations, Elementary, Indexing):
+class Losses(Activations, Checks, Elementary, Indexing):
     __slots__ = ()
 
     def _against(self, target: Operand) -> tuple[Self, Self, DType]:
@@ -74,9 +76,11 @@ class Losses(Activations, Elementary, Indexing):
     def binary_cross_entropy(
         self, target: Operand, weight: Operand = None, reduction: str = "mean"
     ) -> Self:
-        """A probability outside zero to one gives NaN."""
+        """A probability or a target outside zero to one is a `CheckError` in the call."""
         p, y, dtype = self._against(target)
         p._same_shape(y)
+        for x, name in ((p, "input"), (y, "target")):
+            p = p._requiring((x >= 0) & (x <= 1), NO_PROBABILITY.format(name))
         losses = (y - 1) * (-p).log1p().clamp_min(LOWEST_LOG) - y * p.log().clamp_min(LOWEST_LOG)
 
         def logarithm(x: Self) -> Self:
