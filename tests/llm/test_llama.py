@@ -72,7 +72,7 @@ def test_generation_stops_at_any_stop_token_or_a_full_context(scratch_model):
     free = run()
     assert (len(free.token_ids), free.finish_reason) == (20, "max_tokens")
     full = run(context=8, device="reference")
-    assert (full.token_ids, full.finish_reason) == (free.token_ids[:6], "context")
+    assert (full.token_ids, full.finish_reason) == (free.token_ids[:5], "context")
     tiny_llama.edit(scratch_model / "generation_config.json", eos_token_id=[257, free.token_ids[3]])
     stopped = run()
     assert stopped.token_ids == free.token_ids[: free.token_ids.index(free.token_ids[3]) + 1]

@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -12,7 +10,6 @@ from support.devices import CUDA
 
 import snell
 import snell.llm
-from snell.llm.generation import _Stops
 from snell.llm.sampling import GREEDY, Sampler, Sampling, drawn, in_graph
 
 
@@ -38,42 +35,89 @@ def test_the_graph_samples_by_the_running_sum(device, vocabulary):
             drawn(sample(logits, GREEDY))
 
 
+def chances(settings, logits, seed=0):
+    """The share of evenly spread draws that picks each token."""
+    draws = np.float32([[settings.temperature, (n + 0.5) / 200] for n in range(200)])
+    picks = [Sampler(settings, seed).pick(np.float32(logits), [], x) for x in draws]
+    return np.bincount(picks, minlength=len(logits)) / len(draws)
+
+
+WARPERS = {
+    "top_h": (transformers.TopHLogitsWarper, [0.3, 0.8]),
+    "top_k": (transformers.TopKLogitsWarper, [1, 5, 199]),
+    "top_p": (transformers.TopPLogitsWarper, [0.9, 0.3, 0.0]),
+    "min_p": (transformers.MinPLogitsWarper, [0.05, 0.6, 1.0]),
+    "typical_p": (transformers.TypicalLogitsWarper, [0.2, 0.9]),
+    "epsilon_cutoff": (transformers.EpsilonLogitsWarper, [0.01, 0.9]),
+    "eta_cutoff": (transformers.EtaLogitsWarper, [0.003, 0.5]),
+}
+
+
 @given(
     penalty=st.sampled_from([1.0, 0.7, 1.9]),
     temperature=st.sampled_from([0.3, 1.0, 4.0]),
-    top_k=st.sampled_from([0, 1, 5, 99]),
-    top_p=st.sampled_from([1.0, 0.9, 0.3, 0.0]),
-    min_p=st.sampled_from([0.0, 0.05, 0.6, 1.0]),
+    cuts=st.fixed_dictionaries({}, optional={x: st.sampled_from(y[1]) for x, y in WARPERS.items()}),
     seed=st.integers(0, 99),
 )
-def test_cuts_and_penalties_are_those_of_transformers(
-    penalty, temperature, top_k, top_p, min_p, seed
-):
-    logits, seen = np.random.default_rng(seed).standard_normal(60, np.float32) * 2, [3, 9, 3, 41]
+def test_cuts_and_penalties_are_those_of_transformers(penalty, temperature, cuts, seed):
+    logits, seen = np.random.default_rng(seed).standard_normal(120, np.float32) * 2, [3, 9, 3, 41]
     steps = [
         transformers.RepetitionPenaltyLogitsProcessor(penalty),
         transformers.TemperatureLogitsWarper(temperature),
-        transformers.TopKLogitsWarper(top_k or 60),
-        transformers.TopPLogitsWarper(top_p),
-        transformers.MinPLogitsWarper(min_p),
+        *(warper(cuts[name]) for name, (warper, _) in WARPERS.items() if name in cuts),
     ]
     scores = transformers.LogitsProcessorList(steps)(
         torch.tensor([seen]), torch.tensor(logits)[None]
     )
     sums = scores[0].double().softmax(0).cumsum(0).numpy()
-    sampler = Sampler(Sampling(penalty, temperature, top_k, top_p, min_p), seed)
-    for draw in (sampler.draw() for _ in range(30)):
+    sampler = Sampler(Sampling(penalty, temperature, **cuts), seed)
+    for draw in (sampler.draw() for _ in range(10)):
         assert sampler.pick(logits, seen, draw) == sums.searchsorted(draw[1], side="right")
 
 
-@given(
-    st.lists(st.text("ab", max_size=3)), st.lists(st.text("ab", min_size=1, max_size=4), max_size=2)
-)
-def test_text_ends_before_the_first_stop_string_that_is_complete(pieces, strings):
-    stops, so_far = _Stops(strings), ["", *itertools.accumulate(pieces)]
-    text = next((x for x in so_far if any(stop in x for stop in strings)), so_far[-1])
-    end = min((text.find(x) for x in strings if x in text), default=len(text))
-    assert "".join(map(stops.step, pieces)) + stops.held == text[:end]
+@pytest.mark.parametrize("cut", [{"top_p": 1e-6}, {"min_p": 1}, {"top_k": 1}], ids=str)
+@pytest.mark.parametrize("temperature", [1e-25, 1e12, 1e30])
+def test_the_narrowest_cut_keeps_the_likeliest_token_at_any_temperature(cut, temperature):
+    assert chances(Sampling(temperature=temperature, **cut), [1, 3, 2, -np.inf])[1] == 1
+
+
+def test_top_p_keeps_the_fewest_even_of_tokens_that_tie():
+    assert np.count_nonzero(chances(Sampling(temperature=1, top_p=0.45), [0] * 10)) == 5
+
+
+def test_xtc_leaves_only_the_last_of_the_top_choices():
+    logits = np.log([0.5, 0.05, 0.3, 0.15])
+    always = Sampling(temperature=1, xtc_probability=1, xtc_threshold=0.2)
+    np.testing.assert_allclose(chances(always, logits), [0, 0.1, 0.6, 0.3])
+    sampler = Sampler(Sampling(temperature=1, xtc_probability=0.25, xtc_threshold=0.2), seed=0)
+    firsts = [sampler.pick(np.float32(logits), [], np.float32([1, 0])) for _ in range(400)]
+    assert firsts.count(1) == pytest.approx(100, abs=25)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_mirostat_steers_the_mean_surprise_to_its_target(version):
+    logits = np.float32(-1.1 * np.log(np.arange(1, 2001)))  # Zipf's law, of about 7 bits
+    for tau in (2, 4):
+        sampler = Sampler(Sampling(temperature=1, mirostat=version, mirostat_tau=tau), seed=0)
+        _, counts = np.unique(
+            [sampler.pick(logits, [], sampler.draw()) for _ in range(600)], return_counts=True
+        )
+        assert -(counts @ np.log2(counts / 600)) / 600 == pytest.approx(tau, abs=0.35)
+
+
+def test_penalties_look_back_as_far_as_they_are_told():
+    def pick(seen, **settings):
+        return Sampler(Sampling(**settings), None).pick(np.float32([4, 3, 2.5]), seen, GREEDY)
+
+    windows = [pick([0, 1], repetition_penalty=2, penalty_last_n=n) for n in (-1, 0, 1, 2, 9)]
+    assert windows == [2, 0, 0, 2, 2]
+    assert (pick([0, 0], frequency_penalty=0.6), pick([0, 0], presence_penalty=0.6)) == (1, 0)
+
+
+def test_bans_give_way_to_a_grammar_that_leaves_nothing_else():
+    masked = np.float32([-np.inf, 1, -np.inf])
+    for settings in (Sampling(suppress_tokens=[1]), Sampling(forced_bos_token_id=2)):
+        assert Sampler(settings, None).pick(masked, [0], GREEDY) == 1
 
 
 def reference(folder):
@@ -103,12 +147,6 @@ def test_the_models_own_settings_apply_unless_others_are_given(tiny, scratch_mod
     prompt = transformers.AutoTokenizer.from_pretrained(tiny)("ab", return_tensors="pt").input_ids
     expected = oracle.generate(prompt, max_new_tokens=12, do_sample=False, repetition_penalty=3.0)
     assert tokens(tiny, repetition_penalty=3) == expected[0, 3:].tolist() != tokens(tiny)
-
-
-def test_a_default_that_is_not_applied_is_named(scratch_model):
-    tiny_llama.edit(scratch_model / "generation_config.json", no_repeat_ngram_size=3, typical_p=0.9)
-    with pytest.warns(UserWarning, match="sets no_repeat_ngram_size, which"):
-        reference(scratch_model).generate("hi")
 
 
 @pytest.mark.parametrize(

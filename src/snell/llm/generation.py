@@ -1,34 +1,33 @@
 """One answer, token by token."""
 
+import time
 from collections.abc import Generator, Iterator, Sequence
 
+from snell import ArgumentError
 from snell.llm.decoder import Decoder
 from snell.llm.engine import Engine, Text
+from snell.llm.processors import Bounds
+from snell.llm.settings import Sampling
+from snell.llm.stops import Stops
 
 
-class _Stops:
-    """Passes text on up to the first stop string, holding back what may be the start of one."""
-
-    def __init__(self, strings: Sequence[str]) -> None:
-        self.strings, self.held, self.met = strings, "", False
-
-    def step(self, piece: str) -> str:
-        text = "" if self.met else self.held + piece
-        if found := [at for x in self.strings if (at := text.find(x)) >= 0]:
-            self.held, self.met = "", True
-            return text[: min(found)]
-        starts = (n for n in range(len(text)) if any(x.startswith(text[n:]) for x in self.strings))
-        cut = next(starts, len(text))
-        self.held = text[cut:]
-        return text[:cut]
-
-    def flush(self) -> str:
-        held, self.held = self.held, ""
-        return held
+def own_max_tokens(settings: Sampling, prompt_tokens: int) -> int | None:
+    """The limit that a model sets on its answer, if it does."""
+    if settings.max_new_tokens is not None or settings.max_length is None:
+        return settings.max_new_tokens
+    if prompt_tokens >= settings.max_length:
+        raise ArgumentError(
+            f"the prompt has {prompt_tokens} tokens, and the model sets a max_length of "
+            f"{settings.max_length}; give max_tokens (--max-tokens) to go past it"
+        )
+    return settings.max_length - prompt_tokens
 
 
 class Answer:
-    """Turns the tokens that the engine appends to a text into words, and knows when to end."""
+    """Turns the tokens that the engine appends to a text into words, and knows when to end.
+
+    Where `max_tokens` or `stop` is None, that of the sampler's settings holds.
+    """
 
     def __init__(
         self,
@@ -37,33 +36,50 @@ class Answer:
         stop_tokens: frozenset[int],
         max_tokens: int | None,
         context: int,
+        stop: Sequence[str] | None = None,
     ) -> None:
+        settings, start = text.sampler.settings, len(text.tokens)
         self.prompt_token_ids = list(text.tokens)
         self.token_ids: list[int] = []  # with the stop token, if one came
         self.text = ""
-        # "stop", "max_tokens" or "context"
-        self.finish_reason: str | None = "max_tokens" if max_tokens == 0 else None
-        self.source, self._decoder, self._stops = text, decoder, _Stops(text.sampler.settings.stop)
-        self.stop_tokens, self._max_tokens, self._context = stop_tokens, max_tokens, context
+        self.source, self.stop_tokens = text, stop_tokens
+        self._decoder, self._stops = decoder, Stops(settings.stop if stop is None else stop)
+        self._max_tokens = own_max_tokens(settings, start) if max_tokens is None else max_tokens
+        self._room = context - start
+        self._max_time, self._started = settings.max_time, time.monotonic()
+        self.finish_reason = self._limit_reached()  # or "stop"
+        limit = context if self._max_tokens is None else min(start + self._max_tokens, context)
+        text.sampler.bounds = Bounds(start, limit, stop_tokens)
 
     def take(self, token: int, may_stop: bool = True) -> str:
         """The words that are now certain. Unless it `may_stop`, no stop string counts in them."""
         self.token_ids.append(token)
         is_end = token in self.stop_tokens
-        piece = "" if is_end else self._decoder.step(token)
-        self.text += (piece := self._stops.step(piece) if may_stop else self._stops.flush() + piece)
-        if is_end or self._stops.met:
-            return piece + self.end("stop")
-        if len(self.token_ids) == self._max_tokens:
-            return piece + self.end("max_tokens")
-        is_full = len(self.prompt_token_ids) + len(self.token_ids) > self._context
-        return piece + self.end("context") if is_full else piece
+        piece = self._decoder.flush() if is_end else self._decoder.step(token)
+        if may_stop:
+            piece = self._stops.step(piece, self._decoder.silent(token))
+        else:
+            piece = self._stops.flush() + piece
+        self.text += piece
+        reason = "stop" if is_end or self._stops.met else self._limit_reached()
+        return piece + self.end(reason) if reason else piece
 
     def end(self, reason: str) -> str:
         """The words that were held back."""
-        self.finish_reason = reason
-        self.text += (rest := self._stops.step(self._decoder.flush()) + self._stops.flush())
+        rest = self._stops.step(self._decoder.flush()) + self._stops.flush()
+        self.finish_reason = "stop" if self._stops.met else reason
+        self.text += rest
         return rest
+
+    def _limit_reached(self) -> str | None:
+        count = len(self.token_ids)
+        if count == self._max_tokens:
+            return "max_tokens"
+        if count >= self._room:
+            return "context"
+        if count and self._max_time is not None:
+            return "max_time" if time.monotonic() - self._started > self._max_time else None
+        return None
 
 
 class Generation(Iterator[str]):
@@ -87,7 +103,7 @@ class Generation(Iterator[str]):
 
     @property
     def finish_reason(self) -> str | None:
-        """It becomes "stop", "max_tokens" or "context"."""
+        """It becomes "stop", "max_tokens", "context", or "max_time" if the model sets one."""
         return self._answer.finish_reason
 
     def __next__(self) -> str:

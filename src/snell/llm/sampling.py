@@ -6,55 +6,37 @@ only if some tokens are to be cut off or penalised.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 import snell
 from snell import ArgumentError, ModelError, Tensor
+from snell.llm import cuts, processors
+from snell.llm.settings import OFF, ORDER
+from snell.llm.settings import Sampling as Sampling
 
 GREEDY = np.array([2e-38, 0], np.float32)  # a draw: its temperature, and its number from 0 to 1
 ROW = 256  # tokens. A row is picked first, which keeps every running sum short
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """The settings, which apply in this order and mean what they do in transformers."""
-
-    repetition_penalty: float = 1
-    temperature: float = 0
-    top_k: int = 0
-    top_p: float = 1
-    min_p: float = 0
-    stop: Sequence[str] = ()
-
-    def __post_init__(self) -> None:
-        def require(name: str, what: str, low: float, high: float = 1e300) -> None:
-            value = getattr(self, name)
-            kinds = (int, np.integer) if name == "top_k" else (int, float, np.number)
-            if not isinstance(value, kinds) or not low <= value <= high:
-                raise ArgumentError(f"{name} must be {what}, not {value!r:.80}")
-
-        require("repetition_penalty", "above zero", 1e-6, 1e6)
-        require("temperature", "zero or more", 0)
-        require("top_k", "a whole number from zero", 0)
-        require("top_p", "from 0 to 1", 0, 1)
-        require("min_p", "from 0 to 1", 0, 1)
-        stop = [self.stop] if isinstance(self.stop, str) else self.stop
-        if not isinstance(stop, list | tuple) or not all(x and isinstance(x, str) for x in stop):
-            raise ArgumentError(f"stop must be strings that aren't empty, not {self.stop!r:.80}")
-        object.__setattr__(self, "stop", tuple(stop))
-
-
 class Sampler:
+    """Picks the tokens of one answer, which sets its `bounds`."""
+
     def __init__(self, settings: Sampling, seed: int | None) -> None:
         if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
             raise ArgumentError(f"the seed must be a whole number from zero, not {seed!r}")
         self.settings, self.random = settings, np.random.default_rng(seed)
+        self.bounds = processors.Bounds()
         self.is_greedy = settings.temperature < 1e-30
-        cuts = (settings.top_k, settings.top_p, settings.min_p) != (0, 1, 0)
-        self._is_plain = settings.repetition_penalty == 1 and (self.is_greedy or not cuts)
+        order = dict.fromkeys([*settings.order, *ORDER])
+        self._steps = [x for x in order if getattr(settings, x) != getattr(OFF, x)]
+        self._mirostat = None
+        if settings.mirostat:
+            pace = settings.mirostat_tau, settings.mirostat_eta
+            self._mirostat = cuts.Mirostat(settings.mirostat, *pace)
+        is_cut = not self.is_greedy and (self._steps != ["temperature"] or settings.mirostat)
+        self._is_plain = not (is_cut or processors.active(settings))
 
     @property
     def needs_logits(self) -> bool:
@@ -70,29 +52,40 @@ class Sampler:
     def pick(
         self, logits: NDArray[np.float32], seen: Sequence[int], draw: NDArray[np.float32]
     ) -> int:
-        """Tokens that tie with the last to make a cut make it too."""
-        settings, places = self.settings, np.arange(len(logits))
-        if (penalty := settings.repetition_penalty) != 1:
-            again = logits[repeats := np.asarray(seen)]
-            logits = logits.copy()
-            logits[repeats] = np.where(again < 0, again * penalty, again / penalty)
+        scores = processors.processed(logits, seen, self.settings, self.bounds)
         if self.is_greedy:
-            return int(logits.argmax())
-        if 0 < settings.top_k < len(logits):
-            places = np.flatnonzero(
-                logits >= np.partition(logits, -settings.top_k)[-settings.top_k]
-            )
-            logits = logits[places]
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits - logits.max()) / draw[0])
-        least = settings.min_p
-        if settings.top_p < 1:
-            sums = (rising := np.sort(weights)).cumsum(dtype=np.float64)
-            dropped = sums[:-1].searchsorted((1 - settings.top_p) * sums[-1], side="right")
-            least = max(least, rising[dropped])
-        kept = np.flatnonzero((weights >= least) & (weights > 0))
-        sums = weights[kept].cumsum(dtype=np.float64)
-        return int(places[kept[sums[:-1].searchsorted(draw[1] * sums[-1], side="right")]])
+            return int(scores.argmax())
+        tokens, scores = self._candidates(scores, temperature=draw[0])
+        weights = np.exp(scores - scores.max())
+        possible = np.flatnonzero(weights)
+        sums = weights[possible].cumsum(dtype=np.float64)
+        place = possible[sums[:-1].searchsorted(draw[1] * sums[-1], side="right")]
+        if self._mirostat:
+            self._mirostat.learn(weights[place] / sums[-1])
+        return int(tokens[place])
+
+    def _candidates(
+        self, scores: NDArray[np.float32], temperature: np.float32
+    ) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+        """The tokens that make every cut, and their scores."""
+        settings, vocabulary = self.settings, len(scores)
+        tokens = np.arange(vocabulary)
+        for name in self._steps:
+            if name == "temperature":
+                with np.errstate(over="ignore"):
+                    scores = (scores - scores.max()) / temperature
+                continue
+            if name in cuts.CUTS:
+                kept = cuts.CUTS[name](scores, getattr(settings, name))
+            elif self.random.random() < settings.xtc_probability:
+                kept = cuts.xtc(scores, settings.xtc_threshold)
+            else:
+                continue
+            tokens, scores = tokens[kept], scores[kept]
+        if self._mirostat:
+            kept = self._mirostat.cut(scores, vocabulary)
+            tokens, scores = tokens[kept], scores[kept]
+        return tokens, scores
 
 
 def in_graph(logits: Tensor, draw: Tensor) -> Tensor:
