@@ -4,10 +4,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEVICE ?= cuda
 BUDGET ?= 600
+NEWEST_TESTS ?= -n 2 --dist worksteal
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 LLAMA_SERVER := .venv/llama/build/bin/llama-server
+APT_INSTALL = $(if $(filter 0,$(shell id -u)),,sudo) sh -c \
+	"apt-get update -qq && apt-get install -y -qq --no-install-recommends $(1) >/dev/null"
 
-.PHONY: demo test test-slow lint bench screenshot gpu-bundle gpu-check
+.PHONY: demo test test-slow test-newest lint bench screenshot gpu-bundle gpu-check
 
 demo: .venv/installed
 	$(BIN)/snell generate $(MODEL) --prompt "Why is the sky blue?" --quant q8_0 --budget 30
@@ -16,7 +19,15 @@ test: .venv/installed-dev .venv/has-adapter
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 test-slow: .venv/installed-ray .venv/has-adapter
+	command -v wine >/dev/null || $(call APT_INSTALL,wine wine64)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow --timeout 3600
+	$(MAKE) test-newest
+
+# The quick tests, on the newest Python and the newest of each dependency. They take some 7 GB, most
+# of it PyTorch's CUDA build. NEWEST_TESTS has pytest's arguments.
+test-newest: .venv/installed-dev .venv/has-adapter
+	$(BIN)/python scripts/newest_environment.py .venv/newest
+	.venv/newest/env/bin/pytest -q $(NEWEST_TESTS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -71,8 +82,7 @@ $(BIN)/python:
 # With no GPU, WebGPU's tests run on lavapipe.
 .venv/has-adapter: | .venv/installed-dev
 	$(BIN)/python -c "from snell.runtime.webgpu.adapters import listed; listed()" 2>/dev/null || \
-		$(if $(filter 0,$(shell id -u)),,sudo) sh -c \
-		"apt-get update -qq && apt-get install -y -qq libvulkan1 mesa-vulkan-drivers >/dev/null"
+		$(call APT_INSTALL,libvulkan1 mesa-vulkan-drivers)
 	touch $@
 
 .venv/installed-ray: .venv/installed-dev
