@@ -153,10 +153,9 @@ class Traced(Source):
                 weights.require_all_taken()
             return functions
 
-        family, version = (type(self.model), self.model.config.raw), repr(stored.tensors)
-        identity = repr((*family, *entries, self.quant, self.capacity, self.kv_dtype, version))
-        origin = Origin(repr((self.quant, stored.place)), version)
-        return launch.build_known(identity, trace, chosen, origin)
+        family, tensors = (type(self.model), self.model.config.raw), repr(stored.tensors)
+        identity = repr((*family, *entries, self.quant, self.capacity, self.kv_dtype, tensors))
+        return launch.build_known(identity, trace, chosen, Origin(stored.files, self.quant))
 
 
 def default_kv_dtype(quant: str) -> str:

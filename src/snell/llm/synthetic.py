@@ -50,6 +50,6 @@ class _Weights(Weights):
 def graph(settings: dict[str, Any], quant: str) -> Graph:
     """`settings` are those of a config.json. The context is all that they allow."""
     model, kv_dtype = families.parse(settings), KV_DTYPES[default_kv_dtype(quant)]
-    weights = _Weights(snell.Graph(), Checkpoint({}, "", str), quant)
+    weights = _Weights(snell.Graph(), Checkpoint({}, (), str), quant)
     context = model.ropes[0].positions
     return traced(MAIN, model, weights, Capacity(context, context), kv_dtype)

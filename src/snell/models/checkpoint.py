@@ -24,7 +24,6 @@ _UNUSED = re.compile(r"rotary_emb\.inv_freq$|^(model\.)?(vision_tower|multi_moda
 @dataclass(frozen=True)
 class _Tensor(StoredTensor):
     path: Path
-    modified: int  # when the file last changed, which tells one checkpoint from its successor
 
     def read(self) -> NDArray[Any]:
         with _opened(self.path) as file:
@@ -41,21 +40,20 @@ def read(files: Files) -> Checkpoint:
     found, paths = {}, [files.path(name).absolute() for name in names]
     for path in paths:
         with _opened(path) as file:
-            modified = path.stat().st_mtime_ns
             for name in (x for x in file.keys() if not _UNUSED.search(x)):  # noqa: SIM118
                 part = file.get_slice(name)
                 if (dtype := _DTYPES.get(part.get_dtype())) is None:
                     raise ModelError(
                         f"{name} in {path} has type {part.get_dtype()}, which isn't supported"
                     )
-                found[name] = _Tensor(name, tuple(part.get_shape()), dtype.numpy, path, modified)
+                found[name] = _Tensor(name, tuple(part.get_shape()), dtype.numpy, path)
 
     def rename(name: str) -> str:
         """A model that also sees pictures keeps its text part in one of two places."""
         nested = f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
         return next((x for x in nested if x in found), name)
 
-    return Checkpoint(found, repr(paths), rename)
+    return Checkpoint(found, tuple(paths), rename)
 
 
 @contextlib.contextmanager

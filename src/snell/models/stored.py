@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,7 @@ class Half(StoredTensor):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    tensors: Mapping[str, StoredTensor]  # the text of each says when its file last changed
-    place: str
+    tensors: Mapping[str, StoredTensor]
+    files: tuple[Path, ...]
     rename: Callable[[str], str]  # from the name that transformers uses
     is_gguf: bool = False

@@ -12,6 +12,7 @@ import hashlib
 import json
 import os
 import pickle
+import re
 import shutil
 import tempfile
 import uuid
@@ -20,11 +21,24 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from snell.backends.blob import Blob
 from snell.compiler.terms import digest
 from snell.errors import CacheWarning
 
 FORMAT = 1
 PARTIAL = r"\.[0-9a-f]{32}"  # the name of a file while it is being written
+DEFAULT_LIMIT = 32 << 30  # bytes
+
+ENTRY = r"[0-9a-f]{32}\.json"
+WEIGHTS = "weights"  # the folder
+# The folders of compiled code, and the names that snell gives the files in each.
+CODE = dict.fromkeys(["kernels", "programs", "outlines"], ENTRY) | {"blobs": r"[0-9a-f]{64}\.bin"}
+# This file grows by a byte for each block of code that is written, so one `stat` tells the total.
+LEDGER, BLOCK = "snell-ledger", 4096
+
+
+def blocks(nbytes: int) -> int:
+    return -(-nbytes // BLOCK)
 
 
 @functools.cache
@@ -35,9 +49,9 @@ def _spare_folder() -> Path:
 
 
 class Cache:
-    def __init__(self, folder: Path, must_last: bool = False) -> None:
+    def __init__(self, folder: Path, must_last: bool = False, limit: int = DEFAULT_LIMIT) -> None:
         """With `must_last`, a folder that can't be written raises OSError."""
-        self.folder, self.must_last = folder, must_last
+        self.folder, self.must_last, self.limit = folder, must_last, limit
         self._named: set[Path] = set()  # in a warning
 
     def _places(self, name: str) -> list[Path]:
@@ -50,11 +64,21 @@ class Cache:
 
     def _write(self, name: str, data: bytes) -> Path:
         try:
-            return write_whole(self.folder / name, data)
+            path = write_whole(self.folder / name, data)
         except OSError:
             if self.must_last:
                 raise
             return write_whole(self._spare(name), data)
+        if path.parent.name in CODE:
+            self.account(len(data))
+        return path
+
+    def account(self, nbytes: int) -> None:
+        """Enter code in the ledger. Only a survey of all the code starts one."""
+        with contextlib.suppress(OSError):
+            descriptor = os.open(self.folder / LEDGER, os.O_WRONLY | os.O_APPEND)
+            with os.fdopen(descriptor, "ab") as ledger:
+                ledger.write(bytes(blocks(nbytes)))
 
     def _read(self, path: Path) -> tuple[bool, Any]:
         """Whether an entry is of a newer format, and else its value, if it is whole."""
@@ -71,6 +95,14 @@ class Cache:
             return os.listdir(self.folder / folder)  # noqa: PTH208 - thousands of paths are slow
         except OSError:
             return []
+
+    def files(self, folder: str, pattern: str) -> list[Path]:
+        matches = filter(re.compile(pattern).fullmatch, self.names(folder))
+        return [self.folder / folder / name for name in matches]
+
+    def peek(self, path: Path) -> Any:
+        """An entry's value, if it is whole and of this format."""
+        return self._read(path)[1]
 
     def is_newer(self, name: str) -> bool:
         newer, _ = self._read(path := self.folder / f"{name}.json")
@@ -100,25 +132,26 @@ class Cache:
         else:
             self._write(f"{name}.json", json.dumps(entry).encode())
 
-    def get_blob(self, checksum: str | None) -> Path | None:
+    def get_blob(self, checksum: str | None) -> Blob | None:
         for path in self._places(f"blobs/{checksum}.bin") if checksum else ():
             with contextlib.suppress(OSError):
-                if hashlib.sha256(path.read_bytes()).hexdigest() == checksum:
-                    return path
+                data = path.read_bytes()
+                if hashlib.sha256(data).hexdigest() == checksum:
+                    return Blob(checksum, data, path)
         return None
 
-    def put_blob(self, data: bytes) -> Path:
-        """Blobs are named by their checksums, which is the stem of the path."""
+    def put_blob(self, data: bytes) -> Blob:
         checksum = hashlib.sha256(data).hexdigest()
-        return self.get_blob(checksum) or self._write(f"blobs/{checksum}.bin", data)
+        found = self.get_blob(checksum)
+        return found or Blob(checksum, data, self._write(f"blobs/{checksum}.bin", data))
 
     def get_object(self, name: str) -> Any:
         """The cache holds machine code, so a pickle asks for no more trust than it already has."""
-        path = self.get_blob(self.get(name))
-        return pickle.loads(path.read_bytes()) if path else None
+        blob = self.get_blob(self.get(name))
+        return pickle.loads(blob.data) if blob else None
 
     def put_object(self, name: str, value: object) -> None:
-        self.put(name, self.put_blob(pickle.dumps(value)).stem)
+        self.put(name, self.put_blob(pickle.dumps(value)).checksum)
 
 
 def write_whole(path: Path, data: bytes) -> Path:

@@ -25,20 +25,19 @@ def names(kind: str) -> list[str]:
 
 def builder(settings: Settings) -> Builder[Any]:
     """A back end is imported when it is first asked for."""
+    cache = Cache(settings.cache, limit=settings.cache_limit)
     if settings.device.startswith("cuda"):
         from snell.runtime.cuda.builder import CudaBuilder
 
-        return CudaBuilder(
-            settings.device, Cache(settings.cache), settings.tf32, settings.libraries
-        )
+        return CudaBuilder(settings.device, cache, settings.tf32, settings.libraries)
     if settings.device.startswith("webgpu"):
         adapters.open_device(settings.device)  # which says so if wgpu can't be imported
         from snell.runtime.webgpu.builder import WebGpuBuilder
 
-        return WebGpuBuilder(settings.device, Cache(settings.cache))
+        return WebGpuBuilder(settings.device, cache)
     from snell.runtime.cpu.builder import CpuBuilder
 
-    return CpuBuilder(usable_targets()[0], settings.threads, Cache(settings.cache))
+    return CpuBuilder(usable_targets()[0], settings.threads, cache)
 
 
 def require_memory(device: str | None, nbytes: int, what: str, advice: str = "") -> int:

@@ -11,7 +11,7 @@ from snell.compiler.pipeline import compile_functions
 from snell.compiler.search import Record, Tuning
 from snell.compiler.terms import digest
 from snell.ir.graph import SOURCES, Function, Op
-from snell.runtime import calls, devices, progress, strict
+from snell.runtime import calls, devices, eviction, progress, strict
 from snell.runtime.bench import Bench
 from snell.runtime.builder import Builder, code_version
 from snell.runtime.engine import Interpreter, named
@@ -163,6 +163,7 @@ def _load(
     program = Program(functions, builder.load(executable, weights, origin), settings.device)
     keys = (*executable.plans, *(kernel.record for kernel in executable.kernels))
     program._winners = builder.records.used(keys)
+    eviction.tidy(builder.cache)
     return program
 
 

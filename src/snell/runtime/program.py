@@ -14,6 +14,7 @@ import numpy as np
 from snell.errors import ArgumentError, ShapeError
 from snell.ir.dtypes import Array
 from snell.ir.graph import Function, Op
+from snell.runtime import forks
 from snell.runtime.engine import Engine, named
 from snell.runtime.records import Winners
 from snell.runtime.signature import Signature, checked
@@ -32,13 +33,16 @@ class Program:
 
     def __init__(self, functions: Mapping[str, Function], engine: Engine, device: str) -> None:
         self.device = device
-        self._engine, self._lock = engine, threading.Lock()
         self._signatures = {name: Signature(function) for name, function in functions.items()}
         self._states = named(functions, Op.STATE)
+        self._engine, self._lock = engine, self._new_lock()
         # Set if `functions` are only outlines: it gives them whole.
         self._trace: Callable[[], Mapping[str, Function]] | None = None
         self._winners: Winners = {}  # the records that it was built from
         self.reset()
+
+    def _new_lock(self) -> threading.Lock:
+        return (forks.awaited if self._states else forks.renewed)(threading.Lock())
 
     def __call__(self, /, *positional: Any, **arguments: Any) -> dict[str, Array]:
         if len(self._signatures) > 1:
@@ -62,6 +66,8 @@ class Program:
         if positional:
             raise ArgumentError(f"inputs are passed by name: {list(signature.inputs)}")
         inputs, dims = signature.bind(arguments, self._engine.adopt)
+        if self._states:
+            forks.give_way()
         with self._lock:
             return self._engine.run(entry, inputs, dims)
 
@@ -80,7 +86,7 @@ class Program:
         """A program that shares this one's weights and code, with a copy of its present state."""
         twin = copy(self)
         with self._lock:
-            twin._engine, twin._lock = self._engine.clone(), threading.Lock()
+            twin._engine, twin._lock = self._engine.clone(), self._new_lock()
         return twin
 
     def save(self, path: str | os.PathLike[str]) -> None:

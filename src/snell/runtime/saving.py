@@ -96,7 +96,8 @@ class Saved:
             entries = container.read(file, source)
             # `reset` needs the first values long after the file is closed.
             self.functions, self.winners = _parsed(entries, keep=np.array)
-            self.origin = Origin(str(source.resolve()), container.stated_checksum(file).hex())
+            self.checksum = container.stated_checksum(file).hex()
+            self.origin = Origin((source.resolve(),), checksum=self.checksum)
         own = (x for x in entries.items() if x[0].startswith(EXTRAS))
         self.extras = {name.removeprefix(EXTRAS): entry for name, entry in own}
 

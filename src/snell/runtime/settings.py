@@ -12,12 +12,14 @@ import platformdirs
 
 from snell.errors import ArgumentError, DeviceError
 from snell.runtime import limits
+from snell.runtime.cache import DEFAULT_LIMIT
 
 _NUMBER = "0|[1-9][0-9]{0,3}"
 DEVICES = re.compile(
     rf"cpu|reference|cuda(:({_NUMBER}|emulated(:sm_(80|89|90a|120))?))?|webgpu(:({_NUMBER}))?(:bare)?"
 )
 MOST_THREADS = 1024
+MIB = 1 << 20
 _T = TypeVar("_T")
 
 
@@ -27,6 +29,7 @@ class Settings:
     budget: float
     threads: int
     cache: Path
+    cache_limit: int  # bytes
     debug: int
     strict: bool
     tf32: bool  # whether a GPU may round the factors of an f32 product to 11 bits
@@ -47,11 +50,15 @@ def resolve(
     if not isinstance(threads, int) or not 1 <= threads <= MOST_THREADS:
         raise ArgumentError(f"threads must be from 1 to {MOST_THREADS}, not {threads!r}")
     cache = _setting(None, "SNELL_CACHE_DIR", Path, platformdirs.user_cache_path("snell"))
+    cache_limit = _setting(None, "SNELL_CACHE_LIMIT", float, DEFAULT_LIMIT / MIB)
+    if not 0 <= cache_limit < math.inf:
+        raise ArgumentError(f"SNELL_CACHE_LIMIT is in MiB, zero or more, not {cache_limit!r}")
     return Settings(
         device,
         budget,
         threads,
         cache.expanduser().absolute(),
+        int(cache_limit * MIB),
         _setting(None, "SNELL_DEBUG", int, 0),
         bool(_setting(None, "SNELL_STRICT", int, 0)),
         bool(_setting(None, "SNELL_TF32", int, 0)),

@@ -1,20 +1,17 @@
 """Takes stock of the cache, and empties it. Only files with the names that snell gives are seen."""
 
 import contextlib
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from snell.errors import CacheError
-from snell.runtime import packed, vetting
-from snell.runtime.cache import PARTIAL, Cache
+from snell.runtime import vetting
+from snell.runtime.cache import CODE, ENTRY, LEDGER, PARTIAL, WEIGHTS, Cache
 from snell.runtime.machine import Machine
 from snell.runtime.records import Shelf
 
-_ENTRY = r"[0-9a-f]{32}\.json"
-_COMPILED = dict.fromkeys(["kernels", "programs", "outlines", "rooflines", "listings"], _ENTRY)
-_COMPILED |= {"blobs": r"[0-9a-f]{64}\.bin", packed.FOLDER: r"[0-9a-f]{32}\.(json|bin)"}
+_COMPILED = CODE | {"rooflines": ENTRY, "listings": ENTRY, WEIGHTS: r"[0-9a-f]{32}\.(json|bin)"}
 _RECORD = rf"{vetting.KEY.pattern}\.json"
 
 
@@ -38,7 +35,7 @@ def compiled(folder: Path) -> dict[str, int]:
     return {
         "kernels": len(files["kernels"]),
         "programs": len(files["programs"]),
-        "weight_bytes": _bytes(files.pop(packed.FOLDER)),
+        "weight_bytes": _bytes(files.pop(WEIGHTS)),
         "bytes": sum(map(_bytes, files.values())),
     }
 
@@ -58,6 +55,8 @@ def clear(folder: Path, keep_records: bool = False) -> dict[str, int]:
                 path.unlink(missing_ok=True)
             except OSError as error:
                 raise CacheError(f"{path} can't be removed: {error.strerror}") from None
+    with contextlib.suppress(OSError):
+        (folder / LEDGER).unlink()
     for name in (*patterns, "records"):
         with contextlib.suppress(OSError):  # it holds something else
             (folder / name).rmdir()
@@ -77,8 +76,7 @@ def reopen(folder: Path) -> int:
 
 def _files(folder: Path, name: str, pattern: str) -> list[Path]:
     """With what a killed process left half written."""
-    ours = filter(re.compile(f"{pattern}|{PARTIAL}").fullmatch, Cache(folder).names(name))
-    return [path for x in ours if (path := folder / name / x).is_file()]
+    return [path for path in Cache(folder).files(name, f"{pattern}|{PARTIAL}") if path.is_file()]
 
 
 def _bytes(files: Iterable[Path]) -> int:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from string import Template
 
+from snell.backends.cpu import polling
 from snell.backends.cpu.toolchain import SOURCES
 from snell.backends.cpu.values import Values, c_type, combine, literal, width_of
 from snell.compiler import nest, terms
@@ -54,6 +55,10 @@ def source(code: Nest) -> str:
         dims="".join(f"  const i64 {dim} = dims[{dim.name[1:]}];\n" for dim in kernel.dims),
         body=body,
         tasks=printer.index(code.tasks),
+        operations=" + ".join(
+            " * ".join([f"{count}.0", *(f"({printer.index(axis.extent)})" for axis in axes)])
+            for axes, count in polling.operations(kernel).items()
+        ),
     )
 
 
@@ -94,6 +99,11 @@ class _Printer(Values):
             case For(counter, count, body):
                 head = f"for (i64 {counter} = 0; {counter} < {self.index(count)}; {counter}++)"
                 with self.block(head, counter):
+                    if period := polling.period(statement):
+                        due = f"!({counter} & {period - 1}) && " * (period > 1)
+                        self.line(
+                            f"if (__builtin_expect({due}*frame->cancelled, 0)) return CANCELLED;"
+                        )
                     self.statements(body)
             case If(positive, body, otherwise):
                 with self.block(f"if ({self.index(positive)} > 0)"):

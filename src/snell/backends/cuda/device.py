@@ -7,11 +7,11 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from snell.backends.blob import Blob
 from snell.backends.cuda import bindings, nvrtc
 from snell.backends.cuda.targets import OLDEST, Target
 from snell.errors import DeviceError, ResourceError, memory_size
@@ -61,7 +61,7 @@ class Device:
         self.context = self.call("DevicePrimaryCtxRetain", self.handle)
         self._spare, self._spare_bytes = defaultdict[int, list[int]](list), 0
         self._returned: list[tuple[int, int]] = []
-        self._functions: dict[Path, Any] = {}
+        self._functions: dict[str, Any] = {}
         self._lock = threading.RLock()
         with self.current():
             self.stream = self.new_stream()
@@ -233,10 +233,11 @@ class Device:
 
     # Kernels
 
-    def function(self, path: Path) -> Any:
-        if path not in self._functions:
-            function = self.call("ModuleGetFunction", self.call("ModuleLoad", bytes(path)), b"run")
+    def function(self, code: Blob) -> Any:
+        if code.checksum not in self._functions:
+            module = code.read_by(lambda path: self.call("ModuleLoad", bytes(path)))
+            function = self.call("ModuleGetFunction", module, b"run")
             limit = self.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self.call("FuncSetAttribute", function, limit, self.target.shared_bytes)
-            self._functions[path] = function
-        return self._functions[path]
+            self._functions[code.checksum] = function
+        return self._functions[code.checksum]

@@ -8,11 +8,11 @@ import ctypes
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from snell.backends.blob import Blob
 from snell.backends.cuda import blas
 from snell.backends.cuda.device import Device
 from snell.backends.cuda.printer import Part
@@ -27,9 +27,9 @@ _UNSIGNED = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 
 @dataclass(frozen=True)
 class Binary:
-    """One launch, compiled. It has no file if a library does its work."""
+    """One launch, compiled. It has no code if a library does its work."""
 
-    path: Path | None
+    code: Blob | None
     parts: tuple[Part, ...]
     spilled_bytes: int = 0
 
@@ -73,7 +73,7 @@ class Job:
         self.scratch_bytes = max(
             (blas.WORKSPACE if x.gemm else x.scratch_bytes for x in parts), default=0
         )
-        self.library_slots = [x for binary, _, own in self.launches if not binary.path for x in own]
+        self.library_slots = [x for binary, _, own in self.launches if not binary.code for x in own]
         self._sent: object = None
         self._encoded: dict[int, object] = {}
         self._graphs: dict[object, Any] = {}  # one, for the addresses that its library calls have
@@ -130,7 +130,7 @@ class Job:
     def capture(self, scratch: int) -> Any:
         device, api = self.device, self.device.api
         shared = {x: max(part.shared_bytes for part in x.parts) for x, _, _ in self.launches}
-        functions = {x: device.function(x.path) for x in shared if x.path}
+        functions = {x: device.function(x.code) for x in shared if x.code}
         calls = {
             x: blas.plan(device, x.parts[0].gemm, self.tf32) for x in shared if x.parts[0].gemm
         }

@@ -145,4 +145,5 @@ def checkpoint(header: Header, model: Llama) -> Checkpoint:
     def rename(name: str) -> str:
         return names.get_name(name, try_suffixes=(".weight", ".bias")) or name
 
-    return Checkpoint(tensors, str(header.path), rename, is_gguf=True)
+    shards = tuple(dict.fromkeys(x.path for x in header.tensors.values()))
+    return Checkpoint(tensors, shards, rename, is_gguf=True)

@@ -31,7 +31,6 @@ class Tensor(StoredTensor):
     """One of a block type is given out dequantised, unless it is asked for `packed`."""
 
     path: Path
-    modified: int
     offset: int
     nbytes: int
     element: np.dtype[Any]  # of the file
@@ -173,6 +172,6 @@ def _read_one(path: Path) -> Header:
                 f"{offset + nbytes:,}, of {status.st_size:,}; fetch it again"
             )
         given, held = (FLOATS.get(kind, x).numpy for x in (snell.f32, snell.u8))
-        place = path, status.st_mtime_ns, offset, nbytes, held
+        place = path, offset, nbytes, held
         tensors[name] = Tensor(name, tuple(shape), given, *place, kind=kind if block > 1 else None)
     return Header(path, metadata, tensors)

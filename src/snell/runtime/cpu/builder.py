@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from snell.backends.cpu import printer, toolchain
 from snell.backends.cpu.pool import Binary
@@ -59,8 +58,8 @@ class CpuBuilder(Builder[Binary]):
     def probe(self) -> Binary:
         return self.handwritten(probe.source(self.hardware))
 
-    def pool(self) -> Path:
-        return self.handwritten('#include "pool.c"').path
+    def pool(self) -> Binary:
+        return self.handwritten('#include "pool.c"')
 
     def handwritten(self, text: str, flags: Sequence[str] = ()) -> Binary:
         return self._build([(text, lambda: (text, 0))], self.cache, flags)[0]
@@ -72,17 +71,17 @@ class CpuBuilder(Builder[Binary]):
         flags: Sequence[str] = (),
     ) -> list[Binary]:
         def compile_one(name: str, text: str, scratch: int) -> Binary:
-            path = cache.put_blob(toolchain.compile_library(text, self.target, flags))
-            cache.put(name, {"library": path.stem, "scratch": scratch})
-            return Binary(path, scratch)
+            blob = cache.put_blob(toolchain.compile_library(text, self.target, flags))
+            cache.put(name, {"library": blob.checksum, "scratch": scratch})
+            return Binary.of(blob, scratch)
 
         results: list[Callable[[], Binary]] = []
         compilers = ThreadPoolExecutor(limits.cores())
         try:
             for key, write in jobs:
                 name = self.entry("kernels", key)
-                if (entry := cache.get(name)) and (path := cache.get_blob(entry["library"])):
-                    results.append(functools.partial(Binary, path, entry["scratch"]))
+                if (entry := cache.get(name)) and (blob := cache.get_blob(entry["library"])):
+                    results.append(functools.partial(Binary.of, blob, entry["scratch"]))
                 else:  # the next source is written while this one compiles
                     results.append(compilers.submit(compile_one, name, *write()).result)
             return [result() for result in results]

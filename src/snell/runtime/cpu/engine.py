@@ -16,8 +16,9 @@ from snell.compiler.executable import Entry, Executable
 from snell.compiler.kernel import Kernel
 from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op
-from snell.runtime import calls, layouts, memory, packed
+from snell.runtime import calls, cancellation, forks, layouts, memory, packed
 from snell.runtime.arrays import is_zero
+from snell.runtime.cpu.pace import Pace
 from snell.runtime.packed import Origin
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class CpuEngine:
         self.stored: dict[Named, Array] = {}
         self.blank: set[Named] = set()  # states that are known to be all zeros
         self._forget_calls()
+        forks.in_child(self, CpuEngine._forget_calls)  # another thread may have been changing them
         own = {key.name: x for key, x in self.buffers.items() if key.kind is Op.WEIGHT}
         fill = functools.partial(self._pack, weights)
         found = packed.load(own, fill, origin, builder.cache, builder.compiler)
@@ -89,7 +91,13 @@ class CpuEngine:
             if place is not None:
                 job.memory[place] = address
         job.dims[:] = dims
-        if fault := Pool.shared(self.pool, self.threads).run(job, ready.scratch):
+        pool = Pool.shared(self.pool, self.threads)
+        if ready.is_brief:
+            fault = pool.run(job, ready.scratch, cancellation.check)
+        else:
+            state = [self.stored[x] for x in ready.call.updated]
+            fault = ready.call.pace.run(pool, job, ready.scratch, ready.operations, state)
+        if fault:
             launches = [x for wave in ready.call.arena.assembly.waves for x in wave]
             raise calls.explained(fault, launches, dict(zip(entry.dims, dims, strict=True)))
         return outputs
@@ -116,7 +124,8 @@ class CpuEngine:
             nbytes = math.prod(shape) * dtype.itemsize
             outputs.append((name, slots.get(Named(None, name)), shape, dtype.numpy, nbytes))
         passed = [(named.name, number) for named, number in slots.items() if named.kind]
-        ready = _Ready(call, passed, outputs, memory.address(self.scratch))
+        operations, scratch = job.operations(dims), memory.address(self.scratch)
+        ready = _Ready(call, passed, outputs, scratch, operations, Pace.is_brief(operations))
         return self.ready.setdefault((id(entry), dims), ready)
 
     def read(self, state: str) -> Array:
@@ -150,7 +159,7 @@ class CpuEngine:
         }
         twin.blank = set(self.blank)
         twin._forget_calls()
-        return twin
+        return forks.in_child(twin, CpuEngine._forget_calls)
 
     def _copy(self, key: Named) -> Array:
         data = self.stored[key]
@@ -164,6 +173,8 @@ class _Ready(NamedTuple):
     inputs: list[tuple[str, int]]  # and their slots
     outputs: list[tuple[str, int | None, tuple[int, ...], np.dtype[Any], int]]  # last, the bytes
     scratch: int
+    operations: float
+    is_brief: bool
 
 
 class BoundCall:
@@ -175,8 +186,18 @@ class BoundCall:
         waves = [[(binaries[x.kernel], x.slots) for x in wave] for wave in assembly.waves]
         self.job = Job(waves, len(assembly.slots), len(assembly.dims))
         self.arena, self.passed = calls.Arena(assembly), list[tuple[int, Named]]()
+        self.assembly, self.pace = assembly, Pace()
         for number, slot in enumerate(assembly.slots):
             if isinstance(slot, Named) and slot in stored:
                 self.job.memory[number] = memory.address(stored[slot])
             elif isinstance(slot, Named):
                 self.passed.append((number, slot))
+
+    @functools.cached_property
+    def updated(self) -> set[Named]:
+        """The states that it writes."""
+        launches = (x for wave in self.assembly.waves for x in wave)
+        # What a kernel writes comes first among its buffers.
+        written = {n for x in launches for n in x.slots[: len(set(x.kernel.writes))]}
+        slots = (self.assembly.slots[n] for n in written)
+        return {slot for slot in slots if isinstance(slot, Named) and slot.kind is Op.STATE}

@@ -32,9 +32,10 @@ def open_device(name: str, cache: Cache) -> Device:
     key = os.getpid(), (architecture or "sm_90a") if kind == "emulated" else kind or "0"
     if key not in _devices and kind == "emulated":
         entry = f"kernels/emulator-{code_version('backends/cuda/emulator')}-{emulator.host()}"
-        if not (path := cache.get_blob(cache.get(entry))):
-            cache.put(entry, (path := cache.put_blob(emulator.compile_driver())).stem)
-        driver = emulator.Driver(path, EXAMPLES[key[1]], limits.free_memory())
+        if not (blob := cache.get_blob(cache.get(entry))):
+            blob = cache.put_blob(emulator.compile_driver())
+            cache.put(entry, blob.checksum)
+        driver = emulator.Driver(blob, EXAMPLES[key[1]], limits.free_memory())
         _devices.setdefault(key, Device(driver, 0, is_emulated=True))
     return _devices.get(key) or _devices.setdefault(key, Device.real(int(key[1])))
 
@@ -78,13 +79,13 @@ class CudaBuilder(Builder[Binary]):
             if parts[0].gemm:
                 return Binary(None, parts)
             name = self.entry("kernels", text := printer.source(parts))
-            path: Path | None
-            if not (entry := cache.get(name)) or not (path := cache.get_blob(entry["library"])):
+            entry = cache.get(name)
+            if not (blob := cache.get_blob(entry["library"] if entry else None)):
                 made = self.compile(text)
-                path = cache.put_blob(made.image)
-                entry = {"library": path.stem, "spilled": made.spilled_bytes}
+                blob = cache.put_blob(made.image)
+                entry = {"library": blob.checksum, "spilled": made.spilled_bytes}
                 cache.put(name, entry)
-            return Binary(path, parts, entry["spilled"])
+            return Binary(blob, parts, entry["spilled"])
 
         compilers, distinct = ThreadPoolExecutor(limits.cores()), dict.fromkeys(launches)
         try:

@@ -45,7 +45,7 @@ class Tuner:
                     self.left[endpoint] = 0
 
     async def _attend(self, endpoint: Endpoint) -> None:
-        cache, checksum = self.builder.cache, endpoint.package.saved.origin.version
+        cache, checksum = self.builder.cache, endpoint.package.saved.checksum
         note = self.builder.entry("programs", f"tuned {checksum}")
         if not cache.get(note) and self.device.idle_seconds >= QUIET:
             lock = FileLock(cache.folder / "tuning" / f"{digest(note)}.lock", 0)

@@ -20,12 +20,14 @@ typedef double f64;
 #define INLINE static inline __attribute__((always_inline, unused))
 
 enum { OK, BAD_INDEX, ZERO_DIVISOR };
+enum { CANCELLED = -1, BUSY = -2 };  // a call's other outcomes, which are no fault of a kernel
 
 // One thread's view of a call.
 typedef struct {
   void *const *memory;  // the address of each slot
   const i64 *dims;
   char *scratch;
+  const volatile i64 *cancelled;
   i64 index, size;  // after BAD_INDEX
 } Frame;
 

@@ -8,6 +8,7 @@
 
 #define SPINS 200   // before each yield: threads that only spin collapse when they share a core
 #define YIELDS 400  // before a worker goes to sleep, after a millisecond or two
+#define PATIENCE 20000  // microseconds that `pool_try` waits for its turn
 #define OWN_LINE __attribute__((aligned(128)))
 #define READ(x) __atomic_load_n(&(x), __ATOMIC_SEQ_CST)
 #define WRITE(x, value) __atomic_store_n(&(x), value, __ATOMIC_SEQ_CST)
@@ -32,6 +33,7 @@ typedef struct {
   char *scratch;
   i64 scratch_bytes;               // for each thread
   i64 fault, culprit, index, size;  // the first thing that went wrong, and in which launch
+  volatile i64 cancelled;           // any thread may set it, and the call then ends soon
 } Job;
 
 typedef struct {
@@ -40,6 +42,7 @@ typedef struct {
   int (*acquire)(void *lock, int wait);
   void (*release)(void *lock);
   int (*yield)(void);
+  int (*acquire_within)(void *lock, long long microseconds, int interruptible);
 } System;
 
 typedef struct OWN_LINE {
@@ -73,11 +76,13 @@ static void relax(Pool *pool, i64 spins) {
 }
 
 static void run_tickets(Thread *thread, Job *job, Launch *launch, i64 ticket, i64 stop) {
-  Frame frame = {job->memory, job->dims, job->scratch + thread->number * job->scratch_bytes};
+  char *scratch = job->scratch + thread->number * job->scratch_bytes;
+  Frame frame = {job->memory, job->dims, scratch, &job->cancelled};
   for (; ticket < stop; ticket++) {
     while (ticket >= launch->stop) launch++;
     int first = thread->prepared != launch->stop;
-    i64 fault = launch->run(&frame, launch->slots, ticket - launch->start, first), none = OK;
+    i64 task = ticket - launch->start, none = OK;
+    i64 fault = job->cancelled ? CANCELLED : launch->run(&frame, launch->slots, task, first);
     if (fault) {
       if (REPLACE(job->fault, none, fault))
         job->culprit = launch - job->launches, job->index = frame.index, job->size = frame.size;
@@ -130,8 +135,8 @@ EXPORT Pool *pool_start(char *memory, i64 count, const System *system) {
   return pool;
 }
 
-EXPORT i64 pool_run(Pool *pool, Job *job) {
-  pool->system.acquire(pool->turn, 1);
+// The caller has the pool's turn, and this gives it up.
+static i64 run_waves(Pool *pool, Job *job) {
   Launch *wave = job->launches;
   i64 ticket = pool->limit;
   job->fault = OK;
@@ -154,4 +159,16 @@ EXPORT i64 pool_run(Pool *pool, Job *job) {
   }
   pool->system.release(pool->turn);
   return job->fault;
+}
+
+EXPORT i64 pool_run(Pool *pool, Job *job) {
+  pool->system.acquire(pool->turn, 1);
+  return run_waves(pool, job);
+}
+
+// As `pool_run`, but it soon gives BUSY if another job has the pool, so that its caller can leave.
+EXPORT i64 pool_try(Pool *pool, Job *job) {
+  const System *system = &pool->system;
+  int is_ours = system->acquire(pool->turn, 0) || system->acquire_within(pool->turn, PATIENCE, 0);
+  return is_ours ? run_waves(pool, job) : BUSY;
 }

@@ -13,6 +13,7 @@ from ctypes import c_char_p, c_float, c_int, c_int64, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
+from snell.backends.blob import Blob
 from snell.backends.cpu import toolchain
 from snell.backends.cpu.targets import usable_targets
 from snell.backends.cuda import bindings, printer
@@ -70,8 +71,8 @@ class Driver:
 
     _lock = threading.RLock()
 
-    def __init__(self, path: Path, target: Target, memory: int) -> None:
-        self.library, self.types = ctypes.CDLL(str(path)), bindings.module("driver")
+    def __init__(self, code: Blob, target: Target, memory: int) -> None:
+        self.library, self.types = code.load(), bindings.module("driver")
         sizes = target.capability, target.multiprocessors, target.shared_bytes, memory, VERSION
         self.card = (c_int64 * len(sizes))(*sizes)
 
