@@ -125,7 +125,9 @@ def test_after_kill_9_every_acknowledged_model_is_there_and_no_partial_one(tmp_p
 
 def test_a_store_of_format_1_opens_and_a_newer_entry_is_left_alone(tmp_path):
     shutil.copytree(Path(__file__).parent / "data" / "store-1", tmp_path / "store")
-    (newer := tmp_path / "store" / "models" / "newer.json").write_text(json.dumps({"format": 2}))
+    (newer := tmp_path / "store" / "models" / f"{'0' * 64}.json").write_text(
+        json.dumps({"format": 2})
+    )
     (unknown := tmp_path / "store" / "files" / f"{'0' * 32}.snell").write_text("it may be its")
     with Server(tmp_path, *REFERENCE) as server:
         assert [x.id for x in server.openai.models.list()] == ["rows"]

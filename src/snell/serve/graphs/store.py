@@ -24,6 +24,7 @@ from snell.serve.replies import RefusedError, log
 
 FORMAT = 1
 _ID = re.compile("[0-9a-f]{32}")
+OURS = ".snell-upload"  # an empty file, which says that a server wrote the others of its id
 
 
 class UnreadableError(RefusedError):
@@ -71,7 +72,7 @@ class Store:
         return self.files / f"{upload}.snell", self.files / f"{upload}.tokenizer.json"
 
     def _manifests(self) -> list[Path]:
-        return sorted(self.folder.glob("models/*.json"))
+        return sorted(self.folder.glob(f"models/{'[0-9a-f]' * 64}.json"))
 
     def all(self) -> list[Deployment]:
         found = []
@@ -89,12 +90,22 @@ class Store:
         upload = uuid.uuid4().hex
         try:
             with self.lock(f"files/{upload}"):
+                self._claim(upload)
                 yield upload
         finally:
             if upload not in {x.program.stem for x in self.all()}:
-                for path in self.files.glob(f"{upload}.*"):
-                    path.unlink(missing_ok=True)
+                self._discard(upload)
             self.sweep()
+
+    def _claim(self, upload: str) -> None:
+        (self.files / f"{upload}{OURS}").touch()
+
+    def _discard(self, upload: str) -> None:
+        """The claim goes last, so what Windows can't remove yet is left for a later sweep."""
+        lock, claim = self.files / f"{upload}.lock", self.files / f"{upload}{OURS}"
+        with contextlib.suppress(OSError):
+            for path in (*self.paths(upload), lock, claim):
+                path.unlink(missing_ok=True)
 
     def commit(self, upload: str, deployment: Deployment) -> Deployment:
         """It takes the place of any earlier model of its name, as the next version."""
@@ -110,6 +121,8 @@ class Store:
                 if error.is_newer:
                     raise
                 earlier = None
+            if earlier:
+                self._claim(earlier.program.stem)
             _write(manifest, stored | {"version": earlier.version + 1 if earlier else 1})
             committed = self.find(deployment.name)
         assert committed
@@ -119,22 +132,31 @@ class Store:
         if not (manifest := self._entry("models", name)).exists():
             return False
         with self.lock("models"):
+            with contextlib.suppress(UnreadableError, OSError):
+                if deployment := self.find(name):
+                    self._claim(deployment.program.stem)
             manifest.unlink(missing_ok=True)
             _sync(manifest.parent)
         self.sweep()
         return True
 
     def sweep(self) -> None:
-        """Remove the files that no manifest names, and that no server is still receiving."""
-        uploads = {x.name.partition(".")[0] for x in self.files.glob("*")}
-        with contextlib.suppress(
-            UnreadableError, OSError
-        ):  # what can't be read may name any of them
-            for upload in filter(_ID.fullmatch, uploads - self._in_use()):
-                with contextlib.suppress(Timeout), self.lock(f"files/{upload}", wait=False):
-                    if upload not in self._in_use():  # it may have been committed meanwhile
-                        for path in self.files.glob(f"{upload}.*"):
-                            path.unlink()
+        """Remove the uploads that no manifest names, and that no server is still receiving.
+
+        The folder may hold the user's own files too, so only those with a claim are ever removed.
+        """
+        claimed = {path.stem for path in self.files.glob(f"*{OURS}")}
+        # A manifest that can't be read may name any of them.
+        with contextlib.suppress(UnreadableError, OSError):
+            for upload in filter(_ID.fullmatch, claimed - self._in_use()):
+                if self._has_arrived(upload) and upload not in self._in_use():
+                    self._discard(upload)
+
+    def _has_arrived(self, upload: str) -> bool:
+        """Whether its server has committed it or given it up, after which that never changes."""
+        with contextlib.suppress(Timeout), self.lock(f"files/{upload}", wait=False):
+            return True
+        return False
 
     def _in_use(self) -> set[str]:
         return {x.program.stem for x in map(self._deployment, self._manifests()) if x}
