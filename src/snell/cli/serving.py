@@ -67,7 +67,10 @@ def serve(
     host: Annotated[str, typer.Option(help="Any but loopback needs an API key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
-        str | None, typer.Option(envvar="SNELL_API_KEY", metavar="KEY", help="That clients need.")
+        list[str] | None,
+        typer.Option(
+            envvar="SNELL_API_KEY", metavar="KEY", help="That clients need. Give one for each."
+        ),
     ] = None,
     upload_key: UploadKey = None,
     store: Annotated[
@@ -84,6 +87,12 @@ def serve(
     compile_timeout: Annotated[
         float, _limit("SECONDS", "For an upload.")
     ] = Options.compile_timeout,
+    request_timeout: Annotated[
+        float, _limit("SECONDS", "For an answer, or the next part of a stream. 0 is no limit.")
+    ] = Options.request_timeout,
+    call_timeout: Annotated[
+        float, _limit("SECONDS", "For one call of a graph. 0 is no limit.")
+    ] = Options.call_timeout,
     idle_budget: Annotated[
         float, _limit("SECONDS", "Of search for each graph, in idle time.")
     ] = Options.idle_budget,
@@ -113,6 +122,7 @@ def serve(
 ) -> None:
     """Serve language models with OpenAI's API, and any graph with KServe's."""
     given: dict[str, Any] = locals() | {"models": tuple(models or ()), "names": tuple(names or ())}
+    given["api_key"] = tuple(api_key or ())
     options = Options(**{x.name: given[x.name] for x in fields(Options)}).listening_on(host)
     scaling = Scaling(min_replicas, max_replicas, scale_down_after)
     if ray is None and scaling != Scaling():

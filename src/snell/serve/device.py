@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from snell.runtime import cancellation
 from snell.runtime.settings import Settings
 from snell.serve.metrics import Metrics
 
@@ -22,15 +24,25 @@ class Device:
         self._thread = ThreadPoolExecutor(1, "snell-device")
         self._requests, self._last = 0, time.monotonic()
 
-    async def run(self, model: str, work: Callable[[], _T]) -> _T:
-        """Its seconds are metered from when its turn comes."""
+    async def run(
+        self,
+        model: str,
+        work: Callable[[], _T],
+        is_wanted: Callable[[], bool] = lambda: True,
+        limit: float = 0,
+    ) -> _T:
+        """Its seconds count from when its turn comes. It raises `cancellation.CancelledError` once
+        nobody wants it, or they pass any `limit`."""
         seconds = 0.0
 
         def timed() -> _T:
             nonlocal seconds
             start = time.perf_counter()
+            deadline = start + (limit or math.inf)
             try:
-                return work()
+                with cancellation.when(lambda: not is_wanted() or time.perf_counter() > deadline):
+                    cancellation.check()
+                    return work()
             finally:
                 seconds = time.perf_counter() - start
 

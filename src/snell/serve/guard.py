@@ -1,11 +1,12 @@
-"""What comes before every route: the key, the size of the body, and the client's hanging up."""
+"""What comes before every route: the key, the limits of size and time, and the client's leaving."""
 
 import asyncio
 import hmac
 import re
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -16,9 +17,14 @@ from snell.serve.replies import RefusedError, error_event, error_reply
 OPEN = "/health", "/v2/health/live", "/v2/health/ready"  # for load balancers, which have no key
 REPOSITORY = "/v2/repository/models/"
 PATIENCE = 60  # seconds for the next part of a body
+LAST_WORDS = 1  # seconds for the event that says why a stream ends early
 MOST_BODIES = 32  # of the largest size, whose bytes may be held at once
 HUNG_UP = 499  # the status that the metrics give a request whose client left
 _OWN_PAGE = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
+
+
+class _LateError(RefusedError):
+    pass
 
 
 def require_size(nbytes: int, mib: int, flag: str) -> None:
@@ -84,19 +90,30 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        request, status, is_whole = Request(scope, receive), 0, False
+        request, status, is_whole, is_events = Request(scope, receive), 0, False, False
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         uploads = request.method in ("PUT", "DELETE") and path.startswith(REPOSITORY)
 
         async def noting(message: Message) -> None:
-            nonlocal status, is_whole
+            nonlocal status, is_whole, is_events
+            kind = Headers(raw=message.get("headers", [])).get("content-type", "")
+            is_events |= kind.startswith("text/event-stream")
             status = message.get("status", status)
             is_whole = message["type"] == "http.response.body" and not message.get("more_body")
             await send(message)
 
+        async def cut_short(late: RefusedError) -> None:
+            """Any answer under way but a stream of events can only be broken off."""
+            if not status:
+                await error_reply(path, late)(scope, receive, noting)
+            elif is_events and not is_whole:
+                with suppress(TimeoutError):  # the client has stopped reading
+                    async with asyncio.timeout(LAST_WORDS):
+                        await noting({"type": "http.response.body", "body": error_event(late)})
+
         try:
             if path not in OPEN:
-                self._authorise(request, uploads)
+                request.state.client = self._authorise(request, uploads)
             with nullcontext() if request.method in ("GET", "HEAD") else self.working():
                 if uploads:
                     await self.app(scope, receive, noting)
@@ -107,11 +124,11 @@ class Guard:
         except asyncio.CancelledError as error:
             if not error.args or is_whole:  # uvicorn gives a reason, when a drain's time is up
                 raise
-            late = RefusedError(503, "the server stopped before it had finished (--drain)")
-            if status:
-                await noting({"type": "http.response.body", "body": error_event(late)})
-            else:
-                await error_reply(path, late)(scope, receive, noting)
+            await cut_short(
+                RefusedError(503, "the server stopped before it had finished (--drain)")
+            )
+        except _LateError as late:
+            await cut_short(late)
         except Exception as error:
             if status:
                 raise
@@ -120,19 +137,23 @@ class Guard:
             route = getattr(scope.get("route"), "path", "")
             self.metrics.requests.labels(route, status if is_whole else HUNG_UP).inc()
 
-    def _authorise(self, request: Request, uploads: bool) -> None:
-        key = self.options.upload_key if uploads else self.options.api_key
-        if key is None and uploads:
+    def _authorise(self, request: Request, uploads: bool) -> str:
+        """Names the client, by the place of its key."""
+        upload_key = self.options.upload_key
+        if uploads and upload_key is None:
             raise RefusedError(403, "this server takes no uploads: start it with --upload-key")
-        if key is None:  # any page that a browser shows can reach loopback
+        keys = (upload_key,) if uploads and upload_key is not None else self.options.api_key
+        if not keys:  # any page that a browser shows can reach loopback
             if not _OWN_PAGE.fullmatch(request.headers.get("origin", "http://localhost")):
                 raise RefusedError(403, "a server with no API key doesn't answer other sites")
-            return
+            return ""
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if not (hmac.compare_digest(given.encode(), key.encode()) and scheme.lower() == "bearer"):
+        matches = [hmac.compare_digest(given.encode(), key.encode()) for key in keys]
+        if not any(matches) or scheme.lower() != "bearer":
             which = "upload" if uploads else "API"
             message = f"this needs the server's {which} key, as 'Authorization: Bearer KEY'"
             raise RefusedError(401, message, "invalid_api_key")
+        return str(matches.index(True))
 
     async def _attend(self, request: Request, send: Send, is_whole: Callable[[], bool]) -> None:
         """Read the body, and then run the route for as long as the client stays."""
@@ -149,6 +170,26 @@ class Guard:
                 return unread.pop() if unread else await asyncio.Future()
 
             async with while_connected(request, is_whole):
-                await self.app(request.scope, replay, send)
+                await self._in_time(request.scope, replay, send)
         finally:
             self.held -= len(body)
+
+    async def _in_time(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The time starts again whenever a part of the answer has been sent."""
+        limit, loop = self.options.request_timeout, asyncio.get_running_loop()
+        if not limit:
+            return await self.app(scope, receive, send)
+
+        async def prolonging(message: Message) -> None:
+            await send(message)
+            if not deadline.expired():
+                deadline.reschedule(loop.time() + limit)
+
+        try:
+            async with asyncio.timeout(limit) as deadline:
+                await self.app(scope, receive, prolonging)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            problem = f"the request was stopped after {limit:g} s (--request-timeout)"
+            raise _LateError(504, problem, "timeout") from None

@@ -45,6 +45,7 @@ class Models:
         self.uploading, self.compiling = asyncio.Semaphore(MOST_UPLOADS), asyncio.Lock()
         self._opening: dict[Deployment, asyncio.Task[Package]] = {}
         self._recording = asyncio.Lock()
+        self._has_dropped = False  # an endpoint, since the last sweep
         for name, model in zip(options.ids, options.models, strict=True):
             path = Path(model).expanduser()
             if path.is_file() and loading.is_saved(path) and not is_language_model(Saved(path)):
@@ -71,7 +72,7 @@ class Models:
             program = package.program(chosen, options.max_graph_memory * MIB)
         except ArgumentError as error:
             raise ArgumentError(f"{path} can't be served: {error}") from None
-        self.endpoints[name] = Endpoint(deployment, package, self.device, options.max_queue)
+        self.endpoints[name] = Endpoint(deployment, package, self.device, options)
         self.endpoints[name].program = program
 
     def deployments(self) -> list[Deployment]:
@@ -117,8 +118,8 @@ class Models:
             if self.store.find(name) == deployment:  # else the next version has replaced its files
                 raise RefusedError(503, f"the store's copy is unusable: {error}")
         elif is_first:
-            limit = self.options.max_queue
-            self.endpoints[name] = Endpoint(deployment, task.result(), self.device, limit)
+            self._has_dropped |= name in self.endpoints
+            self.endpoints[name] = Endpoint(deployment, task.result(), self.device, self.options)
 
     async def usage(self, name: str) -> Counter[str]:
         """By all the servers that share the store, as far as they have written it."""
@@ -150,14 +151,24 @@ class Models:
         recorded = time.monotonic()
         while True:
             await asyncio.sleep(UPKEEP_SECONDS)
-            for name, endpoint in list(self.endpoints.items()):
+            for name in list(self.endpoints):
                 try:
-                    await self._tidy(name, endpoint)
+                    await self._tidy(name, self.endpoints[name])
                 except (SnellError, OSError, MemoryError) as error:
                     log.warning("%r can't be unloaded: %s", name, error)
-            if time.monotonic() - recorded >= RECORD_SECONDS:
+            is_due = time.monotonic() - recorded >= RECORD_SECONDS
+            if self._has_dropped or is_due:
+                await self._sweep()
+            if is_due:
                 recorded = time.monotonic()
                 await asyncio.shield(self._record())
+
+    async def _sweep(self) -> None:
+        """Windows removes a file only once every server has closed it, so this comes again."""
+        if self._has_dropped:
+            self._has_dropped = False
+            gc.collect()
+        await asyncio.to_thread(self.store.sweep)
 
     async def _tidy(self, name: str, endpoint: Endpoint) -> None:
         is_replaced = False
@@ -168,6 +179,7 @@ class Models:
         if is_replaced:
             if self.endpoints.get(name) is endpoint:  # its requests still have it
                 del self.endpoints[name]
+                self._has_dropped = True
                 self.metrics.loaded.labels(name).set(0)
         elif endpoint.program and endpoint.is_idle_for(self.options.idle_unload):
             await endpoint.unload()

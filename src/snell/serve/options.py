@@ -19,7 +19,7 @@ MIB = 1 << 20
 class Options:
     models: tuple[str, ...] = ()
     names: tuple[str, ...] = ()  # of each model, if not what it was started with
-    api_key: str | None = field(default=None, repr=False)
+    api_key: tuple[str, ...] = field(default=(), repr=False)  # one for each client
     upload_key: str | None = field(default=None, repr=False)  # with none, nothing is taken
     store: str | None = None
 
@@ -29,7 +29,9 @@ class Options:
     max_queue: int = 256
     max_batch: int | None = None
     cache_tokens: int | None = None
-    compile_timeout: float = 600  # seconds, as the next three are
+    compile_timeout: float = 600  # seconds, as the rest of these are
+    request_timeout: float = 600  # for these two, 0 sets no limit
+    call_timeout: float = 60
     idle_budget: float = 120
     idle_unload: float = 600
     drain: float = 30
@@ -54,10 +56,10 @@ class Options:
             raise ArgumentError(f"two models have the name {name!r}: tell them apart with --name")
         if "" in self.ids:
             raise ArgumentError("a model's name can't be empty")
-        for key in (self.api_key, self.upload_key):
+        for key in (*self.api_key, self.upload_key):
             require_key(key)
-        if self.api_key and self.api_key == self.upload_key:
-            raise ArgumentError("the upload key must differ from the API key")
+        if self.upload_key in self.api_key:
+            raise ArgumentError("the upload key must differ from every API key")
 
     @property
     def ids(self) -> tuple[str, ...]:
@@ -114,6 +116,9 @@ def own_key(make: bool = False) -> str | None:
                 partial.touch(0o600)
                 partial.write_text(secrets.token_urlsafe(32))
                 os.link(partial, path)
-    with contextlib.suppress(OSError):
+    try:
         return path.read_text(encoding="utf-8-sig").strip()
-    return None
+    except OSError:
+        return None
+    except UnicodeDecodeError:
+        raise ArgumentError(f"{path} isn't UTF-8: save it as that, or delete it") from None

@@ -1,8 +1,10 @@
 """The server as one process."""
 
 import contextlib
+import os
 import signal
 import socket
+import threading
 from collections.abc import Callable
 
 import uvicorn
@@ -11,6 +13,7 @@ from fastapi import FastAPI
 from snell import ArgumentError
 
 KEEP_ALIVE = 75  # seconds: longer than a load balancer keeps a connection, so that it closes first
+LAST_CALL = 2  # seconds that the end waits for a call that can't be cancelled, as a GPU's can't
 
 
 def bound(host: str, port: int) -> socket.socket:
@@ -48,3 +51,6 @@ def run(app: FastAPI, claimed: socket.socket, drain: float, ready: Callable[[], 
     ready()
     with contextlib.suppress(KeyboardInterrupt):
         server.run([claimed])
+    leave = threading.Timer(LAST_CALL, os._exit, [0])
+    leave.daemon = True
+    leave.start()

@@ -10,10 +10,12 @@ from typing import Any
 
 from snell import Program
 from snell.ir.dtypes import Array
+from snell.runtime.cancellation import CancelledError
 from snell.serve.device import Device
 from snell.serve.graphs.interface import Arrays, Bound, Interface
 from snell.serve.graphs.package import Deployment, Package
-from snell.serve.replies import busy, invalid
+from snell.serve.options import Options
+from snell.serve.replies import RefusedError, busy, invalid
 
 
 @dataclass(eq=False)
@@ -25,11 +27,12 @@ class _Waiting:
 
 class Endpoint:
     def __init__(
-        self, deployment: Deployment, package: Package, device: Device, max_queue: int
+        self, deployment: Deployment, package: Package, device: Device, options: Options
     ) -> None:
         self.deployment, self.package, self.name = deployment, package, deployment.name
         self.entry, self.encoder = package.entry, package.encoder
-        self.device, self.max_queue = device, max_queue
+        self.device, self.max_queue = device, options.max_queue
+        self.call_timeout = options.call_timeout
         self.program: Program | None = None
         self.is_tuned, self.last_used = False, time.monotonic()
         self._state: dict[str, Array] = {}  # while it is unloaded
@@ -77,9 +80,21 @@ class Endpoint:
                     _settle(failed, [error] * len(failed))
                     continue
                 if batch := self._next_batch():
-                    self.device.metrics.batch_size.labels(self.name).observe(len(batch))
-                    work = partial(self._run, program, batch)
-                    _settle(batch, await self.device.run(self.name, work))
+                    _settle(batch, await self._results(program, batch))
+
+    async def _results(
+        self, program: Program, batch: Sequence[_Waiting]
+    ) -> Sequence[Arrays | Exception]:
+        def is_wanted() -> bool:
+            return not all(x.result.done() for x in batch)
+
+        self.device.metrics.batch_size.labels(self.name).observe(len(batch))
+        work, limit = partial(self._run, program, batch), self.call_timeout
+        try:
+            return await self.device.run(self.name, work, is_wanted, limit)
+        except CancelledError:  # whoever is still there has run out of time
+            problem = f"the call was stopped after {limit:g} s (--call-timeout)"
+            return [RefusedError(504, problem, "timeout")] * len(batch)
 
     def _next_batch(self) -> list[_Waiting]:
         waiting = [x for x in self._queue if not x.result.done()]  # the rest have hung up
@@ -97,6 +112,8 @@ class Endpoint:
         interface = self.interface(entry)
         try:
             return [*interface.parted(bounds, program[entry](**interface.joined(bounds)))]
+        except CancelledError:
+            raise
         except Exception as error:
             if not half:
                 return [error]

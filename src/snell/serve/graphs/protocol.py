@@ -12,9 +12,10 @@ from pydantic import ConfigDict, Field
 from snell.ir.dtypes import Array
 from snell.ir.graph import Node
 from snell.runtime.signature import checked
+from snell.serve import results
 from snell.serve.bodies import Closed, Items
 from snell.serve.graphs.interface import DATATYPES, Arrays, Interface
-from snell.serve.replies import encoded, invalid, reply
+from snell.serve.replies import invalid
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 _Size = Annotated[int, Field(ge=0, lt=2**62)]
@@ -35,6 +36,7 @@ class Input(Closed):
 
 class OutputParameters(Closed):
     binary_data: bool | None = None
+    content_type: str = ""
 
 
 class Output(Closed):
@@ -48,12 +50,15 @@ class Parameters(Closed):
     model_config = ConfigDict(extra="allow")
     binary_data_output: bool = False
     entry: str | None = None
-    priority: int = 0  # these two change no answer
+    content_type: str = ""  # these three change no answer
+    priority: int = 0
     timeout: int = 0
 
 
 class Inference(Closed):
     id: str | None = None
+    model_name: str = ""  # KServe's client repeats these two from the URL, which decides
+    model_version: str = ""
     parameters: Parameters = Parameters()
     inputs: Items[Input]
     outputs: Items[Output] = Field([])
@@ -134,15 +139,14 @@ def response(
         }
         own = wanted.parameters.binary_data
         if request.parameters.binary_data_output if own is None else own:
-            raw.append(array.tobytes())
+            raw.append(array)
             described.append(one | {"parameters": {"binary_data_size": array.nbytes}})
         else:
-            described.append(one | {"data": array.ravel().tolist()})
+            described.append(one | {"data": array})
     body = {**about, **request.model_dump(include={"id"}, exclude_none=True), "outputs": described}
     if not raw:
-        return reply(body)
-    headers = {JSON_LENGTH: str(len(head := encoded(body)))}
-    return Response(b"".join([head, *raw]), headers=headers, media_type="application/octet-stream")
+        return results.as_json(body, sum(x["data"].size for x in described))
+    return results.with_bytes(body, raw, JSON_LENGTH)
 
 
 def tensors(nodes: Mapping[str, Node]) -> list[dict[str, Any]]:
