@@ -11,6 +11,7 @@ import pytest
 import transformers
 from scipy.special import log_softmax
 from support import tiny_llama
+from support.scripted import formatted
 from support.server import eventually
 
 SAID = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "naïve {{ 7 }}"}]
@@ -103,7 +104,7 @@ def test_an_answer_ends_at_a_stop_string_an_end_token_or_the_context(talker):
     assert chunks[-1].finish_reason == "stop"
     ended = chat(talker, logit_bias={"257": 100})
     assert (ended.choices[0].message.content, ended.choices[0].finish_reason) == ("", "stop")
-    full = complete(talker, [5] * 767, logit_bias=PRINTABLE)
+    full = complete(talker, [5] * 766, max_tokens=-1, logit_bias=PRINTABLE)
     assert (full.usage.completion_tokens, full.choices[0].finish_reason) == (2, "length")
 
 
@@ -211,9 +212,7 @@ def test_the_models_are_listed(talker):
 
 
 def _schema(schema):
-    return {
-        "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
-    }
+    return formatted(schema, strict=True)
 
 
 def _content(content):
@@ -223,7 +222,17 @@ def _content(content):
 @pytest.mark.parametrize(
     ("route", "changes", "words"),
     [
-        ("chat/completions", {"reasoning_effort": "high"}, "reasoning_effort isn't supported"),
+        ("chat/completions", {"verbosity": "high"}, "verbosity isn't supported"),
+        ("chat/completions", {"dry_multiplier": 0.8}, "dry_multiplier isn't supported"),
+        ("chat/completions", {"samplers": ["top_k", "penalties"]}, "penalties first"),
+        ("chat/completions", {"repeat_penalty": 2, "repetition_penalty": 3}, "disagree"),
+        ("chat/completions", {"max_tokens": -2}, "max_tokens"),
+        ("chat/completions", {"continue_final_message": True}, "from the assistant"),
+        ("chat/completions", {"add_generation_prompt": False}, "add_generation_prompt"),
+        ("chat/completions", {"chat_template_kwargs": {"messages": []}}, "can't set messages"),
+        ("chat/completions", {"guided_regex": "a", "json_schema": {}}, "give only one"),
+        ("chat/completions", {"guided_json": "{"}, "guided_json isn't valid"),
+        ("chat/completions", {"guided_regex": "("}, "guided_regex can't be enforced"),
         ("chat/completions", {"functions": []}, "functions isn't supported"),
         ("chat/completions", {"modalities": ["audio"]}, "modalities"),
         ("chat/completions", {"temperature": -1}, "temperature"),
@@ -261,7 +270,67 @@ def test_what_cannot_be_done_is_refused_by_name(talker, route, changes, words):
 
 def test_what_changes_no_answer_is_accepted(talker):
     extra = {"user": "me", "metadata": {"a": "b"}, "reasoning_effort": None, "tools": None}
-    assert chat(talker, max_tokens=1, **extra).usage.completion_tokens == 1
+    extra |= {"prediction": {"type": "content", "content": "Hi"}, "verbosity": "medium"}
+    others = {"model": None, "id_slot": -1, "dry_multiplier": 0.0, "dry_base": 1.75, "grammar": ""}
+    others |= {"logit_bias": [], "use_beam_search": False, "reasoning_format": "auto", "best_of": 1}
+    others |= {"samplers": ["penalties", "dry", "top_k", "typ_p", "xtc", "temperature"]}
+    assert chat(talker, extra_body=others, **extra).choices == chat(talker).choices
+
+
+@pytest.mark.parametrize("window", [-1, 2])
+def test_llama_cpps_penalty_and_bans_apply(talker, tiny, oracle, window):
+    prompt = oracle("Once")["input_ids"]
+
+    def steered(scores, new):
+        scores = scores + 20 * (np.arange(264) < 4)
+        scores[0] = -np.inf
+        scores[(prompt + new)[-window:] if window > 0 else new] /= 3
+        return scores
+
+    extra = {"repeat_penalty": 3, "repeat_last_n": window, "n_predict": 6, "cache_prompt": True}
+    extra["logit_bias"] = [[0, False], [1, 20], [2, 20], [3, 20]]
+    expected = oracle.decode(greedy(tiny, prompt, 6, steered)[0])
+    assert complete(talker, extra_body=extra).choices[0].text == expected
+
+
+def test_vllms_ends_apply(talker):
+    def length(**extra):
+        return chat(talker, logit_bias={"5": 100}, extra_body=extra).usage.completion_tokens
+
+    assert length(stop_token_ids=[5]) == 1
+    assert length(stop_token_ids=[5], min_tokens=3) == 4
+
+
+def test_a_last_message_from_the_assistant_is_continued(talker, tiny, oracle):
+    said = [*SAID, {"role": "assistant", "content": "It is"}]
+    prompt = oracle.apply_chat_template(said, continue_final_message=True)["input_ids"]
+    assert chat(talker, said).choices[0].message.content == oracle.decode(
+        greedy(tiny, prompt, 8)[0]
+    )
+
+
+def test_a_silent_token_or_a_stray_byte_keeps_its_place_in_the_logprobs(talker, oracle):
+    def repeated(token, **extra):
+        options = {"max_tokens": 2, "logprobs": 0, "extra_body": extra}
+        (choice,) = complete(talker, logit_bias={str(token): 100}, **options).choices
+        return choice.text, choice.logprobs.tokens[0], choice.logprobs.text_offset
+
+    assert repeated(256) == ("", "<s>", [4, 4])
+    assert repeated(256, skip_special_tokens=False) == ("<s><s>", "<s>", [4, 7])
+    assert repeated(oracle.convert_tokens_to_ids("ÿ")) == ("\ufffd" * 2, "\\xff", [4, 5])
+
+
+@pytest.mark.parametrize("length", [40, 100])  # part of a page, and a whole one
+def test_pages_are_shared_only_under_the_same_names(talker, length):
+    def cached(**extra):
+        usage = complete(talker, [length] * length, max_tokens=1, extra_body=extra).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    assert cached(cache_prompt=False) == 0
+    names = "user", "cache_salt", "prompt_cache_key", "safety_identifier"
+    for extra in ({}, *({x: "a"} for x in names), {"user": "b"}, {"user": "a", "cache_salt": "a"}):
+        assert cached(**extra) == 0 < cached(**extra)
+    assert cached(user="a", cache_salt="a", cache_prompt=False) == 0
 
 
 @pytest.mark.parametrize("body", [b"{", b"[]", b"\xff\xfe\x00", b"[" * 100_000, b""])

@@ -1,97 +1,115 @@
 """What a model would write is fed in a token at a time, and must be allowed at each."""
 
 import json
-from dataclasses import replace
 
-import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.scripted import Reply, Scripted, call, tool
 
-from snell.llm import loading
-from snell.llm.sampling import GREEDY
-from snell.serve.grammars import Vocabulary
-from snell.serve.openai import prompts, requests
-from snell.serve.tools import knows_calls
+from snell.serve.replies import RefusedError
 
-ADD = {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}, "required": ["a"]}}
-ASKED = {"model": "", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
-ASKED["tools"] = [{"type": "function", "function": x} for x in (ADD, {"name": "now"})]
-FIRST = '<tool_call>\n{"name": "add", "arguments": {"a": 12}}\n</tool_call>'
+ADD = {"properties": {"a": {"type": "integer"}}, "required": ["a"]}
+TOOLS = [tool("add", ADD), tool("now")]
+FIRST = call("add", '{"a": 12}')
 SECOND = '<tool_call>{"name": "now", "arguments": {}}</tool_call>'
-CALLS = [("add", '{"a": 12}'), ("now", "{}")]
+CALLS = (("add", '{"a": 12}'), ("now", "{}"))
 OBJECT = {"response_format": {"type": "json_object"}}
-TEMPLATE = (
-    "{% for x in tools or [] %}TOOL {{ x.function | tojson }}\n{% endfor %}"
-    "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% for x in m.tool_calls or [] %}"
-    "<tool_call>{{ x.function | tojson }}</tool_call>{% endfor %}{% endfor %}"
-)
+TAGS = "<tool_call>", "</tool_call>"
 
 
-class Model:
-    def __init__(self, folder, special=False, template=None):
-        self.source = loading.find(str(folder))
-        if special:
-            self.source.tokenizer.native.add_special_tokens(["<tool_call>", "</tool_call>"])
-        if template:
-            self.source.tokenizer = replace(self.source.tokenizer, template=template)
-        self.vocabulary = Vocabulary(self.source)
-
-    def choice(self, **changes):
-        return prompts.for_chat(self, requests.Chat.model_validate(ASKED | changes))[0]
-
-    def wishing(self, text, **changes):
-        """The words, calls and reason of an answer that prefers the next token of `text`."""
-        choice, deltas = self.choice(**changes), []
-        for token in [*self.source.tokenizer.tokens(text, special=False), 257]:
-            logits = np.eye(264, dtype=np.float32)[token]
-            if choice.sampler.needs_logits and choice.sampler.pick(logits, [], GREEDY) != token:
-                return "forbidden"
-            deltas.append(choice.take(token))
-            if choice.finish_reason:
-                break
-        calls = [(x.call.name, x.call.arguments) for x in deltas if x.call]
-        return "".join(x.text for x in deltas), calls, choice.finish_reason
+@pytest.fixture(scope="module", params=[{}, {"special": TAGS}, {"added": TAGS}], ids=str)
+def model(tiny, request):
+    return Scripted(tiny, tools=TOOLS, **request.param)
 
 
-@pytest.mark.parametrize("special", [False, True])
+def called(words="", count=1):
+    return Reply(words, CALLS[:count], reason="tool_calls")
+
+
+def allowed(mode, *names):
+    tools = [{"type": "function", "function": {"name": x}} for x in names]
+    return {
+        "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+    }
+
+
 @pytest.mark.parametrize(
     ("text", "changes", "expected"),
     [
-        ("No <tool is a < b ", {}, ("No <tool is a < b ", [], "stop")),
-        (f"Wait.\n{FIRST}\n{SECOND}", {}, ("Wait.", CALLS, "tool_calls")),
-        (f"{FIRST} Done.", {"stop": "}}x"}, ("Done.", CALLS[:1], "tool_calls")),
-        (FIRST + SECOND, {"parallel_tool_calls": False}, ("", CALLS[:1], "tool_calls")),
-        (FIRST[11:] + SECOND, {"tool_choice": "required"}, ("", CALLS, "tool_calls")),
-        ("Hello", {"tool_choice": "required"}, "forbidden"),
-        (FIRST.replace("add", "other"), {}, "forbidden"),
-        (FIRST.replace("12", '"12"'), {}, "forbidden"),
-        (FIRST, {"stop": [",", "\n"]}, ("", CALLS[:1], "tool_calls")),
+        ("No <tool is a < b ", {}, Reply("No <tool is a < b ")),
+        (f"Wait.\n{FIRST}\n{SECOND}", {}, called("Wait.", 2)),
+        (f"{FIRST} Done.", {"stop": "}}x"}, called("Done.")),
+        (FIRST + SECOND, {"parallel_tool_calls": False}, called()),
+        (FIRST[11:] + SECOND, {"tool_choice": "required"}, called(count=2)),
+        ("Hello", {"tool_choice": "required"}, None),
+        (FIRST.replace("add", "other"), {}, None),
+        (FIRST.replace("12", '"12"'), {}, None),
+        (FIRST, allowed("auto", "add"), called()),
+        (SECOND, allowed("auto", "add"), None),
+        ("Hello", allowed("auto", "add"), Reply("Hello")),
+        ("Hello", allowed("required", "add"), None),
+        (f"{FIRST}\n{SECOND}", {"stop": [",", "\n", "_", "<", ">"]}, called(count=2)),
+        (f"I see.{FIRST}", {"stop": "..."}, called("I see.")),
+        (f"I see.\n{FIRST}", {"stop": "\n"}, Reply("I see.")),
+        (f"a <<s>b{FIRST}", {"stop": "<s>"}, Reply("a <")),
+        (f"{FIRST} One. {SECOND}", {"stop": "."}, called("One")),
     ],
 )
-def test_words_and_calls_are_told_apart(tiny, special, text, changes, expected):
-    assert Model(tiny, special).wishing(text, **changes) == expected
+def test_words_and_calls_are_told_apart(model, text, changes, expected):
+    assert model.wishing(text, **changes) == expected
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(st.text("a. <\n", max_size=6), st.text("a. <\n", min_size=1, max_size=2))
+def test_a_stop_string_counts_only_in_the_words_before_a_call(model, words, stop):
+    expected = Reply(words.partition(stop)[0]) if stop in words else called(words.rstrip())
+    assert model.wishing(words + FIRST, stop=stop) == expected
 
 
 def test_a_call_that_is_cut_short_comes_out_as_words(tiny):
-    assert Model(tiny).wishing(FIRST, max_tokens=20) == (FIRST[:20], [], "length")
+    reply = Scripted(tiny, tools=TOOLS).wishing(f"So {FIRST}", max_tokens=23, stop='"')
+    assert reply == Reply(f"So {FIRST[:20]}", reason="length")
 
 
-def test_with_a_schema_too_the_answer_is_a_call_or_fits_it(tiny):
-    model, quoting = Model(tiny), json.dumps({"a": "<tool_call>"})
-    assert model.wishing(quoting, **OBJECT) == (quoting, [], "stop")
-    assert model.wishing(FIRST, **OBJECT) == ("", CALLS[:1], "tool_calls")
-    assert model.wishing("Hello", **OBJECT) == "forbidden"
+def test_with_a_schema_too_the_answer_is_a_call_or_fits_it(model):
+    quoting = json.dumps({"a": "<tool_call>"})
+    assert model.wishing(quoting, **OBJECT) == Reply(quoting)
+    assert model.wishing(FIRST, **OBJECT) == called()
+    assert model.wishing("Hello", **OBJECT) is None
 
 
-@pytest.mark.parametrize("template", [None, TEMPLATE])
-def test_the_prompt_has_the_tools_and_earlier_calls_whatever_the_template_knows(tiny, template):
-    model = Model(tiny, template=template)
-    assert knows_calls(model.source.tokenizer) == bool(template)
-    call = {"id": "1", "function": {"name": "add", "arguments": '{"a":12}'}}
-    said = [*ASKED["messages"], {"role": "assistant", "tool_calls": [call]}]
-    said += [{"role": "tool", "content": x} for x in ("thirteen", "fourteen")]
-    prompt = model.source.tokenizer.native.decode(
-        model.choice(messages=said).answer.prompt_token_ids
-    )
-    parts = json.dumps(ADD), '{"name": "add", "arguments": {"a": 12}}', "thirteen", "fourteen"
-    assert sorted(parts, key=prompt.index) == [*parts]
-    assert prompt.count("[user]") == (1 if template else 2)
+def test_only_a_tool_that_is_offered_can_be_allowed(tiny):
+    with pytest.raises(RefusedError, match="no such tool"):
+        Scripted(tiny, tools=TOOLS).choice(**allowed("auto", "add", "other"))
+
+
+def keys(*names, **more):
+    return {"type": "object", "properties": {x: {"type": "integer"} for x in names}, **more}
+
+
+A, B = {"$ref": "#/$defs/a"}, {"$ref": "#/$defs/b"}
+DEFINED = {"$defs": {"a": keys("a"), "b": keys("b")}}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "declared", "undeclared"),
+    [
+        (None, {}, {"z": 1}),
+        ({"type": "object"}, {}, {"z": 1}),
+        (keys("a"), {"a": 1}, {"a": 1, "z": 1}),
+        (keys("a", required=["b"]), {"a": 1, "b": "x"}, {"b": 1, "z": 1}),
+        ({"properties": {"x": {"items": keys("a")}}}, {"x": [{"a": 1}]}, {"x": [{"z": 1}]}),
+        ({"properties": {"x": {"type": "object"}}}, {"x": {"z": 1}}, {"z": 1}),
+        ({"properties": {"x": {"anyOf": [A, B]}}, **DEFINED}, {"x": {"b": 1}}, {"x": {"z": 1}}),
+        ({**A, **DEFINED}, {"a": 1}, {"z": 1}),
+        ({"allOf": [A, B], **DEFINED}, {"a": 1, "b": 2}, {"a": 1, "z": 1}),
+        (keys("c", anyOf=[A, B], **DEFINED), {"c": 1, "b": 2}, {"c": 1, "z": 1}),
+        ({"properties": {"properties": keys("a")}}, {"properties": {"a": 1}}, {"a": 1}),
+        (keys("a", additionalProperties={"type": "integer"}), {"a": 1, "z": 1}, {"z": "x"}),
+    ],
+)
+def test_a_call_has_only_keys_that_its_tool_declares(tiny, parameters, declared, undeclared):
+    model, arguments = Scripted(tiny, tools=[tool("f", parameters)]), json.dumps(declared)
+    assert model.wishing(call("f", arguments)).calls == (("f", arguments),)
+    assert model.wishing(call("f", json.dumps(undeclared))) is None

@@ -56,6 +56,7 @@ class ThoughtReader:
     tags: Tags
     place: Place = Place.BEFORE
     follows_tag: bool = False  # with nothing but white space since
+    was_skipped: bool = False  # the prompt has closed a thought, so the model shouldn't open one
     held: str = ""
 
     def take(self, piece: str) -> Parts:
@@ -116,9 +117,10 @@ def reader(tokenizer: Tokenizer, prompt: Sequence[int], begun: str = "") -> Thou
     """
     if (tags := tags_of(tokenizer)) is None:
         return None
-    tail = tokenizer.native.decode(list(prompt[-PROMPT_TAIL:]), skip_special_tokens=False)
-    if tail.rstrip().endswith(tags.opening):
+    tail = tokenizer.native.decode(list(prompt[-PROMPT_TAIL:]), skip_special_tokens=False).rstrip()
+    if tail.endswith(tags.opening):
         return ThoughtReader(tags, Place.INSIDE, follows_tag=True)
     earlier = ThoughtReader(tags)
     earlier.take(begun)
-    return ThoughtReader(tags, earlier.place, earlier.follows_tag)
+    was_skipped = tail.endswith(tags.closing)
+    return ThoughtReader(tags, earlier.place, earlier.follows_tag, was_skipped)

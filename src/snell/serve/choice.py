@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from snell.llm.decoder import Decoder
 from snell.llm.generation import Answer
 from snell.llm.sampling import Sampler, Sampling
+from snell.serve.calls import Call
 from snell.serve.grammars import Grammar
+from snell.serve.reading import Reader
 from snell.serve.replies import RefusedError
-from snell.serve.tools import Call, CallReader
 
 Floats = NDArray[np.float32]
 
@@ -20,8 +22,6 @@ class Steering:
     """What the API can ask for besides a model's own sampling."""
 
     bias: Mapping[int, float] = field(default_factory=dict)
-    frequency_penalty: float = 0
-    presence_penalty: float = 0
     top_logprobs: int | None = None  # None asks for no logprobs at all
 
 
@@ -37,7 +37,7 @@ class Logprobs:
 class SteeredSampler(Sampler):
     def __init__(self, settings: Sampling, seed: int | None, steering: Steering) -> None:
         super().__init__(settings, seed)
-        self.steering, self.picked = steering, list[int]()
+        self.steering = steering
         self.grammar: Grammar | None = None
         self.logprobs: Logprobs | None = None  # of the last token
 
@@ -48,14 +48,11 @@ class SteeredSampler(Sampler):
     def pick(self, logits: Floats, seen: Sequence[int], draw: Floats) -> int:
         steering, steered = self.steering, logits.copy()
         steered[list(steering.bias)] += np.array(list(steering.bias.values()), np.float32)
-        if self.picked and (steering.frequency_penalty or steering.presence_penalty):
-            tokens, counts = np.unique(self.picked, return_counts=True)
-            steered[tokens] -= counts * steering.frequency_penalty + steering.presence_penalty
         if self.grammar:
             steered[~self.grammar.allowed(len(logits))] = -np.inf
-            if steered.max() == -np.inf:
-                raise RefusedError(400, "the schema allows none of the model's tokens here")
-        self.picked.append(token := super().pick(steered, seen, draw))
+        if steered.max() == -np.inf:
+            raise RefusedError(400, "the schema and logit_bias allow none of the model's tokens")
+        token = super().pick(steered, seen, draw)
         if self.grammar:
             self.grammar.take(token)
         if steering.top_logprobs is not None:
@@ -75,28 +72,39 @@ def _logprobs(logits: Floats, token: int, count: int) -> Logprobs:
 class Delta:
     index: int
     text: str = ""
+    thought: str = ""
     call: Call | None = None
     logprobs: Logprobs | None = None
     finish_reason: str | None = None
 
 
 class Choice:
+    """Its `answer` has no stop strings: the reader applies them."""
+
     def __init__(
-        self, index: int, answer: Answer, sampler: SteeredSampler, reader: CallReader | None
+        self, index: int, answer: Answer, sampler: SteeredSampler, decoder: Decoder, reader: Reader
     ) -> None:
-        self.index, self.answer, self.sampler, self.reader = index, answer, sampler, reader
+        self.index, self.answer, self.sampler = index, answer, sampler
+        self.decoder, self.reader = decoder, reader
         self.finish_reason = answer.finish_reason and "length"
+        self.thought_tokens = 0
 
     def take(self, token: int) -> Delta:
-        answer, sampler, reader, call = self.answer, self.sampler, self.reader, None
-        text = answer.take(token, may_stop=not (reader and reader.is_open))
-        if reader:
-            text, call, sampler.grammar = reader.take(token, text, sampler.grammar)
-        if (sampler.grammar and sampler.grammar.is_complete) or (reader and reader.is_done):
-            text += answer.end("stop")
+        answer, sampler, reader = self.answer, self.sampler, self.reader
+        was_thinking, silent = reader.is_thinking, self.decoder.silent(token)
+        piece = answer.take(token)
+        (thought, text, call), sampler.grammar = reader.take(piece, silent, sampler.grammar)
+        self.thought_tokens += was_thinking or reader.is_thinking
+        if reader.is_done or (sampler.grammar and sampler.grammar.is_complete):
+            answer.end("stop")
         if answer.finish_reason:
-            text += reader.rest() if reader else ""
-            stopped = "tool_calls" if reader and reader.calls else "stop"
-            self.finish_reason = stopped if answer.finish_reason == "stop" else "length"
+            rest = reader.flush()
+            thought, text = thought + rest.thought, text + rest.words
+            self.finish_reason = self._finish_reason()
         logprobs = None if token in answer.stop_tokens else sampler.logprobs
-        return Delta(self.index, text, call, logprobs, self.finish_reason)
+        return Delta(self.index, text, thought, call, logprobs, self.finish_reason)
+
+    def _finish_reason(self) -> str:
+        if self.answer.finish_reason != "stop" and not self.reader.is_done:
+            return "length"
+        return "tool_calls" if self.reader.calls and self.reader.calls.calls else "stop"

@@ -1,5 +1,6 @@
 """Answers as OpenAI's API writes them, whole or as a stream of events."""
 
+import codecs
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -74,9 +75,15 @@ class Writer(ABC):
         firsts = [x.answer for x in self.choices[:: self.n]]
         read = sum(len(x.prompt_token_ids) for x in firsts)
         written = sum(len(x.answer.token_ids) for x in self.choices)
-        details = {"cached_tokens": sum(x.source.reused or 0 for x in firsts)}
-        counts = {"prompt_tokens": read, "completion_tokens": written}
-        return counts | {"total_tokens": read + written, "prompt_tokens_details": details}
+        cached = sum(x.source.reused or 0 for x in firsts)
+        thought = sum(x.thought_tokens for x in self.choices)
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": thought},
+        }
 
     def _logprobs(self, index: int, deltas: Sequence[Delta]) -> list[Logprobs] | None:
         is_asked = self.choices[index].sampler.steering.top_logprobs is not None
@@ -85,6 +92,17 @@ class Writer(ABC):
 
 class ChatWriter(Writer):
     prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+
+    def __init__(
+        self,
+        model: Batcher,
+        choices: Sequence[Choice],
+        events: Events,
+        n: int,
+        with_thoughts: bool = True,
+    ) -> None:
+        super().__init__(model, choices, events, n)
+        self.with_thoughts = with_thoughts
 
     def opening(self, index: int) -> Json:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
@@ -98,6 +116,8 @@ class ChatWriter(Writer):
         said: Json = {"content": text} if text else {}
         if not streaming:
             said = {"role": "assistant", "content": None if calls else "", "refusal": None} | said
+        thought = "".join(x.thought for x in deltas) if self.with_thoughts else ""
+        said |= {"reasoning_content": thought} if thought else {}
         said |= {"tool_calls": calls} if calls else {}
         logprobs = None
         if (found := self._logprobs(index, deltas)) is not None:
@@ -109,7 +129,7 @@ class ChatWriter(Writer):
         return {"delta" if streaming else "message": said, "logprobs": logprobs}
 
     def _entry(self, token: int, logprob: float) -> Json:
-        spelling = self.model.vocabulary.spelling(token)
+        spelling = self.model.vocabulary.spellings[token]
         return {"token": _shown(spelling), "logprob": logprob, "bytes": list(spelling)}
 
 
@@ -126,24 +146,38 @@ class CompletionWriter(Writer):
     ) -> None:
         super().__init__(model, choices, events, n := len(choices) // len(prompts))
         self.echoes = [x * echo for x in prompts for _ in range(n)]
-        self.offsets = [len(x) for x in prompts for _ in range(n)]  # they count the prompt too
+        self.offsets = [_Offset(len(x)) for x in prompts for _ in range(n)]
 
     def fields(self, index: int, deltas: Sequence[Delta], streaming: bool) -> Json:
         text, self.echoes[index] = self.echoes[index] + "".join(x.text for x in deltas), ""
         if (found := self._logprobs(index, deltas)) is None:
             return {"text": text, "logprobs": None}
-        spell, offsets = self.model.vocabulary.spelling, []
-        for x in found:  # a character counts at its first byte
-            offsets.append(self.offsets[index])
-            self.offsets[index] += sum(byte & 0xC0 != 0x80 for byte in spell(x.token))
+        spellings, silent = self.model.vocabulary.spellings, self.choices[index].decoder.silent
+        written = (b"" if silent(x.token) else spellings[x.token] for x in found)
+        offsets = [self.offsets[index].before(x) for x in written]
         tops = ([*x.best, (x.token, x.own)] for x in found)
         logprobs = {
-            "tokens": [_shown(spell(x.token)) for x in found],
+            "tokens": [_shown(spellings[x.token]) for x in found],
             "token_logprobs": [x.own for x in found],
-            "top_logprobs": [{_shown(spell(token)): x for token, x in top} for top in tops],
+            "top_logprobs": [{_shown(spellings[token]): x for token, x in top} for top in tops],
             "text_offset": offsets,
         }
         return {"text": text, "logprobs": logprobs}
+
+
+class _Offset:
+    """A place in a prompt and its answer. A character counts from its first byte."""
+
+    def __init__(self, characters: int) -> None:
+        self.characters = characters
+        self.utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def before(self, spelling: bytes) -> int:
+        """Where a token starts. The place then moves past it."""
+        unfinished, _ = self.utf8.getstate()
+        start = self.characters + bool(unfinished)
+        self.characters += len(self.utf8.decode(spelling))
+        return start
 
 
 def _shown(spelling: bytes) -> str:

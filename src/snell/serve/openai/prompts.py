@@ -1,170 +1,197 @@
 """From a request to the answers that it asks for, with their tokens, samplers and grammars."""
 
+import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from copy import copy
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
 
-from snell import ModelError
+from snell.llm import thoughts
 from snell.llm.engine import Text
 from snell.llm.generation import Answer
-from snell.llm.sampling import Sampling
 from snell.llm.source import Source
-from snell.llm.tokenizer import Message, require_text
-from snell.serve import tools
+from snell.llm.thoughts import ThoughtReader
+from snell.llm.tokenizer import require_text
 from snell.serve.batcher import Batcher
+from snell.serve.calls import OPENING_RULE, CallReader, Tool, call_rules
 from snell.serve.choice import Choice, SteeredSampler, Steering
-from snell.serve.grammars import Grammar, json_rule, literal
-from snell.serve.openai import requests
+from snell.serve.grammars import OPENING, Grammar
+from snell.serve.openai import formats, requests, settings
+from snell.serve.openai.conversations import Conversation
+from snell.serve.reading import Reader
 from snell.serve.replies import RefusedError, invalid
-from snell.serve.tools import CLOSING, OPENING, CallReader
+
+COMPLETION_TOKENS = 16  # OpenAI's default
+
+
+@dataclass
+class _Plan:
+    """What all the answers to a request have in common."""
+
+    max_tokens: int | None
+    top_logprobs: int | None
+    continues: bool  # the prompt's text, so that a space at its start is kept
+    grammar: Grammar | None = None
+    thoughts: ThoughtReader | None = None
+    calls: CallReader | None = None
 
 
 def for_completion(
-    model: Batcher, body: requests.Completion, prompts: Sequence[str | list[int]]
+    model: Batcher, body: requests.Completion, prompts: Sequence[str | list[int]], client: str = ""
 ) -> list[Choice]:
     if body.best_of not in (None, body.n):
         raise invalid("best_of", "best_of isn't supported, unless it equals n")
     if body.echo and body.logprobs is not None:
         raise invalid("echo", "the logprobs of a prompt aren't supported: leave out echo")
-    texts = [_tokens(model.source, x, "prompt", special=True) for x in prompts]
-    grammar = _format(model, body.response_format)
-    texts = [x for x in texts for _ in range(body.n)]
-    return _choices(model, body, texts, body.max_tokens, body.logprobs, grammar, None)
+    encode = partial(model.source.tokenizer.tokens, special=body.add_special_tokens)
+    texts = [_tokens(model.source, x, "prompt", encode) for x in prompts]
+    most = _first(body.n_predict, body.max_tokens, COMPLETION_TOKENS)
+    plan = _Plan(most, body.logprobs, continues=True)
+    if wanted := formats.asked(body):
+        rules = formats.answer_rules([wanted.rule], None)
+        plan.grammar = model.vocabulary.grammar(rules, wanted.param)
+    return _choices(model, body, texts, plan, client)
 
 
-def for_chat(model: Batcher, body: requests.Chat) -> list[Choice]:
+def for_chat(model: Batcher, body: requests.Chat, client: str = "") -> list[Choice]:
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "top_logprobs needs logprobs to be true")
-    source, callable_tools = model.source, _callable(body)
-    must_call = body.tool_choice not in ("auto", "none")
-    text = _rendered(source, body) + OPENING * must_call
-    tokens = _tokens(source, text, "messages", special=False)
-    grammar, reader = _format(model, body.response_format, bool(callable_tools)), None
-    if callable_tools:
-        calls = model.vocabulary.grammar(tools.call_rules(callable_tools), "tools")
-        ids = {source.tokenizer.native.token_to_id(x): x for x in (OPENING, CLOSING)}
-        several = body.parallel_tool_calls and isinstance(body.tool_choice, str)
-        marks = {token: x for token, x in ids.items() if token is not None}
-        reader = CallReader(calls, marks, must_call, several)
-        grammar = calls if must_call else grammar
-    most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    source, tokenizer = model.source, model.source.tokenizer
+    conversation = Conversation(tokenizer, body)
+    tokens = _tokens(source, conversation.prompt(), "messages", tokenizer.encode_rendered)
+    most = _first(body.n_predict, body.max_completion_tokens, body.max_tokens)
     top = (body.top_logprobs or 0) if body.logprobs else None
-    return _choices(model, body, [tokens] * body.n, most, top, grammar, reader)
+    plan = _Plan(most, top, conversation.continues)
+    plan.thoughts = thoughts.reader(tokenizer, tokens, conversation.begun)
+    _constrain(plan, model, body, conversation.begun)
+    if plan.calls and plan.calls.is_open:
+        opening = model.vocabulary.tokenizer.tokenize_str(OPENING)
+        tokens = _checked(source, tokens + opening, "messages")
+    return _choices(model, body, [tokens], plan, client)
 
 
-def _callable(body: requests.Chat) -> list[tools.Tool]:
-    found: list[tools.Tool] = [x.function.model_dump(exclude_none=True) for x in body.tools]
-    if isinstance(body.tool_choice, requests.Tool):
-        found = [x for x in found if x["name"] == body.tool_choice.function.name]
-    if not found and body.tool_choice not in ("auto", "none"):
+def _constrain(plan: _Plan, model: Batcher, body: requests.Chat, begun: str) -> None:
+    """Give it a reader of calls, and the grammar that its answers start under."""
+    wanted, (tools, must_call) = formats.asked(body), _callable(body)
+    if tools:
+        grammar = model.vocabulary.grammar(call_rules(tools), "tools")
+        is_open = must_call and not formats.may_think(plan.thoughts)  # the prompt then opens it
+        # A format wouldn't hold after a call, and a call that is named is made once.
+        is_single = (wanted and not must_call) or isinstance(body.tool_choice, requests.Tool)
+        plan.calls = CallReader(grammar, is_open, body.parallel_tool_calls and not is_single)
+        if is_open:
+            plan.grammar, plan.thoughts = grammar, None
+            return
+    if must_call:
+        rules = formats.answer_rules([OPENING_RULE], plan.thoughts)
+        plan.grammar = model.vocabulary.grammar(rules, "tool_choice")
+    elif wanted:
+        options = [wanted.rule, OPENING_RULE] if tools else [wanted.rule]
+        rules = formats.answer_rules(options, plan.thoughts)
+        plan.grammar = model.vocabulary.grammar(rules, wanted.param)
+        if not formats.may_think(plan.thoughts):
+            _resume(plan, plan.grammar, begun)
+
+
+def _resume(plan: _Plan, grammar: Grammar, begun: str) -> None:
+    """If the answer has begun in its format, it goes on from there."""
+    words = begun.rpartition(plan.thoughts.tags.closing)[2] if plan.thoughts else begun
+    if words.strip() and (later := grammar.after(words.lstrip())):
+        plan.grammar, plan.thoughts, plan.calls = later, None, None
+
+
+def _callable(body: requests.Chat) -> tuple[list[Tool], bool]:
+    """The tools that may be called, and whether one must be."""
+    offered = {x.function.name: x.function.model_dump(exclude_none=True) for x in body.tools}
+    match body.tool_choice:
+        case requests.Tool() as tool:
+            names, mode = [tool.function.name], "required"
+        case requests.AllowedTools(allowed_tools=allowed):
+            names, mode = [x.function.name for x in allowed.tools], allowed.mode
+        case str() as mode:
+            names = [] if mode == "none" else list(offered)
+    if not set(names) <= offered.keys() or (mode == "required" and not names):
         raise invalid("tool_choice", "tool_choice asks for a call, and tools has no such tool")
-    return [] if body.tool_choice == "none" else found
+    return [offered[x] for x in dict.fromkeys(names)], mode == "required"
 
 
-def _rendered(source: Source, body: requests.Chat) -> str:
-    messages = [_message(x) for x in body.messages]
-    listed = [x.function.model_dump(exclude_none=True, exclude={"strict"}) for x in body.tools]
-    listed = [] if body.tool_choice == "none" else listed
-    has_calls = any("tool_calls" in x or x["role"] == "tool" for x in messages)
-    try:
-        if not (listed or has_calls):
-            return source.tokenizer.render(messages)
-        if tools.knows_calls(source.tokenizer):
-            wrapped = [{"type": "function", "function": x} for x in listed]
-            return source.tokenizer.render(messages, tools=wrapped or None)
-        return source.tokenizer.render(tools.in_words(messages, listed))
-    except ModelError as error:
-        raise invalid("messages", str(error)) from None
+def _first(*counts: int | None) -> int | None:
+    return next((x for x in counts if x is not None), None)
 
 
-def _message(message: requests.Message) -> Message:
-    content = message.content
-    if content is None and message.role != "assistant":
-        raise invalid("messages", f"a message of the role {message.role} needs content")
-    found = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
-    found["role"] = "system" if message.role == "developer" else message.role
-    found["content"] = "\n".join(x.text for x in content) if isinstance(content, list) else content
-    found["content"] = found["content"] or ""
-    for call in message.tool_calls:  # templates take the arguments as an object
-        function = {"name": call.function.name, "arguments": _parsed(call.function.arguments)}
-        found.setdefault("tool_calls", []).append(call.model_dump() | {"function": function})
-    return found
-
-
-def _parsed(arguments: str) -> Any:
-    try:
-        return json.loads(arguments or "{}")
-    except (ValueError, RecursionError) as error:
-        raise invalid("messages", f"a tool call's arguments aren't JSON: {error}") from None
-
-
-def _tokens(source: Source, prompt: str | list[int], param: str, special: bool) -> list[int]:
-    def too_long(count: object) -> RefusedError:
-        message = f"the prompt has {count} tokens, and the context holds {source.context}"
-        return RefusedError(400, message, "context_length_exceeded", param)
-
+def _tokens(
+    source: Source, prompt: str | list[int], param: str, encode: Callable[[str], list[int]]
+) -> list[int]:
     if isinstance(prompt, str):
         if len(prompt) > source.context * source.tokenizer.longest_token:
-            raise too_long(f"over {source.context}")
-        prompt = source.tokenizer.tokens(require_text(prompt, "the prompt"), special)
-    if len(prompt) > source.context:
-        raise too_long(len(prompt))
-    if not prompt:
+            raise _too_long(source, f"over {source.context}", param)
+        prompt = encode(require_text(prompt, "the prompt"))
+    return _checked(source, prompt, param)
+
+
+def _checked(source: Source, tokens: list[int], param: str) -> list[int]:
+    if len(tokens) >= source.context:
+        raise _too_long(source, len(tokens), param)
+    if not tokens:
         raise invalid(param, "the prompt has no tokens")
-    _require_tokens(source, prompt, param)
-    return prompt
+    _require_tokens(source, tokens, param)
+    return tokens
 
 
-def _require_tokens(source: Source, tokens: Sequence[int], param: str) -> None:
+def _too_long(source: Source, count: object, param: str) -> RefusedError:
+    message = f"the prompt has {count} tokens, and the context holds {source.context}"
+    return RefusedError(400, f"{message}, with the answer", "context_length_exceeded", param)
+
+
+def _require_tokens(source: Source, tokens: Collection[int], param: str) -> None:
     if (last := max(tokens, default=0)) >= source.vocabulary:
         raise invalid(param, f"{param} has the token {last}, and the model has {source.vocabulary}")
 
 
-def _format(
-    model: Batcher, wanted: requests.ResponseFormat, or_a_call: bool = False
-) -> Grammar | None:
-    if (wanted.type == "json_schema") != (wanted.json_schema is not None):
-        raise invalid("response_format", "json_schema and its type go together, in response_format")
-    if wanted.type == "text":
-        return None
-    schema = wanted.json_schema.schema_ if wanted.json_schema else {"type": "object"}
-    start = "start: answer" + f" | {literal(OPENING)}" * or_a_call
-    return model.vocabulary.grammar(
-        f"{start}\nanswer: {json_rule(schema, True)}", "response_format"
-    )
+def _scope(body: requests.Generating, client: str) -> bytes:
+    """Within which pages are shared, since a page that is found tells that it was sent before."""
+    names = client, body.user, body.safety_identifier, body.prompt_cache_key, body.cache_salt
+    return hashlib.sha256(json.dumps(names).encode()).digest()
 
 
-def _sampling(source: Source, body: requests.Generating) -> Sampling:
-    """What isn't asked for is the model's own. One that doesn't sample has the API's default."""
-    asked = body.model_dump(include={"temperature", "top_p", "min_p", "repetition_penalty", "stop"})
-    if body.temperature is None and not source.defaults.own.temperature:
-        asked["temperature"] = 1
-    return source.defaults.sampling(top_k=body.top_k and max(body.top_k, 0), **asked)
+def _spelled(model: Batcher, body: requests.Generating, plan: _Plan) -> Collection[str]:
+    """The special tokens that a decoder must write out."""
+    if not body.skip_special_tokens:
+        added = model.source.tokenizer.native.get_added_tokens_decoder()
+        return [x.content for x in added.values()]
+    if plan.grammar or plan.calls:
+        return model.vocabulary.tags
+    return plan.thoughts.tags if plan.thoughts else ()
 
 
 def _choices(
     model: Batcher,
     body: requests.Generating,
     prompts: Sequence[list[int]],
-    max_tokens: int | None,
-    top_logprobs: int | None,
-    grammar: Grammar | None,
-    reader: CallReader | None,
+    plan: _Plan,
+    client: str,
 ) -> list[Choice]:
-    source, bias = model.source, {int(token): x for token, x in body.logit_bias.items()}
-    _require_tokens(source, list(bias), "logit_bias")
-    if top_logprobs is not None:
+    source = model.source
+    steering = Steering(settings.bias(body), plan.top_logprobs)
+    _require_tokens(source, steering.bias, "logit_bias")
+    _require_tokens(source, body.stop_token_ids, "stop_token_ids")
+    if plan.top_logprobs is not None:
         _ = model.vocabulary  # here, where its making holds nobody else up
-    steering = Steering(bias, body.frequency_penalty, body.presence_penalty, top_logprobs)
-    settings, choices = _sampling(source, body), []
-    ends = frozenset[int]() if body.ignore_eos else source.defaults.stop_tokens
-    for index, prompt in enumerate(prompts):
-        seed = None if body.seed is None else body.seed % 2**64 + (index % body.n << 64)
-        sampler = SteeredSampler(settings, seed, steering)
-        sampler.grammar = grammar and grammar.copy()
-        decoder = source.tokenizer.decoder(continues=isinstance(body, requests.Completion))
-        text = Text(list(prompt), sampler, shares=True)
-        answer = Answer(text, decoder, ends, max_tokens, source.context)
-        choices.append(Choice(index, answer, sampler, copy(reader)))
+    sampling, scope = settings.sampling(source.defaults, body), _scope(body, client)
+    ends = frozenset(body.stop_token_ids).union(
+        () if body.ignore_eos else source.defaults.stop_tokens
+    )
+    max_tokens = source.context if plan.max_tokens == -1 else plan.max_tokens
+    spelled, choices = _spelled(model, body, plan), list[Choice]()
+    for prompt, number in product(prompts, range(body.n)):
+        sampler = SteeredSampler(sampling, settings.seed(body, number), steering)
+        sampler.grammar = plan.grammar and plan.grammar.copy()
+        decoder = source.tokenizer.decoder(plan.continues)
+        decoder.spell(spelled)
+        text = Text(list(prompt), sampler, shares=body.cache_prompt, scope=scope)
+        answer = Answer(text, decoder, ends, max_tokens, source.context, stop=())
+        reader = Reader(sampling.stop, copy(plan.thoughts), copy(plan.calls))
+        choices.append(Choice(len(choices), answer, sampler, decoder, reader))
     return choices

@@ -7,10 +7,11 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
 
-from snell.serve.models import Served
+from snell.serve.batcher import Batcher
+from snell.serve.models import Models, Served
 from snell.serve.openai import prompts, requests
 from snell.serve.openai.answers import ChatWriter, CompletionWriter, Writer
 from snell.serve.replies import invalid, reply, unknown_model
@@ -26,21 +27,39 @@ async def _until_sent() -> AsyncIterator[ExitStack]:
 UntilSent = Annotated[ExitStack, Depends(_until_sent)]
 
 
+async def _client(request: Request) -> str:
+    """It differs for each API key."""
+    return str(request.state.client)
+
+
+Client = Annotated[str, Depends(_client)]
+
+
+def _language(models: Models, name: str | None) -> Batcher:
+    """A request needn't name the only one."""
+    if name is None and len(models.languages) != 1:
+        raise invalid("model", "model is needed, unless the server has just one language model")
+    return models.language(next(iter(models.languages)) if name is None else name)
+
+
 @router.post("/chat/completions")
-async def chat(body: requests.Chat, models: Served, stack: UntilSent) -> Response:
-    model, asked = models.language(body.model), time.monotonic()
+async def chat(body: requests.Chat, models: Served, client: Client, stack: UntilSent) -> Response:
+    model, asked = _language(models, body.model), time.monotonic()
     stack.enter_context(model.places(body.n))
-    choices = await asyncio.to_thread(prompts.for_chat, model, body)
+    choices = await asyncio.to_thread(prompts.for_chat, model, body, client)
     events = stack.enter_context(model.answering(choices, asked))
-    return await _answer(ChatWriter(model, choices, events, body.n), body)
+    writer = ChatWriter(model, choices, events, body.n, body.include_reasoning)
+    return await _answer(writer, body)
 
 
 @router.post("/completions")
-async def complete(body: requests.Completion, models: Served, stack: UntilSent) -> Response:
-    model, asked = models.language(body.model), time.monotonic()
+async def complete(
+    body: requests.Completion, models: Served, client: Client, stack: UntilSent
+) -> Response:
+    model, asked = _language(models, body.model), time.monotonic()
     given = requests.each(body.prompt, "prompt", requests.MOST_CHOICES // body.n)
     stack.enter_context(model.places(len(given) * body.n))
-    choices = await asyncio.to_thread(prompts.for_completion, model, body, given)
+    choices = await asyncio.to_thread(prompts.for_completion, model, body, given, client)
     events = stack.enter_context(model.answering(choices, asked))
     texts = [x if isinstance(x, str) else model.source.tokenizer.native.decode(x) for x in given]
     return await _answer(CompletionWriter(model, choices, events, texts, body.echo), body)

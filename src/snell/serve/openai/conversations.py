@@ -1,0 +1,155 @@
+"""From the messages of a chat to the text of its prompt."""
+
+import contextlib
+import json
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from snell import ArgumentError, ModelError
+from snell.llm import thoughts
+from snell.llm.authorship import own
+from snell.llm.tokenizer import Message, Tokenizer
+from snell.serve import tools
+from snell.serve.calls import Tool
+from snell.serve.openai import requests
+from snell.serve.replies import invalid
+
+_PROBE = "A_PROBE_OF_THE_SYSTEM_PROMPT"
+_SWITCH = "enable_thinking"
+
+
+class Conversation:
+    def __init__(self, tokenizer: Tokenizer, body: requests.Chat) -> None:
+        self.tokenizer, self.variables = tokenizer, _variables(body)
+        self.messages = [_message(x) for x in body.messages]
+        self.continues = _continues(body, last := self.messages[-1])
+        if self.continues and last == {"role": "assistant", "content": ""} and self.messages[:-1]:
+            self.messages, self.continues = self.messages[:-1], False
+        offered = [] if body.tool_choice == "none" else body.tools
+        self.tools = [x.function.model_dump(exclude_none=True, exclude={"strict"}) for x in offered]
+        wanted = body.response_format.json_schema
+        self.format_description = wanted.description if wanted else ""
+
+    @property
+    def begun(self) -> str:
+        """The start of the answer, with which the prompt ends."""
+        return str(self.messages[-1]["content"]) if self.continues else ""
+
+    def prompt(self) -> str:
+        try:
+            return self._without_thinking(self._rendered())
+        except (ModelError, ArgumentError) as error:
+            raise invalid("messages", str(error)) from None
+
+    def _rendered(self) -> str:
+        described = self.format_description
+        notes = [f"Answer in JSON. Its format is for this: {described}"] if described else []
+        has_calls = any("tool_calls" in x or x["role"] == "tool" for x in self.messages)
+        if not (self.tools or has_calls or notes):
+            return self._render(self.messages)
+        if tools.knows_calls(self.tokenizer, with_tools=bool(self.tools)):
+            with contextlib.suppress(ModelError):  # it may insist on a tool's description, say
+                return self._render(_with_system(self.messages, notes), self.tools)
+        notes += [tools.instructions(self.tools)] if self.tools else []
+        said = _alternating(_with_system(tools.in_words(self.messages), notes))
+        if not self._shows_system(said):
+            as_user = (x | {"role": "user"} if x["role"] == "system" else x for x in said)
+            said = _alternating(list(as_user))
+        return self._render(said)
+
+    def _render(self, messages: Sequence[Message], listed: Sequence[Tool] = ()) -> str:
+        return self.tokenizer.render(
+            messages,
+            tools=tools.wrapped(listed),
+            variables=self.variables,
+            continues=self.continues,
+        )
+
+    def _shows_system(self, messages: Sequence[Message]) -> bool:
+        """Some templates refuse a system prompt, and some drop it, if only in some places."""
+        count = sum(x["role"] == "system" for x in messages)
+        probed = [x | {"content": _PROBE} if x["role"] == "system" else x for x in messages]
+        try:
+            return not count or self._render(probed).count(_PROBE) >= count
+        except ModelError:
+            return False
+
+    def _without_thinking(self, prompt: str) -> str:
+        """If thinking is switched off and the template has no switch, its thought is left empty."""
+        tags = thoughts.tags_of(self.tokenizer)
+        if tags is None or self.continues or self.variables.get(_SWITCH) is not False:
+            return prompt
+        ending = prompt.rstrip()
+        if ending.endswith(tags.opening):
+            return prompt + own(f"\n{tags.closing}\n\n")
+        if ending.endswith(tags.closing) or _SWITCH in str(self.tokenizer.template):
+            return prompt
+        return prompt + own(f"{tags.opening}\n\n{tags.closing}\n\n")
+
+
+def _variables(body: requests.Chat) -> dict[str, Any]:
+    for name in body.chat_template_kwargs.keys() & {"messages", "tools", "add_generation_prompt"}:
+        raise invalid("chat_template_kwargs", f"chat_template_kwargs can't set {name}")
+    found: dict[str, Any] = {} if body.documents is None else {"documents": body.documents}
+    if (effort := body.reasoning_effort) is not None:
+        found |= {"reasoning_effort": effort, _SWITCH: effort != "none"}
+    return found | body.chat_template_kwargs
+
+
+def _continues(body: requests.Chat, last: Message) -> bool:
+    """Whether the answer goes on with the last message, rather than take a turn of its own."""
+    is_begun = last["role"] == "assistant" and "tool_calls" not in last
+    continues = body.continue_final_message
+    if continues is None:
+        continues = is_begun and not body.add_generation_prompt
+    if continues and not is_begun:
+        problem = "continue_final_message needs a last message from the assistant, with no calls"
+        raise invalid("continue_final_message", problem)
+    if body.add_generation_prompt == continues:
+        problem = "add_generation_prompt must be false if the last message is continued, else true"
+        raise invalid("add_generation_prompt", problem)
+    return continues
+
+
+def _message(message: requests.Message) -> Message:
+    content = message.content
+    if content is None and message.role != "assistant":
+        raise invalid("messages", f"a message of the role {message.role} needs content")
+    found = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+    found["role"] = "system" if message.role == "developer" else message.role
+    text = "\n".join(x.text for x in content) if isinstance(content, list) else content
+    found["content"] = text or message.refusal or ""
+    if thought := message.reasoning_content or message.reasoning:
+        found |= {"reasoning_content": thought, "thinking": thought}  # templates read either
+    for call in message.tool_calls:
+        function = {"name": call.function.name, "arguments": _parsed(call.function.arguments)}
+        found.setdefault("tool_calls", []).append(call.model_dump() | {"function": function})
+    return found
+
+
+def _parsed(arguments: str | dict[str, Any]) -> Any:
+    """Templates take an object. What isn't JSON stays as a model once wrote it."""
+    try:
+        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return arguments
+
+
+def _with_system(messages: Sequence[Message], notes: Sequence[str]) -> list[Message]:
+    """The notes go at the end of the system prompt."""
+    first, *rest = messages
+    added = [{"role": "system", "content": x} for x in notes]
+    if first["role"] == "system":
+        return [_merged([first, *added]), *rest]
+    return [*_alternating(added), *messages]
+
+
+def _alternating(messages: Sequence[Message]) -> list[Message]:
+    """Many templates refuse two turns in a row from one role."""
+    return [_merged(list(run)) for _, run in groupby(messages, lambda x: x["role"])]
+
+
+def _merged(run: Sequence[Message]) -> Message:
+    fields = {key: value for x in run for key, value in x.items()}
+    return fields | {"content": own("\n\n").join(x["content"] for x in run if x["content"])}
