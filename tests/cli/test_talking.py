@@ -5,9 +5,11 @@ import select
 import signal
 import subprocess
 import sys
+from shlex import join
 
 import pytest
-from support import tiny_llama
+import tokenizers
+from support import thinking, tiny_llama
 from support.commands import SNELL, refusal, run
 
 import snell.llm
@@ -39,6 +41,91 @@ def test_a_chat_from_a_pipe_has_the_answers_of_the_python_api(tiny):
         json.loads(run(*words, "--json", given=b"one\ntwo").stdout)["messages"]
         == conversation.messages
     )
+
+
+def prompt_of(folder, printed):
+    native = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return native.decode(json.loads(printed)["prompt_token_ids"])
+
+
+def test_piped_text_goes_before_a_prompt_and_after_a_system_prompt(tiny):
+    done = run(
+        "generate", tiny, "Sum", "up", "--system", "Hi", "-n", 0, "--json", *QUICK, given=b"Log\n"
+    )
+    assert prompt_of(tiny, done.stdout) == "[system] Hi\n[user] Log\n\nSum up\n[assistant]"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_slow_command_in_a_pipeline_is_waited_for(tiny, tmp_path):
+    words = "generate", tiny, "-p", "Sum up", "--raw", "-n", 0, "--json", *QUICK
+    slow = "until grep -qs 'snell: ' said; do sleep 0.2; done; echo Log"
+    line = f"({slow}) | {join([*SNELL, *map(str, words)])} 2> said"
+    done = subprocess.run(line, shell=True, cwd=tmp_path, capture_output=True, check=True)
+    assert prompt_of(tiny, done.stdout) == "Log\n\nSum up"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("late", [b"", b"Log"])
+def test_a_pipe_that_a_caller_left_open_doesnt_hold_a_prompt_up(tiny, late):
+    command = [*SNELL, *map(str, ["generate", tiny, "Hi", "--raw", "-n", 20, "--json", *QUICK])]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, bufsize=0, **pipes) as process:
+        assert b"the prompt is used alone" in process.stderr.readline()
+        process.stdin.write(late)
+        assert process.wait(120) == bool(late)
+        assert (b"piped in too late" in process.stderr.read()) == bool(late)
+        assert prompt_of(tiny, process.stdout.read()) == "Hi"
+
+
+@pytest.mark.parametrize(
+    ("words", "unit"),
+    [
+        (["generate", "Hi"], b"word\n"),
+        pytest.param(["generate", "Hi", "--system-file", "-"], b"word\n", marks=pytest.mark.slow),
+        pytest.param(["chat"], b"word ", marks=pytest.mark.slow),
+        pytest.param(["chat"], b'"""word\n', marks=pytest.mark.slow),
+    ],
+)
+def test_endless_input_is_refused(tiny, words, unit):
+    command = [*SNELL, *map(str, [words[0], tiny, *words[1:], *QUICK])]
+    with subprocess.Popen(
+        command, bufsize=0, stdin=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
+        with pytest.raises(OSError):
+            for _ in range(1000):
+                process.stdin.write(unit * 1000)
+        assert b"has over 200 tokens, and the context holds 200" in process.stderr.read()
+
+
+def test_a_chat_takes_commands_and_keeps_a_thought_out_of_its_answers(scratch_model, tmp_path):
+    (notes := tmp_path / "my notes.txt").write_text("Notes\n")
+    lines = ["gone", "/clear", "/set system Be brief.", "/frobnicate", f"/read {notes}", '"""one']
+    lines += ['two"""', "/set nothink", "/set parameter num_predict 2", "//clear", "/regen"]
+    lines += ["/usr/bin", "/bye", "unread"]
+    words = "chat", thinking.teach(scratch_model), *QUICK
+    done = run(*words, "--json", given="\n".join(lines).encode())
+    said = [x["content"] for x in json.loads(done.stdout)["messages"]]
+    assert said == ["Be brief.", "Notes\n\none\ntwo", "Yes", "/clear", " Y", "/usr/bin", " Y"]
+    assert "/frobnicate isn't a command here, and wasn't sent" in done.stderr
+    assert "[thinking] Hm\n[done thinking]\nYes\n" in done.stderr
+
+
+@pytest.mark.slow
+def test_generate_prints_a_thought_apart_from_its_answer(scratch_model):
+    words = "generate", thinking.teach(scratch_model), "Well?", *QUICK
+    done = run(*words)
+    assert (done.stdout, done.stderr) == ("Yes\n", "[thinking] Hm\n[done thinking]\n")
+    printed = json.loads(run(*words, "--json").stdout)
+    assert (printed["reasoning_content"], printed["text"]) == ("Hm", "Yes")
+
+
+@pytest.mark.slow
+def test_a_setting_that_cant_be_applied_is_refused_and_may_be_ignored(scratch_model):
+    tiny_llama.edit(scratch_model / "generation_config.json", num_beams=2, max_new_tokens=3)
+    words = "generate", scratch_model, "Hi", "--json", *QUICK
+    assert "give --ignore-setting num_beams" in refusal(*words)
+    assert len(json.loads(run(*words, "--ignore-setting", "num_beams").stdout)["token_ids"]) == 3
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs a pseudo-terminal")

@@ -1,6 +1,6 @@
 import pytest
 import transformers
-from support import tiny_llama
+from support import thinking, tiny_llama
 
 import snell.llm
 from snell.llm import graphs
@@ -73,3 +73,55 @@ def test_a_template_that_is_absent_or_refuses_a_system_prompt_is_named(scratch_m
     template.unlink()
     with pytest.raises(snell.ModelError, match="has no default chat template"):
         chat(scratch_model)
+
+
+def test_a_system_prompt_that_the_template_would_drop_is_refused(scratch_model):
+    (scratch_model / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    with pytest.raises(snell.ModelError, match="leaves a system prompt out"):
+        chat(scratch_model)
+
+
+def test_one_prompt_after_a_system_prompt_is_a_chats_first_turn(tiny):
+    model = snell.llm.load(tiny, device="reference", context=200)
+    expected = model.chat("Be brief.").send("Hello").prompt_token_ids
+    assert model.generate("Hello", system="Be brief.").prompt_token_ids == expected
+    with pytest.raises(snell.ArgumentError, match="raw skips"):
+        model.generate("Hello", system="Be brief.", raw=True)
+
+
+def test_a_chat_can_answer_anew_or_start_again(tiny):
+    conversation = chat(tiny)
+    first, second = (conversation.send(x, max_tokens=0) for x in ("one", "two"))
+    assert conversation.regenerate().prompt_token_ids == second.prompt_token_ids
+    assert len(conversation.messages) == 5
+    conversation.clear()
+    with pytest.raises(snell.ArgumentError, match="no answer to regenerate"):
+        conversation.regenerate()
+    assert conversation.send("one").prompt_token_ids == first.prompt_token_ids
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_a_thought_is_kept_apart_from_the_answer(scratch_model, special):
+    model = snell.llm.load(thinking.teach(scratch_model, special), device="reference", context=200)
+    conversation = model.chat()
+    assert "".join(conversation.send("Well?")) == "Yes"
+    assert conversation.messages[1] == {
+        "role": "assistant",
+        "content": "Yes",
+        "reasoning_content": "Hm",
+    }
+    prompt = conversation.send("Sure?").prompt_token_ids
+    assert "[assistant] (Hm)Yes" in model._source.tokenizer.native.decode(prompt)
+
+    def parts(prompt="Well?", **options):
+        answer = model.generate(prompt, **options)
+        assert "".join(answer) == answer.text
+        return answer.reasoning_content, answer.text
+
+    assert parts() == ("Hm", "Yes")
+    assert parts(max_tokens=3) == ("H", "")
+    assert parts(think=False) == ("", " Yes")
+    assert parts("[assistant]", raw=True) == (
+        "",
+        "\nHm Yes" if special else "<think>\nHm</think> Yes",
+    )

@@ -13,7 +13,7 @@ import typer
 from typer.core import TyperGroup
 
 import snell
-from snell.cli import cache
+from snell.cli import cache, reading
 from snell.cli.devices import devices
 from snell.cli.explain import explain
 from snell.cli.options import (
@@ -29,7 +29,6 @@ from snell.cli.options import (
     Threads,
     compiling,
     load,
-    read_text,
     require_writable,
 )
 from snell.cli.serving import deploy, serve
@@ -138,7 +137,7 @@ def perplexity(
     as_json: Json = False,
 ) -> None:
     """Measure how well the model predicts a text, in windows of 512 tokens. Lower is better."""
-    text, source = read_text(file), find(model, quant, context, kv_dtype, device)
+    text, source = reading.pieces(file), find(model, quant, context, kv_dtype, device)
     windows = scoring.windows(source, text)
     with compiling(budget):
         program = source.program([SCORE], budget, threads)

@@ -45,6 +45,14 @@ Threads = Annotated[int | None, typer.Option(help="By default, one for each core
 Budget = Annotated[
     float | None, typer.Option(metavar="SECONDS", help="Time to search for faster kernels.")
 ]
+IgnoreSettings = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--ignore-setting",
+        metavar="NAME",
+        help="Pass over one of the model's own generation settings. It may be repeated.",
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -66,21 +74,6 @@ def compiling(budget: float | None) -> Iterator[None]:
 def load(source: Source, budget: float | None, threads: int | None) -> LanguageModel:
     with compiling(budget):
         return compiled(source, budget, threads)
-
-
-def read_text(path: Path) -> str:
-    """From a file, or for "-", from standard input."""
-    name, file = ("standard input", 0) if str(path) == "-" else (path, path)
-    try:
-        with open(file, encoding="utf-8-sig", closefd=file != 0) as text:
-            content = text.read()
-    except OSError as error:
-        raise ArgumentError(f"{name} can't be read: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise ArgumentError(f"{name} isn't UTF-8 text ({error}): save it as UTF-8") from None
-    if "\0" in content:
-        raise ArgumentError(f"{name} isn't UTF-8 text (it has zero bytes): save it as UTF-8")
-    return content
 
 
 def require_writable(path: Path) -> None:

@@ -101,7 +101,7 @@ class Defaults:
             flags = " ".join(f"--ignore-setting {key}" for key in keys)
             raise ModelError(
                 f"the model sets {listed}, which snell can't apply; to go on without, "
-                f"give {flags}, or in Python load it with ignore_settings={keys}"
+                f"give {flags}, or in Python ignore_settings={keys}"
             )
 
     def sampling(self, **asked: Any) -> Sampling:

@@ -9,6 +9,7 @@ from snell.llm.engine import Engine, Text
 from snell.llm.processors import Bounds
 from snell.llm.settings import Sampling
 from snell.llm.stops import Stops
+from snell.llm.thoughts import Parts, ThoughtReader
 
 
 def own_max_tokens(settings: Sampling, prompt_tokens: int) -> int | None:
@@ -82,11 +83,30 @@ class Answer:
         return None
 
 
-class Generation(Iterator[str]):
-    """Yields the text of each new token."""
+class Reply:
+    """An answer, parted into its words and the thought that a reasoning model starts with."""
 
-    def __init__(self, engine: Engine, answer: Answer) -> None:
-        self._answer, self._pieces = answer, _pieces(engine, answer)
+    def __init__(self, answer: Answer, reader: ThoughtReader | None) -> None:
+        self.answer, self._reader = answer, reader
+        self.words = self.thought = ""
+
+    def take(self, token: int) -> str:
+        """The words that are now certain."""
+        piece, reader = self.answer.take(token), self._reader
+        parts = [reader.take(piece) if reader else Parts(words=piece)]
+        if reader and self.answer.finish_reason:
+            parts.append(reader.flush())
+        words = "".join(x.words for x in parts)
+        self.words += words
+        self.thought += "".join(x.thought for x in parts)
+        return words
+
+
+class Generation(Iterator[str]):
+    """Yields the text of each new token, which is empty while the model thinks."""
+
+    def __init__(self, engine: Engine, reply: Reply) -> None:
+        self._reply, self._answer, self._pieces = reply, reply.answer, _pieces(engine, reply)
 
     @property
     def prompt_token_ids(self) -> list[int]:
@@ -94,12 +114,17 @@ class Generation(Iterator[str]):
 
     @property
     def token_ids(self) -> list[int]:
-        """With the stop token, if one came."""
+        """With those of a thought, and the stop token if one came."""
         return self._answer.token_ids
 
     @property
     def text(self) -> str:
-        return self._answer.text
+        return self._reply.words
+
+    @property
+    def reasoning_content(self) -> str:
+        """What the model has thought so far, which is no part of the text."""
+        return self._reply.thought
 
     @property
     def finish_reason(self) -> str | None:
@@ -114,8 +139,8 @@ class Generation(Iterator[str]):
         self._pieces.close()
 
 
-def _pieces(engine: Engine, answer: Answer) -> Generator[str, None, None]:
-    text = answer.source
+def _pieces(engine: Engine, reply: Reply) -> Generator[str, None, None]:
+    answer, text = reply.answer, reply.answer.source
     try:
         while answer.finish_reason is None:
             token = engine.step([text]).results.get(text)
@@ -123,7 +148,7 @@ def _pieces(engine: Engine, answer: Answer) -> Generator[str, None, None]:
                 raise token
             if token is None:
                 continue
-            if (piece := answer.take(token)) or token not in answer.stop_tokens:
+            if (piece := reply.take(token)) or token not in answer.stop_tokens:
                 yield piece
     finally:
         engine.finish(text)

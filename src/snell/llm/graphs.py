@@ -126,7 +126,7 @@ def last_logits(program: Program) -> NDArray[np.float32]:
 
 def losses(program: Program, window: Sequence[int]) -> NDArray[np.float32]:
     """Of each token but the first, given those before it."""
-    fewest = program._signatures[SCORE].function.dims[0].lo
+    fewest = program._signatures[SCORE].inputs["tokens"].shape[0].lo
     tokens = np.pad(np.array(window, np.int32), (0, max(fewest - len(window), 0)))
     found = program[SCORE](
         tokens=tokens,

@@ -3,45 +3,23 @@
 import os
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 
 from snell import ArgumentError, Program
-from snell.llm import exported, perplexity
+from snell.llm import asking, exported, perplexity
+from snell.llm.asking import Options
 from snell.llm.chat import Chat
-from snell.llm.engine import Engine, Text
-from snell.llm.generation import Answer, Generation
+from snell.llm.engine import Engine
+from snell.llm.generation import Generation
 from snell.llm.graphs import CHUNK, MAIN, SCORE, page_table
-from snell.llm.sampling import Sampler
 from snell.llm.source import Source
 
 if TYPE_CHECKING:
     from snell.explain import Report
 
 PHASES = ("prefill", "decode")
-
-
-class Options(TypedDict, total=False):
-    """Of an answer. One that is absent or None is the model's own."""
-
-    max_tokens: int | None
-    temperature: float | None  # zero is greedy
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    stop: str | list[str] | tuple[str, ...] | None
-    seed: int | None
-
-
-def require_room(prompt_tokens: int, context: int) -> None:
-    if not prompt_tokens:
-        raise ArgumentError("the prompt has no tokens")
-    if prompt_tokens > context:
-        raise ArgumentError(
-            f"the prompt has {prompt_tokens} tokens, and the context holds {context}"
-        )
 
 
 def phase_tokens(
@@ -69,18 +47,24 @@ class LanguageModel:
     _source: Source
     _threads: int | None
 
-    def generate(self, prompt: str, *, raw: bool = False, **options: Unpack[Options]) -> Generation:
+    def generate(
+        self,
+        prompt: str,
+        *,
+        raw: bool = False,
+        system: str | None = None,
+        **options: Unpack[Options],
+    ) -> Generation:
         """Iterate over the result to get the answer piece by piece. `raw` skips the chat template.
 
         Several answers may be under way at once. They share the KV cache, and if it can't hold
         them all, those that are waiting are read again when they go on.
         """
-        tokenizer = self._source.tokenizer
-        continues = raw or tokenizer.template is None
-        return self._generation(tokenizer.encode(prompt, raw), continues, False, options)
+        reply = asking.reply_to_prompt(self._source, prompt, raw, system, options)
+        return Generation(self._engine, reply)
 
     def chat(self, system: str | None = None) -> Chat:
-        return Chat(self, system)
+        return Chat(self._source, self._engine, system)
 
     def perplexity(self, text: str) -> float:
         """Over consecutive windows of 512 tokens. Each token but a window's first is scored."""
@@ -109,21 +93,3 @@ class LanguageModel:
     @cached_property
     def _scorer(self) -> Program:
         return self._source.program([SCORE], 0, self._threads)
-
-    def _generation(
-        self, tokens: list[int], continues: bool, shares: bool, options: Options
-    ) -> Generation:
-        for name in options.keys() - Options.__optional_keys__:
-            raise ArgumentError(
-                f"there is no option {name!r}, only {', '.join(Options.__annotations__)}"
-            )
-        asked: dict[str, Any] = dict(options)
-        max_tokens, seed = asked.pop("max_tokens", None), asked.pop("seed", None)
-        source = self._source
-        if max_tokens is not None and not (isinstance(max_tokens, int) and max_tokens >= 0):
-            raise ArgumentError(f"max_tokens must be a whole number from zero, not {max_tokens!r}")
-        sampler = Sampler(source.defaults.sampling(**asked), seed)
-        require_room(len(tokens), self.context)
-        decoder, stops = source.tokenizer.decoder(continues), source.defaults.stop_tokens
-        text = Text(source.vetted(tokens), sampler, shares)
-        return Generation(self._engine, Answer(text, decoder, stops, max_tokens, self.context))

@@ -2,14 +2,16 @@
 
 import math
 import warnings
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from snell import ArgumentError, ModelError, Program
-from snell.llm import graphs
+from snell.llm import graphs, long_text, room
 from snell.llm.source import Source
+from snell.llm.tokenizer import require_text
 
 WINDOW = graphs.CHUNK
 
@@ -21,9 +23,12 @@ class Score:
     windows: int
 
 
-def windows(source: Source, text: str) -> list[list[int]]:
-    """Consecutive ones. The last may be shorter."""
-    tokens = source.vetted(source.tokenizer.encode(text, raw=True))
+def windows(source: Source, text: str | Iterator[str]) -> list[Sequence[int]]:
+    """Consecutive ones, of a text that may come in pieces. The last may be shorter."""
+    pieces = text if isinstance(text, Iterator) else room.pieces_of(require_text(text, "the text"))
+    tokens = array("i")
+    for run in long_text.tokens(source.tokenizer.native, pieces):
+        tokens.extend(source.vetted(run))
     size = min(WINDOW, source.context)
     if len(tokens) < 2 or size < 2:
         raise ArgumentError(f"perplexity needs two tokens, and has {min(len(tokens), size)}")
