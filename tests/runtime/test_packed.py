@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,7 +8,10 @@ from support.compiling import normal
 
 import snell
 import snell.llm
-from snell.runtime import packed, upkeep
+from snell.compiler.layout import Buffer, Layout, Role
+from snell.ir.symbolic import as_expr
+from snell.runtime import packed, stamps, upkeep
+from snell.runtime.cache import Cache
 from snell.runtime.cpu.engine import CpuEngine
 
 X = normal(3, 64)
@@ -73,6 +77,101 @@ def test_a_full_disk_is_left_alone(tmp_path, packings, cache, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     check(tmp_path / "a.snell", saved(tmp_path / "a.snell"))
     assert not list(cache.glob("weights/*"))
+
+
+class Model:
+    """A file whose weights are its bytes."""
+
+    def __init__(self, path, cache, size=1 << 16):
+        self.path, self.cache, self.packings = path, cache, 0
+        path.write_bytes(bytes(size))
+        os.utime(path, (1, 1))
+
+    def load(self, meanwhile=lambda: None):
+        def fill(into):
+            self.packings += 1
+            meanwhile()
+            into["w"][:] = np.fromfile(self.path, np.uint8)
+
+        shape = (as_expr(self.path.stat().st_size),)
+        buffers = {"w": Buffer("w", shape, snell.u8, Role.WEIGHT, Layout.ordered([0]))}
+        return packed.load(buffers, fill, packed.Origin((self.path,)), self.cache, "")["w"]
+
+    def overwrite(self, at, keep_inode=True):
+        """One byte, with the file's size and time kept."""
+        data = bytearray(self.path.read_bytes())
+        data[at] = 7
+        target = self.path if keep_inode else self.path.with_suffix(".new")
+        target.write_bytes(data)
+        os.utime(target, (1, 1))
+        target.replace(self.path)
+
+
+@pytest.fixture
+def model(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(packed, "WORTH_KEEPING", 1)
+    cache.mkdir()
+    return Model(tmp_path / "model", Cache(cache))
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+@pytest.mark.parametrize("keep_inode", [False, True])
+def test_a_model_replaced_with_its_time_kept_is_read_again(model, monkeypatch, is_old, keep_inode):
+    monkeypatch.setattr(stamps.Stamp, "is_settled", is_old)
+    before = stamps.stamp(model.path)
+    assert model.load()[1000] == 0
+    while stamps.stamp(model.path) == before:  # until the file system's clock has ticked
+        model.overwrite(1000, keep_inode)
+    assert model.load()[1000] == model.load()[1000] == 7
+    assert model.packings == 2
+
+
+def test_an_image_whose_files_all_have_one_time_is_told_by_its_bytes(model, monkeypatch):
+    monkeypatch.setattr(stamps, "_time_of_change", lambda _: 0)
+    model.load()
+    model.overwrite(0)
+    assert model.load()[0] == 7
+
+
+def test_an_untouched_model_is_not_read_and_a_touched_one_is_not_repacked(model, monkeypatch):
+    read, contents = [], stamps.contents
+    monkeypatch.setattr(stamps.Stamp, "is_settled", True)
+    monkeypatch.setattr(stamps, "contents", lambda paths: read.append(1) or contents(paths))
+    model.load(), model.load()
+    assert len(read) == 1
+    model.path.touch()
+    model.load(), model.load()
+    assert (len(read), model.packings) == (2, 1)
+
+
+def test_what_changed_while_it_was_packed_is_not_kept(model, cache):
+    model.load(meanwhile=lambda: model.overwrite(0))
+    assert not list(cache.glob("weights/*"))
+
+
+def test_the_weights_used_longest_ago_give_way_at_the_limit(model, tmp_path, cache):
+    limited = Cache(cache, limit=160_000)
+    a, b, c = (Model(tmp_path / name, limited) for name in "abc")
+    huge = Model(tmp_path / "huge", limited, 200_000)
+    for age, each in enumerate((a, b, a, huge, c)):
+        each.load()
+        for entry in cache.glob("weights/*.json"):
+            if entry.stat().st_mtime > 100:
+                os.utime(entry, (age, age))
+    assert sum(x.stat().st_size for x in cache.glob("weights/*")) <= limited.limit
+    a.load(), c.load(), b.load()
+    assert [x.packings for x in (a, b, c)] == [1, 2, 1]
+
+
+@pytest.mark.parametrize("change", [Path.unlink, lambda path: path.write_text("another")])
+def test_the_weights_of_a_file_that_is_gone_leave_with_the_next_program(model, cache, change):
+    mapped = model.load()
+    (foreign := cache / "weights" / f"{'0' * 32}.bin").write_text("the user's")
+    foreign.with_suffix(".json").write_text("{}")
+    change(model.path)
+    snell.jit(lambda x: x + 1)(X)
+    assert sorted(cache.glob("weights/*")) == [foreign, foreign.with_suffix(".json")]
+    assert not mapped.any()
 
 
 @pytest.mark.slow

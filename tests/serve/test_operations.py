@@ -31,11 +31,15 @@ def test_what_cannot_start_says_why(talker, tmp_path):
     assert "must differ" in refusal("serve", SNELL_API_KEY="a", SNELL_UPLOAD_KEY="a", **home)
     assert "can't listen" in refusal("serve", "--port", talker.url.rpartition(":")[2], **home)
     assert "once for each" in refusal("serve", "a", "b", "--name", "c", **home)
+    (tmp_path / "snell").mkdir(exist_ok=True)
+    (tmp_path / "snell" / "upload-key").write_text("key", "utf-16")
+    assert "upload-key isn't UTF-8" in refusal("serve", **home)
 
 
 def test_each_key_opens_only_its_own_routes(tmp_path):
     file = lookup(tmp_path / "rows.snell", TABLE)
-    with Server(tmp_path, *REFERENCE, SNELL_API_KEY="ask", SNELL_UPLOAD_KEY="put") as server:
+    keys = {"SNELL_API_KEY": "ask beg", "SNELL_UPLOAD_KEY": "put"}
+    with Server(tmp_path, *REFERENCE, **keys) as server:
 
         def status(method, path, key):
             headers = {"Authorization": f"Bearer {key}"}
@@ -43,7 +47,8 @@ def test_each_key_opens_only_its_own_routes(tmp_path):
 
         assert status("GET", "/health", "no") == status("GET", "/v2/health/ready", "no") == 200
         for path in ("/v1/models", "/metrics", "/v2"):
-            assert [status("GET", path, key) for key in ("ask", "put", "as")] == [200, 401, 401]
+            assert [status("GET", path, key) for key in ("ask", "beg")] == [200, 200]
+            assert {status("GET", path, key) for key in ("put", "as", "ask beg")} == {401}
         with pytest.raises(openai.AuthenticationError):
             server.openai.models.list()
         assert "(401)" in server.deploy(file, "--upload-key", "ask").stderr

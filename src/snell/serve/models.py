@@ -72,8 +72,12 @@ class Models:
             program = package.program(chosen, options.max_graph_memory * MIB)
         except ArgumentError as error:
             raise ArgumentError(f"{path} can't be served: {error}") from None
-        self.endpoints[name] = Endpoint(deployment, package, self.device, options)
+        self.endpoints[name] = self._endpoint(deployment, package)
         self.endpoints[name].program = program
+
+    def _endpoint(self, deployment: Deployment, package: Package) -> Endpoint:
+        limits = self.options.max_queue, self.options.call_timeout
+        return Endpoint(deployment, package, self.device, *limits)
 
     def deployments(self) -> list[Deployment]:
         own = self.options.ids
@@ -119,7 +123,7 @@ class Models:
                 raise RefusedError(503, f"the store's copy is unusable: {error}")
         elif is_first:
             self._has_dropped |= name in self.endpoints
-            self.endpoints[name] = Endpoint(deployment, task.result(), self.device, self.options)
+            self.endpoints[name] = self._endpoint(deployment, task.result())
 
     async def usage(self, name: str) -> Counter[str]:
         """By all the servers that share the store, as far as they have written it."""

@@ -13,15 +13,17 @@ from snell.ir.dtypes import Array
 from snell.runtime import cancellation, limits, memory
 
 LONG = 0.25  # seconds
-SLOWEST = 2e-9  # seconds for an operation, as supposed until a call has been timed
-WORTH_A_COPY = 1024  # operations for each byte of state, with which the copy takes 1% of the call
+# Seconds for an operation, until a call has been timed: at worst, and as usual.
+SLOWEST, USUAL = 2e-9, 1e-10
+COPYING = 1e-9  # seconds for a byte of state
+COPY_SHARE = 0.01  # of a call's time, that the copy may take
 
 
 class Pace:
     """Of one assembly."""
 
     def __init__(self) -> None:
-        self.seconds_each = SLOWEST
+        self.seconds_each = 0.0  # operation, in the last call
 
     @staticmethod
     def is_brief(operations: float) -> bool:
@@ -33,7 +35,8 @@ class Pace:
         """`state` is what the job overwrites. If it is too large to copy, the call goes on."""
         start = time.perf_counter()
         state = state if cancellation.keeps_state() else ()
-        if operations * self.seconds_each >= LONG and _can_copy(state, operations):
+        may_be_long = operations * (self.seconds_each or SLOWEST) >= LONG
+        if may_be_long and _is_cheap_to_copy(state, operations * (self.seconds_each or USUAL)):
             fault = _cancellable(pool, job, scratch, state)
         else:
             fault = pool.run(job, scratch, cancellation.check)
@@ -42,9 +45,10 @@ class Pace:
         return fault
 
 
-def _can_copy(state: Sequence[Array], operations: float) -> bool:
+def _is_cheap_to_copy(state: Sequence[Array], call_seconds: float) -> bool:
     nbytes = sum(map(len, state))
-    return not nbytes or nbytes <= min(operations / WORTH_A_COPY, limits.free_memory() / 4)
+    is_quick = nbytes * COPYING <= call_seconds * COPY_SHARE
+    return not nbytes or (is_quick and nbytes <= limits.free_memory() / 4)
 
 
 def _cancellable(pool: Pool, job: Job, scratch: int, state: Sequence[Array]) -> Fault | None:

@@ -14,7 +14,6 @@ from snell.runtime.cancellation import CancelledError
 from snell.serve.device import Device
 from snell.serve.graphs.interface import Arrays, Bound, Interface
 from snell.serve.graphs.package import Deployment, Package
-from snell.serve.options import Options
 from snell.serve.replies import RefusedError, busy, invalid
 
 
@@ -27,12 +26,17 @@ class _Waiting:
 
 class Endpoint:
     def __init__(
-        self, deployment: Deployment, package: Package, device: Device, options: Options
+        self,
+        deployment: Deployment,
+        package: Package,
+        device: Device,
+        max_queue: int,
+        call_timeout: float = 0,
     ) -> None:
         self.deployment, self.package, self.name = deployment, package, deployment.name
         self.entry, self.encoder = package.entry, package.encoder
-        self.device, self.max_queue = device, options.max_queue
-        self.call_timeout = options.call_timeout
+        self.device, self.max_queue = device, max_queue
+        self.call_timeout = call_timeout
         self.program: Program | None = None
         self.is_tuned, self.last_used = False, time.monotonic()
         self._state: dict[str, Array] = {}  # while it is unloaded
