@@ -16,6 +16,7 @@ from snell.cli.options import (
     CacheTokens,
     Context,
     Device,
+    IgnoreSettings,
     Json,
     KvDtype,
     MaxBatch,
@@ -115,14 +116,15 @@ def serve(
     quant: Quant = "auto",
     context: Context = None,
     kv_dtype: KvDtype = None,
+    ignore_settings: IgnoreSettings = None,
     device: Device = None,
     threads: Threads = None,
     budget: Budget = None,
     as_json: Json = False,
 ) -> None:
     """Serve language models with OpenAI's API, and any graph with KServe's."""
-    given: dict[str, Any] = locals() | {"models": tuple(models or ()), "names": tuple(names or ())}
-    given["api_key"] = tuple(api_key or ())
+    given: dict[str, Any] = dict(locals())
+    given |= {x: tuple(given[x] or ()) for x in ("models", "names", "api_key", "ignore_settings")}
     options = Options(**{x.name: given[x.name] for x in fields(Options)}).listening_on(host)
     scaling = Scaling(min_replicas, max_replicas, scale_down_after)
     if ray is None and scaling != Scaling():

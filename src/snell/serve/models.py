@@ -59,6 +59,8 @@ class Models:
             model, options.quant, options.context, options.kv_dtype, options.device
         )
         source = found.shared(options.cache_tokens, options.max_batch)
+        source.defaults = source.defaults.without(options.ignore_settings)
+        source.defaults.require_supported()
         loaded = loading.compiled(source, options.budget, options.threads)
         _ = source.tokenizer.longest_token
         self.languages[name] = Batcher(name, loaded, self.device, options.max_queue)

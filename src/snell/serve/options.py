@@ -43,6 +43,7 @@ class Options:
     quant: str = "auto"
     context: int | None = None
     kv_dtype: str | None = None
+    ignore_settings: tuple[str, ...] = ()
     device: str | None = None
     threads: int | None = None
     budget: float | None = None
