@@ -18,7 +18,7 @@ from snell.backends.fault import BAD_INDEX, ZERO_DIVISOR, Fault
 from snell.compiler.assemble import Call, Named
 from snell.ir.dtypes import Array
 from snell.ir.graph import Node, Op
-from snell.runtime import calls, memory
+from snell.runtime import calls, forks, memory
 from snell.runtime.block import Block
 from snell.runtime.cpu.builder import CpuBuilder
 from snell.runtime.cpu.engine import BoundCall, CpuEngine
@@ -107,7 +107,7 @@ class _Handler:
     def __init__(self) -> None:
         self._library: Any = None
         self._blocks: dict[str, _Callable] = {}
-        self._lock = threading.Lock()
+        self._lock = forks.renewed(threading.Lock())
         # XLA doesn't say when an executable's last call has ended, and one may still be running
         # while the interpreter shuts down. So nothing here is ever freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
@@ -125,7 +125,7 @@ class _Handler:
 def _register(builder: CpuBuilder) -> ctypes.CDLL:
     source = Path(__file__).with_suffix(".c").read_text(encoding="utf-8")
     versioned = f"// For jaxlib {jaxlib.version.__version__}\n{source}"  # the text is its cache key
-    library = ctypes.CDLL(str(builder.handwritten(versioned, ["-I", jax.ffi.include_dir()]).path))
+    library = builder.handwritten(versioned, ["-I", jax.ffi.include_dir()]).load()
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.handle), platform="cpu")
     return library
 
