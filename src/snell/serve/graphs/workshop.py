@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 from snell import ArgumentError, SnellError
 from snell.runtime.builder import PACKAGE
@@ -45,13 +46,25 @@ async def prepare(deployment: Deployment, settings: Settings, memory_limit: int)
 
 
 def _end_with_parent() -> None:
-    os.read(0, 1)
-    os._exit(1)
+    """The pipe on standard input closes when the parent dies.
+
+    It is read under another descriptor: on Windows, a library that looks at standard input as it
+    loads would wait for the read to end.
+    """
+    pipe = os.dup(0)
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+
+    def watch() -> None:
+        os.read(pipe, 1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def main() -> None:
     deployment, settings, memory_limit = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    _end_with_parent()
     problem: Exception | None = None
     try:
         Package(deployment).program(replace(settings, debug=0), memory_limit)
