@@ -59,7 +59,8 @@ def main() -> None:
     if not (environment / "lib" / f"python{version}").exists():
         python = interpreter(version, folder)
         subprocess.run([*UV, "venv", "--clear", "--python", python, environment], check=True)
-    install = *PIP, "install", "-q", "--python", environment, "--exact", "-r", "-", "-e", ROOT
+    options = "-q", "--python", environment, "--exact", "--compile-bytecode"
+    install = *PIP, "install", *options, "-r", "-", "-e", ROOT
     subprocess.run(install, input=requirements, encoding="utf-8", check=True)
     print(f"Python {version} is in {environment}. Caps or conflicts hold back these:", flush=True)
     subprocess.run([*PIP, "list", "--python", environment, "--outdated"], check=True)

@@ -33,6 +33,7 @@ from snell.runtime import (
     memory,
     notation,
     settings,
+    sharing,
     soundness,
 )
 from snell.runtime.arrays import Zeros, is_zero
@@ -91,7 +92,7 @@ class Saved:
         with _failing(f"{source} can't be loaded"):
             if source.exists() and not source.is_file():
                 raise ValueError("it isn't a regular file")
-            file = source.open("rb")
+            file = sharing.open_shared(source)
             self.close = weakref.finalize(self, file.close)
             entries = container.read(file, source)
             # `reset` needs the first values long after the file is closed.
