@@ -3,12 +3,14 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import saved, tiny_llama
+from support import gguf_files, saved, tiny_llama
 from support.commands import run
 
 import snell.llm
+from snell.llm.loading import find
 
 FORMAT_1 = Path(__file__).parent / "data" / "format-1.snell"
+ABOUT, TOKENIZER = "extras/language model", "extras/tokenizer.json"
 TEXT = "The same text, before and after."
 
 
@@ -45,6 +47,37 @@ def test_an_export_stays_quantised_and_every_command_takes_it(tiny, tmp_path):
     assert answers(snell.llm.load(path)) == answers(model)
     for command in (["bench"], ["explain"], ["tune", "--budget", 1], ["chat", "--max-tokens", 2]):
         assert json.loads(run(*command, path, "--json", given=b"hi").stdout)
+
+
+def without_newer_keys(path):
+    """As an export was before it recorded BOS, with no ends and a gap among its ids."""
+    parts = saved.entries(path)
+    about, native = (json.loads(parts[x][2]) for x in (ABOUT, TOKENIZER))
+    del about["chat_bos"], about["tool_use_template"]
+    about["generation_config"]["eos_token_id"] = []
+    native["model"]["vocab"].pop("!")
+    for name, value in {ABOUT: about, TOKENIZER: native}.items():
+        parts[name] = saved.of_bytes(json.dumps(value).encode())
+    return saved.write(path, parts)
+
+
+def test_an_export_keeps_its_templates_bos_and_ends(scratch_model, tmp_path):
+    (scratch_model / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    file = gguf_files.write(
+        scratch_model,
+        tmp_path / "m.gguf",
+        edit=lambda writer: writer.add_string("tokenizer.chat_template.tool_use", "</s>"),
+    )
+    snell.llm.load(file, device="reference", context=32).export(path := tmp_path / "m.snell")
+    said = [{"role": "user", "content": "</s>"}]
+    expected = find(str(file)).tokenizer.encode_chat(said)
+    assert expected[0] == 256 and len(expected) == 5
+    source = find(str(path))
+    assert source.tokenizer.encode_chat(said, tools=[{}]) == [256, 257]
+    assert (source.tokenizer.encode_chat(said), source.defaults.stop_tokens) == (expected, {257})
+    older = find(str(without_newer_keys(shutil.copy(path, tmp_path / "older.snell"))))
+    assert (older.tokenizer.encode_chat(said), older.defaults.stop_tokens) == (expected, {257})
+    assert older.tokenizer.native.get_vocab_size() == 264
 
 
 def test_a_file_of_format_1_still_answers():

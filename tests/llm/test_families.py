@@ -121,13 +121,22 @@ def test_experts_may_be_stored_stacked_with_gate_beside_up(tmp_path):
     agree(folder)
 
 
+def test_keys_that_transformers_passes_over_change_nothing(tmp_path):
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    scaling |= {"attn_factor": 0.5, "extrapolation_factor": 2, "low_freq_factor": 3, "tilt": 3}
+    folder = tiny_llama.write(tmp_path, rope_parameters=scaling, sliding_window=4)
+    with pytest.warns(UserWarning, match="sets tilt, which has no effect"):
+        agree(folder)
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "words"),
     [
         ("qwen3", {"final_logit_softcapping": 3}, "sets final_logit_softcapping to 3"),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "sets layer_types"),
         ("qwen2", {"rope_scaling": {"type": "mrope"}}, "sets type to 'mrope'"),
-        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 2, "tilt": 3}}, "sets tilt"),
+        ("qwen2", {"rope_scaling": {"tilt": 3}, "auto_map": {"AutoModel": "own"}}, "sets tilt"),
+        ("qwen2", {"rope_scaling": {"partial_rotary_factor": 0.5}}, "sets partial_rotary_factor"),
         ("qwen3_moe", {"num_experts_per_tok": 7}, "7, of 6 experts"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "sets use_bidirectional"),
         ("mistral", {"num_hidden_layers": 10**12}, "whole number up to 4,096 for num_hidden_l"),

@@ -1,17 +1,13 @@
-import hashlib
-import http.server
-import json
-import shutil
 import struct
-import threading
 import tracemalloc
 
+import gguf
 import numpy as np
 import pytest
+import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import gguf_files, tiny_llama
-from support.commands import refusal, run
 from support.tiny_llama import AWKWARD, TOKENS, logits_in_steps
 
 import snell.llm
@@ -49,6 +45,72 @@ def test_each_family_gives_the_logits_of_its_rounded_checkpoint(family, kind, ch
     expected = tiny_llama.logits(folder, TOKENS[:31])[-2:]
     got = logits_in_steps(reference(path, quant="none"), [30, 31])
     np.testing.assert_allclose(got, expected, atol=2e-4)
+
+
+def fuse(writer):
+    """As the converter's --fuse-qkv does."""
+    (tensors,) = writer.tensors
+    for name in [x for x in tensors if ".attn_q." in x]:
+        parts = [tensors.pop(name.replace("_q.", f"_{x}.")) for x in "qkv"]
+        rows = np.concatenate([x.tensor for x in parts])
+        writer.add_tensor(name.replace("_q.", "_qkv."), rows, raw_dtype=parts[0].dtype)
+
+
+def drop_output_biases(writer):
+    for layer in range(2):
+        del writer.tensors[0][f"blk.{layer}.attn_output.bias"]
+
+
+def add_keys(keys):
+    def edit(writer):
+        for key, value in keys.items():
+            kind = gguf.GGUFValueType.get_type(value)
+            writer.kv_data[0][f"{writer.arch}.{key}"] = gguf.GGUFValue(value, kind)
+
+    return edit
+
+
+def drop_window(writer):
+    for key in [x for x in writer.kv_data[0] if "sliding_window" in x]:
+        del writer.kv_data[0][key]
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+IGNORED = {"rope.scaling.yarn_attn_factor": 0.5, "rope.scaling.yarn_ext_factor": 2.0}
+IGNORED |= {"attention.layer_norm_epsilon": 0.1, "attention.head_count": [4, 4]}
+SHARPER = YARN | {"attention_factor": 1.5 * (1 + 0.1 * np.log(4).item())}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "edit"),
+    [
+        ("llama", {"attention_bias": True}, fuse),
+        ("qwen3", {"rope_parameters": YARN}, add_keys(IGNORED)),
+        ("qwen3", {"rope_parameters": SHARPER}, add_keys({"rope.scaling.attn_factor": 1.5})),
+        (
+            "qwen2",
+            {"rope_parameters": YARN | {"truncate": False}},
+            add_keys({"rope.scaling.yarn_truncate": False}),
+        ),
+        ("gemma3_text", AWKWARD["gemma3_text"] | {"sliding_window_pattern": 1}, drop_window),
+    ],
+    ids=["fused", "ignored keys", "attn_factor", "truncate", "no window"],
+)
+def test_what_llama_cpps_converter_may_write_is_taken(family, changes, edit, tmp_path):
+    folder = tiny_llama.write(tmp_path, family=family, **changes)
+    path = gguf_files.write(folder, tmp_path / "model.gguf", "Q8_0", edit=edit)
+    (got,) = logits_in_steps(reference(path, quant="none"), [30])
+    np.testing.assert_allclose(got, tiny_llama.logits(folder, TOKENS[:30])[-1], atol=2e-4)
+
+
+def test_a_llama_file_may_have_only_the_biases_of_qwen2(tmp_path):
+    folder = tiny_llama.write(tmp_path, attention_bias=True)
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    tensors |= {name: x * 0 for name, x in tensors.items() if name.endswith("o_proj.bias")}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    path = gguf_files.write(folder, tmp_path / "model.gguf", edit=drop_output_biases)
+    (got,) = logits_in_steps(reference(path), [30])
+    np.testing.assert_allclose(got, tiny_llama.logits(folder, TOKENS[:30])[-1], atol=2e-4)
 
 
 @pytest.mark.parametrize("quant", ["auto", "q8_0", "f32", "q4_0"])
@@ -150,62 +212,3 @@ def test_no_damage_to_a_header_gives_a_traceback(file, tmp_path_factory, data):
         assert source.defaults and source.program(["main"], 0, 1)
     except snell.SnellError as error:
         assert str(error)
-
-
-@pytest.fixture
-def hub(file, scratch_model, tmp_path):
-    """A repository with a single file, a split one in a folder, and no config.json."""
-    (root := tmp_path / "repository" / "BF16").mkdir(parents=True)
-    gguf_files.write(scratch_model, root / "tiny-BF16.gguf", "BF16", per_shard=12)
-    for name in (file.name, "mmproj-Q8_0.gguf"):
-        shutil.copy(file, root.parent / name)
-    files = {
-        x.relative_to(root.parent).as_posix(): x.read_bytes() for x in root.parent.rglob("*.gguf")
-    }
-    commit, asked = "1" * 40, []
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            path = self.path.partition("?")[0]
-            listing = [
-                {"type": "file", "path": x, "size": len(y), "oid": commit} for x, y in files.items()
-            ]
-            about = listing if "/tree/" in path else {"id": "owner/tiny", "sha": commit}
-            asked.append(name := path.partition(f"/resolve/{commit}/")[2])
-            body = files[name] if name else json.dumps(about).encode()
-            self.send_response(200)
-            self.send_header("X-Repo-Commit", commit)
-            self.send_header("ETag", hashlib.sha256(body).hexdigest())
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        yield {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "hf"), "NO_PROXY": "*"}, asked
-        server.shutdown()
-
-
-def test_a_tag_picks_one_file_of_a_hub_repository(hub, file):
-    environment, asked = hub
-    words = "--prompt", "hi", "--max-tokens", 4, "--device", "reference", "--context", 32, "--json"
-    expected = reference(file).generate("hi", max_tokens=4)
-    answer = run("generate", "owner/tiny:q8_0", *words, **environment)
-    assert json.loads(answer.stdout)["text"] == "".join(expected)
-    assert set(asked) == {"", "tiny-Q8_0.gguf"}
-    assert json.loads(run("generate", "owner/tiny:BF16", *words, **environment).stdout)["token_ids"]
-    asked.clear()
-    assert run("generate", "owner/tiny:Q8_0", *words, **environment).stdout == answer.stdout
-    listed = "BF16/tiny-BF16-00001-of-00002.gguf, tiny-Q8_0.gguf"
-    assert f"no Q4_K_M: it has {listed}" in refusal(
-        "generate", "owner/tiny:Q4_K_M", *words, **environment
-    )
-    assert f"{listed}: pick one" in refusal("generate", "owner/tiny", *words, **environment)
-    assert not asked

@@ -100,7 +100,7 @@ def test_byte_pairs_agree_with_transformers(pairs, text):
     assert ours.encode(text, raw=True) == oracle(text).input_ids
 
 
-def test_control_tokens_are_whole_and_silent_and_a_template_names_the_end_of_a_turn():
+def test_control_tokens_are_whole_and_silent():
     tokens = ["<eos>", "<end_of_turn>", "<|im_end|>", "<think>", "a", "[PAD5]"]
     types = [Kind.CONTROL] * 3 + [Kind.USER_DEFINED, Kind.NORMAL, Kind.UNUSED]
     ours = rebuilt(
@@ -108,9 +108,51 @@ def test_control_tokens_are_whole_and_silent_and_a_template_names_the_end_of_a_t
     )
     assert ours.encode("<think>a<end_of_turn>", raw=True) == [3, 4, 1, 0]
     assert ours.native.decode([3, 4, 1, 5]) == "<think>a"
-    metadata = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.eos_token_id": 0}
-    header = Header(Path(), metadata | {"tokenizer.chat_template": "{{ x }}<end_of_turn>"}, {})
-    assert gguf_tokenizer.generation_config(header)["eos_token_id"] == [0, 1]
+
+
+def ends(tokens, **keys):
+    metadata = {f"tokenizer.ggml.{key}": x for key, x in (keys | {"tokens": tokens}).items()}
+    found = gguf_tokenizer.generation_config(Header(Path(), metadata, {}))["eos_token_id"]
+    return {tokens[n] for n in found}
+
+
+def test_an_answer_ends_where_it_does_in_llama_cpp():
+    known = ["<eos>", "</s>", "<|im_end|>", "<|end|>", "<EOT>", "<|fim_pad|>", "<|repo_name|>"]
+    assert ends(["own", "<|im_start|>", *known], eos_token_id=0) == {"own", *known}
+    assert ends(["a", "b", "<|fim_pad|>"], eot_token_id=0, fim_pad_token_id=1) == {"a", "b"}
+    assert ends(["<|end|>", "<|return|>", "<|call|>"]) == {"<|return|>", "<|call|>"}
+    assert ends(["u", "b", "e"], model="llama", eos_token_id=99) == {"e"}
+    assert ends(list("!#$%&'()*+-,.")) == set()
+
+
+@pytest.mark.parametrize("template", ["{{ bos_token }}", ""])
+@pytest.mark.parametrize("asks", [True, False])
+def test_a_chat_starts_with_one_bos_if_the_file_asks_for_it(template, asks):
+    ours = rebuilt(
+        template + "{{ messages[0].content }}",
+        model="gpt2",
+        tokens=["<s>", "<", "s", ">"],
+        token_type=[Kind.CONTROL] + [Kind.NORMAL] * 3,
+        bos_token_id=0,
+        eos_token_id=0,
+        add_bos_token=asks,
+        add_eos_token=True,
+    )
+    assert ours.encode("<s>", raw=False) == [0] * (asks or bool(template)) + [1, 2, 3]
+
+
+def test_a_files_template_for_tools_is_used_with_them():
+    metadata = {"tokenizer.ggml.tokens": ["a", "b"], "tokenizer.chat_template": "a"}
+    metadata["tokenizer.chat_template.tool_use"] = "b"
+    ours = gguf_tokenizer.tokenizer(Header(Path(), metadata, {}))
+    assert (ours.encode_chat([]), ours.encode_chat([], tools=[{}])) == ([0], [1])
+
+
+def test_unused_empty_and_repeated_tokens_are_silent_and_leave_no_gaps():
+    types = [Kind.NORMAL, Kind.UNUSED, Kind.NORMAL, Kind.NORMAL, Kind.NORMAL]
+    ours = rebuilt(model="gpt2", tokens=["a", "b", "", "a", "c"], token_type=types)
+    assert sorted(ours.native.get_vocab().values()) == [0, 1, 2, 3, 4]
+    assert ours.native.decode([0, 1, 2, 3, 4]) == "ac"
 
 
 def test_a_templates_markers_are_whole_even_if_the_file_types_them_as_text():

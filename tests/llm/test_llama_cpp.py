@@ -13,6 +13,7 @@ from support.tiny_llama import AWKWARD, TOKENS, logits_in_steps
 
 import snell.llm
 from snell.llm import gguf_tokenizer
+from snell.llm.gguf_splittings import SPLITTINGS
 from snell.models.gguf import reader
 
 pytestmark = pytest.mark.slow
@@ -49,7 +50,9 @@ def test_each_family_has_its_logits(llama_cpp, family, tmp_path):
     assert np.linalg.norm(got - peer.scores[29]) / np.linalg.norm(got) < 2e-3  # its GELU is in f16
 
 
-@pytest.mark.parametrize("splitting", gguf_tokenizer.SPLITTINGS)
+@pytest.mark.parametrize(
+    "splitting", {x: name for name, x in reversed(SPLITTINGS.items())}.values()
+)
 def test_each_way_of_splitting_text_has_its_tokens(llama_cpp, splitting, tmp_path):
     rng, gaps = random.Random(0), [" "] * 5 + ["", "  ", "\n", " \n\n", "\t"]
     texts = ["".join(rng.choice(WORDS) + rng.choice(gaps) for _ in range(20)) for _ in range(200)]

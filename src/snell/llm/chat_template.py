@@ -25,6 +25,12 @@ def by_name(stored: object) -> dict[str, str]:
     return {name: source for name, source in named.items() if isinstance(source, str)}
 
 
+def as_stored(named: Mapping[str, Any]) -> object:
+    """The reverse, for templates of which some may be missing."""
+    found = {name: source for name, source in named.items() if source}
+    return found["default"] if found.keys() == {"default"} else found or None
+
+
 class ChatTemplates:
     def __init__(self, model: str, stored: object, special: Mapping[str, str]) -> None:
         self.model, self.sources = model, by_name(stored)

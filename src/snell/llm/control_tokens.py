@@ -27,7 +27,7 @@ def _control_tokens(
     added = native.get_added_tokens_decoder()
     spellings = {x.content for x in added.values()}
     markers = set(re.findall(r"<[^<>\s]+>|\[[^][\s]+\]", "\n".join(templates)))
-    closings = {x for x in spellings if x.startswith("</")}
+    closings = {x for x in spellings | markers if x.startswith("</")}
     markers -= closings | {x.replace("</", "<") for x in closings}
     markers |= {x for x in spellings if re.fullmatch(r"<[|\uff5c].+[|\uff5c]>", x)}
     markers |= set(named) & spellings

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 
 from snell import ArgumentError, ModelError, Program
+from snell.llm import end_tokens, older_exports
 from snell.llm.defaults import Defaults
 from snell.llm.graphs import SCORE, Capacity
 from snell.llm.source import Source
@@ -30,7 +31,9 @@ def write(
     about = {x: getattr(source, x) for x in ("quant", "kv_dtype", "vocabulary", "short", "rereads")}
     about |= asdict(source.capacity)
     about |= {"format": FORMAT, "generation_config": source.defaults.stored}
-    about |= {"chat_template": text.template, "special_tokens": text.special}
+    about |= {"special_tokens": text.special, "chat_bos": text.chat_bos}
+    about["chat_template"] = text.templates.sources.get("default", text.template)
+    about["tool_use_template"] = text.templates.sources.get("tool_use")
     extras = {_MODEL: json.dumps(about).encode(), _TOKENIZER: text.native.to_str().encode()}
     saving.save(source.program(entries, budget, threads), path, extras)
 
@@ -97,10 +100,28 @@ class Exported(Source):
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"the tokenizer of {self.name} can't be read: {error}") from None
         special = dict(self.about.section("special_tokens").raw)
-        return Tokenizer(self.name, native, self.about.get("chat_template"), special)
+        template = self.about.get("chat_template")
+        if isinstance(template, str) and (tool_use := self.about.get("tool_use_template")):
+            template = {"default": template, "tool_use": tool_use}
+        found = Tokenizer(self.name, native, template, special)
+        if self._is_older:
+            return older_exports.completed(found, self._settings)
+        if self.about.get("chat_bos") is None:
+            return found
+        bos = self.about.count("chat_bos", most=self.vocabulary - 1, zero=True)
+        return replace(found, chat_bos=bos)
 
     def read_defaults(self) -> Defaults:
-        return Defaults.parse(self.about.section("generation_config").raw)
+        ends = older_exports.ends(self.tokenizer, self._settings) if self._is_older else []
+        return Defaults.parse(end_tokens.added_to(self._settings, ends))
+
+    @property
+    def _settings(self) -> Mapping[str, Any]:
+        return self.about.section("generation_config").raw
+
+    @property
+    def _is_older(self) -> bool:
+        return "chat_bos" not in self.about.raw
 
     def program(self, entries: Sequence[str], budget: float | None, threads: int | None) -> Program:
         if missing := set(entries) - self.file.functions.keys():

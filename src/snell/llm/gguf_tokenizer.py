@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import tokenizers
@@ -10,46 +9,30 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
 
 from snell import ModelError
-from snell.llm.tokenizer import Tokenizer
+from snell.llm import end_tokens
+from snell.llm.chat_template import as_stored
+from snell.llm.defaults import gguf_settings
+from snell.llm.gguf_splittings import SPLITTINGS
+from snell.llm.tokenizer import UNUSED, Tokenizer
 from snell.models.config import Config
 from snell.models.gguf.reader import Header
 
 _SPACE = "▁"
-_ENDINGS = r"'s|'t|'re|'ve|'m|'ll|'d"
-_GPT2 = rf"{_ENDINGS}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
-_LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_WORDS, _MARKS = rf"(?i:{_ENDINGS})|{_LEAD}\p{{L}}+", r" ?[^\s\p{L}\p{N}]+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-# Tokens that end a turn, in the templates that use them.
-_TURN_ENDS = "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"
-_TEXT_ENDS = "<|endoftext|>", "<|end_of_text|>"
 _TEMPLATE = "tokenizer.chat_template"
-
-
-@dataclass(frozen=True)
-class _Splitting:
-    """How text is cut before its bytes are merged. The file only names it."""
-
-    patterns: tuple[str, ...]
-    whole_words: bool = False  # a word that is a token is taken as it is, and BOS is the default
-    composed: bool = False  # to Unicode's NFC
-
-
-_LLAMA3 = _Splitting((rf"{_WORDS}|\p{{N}}{{1,3}}|{_MARKS}[\r\n]*|{_BLANKS}",), whole_words=True)
-_QWEN2 = _Splitting((rf"{_WORDS}|\p{{N}}|{_MARKS}[\r\n]*|{_BLANKS}",), composed=True)
-SPLITTINGS = {
-    "default": _Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
-    **dict.fromkeys(("gpt-2", "olmo", "mpt"), _Splitting((_GPT2,))),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitting((r"\p{N}", _GPT2))),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
-    "tekken": _Splitting((rf"{_CASED}|\p{{N}}|{_MARKS}[\r\n/]*|{_BLANKS}",), whole_words=True),
-}
+# A file may give the word "chatml" in place of this template.
+_CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # in templates, in files
+_SILENT = TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED
 
 
 def _byte_pairs(keys: Config, vocabulary: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
-    splitting = keys.choice("tokenizer.ggml.pre", "default", SPLITTINGS)
+    """The tokenizer, and whether it adds BOS by default."""
+    splitting = SPLITTINGS["default"]
+    if keys.get("tokenizer.ggml.pre"):
+        splitting = keys.choice("tokenizer.ggml.pre", "default", SPLITTINGS)
     pairs = (x.partition(" ")[::2] for x in keys.get("tokenizer.ggml.merges", []))
     merges = [(a, b) for a, b in pairs if a + b in vocabulary]  # the others make no token
     model = tokenizers.models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words)
@@ -60,16 +43,17 @@ def _byte_pairs(keys: Config, vocabulary: dict[str, int]) -> tuple[tokenizers.To
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     native.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
     native.decoder = decoders.ByteLevel()
-    return native, splitting.whole_words
+    return native, splitting.adds_bos
 
 
 def _sentence_pieces(keys: Config, vocabulary: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
     """SentencePiece joins whichever neighbours make the piece of the best score. Of equals it takes
     the leftmost, and putting the longest first does the same to a run of spaces."""
     scores = keys.get("tokenizer.ggml.scores") or [0] * (max(vocabulary.values()) + 1)
+    pieces = (x for x in vocabulary if not x.startswith(UNUSED))
     merges = [
         (piece[:cut], piece[cut:])
-        for piece in sorted(vocabulary, key=lambda x: (-scores[vocabulary[x]], -len(x)))
+        for piece in sorted(pieces, key=lambda x: (-scores[vocabulary[x]], -len(x)))
         for cut in range(len(piece) - 1, 0, -1)
         if piece[:cut] in vocabulary and piece[cut:] in vocabulary
     ]
@@ -91,58 +75,103 @@ def _tokens(header: Header) -> list[str]:
     return tokens
 
 
-def _whole(types: Mapping[str, int], template: object) -> list[AddedToken]:
+def _types(header: Header) -> list[int]:
+    count = len(_tokens(header))
+    types = header.metadata.get("tokenizer.ggml.token_type") or [TokenType.NORMAL] * count
+    if not isinstance(types, list) or len(types) < count:
+        raise ModelError(f"the tokenizer of {header.path} is invalid: a token has no type")
+    return types
+
+
+def _special_id(header: Header, name: str) -> int | None:
+    """The file's, if that is a token, and else llama.cpp's default."""
+    count = len(_tokens(header))
+    given = header.metadata.get(f"tokenizer.ggml.{name}_token_id")
+    if isinstance(given, int) and 0 <= given < count:
+        return given
+    if header.metadata.get("tokenizer.ggml.model") == "llama":
+        usual = {"unknown": 0, "bos": 1, "eos": 2}.get(name, count)
+        return usual if usual < count else None
+    # The default for byte pairs is Falcon's, and in most other vocabularies it is a comma.
+    is_falcons = count > 11 and _types(header)[11] == TokenType.CONTROL
+    return 11 if is_falcons and name in ("bos", "eos") else None
+
+
+def _spelled_ends(header: Header) -> list[str]:
+    vocabulary = set(_tokens(header))
+    ends = end_tokens.spellings(vocabulary)
+    for name, spellings in end_tokens.INFILL_ENDS.items():
+        if _special_id(header, name) is None:
+            ends += [x for x in spellings if x in vocabulary]
+    return ends
+
+
+def _templates(header: Header) -> dict[str, str]:
+    keys = {"default": _TEMPLATE, "tool_use": f"{_TEMPLATE}.tool_use"}
+    found = {name: x for name, key in keys.items() if (x := header.metadata.get(key))}
+    if found and found.get("default", "chatml") == "chatml":
+        found["default"] = found.get("tool_use", _CHATML)
+    return found
+
+
+def _vocabulary(header: Header) -> dict[str, int]:
+    """A token that is unused, empty or a repeat gets a stand-in, so that the ids have no gaps."""
+    vocabulary: dict[str, int] = {}
+    for n, (token, kind) in enumerate(zip(_tokens(header), _types(header), strict=False)):
+        is_used = token and kind != TokenType.UNUSED and token not in vocabulary
+        vocabulary[token if is_used else f"{UNUSED}{n}"] = n
+    return vocabulary
+
+
+def _whole(header: Header, vocabulary: Mapping[str, int], templates: str) -> list[AddedToken]:
     """Tokens that are never split. Some files type a template's markers as ordinary text."""
-    markers = set(re.findall(r"<[^<>\s]{2,}>", str(template)))
-    silent = {x for x, kind in types.items() if kind in (TokenType.CONTROL, TokenType.UNKNOWN)}
-    silent |= {*_TURN_ENDS, *_TEXT_ENDS}
+    types, markers = _types(header), set(re.findall(r"<[^<>\s]{2,}>", templates))
+    silent = {x for x, n in vocabulary.items() if types[n] in _SILENT or x.startswith(UNUSED)}
+    silent.update(_spelled_ends(header))
+    # No key says that Phi-3's tokens take the spaces after them, so llama.cpp goes by its name.
+    is_phi3 = bool(re.search("phi-?3", str(header.metadata.get("general.name")), re.IGNORECASE))
+    keeps_spaces = "<unk>", "<s>", "<|endoftext|>"
     return [
-        AddedToken(x, special=x in silent, normalized=False)
-        for x, kind in types.items()
-        if x in silent or x in markers or kind == TokenType.USER_DEFINED
+        AddedToken(
+            x, special=x in silent, normalized=False, rstrip=is_phi3 and x not in keeps_spaces
+        )
+        for x, n in vocabulary.items()
+        if x in silent or x in markers or types[n] == TokenType.USER_DEFINED
     ]
 
 
 def tokenizer(header: Header) -> Tokenizer:
     keys, tokens = Config(header.metadata, str(header.path)), _tokens(header)
     models = {"gpt2": _byte_pairs, "llama": _sentence_pieces}
-    build, template = keys.choice("tokenizer.ggml.model", "gpt2", models), keys.get(_TEMPLATE)
+    build, templates = keys.choice("tokenizer.ggml.model", "gpt2", models), _templates(header)
+    ids = {name: _special_id(header, key) for name, key in _NAMED.items()}
+    known = {name: (tokens[n], n) for name, n in ids.items() if n is not None}
     try:
-        types = keys.get("tokenizer.ggml.token_type") or [TokenType.NORMAL] * len(tokens)
-        listed = list(enumerate(zip(tokens, types, strict=True)))
-        used = {x: n for n, (x, kind) in reversed(listed) if x and kind != TokenType.UNUSED}
-        native, adds_bos = build(keys, used)
-        native.add_tokens(_whole({x: types[n] for x, n in used.items()}, template))
-        names = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-        ids = {x: keys.get(f"tokenizer.ggml.{key}_token_id") for x, key in names.items()}
-        ids = {x: n for x, n in ids.items() if n is not None and 0 <= n < len(tokens)}
-        _add_ends(native, keys, {x: (tokens[n], n) for x, n in ids.items()}, adds_bos)
+        vocabulary = _vocabulary(header)
+        native, usual_bos = build(keys, vocabulary)
+        native.add_tokens(_whole(header, vocabulary, "\n".join(templates.values())))
+        usual = {"bos": usual_bos, "eos": False}
+        asked = (x for x in usual if keys.flag(f"tokenizer.ggml.add_{x}_token", usual[x]))
+        added = {x: known[x] for x in asked if x in known}
+        native.post_processor = _surrounding(added)
     except ModelError:
         raise
     except Exception as error:  # the library raises nothing narrower
         raise ModelError(f"the tokenizer of {header.path} is invalid: {error}") from None
-    special = {f"{x}_token": tokens[n] for x, n in ids.items()}
-    return Tokenizer(str(header.path), native, template, special)
+    special = {f"{name}_token": token for name, (token, _) in known.items()}
+    chat_bos = ids["bos"] if "bos" in added else None
+    return Tokenizer(str(header.path), native, as_stored(templates), special, chat_bos)
 
 
-def _add_ends(
-    native: tokenizers.Tokenizer, keys: Config, known: Mapping[str, tuple[str, int]], bos: bool
-) -> None:
-    usual = {"bos": bos, "eos": False}
-    ends = [x for x in usual if keys.flag(f"tokenizer.ggml.add_{x}_token", usual[x]) and x in known]
-    parts = [x for x in ("bos", "$A", "eos") if x in (*ends, "$A")]
-    special = [{"id": x, "ids": [known[x][1]], "tokens": [known[x][0]]} for x in ends]
-    native.post_processor = processors.TemplateProcessing(parts, special_tokens=special)
+def _surrounding(added: Mapping[str, tuple[str, int]]) -> processors.TemplateProcessing:
+    parts = [x for x in ("bos", "$A", "eos") if x in (*added, "$A")]
+    special = [{"id": x, "ids": [n], "tokens": [token]} for x, (token, n) in added.items()]
+    return processors.TemplateProcessing(parts, special_tokens=special)
 
 
 def generation_config(header: Header) -> dict[str, Any]:
     """What a generation_config.json would say."""
-    metadata, tokens = header.metadata, _tokens(header)
-    ends = *_TEXT_ENDS, *(x for x in _TURN_ENDS if x in str(metadata.get(_TEMPLATE)))
-    stops = [metadata.get(f"tokenizer.ggml.{x}_token_id") for x in ("eos", "eot", "eom")]
-    stops += [tokens.index(x) for x in ends if x in tokens]
-    names = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
-    own = (x.partition("general.sampling.")[2] for x in metadata)
-    given = {names.get(x, x): metadata.get(f"general.sampling.{x}") for x in own if x}
-    samples = not given.keys().isdisjoint(("temperature", "top_k", "top_p", "min_p"))
-    return given | {"do_sample": samples, "eos_token_id": [x for x in stops if x is not None]}
+    tokens = _tokens(header)
+    stops = [_special_id(header, x) for x in ("eos", "eot", "eom", *end_tokens.INFILL_ENDS)]
+    stops += map(tokens.index, _spelled_ends(header))
+    return end_tokens.added_to(gguf_settings(header.metadata), [x for x in stops if x is not None])

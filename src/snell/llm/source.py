@@ -10,8 +10,8 @@ from typing import Self
 import snell
 from snell import ArgumentError, ModelError, Program
 from snell.errors import memory_size
-from snell.llm import graphs, tokenizer
-from snell.llm.defaults import Defaults
+from snell.llm import end_tokens, graphs, tokenizer
+from snell.llm.defaults import Defaults, checkpoint_settings
 from snell.llm.graphs import CHUNK, Capacity
 from snell.llm.tokenizer import Tokenizer
 from snell.models import checkpoint, families
@@ -185,9 +185,10 @@ class Folder(Traced):
     def read_defaults(self) -> Defaults:
         stored = self.files.json("generation_config.json")
         found = (x.get("eos_token_id") for x in (stored, self.raw, self.model.config.raw))
-        return Defaults.parse(
-            stored | {"eos_token_id": next((x for x in found if x is not None), [])}
-        )
+        settings = checkpoint_settings(stored, self.raw)
+        settings["eos_token_id"] = next((x for x in found if x is not None), [])
+        ends = end_tokens.of_tokenizer(self.tokenizer)
+        return Defaults.parse(end_tokens.added_to(settings, ends))
 
     def checkpoint(self) -> Checkpoint:
         return checkpoint.read(self.files)

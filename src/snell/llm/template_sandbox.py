@@ -12,6 +12,7 @@ from jinja2 import filters, nodes
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
+from markupsafe import Markup, escape
 
 from snell.llm.authorship import Written, followed, joined, own, written
 
@@ -51,7 +52,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         self.literals: list[Written] = []
         self.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
-        self.filters |= {"tojson": _to_json, "join": self._join, "replace": _replace}
+        self.filters |= {"tojson": _to_json, "join": self._join, "replace": _replace, "safe": _Safe}
         for name in ("indent", "title", "center"):
             self.filters[name] = partial(_filtered, self.filters[name])
 
@@ -78,6 +79,37 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if type(text) is str and function.__name__ in ("replace", "join"):
             function = getattr(Written(text), function.__name__)
         return super().call(context, function, *arguments, **named)
+
+
+class _Safe(Markup):
+    """What the filter `safe` gives. It escapes whatever is added to it, as Jinja's own does."""
+
+    _text: Written
+
+    def __new__(cls, value: Any = "") -> "_Safe":
+        self = super().__new__(cls, value)
+        self._text = written(str(value))
+        return self
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __add__(self, other: Any) -> "_Safe":
+        return _Safe(self._text + _escaped(other)) if isinstance(other, str) else NotImplemented
+
+    def __radd__(self, other: Any) -> "_Safe":
+        return _Safe(_escaped(other) + self._text) if isinstance(other, str) else NotImplemented
+
+    def strip(self, chars: str | None = None, /) -> "_Safe":
+        return _Safe(self._text.strip(chars))
+
+
+def _escaped(text: str) -> str:
+    if isinstance(text, Markup):
+        return str(text)
+    for character in "&<>'\"":
+        text = text.replace(character, str(escape(character)))
+    return text
 
 
 def _refuse(message: str) -> NoReturn:

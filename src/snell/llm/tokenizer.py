@@ -9,18 +9,15 @@ from typing import Any
 import tokenizers
 
 from snell import ArgumentError, ModelError
+from snell.llm import tokenizer_config
 from snell.llm.chat_template import ChatTemplates
 from snell.llm.chat_template import Message as Message
 from snell.llm.control_tokens import ControlTokens
 from snell.llm.decoder import Decoder
 from snell.models.files import Files
 
+UNUSED = "\uffffunused "  # and its id spell a token that has no text
 _NONE: Mapping[str, Any] = MappingProxyType({})
-
-
-def _special(config: Mapping[str, Any]) -> dict[str, str]:
-    named = {key: x.get("content") if isinstance(x, dict) else x for key, x in config.items()}
-    return {key: x for key, x in named.items() if key.endswith("_token") and isinstance(x, str)}
 
 
 def read(files: Files) -> "Tokenizer":
@@ -31,24 +28,11 @@ def read(files: Files) -> "Tokenizer":
         raise ModelError(f"tokenizer.json of {files.model} can't be read: {error}") from None
     native.no_truncation()
     native.no_padding()
-    config = files.json("tokenizer_config.json")
-    _add_tokens(native, config.get("added_tokens_decoder") or {}, files.model)
-    special = _special(config) | _special(files.json("special_tokens_map.json"))
-    template = files.text("chat_template.jinja") or config.get("chat_template")
-    template = template or files.json("chat_template.json").get("chat_template")
-    return Tokenizer(files.model, native, template, special)
-
-
-def _add_tokens(native: tokenizers.Tokenizer, listed: Any, model: str) -> None:
-    """Tokens that only tokenizer_config.json knows. They must get its ids."""
-    try:
-        for number, fields in sorted((int(n), x) for n, x in listed.items()):
-            if native.token_to_id(text := fields["content"]) is None:
-                native.add_tokens([tokenizers.AddedToken(**fields)])
-                if native.token_to_id(text) != number:
-                    raise ValueError(f"{text!r} can't have the id {number}")
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ModelError(f"added_tokens_decoder of {model} is invalid: {error}") from None
+    config = files.json(tokenizer_config.NAME)
+    named, unnamed = tokenizer_config.special_tokens(files, config)
+    tokenizer_config.add_listed(native, config, files.model)
+    tokenizer_config.make_whole(native, [*named.values(), *unnamed])
+    return Tokenizer(files.model, native, tokenizer_config.chat_templates(files, config), named)
 
 
 def require_text(text: object, what: str) -> str:

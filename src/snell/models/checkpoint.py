@@ -33,8 +33,9 @@ class _Tensor(StoredTensor):
 
 def read(files: Files) -> Checkpoint:
     names = [_SINGLE]
-    if files.find(_SINGLE) is None and (shards := files.json(_INDEX).get("weight_map")):
-        if not isinstance(shards, dict):
+    if files.find(_SINGLE) is None and files.find(_INDEX):
+        shards = files.json(_INDEX).get("weight_map")
+        if not (shards and isinstance(shards, dict)):
             raise ModelError(f"weight_map in {_INDEX} of {files.model} must be an object")
         names = sorted(set(map(str, shards.values())))
     found, paths = {}, [files.path(name).absolute() for name in names]

@@ -80,6 +80,11 @@ class Config:
             self.refuse(key)
         return Config(value, f"{self.where}'s {key}")
 
+    def unknown(self) -> list[str]:
+        """The keys that are set, that weren't read, and that aren't known to matter."""
+        known = self.read | _IDLE.keys()
+        return [key for key, x in self.raw.items() if x is not None and key not in known]
+
     def refuse_unread(self, every: bool = False) -> None:
         """Those that are known to matter, or else `every` one that isn't idle."""
         for key, value in self.raw.items():

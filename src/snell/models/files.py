@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import warnings
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -35,6 +36,7 @@ class Files:
         self.model, self.folder = model, Path(os.path.expanduser(model))  # noqa: PTH111
         self.remote: frozenset[str] | None = frozenset()  # None if the Hub couldn't be asked
         self.single: str | None = None
+        self.missed = set[str]()  # optional files that the Hub has, and that are out of reach
         tag = ""
         if os.path.isfile(self.folder):  # noqa: PTH113 - unlike Path's, it never raises
             self.folder, self.single = self.folder.parent, self.folder.name
@@ -43,7 +45,7 @@ class Files:
             is_file = model.lower().endswith((".gguf", ".snell")) and ":" not in model
             if is_file or model.startswith((".", "~")) or self.folder.is_absolute():
                 raise ModelError(f"there is no {'file' if is_file else 'folder'} {model}")
-            self.model, _, tag = model.partition(":")
+            self.model, tag = hub.parts(model)
             self.folder, self.remote = hub.snapshot(self.model)
         names = self.remote or {x.relative_to(self.folder).as_posix() for x in self._local()}
         has_weights = any(x.endswith(".safetensors") for x in names) and "config.json" in names
@@ -98,8 +100,17 @@ class Files:
             raise ModelError(f"there is no cached copy of {name} of {self.model}, and no network")
         raise ModelError(f"{self.model} has no {name}{_ADVICE.get(name, '')}")
 
+    def _optional(self, name: str) -> Path | None:
+        """As in transformers, a model that was downloaded in part runs without a network."""
+        try:
+            return self.find(name)
+        except hub.UnreachableError as error:
+            self.missed.add(name)
+            warnings.warn(f"{error}; the model runs without that file", stacklevel=2)
+            return None
+
     def text(self, name: str, required: bool = False) -> str | None:
-        path = self.path(name) if required else self.find(name)
+        path = self.path(name) if required else self._optional(name)
         try:
             text = path.read_text(encoding="utf-8-sig") if path else None
         except UnicodeDecodeError as error:

@@ -2,6 +2,7 @@
 under each of the scalings that stretch a model's context."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,12 @@ from snell import Tensor, nn
 from snell.models.config import Config
 
 _ORIGINAL = "original_max_position_embeddings"
+
+# Keys that some scaling reads, or that real configs have. transformers passes over all the others.
+_FAMILIAR = {"type", _ORIGINAL, "factor", "attention_factor", "low_freq_factor", "high_freq_factor"}
+_FAMILIAR |= {"beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"}
+_FAMILIAR |= {"short_factor", "long_factor", "attn_factor", "extrapolation_factor", "finetuned"}
+_FAMILIAR |= {"max_position_embeddings"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +91,6 @@ def _yarn(rope: Rope, given: Config) -> Rope:
 
     own, shared = (given.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
     usual = sharpness(own) / sharpness(shared) if own and shared else sharpness(1)
-    given.get("finetuned")  # a note on how the model was trained
     return replace(
         rope.slowed(factor, kept),
         positions=max(rope.positions, int(original * factor)),
@@ -130,11 +136,12 @@ def parse(config: Config, given: Config, theta: float, head_dim: int, positions:
     plain = Rope(theta, np.reciprocal(periods), positions)
     key = "rope_type" if given.get("rope_type") else "type"
     rope: Rope = given.choice(key, "default", SCALINGS)(plain, given)
-    given.read |= {"type", _ORIGINAL}
-    given.refuse_unread(every=True)
+    given.read |= _FAMILIAR
+    given.refuse_unread(every=bool(config.get("auto_map")))  # its own code may read any key
+    if unknown := given.unknown():
+        message = f"{given.where} sets {', '.join(unknown):.200}, which has no effect"
+        warnings.warn(f"{message}, here or in transformers", stacklevel=2)
     # A GGUF file has Llama 3's scaling worked out, as a factor for each pair.
-    return (
-        rope.slowed(config.numbers("rope_freqs", head_dim // 2))
-        if config.get("rope_freqs")
-        else rope
-    )
+    if config.get("rope_freqs"):
+        rope = rope.slowed(config.numbers("rope_freqs", head_dim // 2))
+    return replace(rope, magnitude=rope.magnitude * config.number("rope_magnitude", 1))

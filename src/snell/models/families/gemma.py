@@ -62,7 +62,7 @@ class Gemma3(Gemma2):
 
     def read_windows(self, config: Config) -> list[int | None]:
         period = config.count("sliding_window_pattern", 6)
-        return self.by_layer_type(config.count("sliding_window"), lambda n: (n + 1) % period != 0)
+        return self.by_layer_type(self.read_window(), lambda n: (n + 1) % period != 0)
 
     def read_ropes(self, config: Config) -> list[Rope]:
         both = config.section("rope_parameters")

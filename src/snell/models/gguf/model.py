@@ -13,7 +13,7 @@ from snell.models import families
 from snell.models.config import Config
 from snell.models.families.gemma import Gemma2
 from snell.models.families.llama import Llama
-from snell.models.gguf.reader import Header
+from snell.models.gguf.reader import Header, Tensor
 from snell.models.stored import Checkpoint
 
 _TYPES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
@@ -38,7 +38,16 @@ _OPTIONAL = {
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
 }
-_YARN = {"rope.scaling.yarn_beta_fast": "beta_fast", "rope.scaling.yarn_beta_slow": "beta_slow"}
+_YARN = {f"rope.scaling.yarn_{x}": x for x in ("beta_fast", "beta_slow", "truncate")}
+# llama.cpp's converter copies these from a config, and llama.cpp runs these families without them.
+_PASSED_OVER = {f"rope.scaling.yarn_{x}" for x in ("attn_factor", "ext_factor", "log_multiplier")}
+_PASSED_OVER |= {"rope.scaling.finetuned", "pooling_type", "tensor_data_layout", "vocab_size"}
+_PASSED_OVER |= {"attention.layer_norm_epsilon", "expert_shared_feed_forward_length", *_YARN}
+# These change nothing when they are 1, which as a gating function means softmax.
+_IDLE_AT_ONE = "expert_gating_func", "expert_group_count", "expert_group_used_count"
+_HEAD_WIDTHS = ["attention.value_length", "rope.dimension_count", "rope.dimension_count_swa"]
+_HEAD_WIDTHS += ["attention.key_length_swa", "attention.value_length_swa"]
+_PER_LAYER = "feed_forward_length", "attention.head_count", "attention.head_count_kv"
 _ROPE_TENSORS = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
 _GEMMA2 = "sliding_window", "attn_logit_softcapping", "final_logit_softcapping"
 _FOR_PICTURES = "vision.", "v.", "mm."  # how the names of such keys and tensors start
@@ -56,20 +65,19 @@ def _architecture(header: Header) -> str:
 
 def family(header: Header) -> Llama:
     name, tensors = _architecture(header), header.tensors
-    own = (x for x in header.metadata.items() if x[0].startswith(f"{name}."))
-    keys = Config({key.removeprefix(f"{name}."): x for key, x in own}, str(header.path))
+    keys = _own_keys(header, name)
     if "token_embd.weight" not in tensors:
         raise ModelError(f"{header.path} lacks the tensor token_embd.weight")
     raw: dict[str, Any] = {ours: keys.count(key) for key, ours in _COUNTS.items()}
     raw |= {ours: keys.number(key, 0, zero=True) or None for key, ours in _OPTIONAL.items()}
     raw |= {
         "model_type": _TYPES[name],
-        "vocab_size": keys.count("vocab_size", tensors["token_embd.weight"].shape[0]),
+        "vocab_size": tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in tensors,
-        "attention_bias": "blk.0.attn_output.bias" in tensors,
-        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
         "rope_scaling": _scaling(keys, header),
         "rope_freqs": _factors(header, _ROPE_TENSORS[0]),
+        "rope_magnitude": keys.number("rope.scaling.attn_factor", 0, zero=True) or None,
+        "rope_theta": raw["rope_theta"] or 10_000,
     }
     width = raw["hidden_size"] // raw["num_attention_heads"]
     if name != "qwen3moe" and raw["num_experts"]:
@@ -80,18 +88,24 @@ def family(header: Header) -> Llama:
         raw |= {key: x for key, x in Gemma2.usual.items() if key in _GEMMA2 and not raw[key]}
     if name == "qwen3moe":  # all of its layers have experts
         raw |= {"norm_topk_prob": True, "intermediate_size": raw["intermediate_size"] or 1}
+        share = raw["intermediate_size"] // (raw["num_experts_per_tok"] or 1)
+        raw["moe_intermediate_size"] = raw["moe_intermediate_size"] or share
     if name in _LARGEST_GEMMAS:  # no key holds this, so llama.cpp goes by the model's size too
         is_largest = raw["num_hidden_layers"] == _LARGEST_GEMMAS[name]
         raw["query_pre_attn_scalar"] = width if is_largest else raw["head_dim"] or width
         raw |= _window_pattern(keys)
     model = families.parse(raw, str(header.path))
-    for key in ("attention.value_length", "rope.dimension_count"):
+    # No key says which layers have biases: llama.cpp uses those that it finds.
+    model.qkv_bias = "blk.0.attn_q.bias" in tensors or "blk.0.attn_qkv.bias" in tensors
+    model.out_bias = "blk.0.attn_output.bias" in tensors
+    model.mlp_bias = "blk.0.ffn_up.bias" in tensors
+    for key in _HEAD_WIDTHS:
         if keys.count(key, model.head_dim) != model.head_dim:
             keys.refuse(key, f": a head has {model.head_dim} features")
     if not keys.flag("attention.causal", True):
         keys.refuse("attention.causal")
     idle = (key for key, x in keys.raw.items() if not x or key.startswith(_FOR_PICTURES))
-    keys.read |= {*idle, "rope.scaling.finetuned", "pooling_type"}
+    keys.read |= {*idle, *_PASSED_OVER, *(x for x in _IDLE_AT_ONE if keys.raw.get(x) == 1)}
     keys.refuse_unread(every=True)
     if model.parameters > 2 * (held := sum(math.prod(x.shape) for x in tensors.values())):
         raise ModelError(
@@ -99,6 +113,16 @@ def family(header: Header) -> Llama:
             f"and its tensors hold {held:,}"
         )
     return model
+
+
+def _own_keys(header: Header, name: str) -> Config:
+    """Those of the architecture. A size that is listed alike for each layer becomes one number."""
+    own = (x for x in header.metadata.items() if x[0].startswith(f"{name}."))
+    found = {key.removeprefix(f"{name}."): x for key, x in own}
+    for key in _PER_LAYER:
+        if isinstance(sizes := found.get(key), list) and len(set(sizes)) == 1:
+            found[key] = sizes[0]
+    return Config(found, str(header.path))
 
 
 def _window_pattern(keys: Config) -> dict[str, Any]:
@@ -126,16 +150,33 @@ def _scaling(keys: Config, header: Header) -> dict[str, Any] | None:
     found = {"rope_type": kind, "factor": factor or 1, "original_max_position_embeddings": length}
     if long or kind == "longrope":
         found |= {"rope_type": "longrope", "short_factor": short, "long_factor": long}
-        return found | {"attention_factor": keys.number("rope.scaling.attn_factor", 1)}
+        return found | {"attention_factor": 1}  # the file has it worked out, as attn_factor
     if kind == "yarn":
         found |= {ours: keys.get(key) for key, ours in _YARN.items()}
     return None if kind == "none" else found
+
+
+def _unfused(fused: Tensor, model: Llama) -> dict[str, Tensor]:
+    """The rows of the queries, the keys and the values, which a file may hold as one tensor."""
+    heads = {"q": model.heads, "k": model.kv_heads, "v": model.kv_heads}
+    total = sum(heads.values())
+    if fused.shape[0] != total * model.head_dim:
+        raise ModelError(f"{fused.name} has shape {fused.shape}, which doesn't fit {total} heads")
+    parts, offset = {}, fused.offset
+    for part, count in heads.items():
+        name, nbytes = fused.name.replace("qkv", part), fused.nbytes * count // total
+        shape = count * model.head_dim, *fused.shape[1:]
+        parts[name] = replace(fused, name=name, shape=shape, offset=offset, nbytes=nbytes)
+        offset += nbytes
+    return parts
 
 
 def checkpoint(header: Header, model: Llama) -> Checkpoint:
     name = _architecture(header)
     unused = *_ROPE_TENSORS, *_FOR_PICTURES
     tensors = {key: x for key, x in header.tensors.items() if not key.startswith(unused)}
+    for key in [x for x in tensors if re.fullmatch(r"blk\.\d+\.attn_qkv\.\w+", x)]:
+        tensors |= _unfused(tensors.pop(key), model)
     for key in tensors if name == "llama" else ():
         if re.fullmatch(r"blk\.\d+\.attn_[qk]\.\w+", key):
             tensors[key] = replace(tensors[key], paired=model.head_dim)
