@@ -57,7 +57,8 @@ def batched(function: Function, mapped: Sequence[bool], size: int) -> Function:
         else:
             add(node)
     outputs = {name: lift(node) for name, node in function.outputs.items()}
-    roots = [*outputs.values(), *(node for node in nodes if node.op is Op.INPUT)]
+    checks = [lifted.get(node, node) for node in function.checks]
+    roots = [*outputs.values(), *checks, *(node for node in nodes if node.op is Op.INPUT)]
     return replace(function, nodes=tuple(needed(nodes, roots)), outputs=outputs)
 
 

@@ -14,7 +14,8 @@ typedef struct {
 
 typedef struct {
   i64 fault, launch, size;
-  const char *lines;
+  i64 check;  // if not zero, the index with which a check of values fails
+  const char *lines;  // a check's start with its message
 } Blame;
 
 typedef struct Block {
@@ -94,8 +95,12 @@ static XLA_FFI_Error *explained(const XLA_FFI_Api *api, const Block *block) {
   char message[2048];
   for (const Blame *blame = block->blames; blame < block->blames + block->blame_count; blame++)
     if (blame->fault == job->fault && blame->launch == job->culprit &&
-        (job->fault != BAD_INDEX || blame->size == job->size))
-      lines = blame->lines;
+        (job->fault != BAD_INDEX || blame->size == job->size)) {
+      if (!blame->check)
+        lines = blame->lines;
+      else if (blame->check == job->index)
+        return error(api, XLA_FFI_Error_Code_INVALID_ARGUMENT, blame->lines);
+    }
   if (job->fault == ZERO_DIVISOR) {
     block->print(message, sizeof message, "integer division by zero%s", lines);
     return error(api, XLA_FFI_Error_Code_INVALID_ARGUMENT, message);

@@ -18,7 +18,7 @@ from snell.backends.fault import BAD_INDEX, ZERO_DIVISOR, Fault
 from snell.compiler.assemble import Call, Named
 from snell.ir.dtypes import Array
 from snell.ir.graph import Node, Op
-from snell.runtime import calls, forks, memory
+from snell.runtime import calls, checks, forks, memory
 from snell.runtime.block import Block
 from snell.runtime.cpu.builder import CpuBuilder
 from snell.runtime.cpu.engine import BoundCall, CpuEngine
@@ -32,7 +32,7 @@ class _Port(ctypes.Structure):
 
 
 class _Blame(ctypes.Structure):
-    _fields_ = (*((x, c_int64) for x in ("fault", "launch", "size")), ("lines", c_char_p))
+    _fields_ = (*((x, c_int64) for x in ("fault", "launch", "size", "check")), ("lines", c_char_p))
 
 
 class _Block(ctypes.Structure):
@@ -98,7 +98,12 @@ def _blames(launches: Sequence[Call]) -> Iterator[_Blame]:
         faults |= {Fault(ZERO_DIVISOR, n, 0, 0) for _, shape in launch.suspects if not shape}
         for fault in faults:
             _, newline, lines = str(calls.explained(fault, launches, {})).partition("\n")
-            yield _Blame(fault.kind, n, fault.size, (newline + lines).encode(errors="replace"))
+            yield _Blame(fault.kind, n, fault.size, 0, (newline + lines).encode(errors="replace"))
+        for origin, shape in launch.suspects:
+            if (message := checks.parted(origin)[0]) is not None:
+                fault = Fault(BAD_INDEX, n, checks.failing_index(message), shape[-1].lo)
+                text = str(calls.explained(fault, launches, {})).encode(errors="replace")
+                yield _Blame(fault.kind, n, fault.size, fault.index, text)
 
 
 class _Handler:
