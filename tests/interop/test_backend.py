@@ -161,9 +161,43 @@ def test_python_numbers_that_change():
     agree(lambda x, scale, start: (x[start:] * scale).clamp(max=scale) + start, *calls)
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_recurrent_layers_are_compiled(kind):
-    agree(kind(5, 8, 2, bidirectional=True).eval(), (torch.randn(3, 2, 5),))
+def test_windows_that_are_only_read_stay_compiled_in_inference_mode():
+    fast = compiled(lambda total, earlier, later: total.add_(later - earlier))
+    with torch.inference_mode():
+        signal, total = torch.randn(9), torch.zeros(6)
+        for n in range(3):
+            fast(total, signal[n : n + 6], signal[n + 1 : n + 7])
+        assert_close(total, signal[3:] - signal[:6])
+        with pytest.raises(snell.UnsupportedError, match="shares its memory"):
+            fast(signal[:6], signal[1:7], signal[2:8])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "SGD",
+        *(
+            pytest.param(x, marks=pytest.mark.slow)
+            for x in ("AdamW", "RMSprop", "Adagrad", "Adamax", "NAdam", "Adadelta")
+        ),
+    ],
+)
+def test_a_foreach_optimiser_step_is_compiled(name):
+    layers, x = [first := nn.Linear(4, 3), copy.deepcopy(first)], torch.randn(5, 4)
+    for layer, is_compiled in zip(layers, (False, True), strict=True):
+        make = getattr(torch.optim, name)
+        optimiser = make(layer.parameters(), 0.1, weight_decay=0.01, foreach=True)
+
+        def step(layer=layer, optimiser=optimiser):
+            nn.utils.clip_grad_norm_(layer.parameters(), 1.0, foreach=True)
+            optimiser.step()
+
+        options = {"fallback": False, "device": "reference"}
+        step = torch.compile(step, backend="snell", options=options, disable=not is_compiled)
+        for _ in range(2):
+            layer(x).square().sum().backward()
+            step()
+    assert_close(layers[1].state_dict(), layers[0].state_dict())
 
 
 class Net(nn.Module):
@@ -305,6 +339,19 @@ def test_places_and_counts_that_eager_refuses(f, good, bad):
     agree(f, (torch.tensor(good),), device="cpu")
     with torch.no_grad(), pytest.raises(IndexError):
         compiled(f, device="cpu")(torch.tensor(bad))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_labels_of_a_margin_loss_end_at_the_first_minus_one(reduction):
+    def loss(x):
+        labels = torch.tensor([[1, -1, 2, 0], [3, 0, -1, -1], [-1, 0, 0, 0]])
+        return functional.multilabel_margin_loss(x, labels, reduction=reduction)
+
+    x = torch.randn(3, 4, requires_grad=True)
+    got, expected = compiled(loss)(x), loss(x)
+    assert_close(got, expected)
+    assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (got, expected)))
 
 
 def test_a_uniform_number_never_reaches_its_end():

@@ -9,6 +9,10 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import maybe_get_fake_mode
+from torch.utils._pytree import tree_map_only
 
 from snell.interop.torch.translate import RefusalError
 
@@ -20,7 +24,7 @@ def guarded(
     refused: Callable[[RefusalError], None],
 ) -> Callable[..., Any]:
     nodes = module.graph.find_nodes(op="placeholder")
-    written = [n for n, node in enumerate(nodes) if _is_written(node)]
+    written = _written(module, [node.meta.get("example_value") for node in nodes])
     if not written:
         return compiled
     known = _overlaps(examples, written)
@@ -35,10 +39,22 @@ def guarded(
     return call
 
 
-def _is_written(node: fx.Node) -> bool:
-    """Dynamo's stand-in for it has been through the whole graph, and counts its writes."""
-    value = node.meta.get("example_value")
-    return isinstance(value, torch.Tensor) and (value.is_inference() or value._version > 0)
+def _written(module: fx.GraphModule, values: Sequence[Any]) -> list[int]:
+    """New stand-ins for the arguments go through the graph, and count their writes.
+
+    Dynamo's own can't say: in inference mode, they all seem to have been written.
+    """
+    known = TracingContext.get().fw_metadata
+    if known is not None and not known.mutated_inp_runtime_indices:
+        return []
+    mode = next(filter(None, map(maybe_get_fake_mode, values)))
+    assert mode.shape_env is not None
+    with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), enable_python_dispatcher():
+        with torch.inference_mode(False):
+            copies = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), values)
+        before = {n: x._version for n, x in enumerate(copies) if isinstance(x, torch.Tensor)}
+        module(*copies)
+    return [n for n, version in before.items() if copies[n]._version != version]
 
 
 def _overlaps(arguments: Sequence[Any], written: Sequence[int]) -> set[tuple[int, ...]]:

@@ -8,17 +8,15 @@ import torch
 from functorch.compile import make_boxed_func
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import SkipFrame
 
 from snell.errors import FallbackWarning
-from snell.interop.torch import tables
+from snell.interop.torch import tables, tracing
 from snell.interop.torch.aliases import guarded
 from snell.interop.torch.options import Options
 from snell.interop.torch.partition import partition
 from snell.interop.torch.saved import partition_joint
 from snell.interop.torch.translate import RefusalError
-
-# Or recurrent layers would run in PyTorch, unannounced. A back end has no narrower place to say so.
-torch._dynamo.config.allow_rnn = True
 
 
 def snell(
@@ -46,14 +44,30 @@ def snell(
 
         return compile_graph
 
-    with tables.tracing(module):
+    tracing.rewrite(module)
+    with tracing.AsInEager() as mode:
         compiled: Callable[..., Any] = aot_autograd(
             inference_compiler=compiler(True),
             fw_compiler=compiler(False),
             decompositions=tables.decompositions(),
             partition_fn=partition_joint,
         )(module, example_inputs)
+    if mode.restrided and (reader := _stride_reader(module)):
+        cause = f"the strides that Dynamo gives {mode.restrided[0]} aren't eager's"
+        refused(RefusalError(reader, cause))
+        raise SkipFrame(cause)
     return guarded(compiled, module, example_inputs, refused)
+
+
+def _stride_reader(module: fx.GraphModule) -> fx.Node | None:
+    """An `as_strided` whose arguments Dynamo may have worked out from its own idea of strides."""
+    if not any(
+        "stride" in code.co_names for code in torch._guards.TracingContext.get().traced_code
+    ):
+        return None
+    parts = (x for x in module.modules() if isinstance(x, fx.GraphModule))
+    calls = (node for part in parts for node in part.graph.nodes if node.op.startswith("call"))
+    return next((x for x in calls if "as_strided" in str(x.target)), None)
 
 
 def _parameters(graph: fx.GraphModule) -> set[fx.Node]:

@@ -14,10 +14,10 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from snell.errors import ArgumentError, ModelError, UnsupportedError
-from snell.interop.torch import symbols, tables
+from snell.interop.torch import symbols, tables, tracing
+from snell.interop.torch.assertions import Assertions
 from snell.interop.torch.kinds import dtype_of
-from snell.interop.torch.partition import is_check
-from snell.interop.torch.translate import Translator, traced
+from snell.interop.torch.translate import Translator, is_assertion, is_check, traced
 from snell.ir import dtypes
 from snell.ir.graph import Guard
 from snell.tensor.graph import Graph
@@ -57,14 +57,11 @@ def export(model: Any, inputs: Any, dynamic_shapes: Any, state: Collection[str])
         return sources[id(tensor)]
 
     seed = functools.cache(lambda: graph.input("seed", (), dtypes.i64))
-    translator = Translator(_dims(graph, given, dynamic_shapes), enter, seed)
+    translator = Translator(_dims(graph, given, dynamic_shapes), enter, seed, graph.require)
     _assume(graph, given, translator.sizes)
     for node in (x for x in given if isinstance(traced(x), torch.Tensor)):
         translator[node]
-    for node in (x for x in nodes if x.op == "call_function" and not is_check(x)):
-        value = traced(node)
-        if not symbols.is_number(value) or symbols.free(value).keys() - translator.sizes.keys():
-            translator.add(node)
+    _translate((x for x in nodes if x.op == "call_function"), translator)
 
     names = iter(_output_names(program.call_spec.out_spec))
     written = {spec.target: node for node, spec in specs.items()}
@@ -81,6 +78,24 @@ def export(model: Any, inputs: Any, dynamic_shapes: Any, state: Collection[str])
     return graph
 
 
+def _translate(calls: Iterable[fx.Node], translator: Translator) -> None:
+    """Sizes need no nodes, and what is asserted about them is among the trace's assumptions."""
+    assertions = Assertions(translator)
+    for node in calls:
+        if is_check(node) and not is_assertion(node):
+            if any(x in assertions.numbers for x in node.all_input_nodes):
+                assertions.add(node)
+        elif not symbols.is_number(traced(node)):
+            translator.add(node)
+        elif _reads_data(node, assertions):
+            assertions.add(node)
+
+
+def _reads_data(number: fx.Node, assertions: Assertions) -> bool:
+    is_item = number.target is torch.ops.aten._local_scalar_dense.default
+    return is_item or any(x in assertions.numbers for x in number.all_input_nodes)
+
+
 def _exported(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
     tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     try:
@@ -92,8 +107,9 @@ def _exported(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
         with torch.no_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
             warnings.filterwarnings("ignore", r"The tensor attributes \S+\._flat_weights")
-            program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
-            with tables.tracing(program.graph_module):
+            with tracing.AsInEager():
+                program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+                tracing.rewrite(program.graph_module)
                 return program.run_decompositions(dict(tables.decompositions()))
     except Exception as error:
         raise ModelError(f"torch.export can't trace {type(model).__name__}: {error}") from error

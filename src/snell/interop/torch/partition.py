@@ -17,18 +17,19 @@ from snell.interop.torch import symbols
 from snell.interop.torch.kinds import dtype_of
 from snell.interop.torch.options import Options
 from snell.interop.torch.segment import Segment, symbols_of
-from snell.interop.torch.translate import RefusalError, Translator, is_view, root, traced
+from snell.interop.torch.translate import (
+    RefusalError,
+    Translator,
+    is_assertion,
+    is_check,
+    is_view,
+    root,
+    traced,
+)
 from snell.ir import dtypes
 from snell.tensor.tensor import Tensor, zeros
 
 aten = torch.ops.aten
-CHECKS = {
-    aten._assert_async,
-    aten._assert_scalar,
-    aten._assert_tensor_metadata,
-    aten.sym_constrain_range,
-    aten.sym_constrain_range_for_size,
-}
 
 
 class Kind(Enum):
@@ -36,10 +37,6 @@ class Kind(Enum):
     COMPILED = auto()
     VIEW = auto()  # made wherever it is needed, from what it shows
     NUMBER = auto()  # likewise, from its symbols
-
-
-def is_check(node: fx.Node) -> bool:
-    return getattr(node.target, "overloadpacket", None) in CHECKS
 
 
 def partition(
@@ -87,10 +84,12 @@ class _Plan:
             self.stages[node] = self.latest = max([self.latest, *later])
         if kind is Kind.EAGER:
             self._bind(node)
+        elif is_assertion(node):  # PyTorch runs nothing that comes after one which fails
+            self.latest = max(self.latest, self.stages[node] + 1)
 
     def _kind(self, node: fx.Node) -> Kind:
         value = traced(node)
-        if node.op != "call_function" or is_check(node):
+        if node.op != "call_function" or (is_check(node) and not is_assertion(node)):
             return Kind.EAGER
         if symbols.is_number(value) and getattr(node.target, "namespace", "aten") == "aten":
             if (
@@ -181,8 +180,9 @@ class _Stitcher:
             own = [node for node in plan.kinds if plan.stages[node] == stage]
             for node in (x for x in own if plan.kinds[x] is Kind.EAGER):
                 self.value(node)
-            if outputs := [x for x in own if plan.kinds[x] is Kind.COMPILED and x in self.shared]:
-                self.segment(stage, outputs)
+            compiled = [x for x in own if plan.kinds[x] is Kind.COMPILED]
+            if roots := [x for x in compiled if x in self.shared or is_assertion(x)]:
+                self.segment(stage, roots)
 
     def value(self, node: fx.Node) -> fx.Node:
         if node not in self.new and self.plan.kinds[node] is Kind.NUMBER:
@@ -203,13 +203,9 @@ class _Stitcher:
             self.new[symbol] = self.graph.call_function(read, (self.value(node),))
         return tuple(self.new[x] for x in wanted)
 
-    def segment(self, stage: int, outputs: list[fx.Node]) -> None:
-        kinds, inside, inputs, pending = (
-            self.plan.kinds,
-            set(outputs),
-            set[fx.Node](),
-            list(outputs),
-        )
+    def segment(self, stage: int, roots: list[fx.Node]) -> None:
+        kinds, outputs = self.plan.kinds, [x for x in roots if not is_assertion(x)]
+        inside, inputs, pending = set(roots), set[fx.Node](), list(roots)
         while pending:
             for x in set(pending.pop().all_input_nodes) - inside:
                 if kinds[x] is Kind.VIEW or (kinds[x], self.plan.stages[x]) == (

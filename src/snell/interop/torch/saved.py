@@ -2,6 +2,7 @@
 
 import math
 import operator
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,9 +11,9 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from snell.compiler.regions import swollen
-from snell.interop.torch import symbols
+from snell.interop.torch import draws, symbols
 from snell.interop.torch.kinds import dtype_of
-from snell.interop.torch.translate import RefusalError, Translator, is_view, traced
+from snell.interop.torch.translate import RefusalError, Translator, is_assertion, is_view, traced
 from snell.ir import dtypes
 from snell.ir.graph import Node
 from snell.tensor.graph import Graph
@@ -26,7 +27,7 @@ def partition_joint(
     forward = _forward(joint.graph, num_fwd_outputs)
     prices = _prices(forward)
     readers = (x for x in joint.graph.nodes if x not in prices and x.op != "output")
-    readers = (x for x in readers if not symbols.is_number(traced(x)))
+    readers = (x for x in readers if not symbols.is_number(traced(x)) and not is_assertion(x))
     wanted = dict.fromkeys(x for node in readers for x in node.all_input_nodes if x in prices)
     again = repeated(prices, wanted)
     for node in (x for x in prices if x.op == "call_function"):
@@ -34,14 +35,29 @@ def partition_joint(
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
         elif prices[node].keep < math.inf and (node in wanted or again.intersection(node.users)):
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
-    return min_cut_rematerialization_partition(
-        joint, inputs, num_fwd_outputs=num_fwd_outputs, **rest
+    cut = partial(
+        min_cut_rematerialization_partition, joint, inputs, num_fwd_outputs=num_fwd_outputs, **rest
     )
+    passes = draws.cut_apart(joint, cut)
+    _check_once(*passes)
+    return passes
+
+
+def _check_once(forward: fx.GraphModule, backward: fx.GraphModule) -> None:
+    """PyTorch repeats an assertion in the backward pass, if what was saved allows for that."""
+    made = {x.name for x in forward.graph.nodes if is_assertion(x)}
+    for node in [x for x in backward.graph.nodes if is_assertion(x) and x.name in made]:
+        backward.graph.erase_node(node)
+    if made:
+        backward.graph.eliminate_dead_code()
+        backward.recompile()
 
 
 def _forward(graph: fx.Graph, count: int) -> list[fx.Node]:
     """The tensors, and lists of them, that the forward pass's results need or bring along."""
     live = set(torch.utils._pytree.tree_leaves(graph.output_node().args)[:count])
+    assertions = filter(is_assertion, graph.nodes)
+    live.update(x for x in assertions if x.meta.get("partitioner_tag") != "is_backward")
     for node in reversed(graph.nodes):
         live.update(node.all_input_nodes if node in live else ())
     live.update(x for x in graph.nodes if x.target is operator.getitem and x.args[0] in live)
@@ -73,7 +89,7 @@ def _prices(forward: list[fx.Node]) -> dict[fx.Node, Price[fx.Node]]:
             if node.op == "call_function":
                 trial.add(node)
                 fresh = _unseen(trial.values[node], order)
-                if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+                if not draws.is_random(node):
                     work[node] = sum(repeat_price(x) for x in fresh if x.args)
         except (RefusalError, NotImplementedError):
             trial.values.pop(node, None)

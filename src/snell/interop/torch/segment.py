@@ -15,11 +15,12 @@ import torch
 from torch import fx
 
 from snell.interop.torch import symbols
+from snell.interop.torch.draws import LARGEST_SEED
 from snell.interop.torch.kinds import dtype_of
 from snell.interop.torch.options import Options
 from snell.interop.torch.translate import RefusalError, Translator, memory_order, traced
 from snell.ir import dtypes
-from snell.runtime import arrays
+from snell.runtime import arrays, forks
 from snell.tensor.graph import Graph
 from snell.tensor.tensor import Tensor
 
@@ -80,7 +81,7 @@ class Segment:
         self.frozen = {n for n, node in enumerate(inputs) if node in frozen}
         self.is_fixed = [not symbols.free(traced(node)) for node in inputs]
         self.variants: list[_Variant] = []
-        self.lock = threading.Lock()
+        self.lock = forks.renewed(threading.Lock())
 
     def __call__(self, *arguments: Any) -> list[torch.Tensor]:
         tensors, sizes = arguments[: len(self.inputs)], arguments[len(self.inputs) :]
@@ -169,7 +170,7 @@ class _Variant:
             return layout.unpack(x, shape) if layout else x
 
         seed = functools.cache(lambda: graph.input("the seed", (), dtypes.i64))
-        translator = Translator(sizes, enter, seed)
+        translator = Translator(sizes, enter, seed, graph.require)
         for node in segment.nodes:
             translator.add(node)
         self.orders = [memory_order(*_geometry(x, values)[:2])[0] for x in segment.outputs]
@@ -204,7 +205,7 @@ class _Variant:
         for n, name in self.passed.items():
             arguments[name] = layout.pack(tensors[n]) if (layout := self.layouts[n]) else tensors[n]
         if self.is_random:
-            arguments["the seed"] = torch.randint(1 << 62, (), device="cpu")
+            arguments["the seed"] = torch.randint(LARGEST_SEED, (), device="cpu")
         outputs, results = self.program(**arguments), []
         for node, order, (shape, strides, offset, fits) in zip(
             self.segment.outputs, self.orders, self.results(tuple(sizes)), strict=True

@@ -11,6 +11,7 @@ from torch import fx
 
 from snell.errors import SnellError, UnsupportedError
 from snell.interop.torch import symbols, tables
+from snell.interop.torch.draws import Draw
 from snell.interop.torch.kinds import dtype_of
 from snell.ir import dtypes
 from snell.ir.symbolic import as_expr
@@ -20,6 +21,14 @@ from snell.tensor.tensor import Tensor, zeros
 
 # What says where a result lives. That is the compiler's business, and the traced value's.
 PLACEMENT = "device", "layout", "pin_memory", "memory_format", "non_blocking", "requires_grad"
+aten = torch.ops.aten
+CHECKS = {
+    aten._assert_async,
+    aten._assert_scalar,
+    aten._assert_tensor_metadata,
+    aten.sym_constrain_range,
+    aten.sym_constrain_range_for_size,
+}
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
 
 
@@ -52,6 +61,15 @@ def is_view(node: fx.Node) -> bool:
     return bool(getattr(node.target, "is_view", False))
 
 
+def is_check(node: fx.Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in CHECKS
+
+
+def is_assertion(node: fx.Node) -> bool:
+    """A check of a tensor's value, which a program can make."""
+    return node.target is aten._assert_async.msg
+
+
 def root(node: fx.Node) -> fx.Node:
     """The value whose memory a view shows."""
     while is_view(node):
@@ -70,15 +88,19 @@ def memory_order(sizes: Sequence[int], strides: Sequence[int]) -> tuple[list[int
 
 
 class Translator:
-    """`sizes` gives each symbol as a number or a dim. `outside` makes what is only read here."""
+    """`sizes` gives each symbol as a number or a dim. `outside` makes what is only read here.
+
+    `require` takes each assertion's condition and message. A trial has no use for them.
+    """
 
     def __init__(
         self,
         sizes: Mapping[symbols.Symbol, Any],
         outside: Callable[[fx.Node], Tensor],
         seed: Callable[[], Tensor],
+        require: Callable[[Tensor, str], None] = lambda *_: None,
     ) -> None:
-        self.sizes, self.outside, self.seed = sizes, outside, seed
+        self.sizes, self.outside, self.seed, self.require = sizes, outside, seed, require
         self.values: dict[fx.Node, Any] = {}
         self.draws = 0
 
@@ -98,6 +120,10 @@ class Translator:
             return
         token = ORIGIN.set(origin(node))
         try:
+            if is_assertion(node):
+                condition, message = map(self._argument, node.args)
+                self.require(condition.bool(), message)
+                return
             result, expected = self._apply(node), traced(node)
             if isinstance(expected, torch.Tensor):
                 self.values[node] = self._conformed(result, expected)
@@ -110,10 +136,13 @@ class Translator:
             ORIGIN.reset(token)
 
     def _apply(self, node: fx.Node) -> Any:
-        if (entry := tables.find(node.target)) is None:
-            raise NotImplementedError(f"it has no {node.target}")
+        op, operands = node.target, node.args
+        if isinstance(op, Draw):
+            op, operands = op.op, operands[1:]
+        if (entry := tables.find(op)) is None:
+            raise NotImplementedError(f"it has no {op}")
         given = {name: x for name, x in node.kwargs.items() if name not in PLACEMENT}
-        args, kwargs = fx.node.map_aggregate((node.args, given), self._argument)
+        args, kwargs = fx.node.map_aggregate((operands, given), self._argument)
         extras = {name: getattr(self, f"_{name}")(node) for name in entry.extras}
         return entry.function(*args, **kwargs, **extras)
 
@@ -151,6 +180,9 @@ class Translator:
 
     def _seed(self, node: fx.Node) -> Tensor:
         """They lie far apart, so that one call's second isn't the first of the next seed."""
+        if isinstance(node.target, Draw):
+            seed: Tensor = self[node.all_input_nodes[0]]
+            return seed + dtypes.i64.convert(node.target.number * GOLDEN)
         self.draws += 1
         return self.seed() + dtypes.i64.convert(self.draws * GOLDEN)
 

@@ -1,12 +1,10 @@
 """What each ATen operator is in `Tensor` methods. PyTorch decomposes the others into these."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import fx
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 from snell.interop.torch import block
@@ -14,6 +12,8 @@ from snell.interop.torch.tables import (
     factories,
     indexing,
     layers,
+    lists,
+    losses,
     norms,
     pointwise,
     products,
@@ -24,11 +24,12 @@ from snell.interop.torch.tables import (
 )
 from snell.interop.torch.tables.registry import TABLE, Entry, Memory, table
 
-__all__ = ["Memory", "decompositions", "find", "tracing"]
+__all__ = ["Memory", "decompositions", "find"]
 FAMILIES = (
     factories,
     indexing,
     layers,
+    losses,
     norms,
     pointwise,
     products,
@@ -47,7 +48,6 @@ DECOMPOSED = """
     addmv dist grid_sampler_2d narrow_copy permute_copy unbind_copy view_copy as_strided_copy
     tril_indices triu_indices exponential cauchy geometric log_normal
 """
-RECURRENT = "lstm", "gru", "rnn_tanh", "rnn_relu"
 
 
 def find(target: Any) -> Entry | None:
@@ -60,12 +60,5 @@ def find(target: Any) -> Entry | None:
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     more = get_decompositions([getattr(torch.ops.aten, name) for name in DECOMPOSED.split()])
-    return {op: x for op, x in {**core_aten_decompositions(), **more}.items() if not find(op)}
-
-
-def tracing(module: fx.GraphModule) -> contextlib.AbstractContextManager[Any]:
-    """With oneDNN on, PyTorch would trace a recurrent layer as one call into that library."""
-    names = (getattr(x.target, "overloadpacket", x.target) for x in module.graph.nodes)
-    if any(getattr(x, "__name__", "") in RECURRENT for x in names):
-        return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
-    return contextlib.nullcontext()
+    known = {**core_aten_decompositions(), **more, **lists.decompositions()}
+    return {op: x for op, x in known.items() if not find(op)}

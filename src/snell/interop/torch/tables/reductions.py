@@ -1,5 +1,6 @@
 """Reductions, running values and sorts."""
 
+from functools import partial
 from typing import Any
 
 from snell.interop.torch.tables.registry import maps, methods, table
@@ -27,10 +28,18 @@ def _safe_softmax(x: Tensor, dim: int, dtype: Any = None, *, like: Tensor) -> Te
     return weights * scale
 
 
-def _variance(
-    x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
-) -> Tensor:
-    return x.var(dim, True, keepdim, correction=correction)
+def _spread(
+    measure: Any, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> Any:
+    return measure(x, dim, True, keepdim, correction=correction)
+
+
+def _with_mean(
+    measure: Any, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    """As in eager, the mean doesn't overflow where the sum would."""
+    spread = _spread(measure, x, dim, correction=correction, keepdim=keepdim)
+    return spread, x.mean(dim, keepdim, dtype=dtypes.f64)
 
 
 def _norm(
@@ -59,13 +68,12 @@ table(
         "min.default min.dim": Tensor.min,
         "_softmax": lambda x, dim, _, *, like: x.softmax(dim, like.dtype),
         "_log_softmax": lambda x, dim, _, *, like: x.log_softmax(dim, like.dtype),
-        "var.correction": _variance,
-        "var_mean.correction": lambda x, dim=None, *, correction=None, keepdim=False: (
-            _variance(x, dim, correction=correction, keepdim=keepdim),
-            x.mean(dim, keepdim),
-        ),
+        "var.correction": partial(_spread, Tensor.var),
+        "std.correction": partial(_spread, Tensor.std),
+        "var_mean.correction": partial(_with_mean, Tensor.var),
+        "std_mean.correction": partial(_with_mean, Tensor.std),
         "prims::sum": lambda x, dims, **_: x.sum(dims, dtype=x.dtype) if dims else x,
-        "prims::var": lambda x, dims, correction=1, **_: _variance(x, dims, correction=correction),
+        "prims::var": lambda x, dims, correction=1, **_: x.var(dims, correction=correction),
         "linalg_vector_norm": _norm,
         "sort.default sort.stable": lambda x, dim=-1, descending=False, stable=None: x.sort(
             dim, descending
