@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 import transformers
+from support import tiny_llama
 
 import snell.llm
 from snell.llm.defaults import Defaults, checkpoint_settings, gguf_settings
@@ -140,7 +141,24 @@ def test_a_setting_that_cant_be_applied_is_refused_until_it_is_ignored(stored):
 )
 def test_a_value_that_makes_no_sense_is_named(stored):
     with pytest.raises(snell.ModelError, match=f"the model's {next(iter(stored))} must be"):
-        Defaults.parse(stored)
+        Defaults.parse(stored).sampling()
+    assert Defaults.parse(stored).without(stored).sampling() == Sampling()
+
+
+def test_an_older_checkpoint_has_its_settings_in_its_config(scratch_model, free):
+    tiny_llama.edit(scratch_model / "config.json", suppress_tokens=free[:1], max_new_tokens=2)
+
+    def tokens():
+        model = snell.llm.load(scratch_model, device="reference", context=13)
+        list(answer := model.generate(PROMPT, raw=True))
+        return answer.token_ids
+
+    assert tokens() == free
+    (scratch_model / "generation_config.json").unlink()
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(scratch_model)
+    assert (
+        tokens() == oracle.generate(torch.tensor([[256, A, B, A, B]]))[0, 5:].tolist() != free[:2]
+    )
 
 
 def of_gguf(**keys):

@@ -36,7 +36,7 @@ _PARAMETERS: dict[str, Callable[[str], Any]] = {
     "top_p": float,
     "min_p": float,
     "repetition_penalty": float,
-    "stop": str.split,
+    "stop": str,
     "seed": int,
 }
 _OLLAMA_NAMES = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}

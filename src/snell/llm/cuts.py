@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Floats, Mask = NDArray[np.floating[Any]], NDArray[np.bool_]
+Floats = NDArray[np.floating[Any]]
+Mask = NDArray[np.bool_]
 HEAD = 100  # the likeliest tokens, from which top-h and the first mirostat make their estimates
 
 
 def probabilities(scores: Floats) -> NDArray[np.float64]:
     weights = np.exp(scores - scores.max()).astype(np.float64)
-    return np.divide(weights, weights.sum())
+    weights /= weights.sum()
+    return weights
 
 
 def _entropy_terms(chances: Floats) -> Floats:

@@ -63,6 +63,7 @@ class Defaults:
     stop_tokens: frozenset[int]
     own: Sampling
     stored: Stored  # from which `parse` makes the rest
+    faults: Mapping[str, str]  # why a key can't be applied, which matters only when generating
 
     @staticmethod
     def parse(stored: Stored) -> "Defaults":
@@ -76,11 +77,10 @@ class Defaults:
         }
         for key in (key for key, valid in fits.items() if not valid):
             raise ModelError(f"the model's {key} can't be {given[key]!r:.80}")
-        try:
-            own = Sampling(**_settings(given))
-        except ArgumentError as error:
-            raise ModelError(f"the model's {error}") from None
-        return Defaults(frozenset(stops), own if samples else replace(own, temperature=0), given)
+        faults = {key: fault for key in given if (fault := _fault(key, given))}
+        own = Sampling(**_settings({key: x for key, x in given.items() if key not in faults}))
+        own = own if samples else replace(own, temperature=0)
+        return Defaults(frozenset(stops), own, given, faults)
 
     def without(self, names: Iterable[str]) -> "Defaults":
         """As if the model didn't have these settings."""
@@ -91,17 +91,11 @@ class Defaults:
         return Defaults.parse(kept)
 
     def require_supported(self) -> None:
-        stored = self.stored
-        keys = [
-            key for key, asks in _REFUSED.items() if key in stored and asks(stored[key], stored)
-        ]
-        keys += [key for key in stored if key.startswith(_GGUF)]
-        if keys:
-            listed = ", ".join(f"{key}={stored[key]!r:.80}" for key in keys)
-            flags = " ".join(f"--ignore-setting {key}" for key in keys)
+        if self.faults:
+            flags = " ".join(f"--ignore-setting {key}" for key in self.faults)
             raise ModelError(
-                f"the model sets {listed}, which snell can't apply; to go on without, "
-                f"give {flags}, or in Python ignore_settings={keys}"
+                f"{'; '.join(self.faults.values())}; to go on without, "
+                f"give {flags}, or in Python ignore_settings={list(self.faults)}"
             )
 
     def sampling(self, **asked: Any) -> Sampling:
@@ -111,6 +105,17 @@ class Defaults:
         asked = {key: value for key, value in asked.items() if value is not None}
         unpenalised = _off(_PENALTIES) if asked.get("temperature") == 0 else {}
         return replace(self.own, **unpenalised | asked)
+
+
+def _fault(key: str, given: Stored) -> str | None:
+    value = given[key]
+    if key.startswith(_GGUF) or (key in _REFUSED and _REFUSED[key](value, given)):
+        return f"the model sets {key}={value!r:.80}, which snell can't apply"
+    try:
+        Sampling(**_settings({key: value}))
+    except ArgumentError as error:
+        return f"the model's {error}"
+    return None
 
 
 def _keeps_several(given: Stored) -> bool:

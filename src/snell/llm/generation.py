@@ -52,15 +52,12 @@ class Answer:
         limit = context if self._max_tokens is None else min(start + self._max_tokens, context)
         text.sampler.bounds = Bounds(start, limit, stop_tokens)
 
-    def take(self, token: int, may_stop: bool = True) -> str:
-        """The words that are now certain. Unless it `may_stop`, no stop string counts in them."""
+    def take(self, token: int) -> str:
+        """The words that are now certain."""
         self.token_ids.append(token)
         is_end = token in self.stop_tokens
         piece = self._decoder.flush() if is_end else self._decoder.step(token)
-        if may_stop:
-            piece = self._stops.step(piece, self._decoder.silent(token))
-        else:
-            piece = self._stops.flush() + piece
+        piece = self._stops.step(piece, self._decoder.silent(token))
         self.text += piece
         reason = "stop" if is_end or self._stops.met else self._limit_reached()
         return piece + self.end(reason) if reason else piece

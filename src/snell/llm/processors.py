@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from snell.llm.settings import OFF, Sampling, Tokens
 
-Floats, Ids = NDArray[np.float32], NDArray[np.int64]
+Floats = NDArray[np.float32]
+Ids = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
