@@ -17,7 +17,7 @@ HEAD = 100  # the likeliest tokens, from which top-h and the first mirostat make
 
 
 def probabilities(scores: Floats) -> NDArray[np.float64]:
-    weights = np.exp(scores - scores.max()).astype(np.float64)
+    weights: NDArray[np.float64] = np.exp(scores - scores.max()).astype(np.float64)
     weights /= weights.sum()
     return weights
 
@@ -41,7 +41,7 @@ def _best(scores: Floats, count: int, least: float) -> Mask:
 def top_k(scores: Floats, count: int) -> Mask:
     """Tokens that tie with the last to make it stay too."""
     place = max(len(scores) - count, 0)
-    return np.greater_equal(scores, np.partition(scores, place)[place])
+    return scores >= float(np.partition(scores, place)[place])
 
 
 def top_p(scores: Floats, mass: float) -> Mask:
@@ -52,7 +52,7 @@ def top_p(scores: Floats, mass: float) -> Mask:
 
 
 def min_p(scores: Floats, share: float) -> Mask:
-    return np.greater_equal(scores - scores.max(), math.log(share))
+    return scores - float(scores.max()) >= math.log(share)
 
 
 def top_h(scores: Floats, share: float) -> Mask:
@@ -67,14 +67,14 @@ def typical_p(scores: Floats, mass: float) -> Mask:
     """Those whose surprise is nearest to the entropy, until their probabilities reach `mass`."""
     chances = probabilities(scores)
     with np.errstate(divide="ignore"):
-        distances = np.abs(np.log(chances) + _entropy_terms(chances).sum())
+        distances: Floats = np.abs(np.log(chances) + _entropy_terms(chances).sum())
     nearest = distances.argsort()
     last = chances[nearest].cumsum()[:-1].searchsorted(mass)
-    return np.less_equal(distances, distances[nearest[last]])
+    return distances <= float(distances[nearest[last]])
 
 
 def epsilon_cutoff(scores: Floats, least: float) -> Mask:
-    return np.logical_or(probabilities(scores) >= least, scores == scores.max())
+    return (probabilities(scores) >= least) | (scores >= float(scores.max()))
 
 
 def eta_cutoff(scores: Floats, least: float) -> Mask:

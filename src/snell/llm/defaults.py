@@ -85,7 +85,8 @@ class Defaults:
     def without(self, names: Iterable[str]) -> "Defaults":
         """As if the model didn't have these settings."""
         dropped = {names} if isinstance(names, str) else set(names)
-        for name in dropped - {*_APPLIED, *_REFUSED, *self.stored, "do_sample"}:
+        dropped |= {_GGUF_NAMES[x] for x in dropped & _GGUF_NAMES.keys()}
+        for name in dropped - {*_APPLIED, *_REFUSED, *_GGUF_NAMES, *self.stored, "do_sample"}:
             raise ArgumentError(f"there is no generation setting {name!r} to ignore")
         kept = {key: value for key, value in self.stored.items() if key not in dropped}
         return Defaults.parse(kept)
