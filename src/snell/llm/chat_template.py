@@ -56,8 +56,8 @@ class ChatTemplates:
         said = [_with_own_role(x) for x in messages]
         if continues:
             said[-1:] = [_tagged(said)]
-        given = {**self.special, "documents": None, "add_generation_prompt": not continues}
-        given |= {**variables, "messages": said, "tools": tools}
+        usual = {**self.special, "documents": None, "add_generation_prompt": not continues}
+        given = {**usual, **variables, "messages": said, "tools": tools}
         try:
             text = self._template(source).render(given)
         except Exception as error:  # a template is a program, and can fail in any way

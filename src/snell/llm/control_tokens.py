@@ -49,8 +49,8 @@ class ControlTokens:
         (encoding,) = self.native.encode_batch([plain], add_special_tokens=False)
         tokens: list[int] = encoding.ids
         places = (n for n, token in enumerate(tokens) if token in self.spellings)
-        spans = (slice(*encoding.token_to_chars(n)) for n in places)
-        if all(plain[span] == own[span] for span in spans):
+        spans = (encoding.token_to_chars(n) or (0, len(plain)) for n in places)
+        if all(plain[start:end] == own[start:end] for start, end in spans):
             return tokens
         del encoding, tokens
         with self._making_twin:
@@ -71,7 +71,7 @@ class _Twin:
         self.native = tokenizers.Tokenizer.from_str(json.dumps(described))
 
     def encode(self, text: str, own: str) -> list[int]:
-        parts, position = [], 0
+        parts, position = list[str](), 0
         for found in self.pattern.finditer(own):
             if text.startswith(found[0], found.start()):
                 parts += text[position : found.start()], self.aliases[found[0]]

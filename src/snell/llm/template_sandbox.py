@@ -45,7 +45,7 @@ class _Literals(NodeTransformer):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    concat = staticmethod(joined)  # type: ignore[assignment]
+    concat = staticmethod(joined)
 
     def __init__(self) -> None:
         extensions = ["jinja2.ext.loopcontrols"]
@@ -53,7 +53,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.literals: list[Written] = []
         self.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
         self.filters |= {"tojson": _to_json, "join": self._join, "replace": _replace, "safe": _Safe}
-        for name in ("indent", "title", "center"):
+        for name in ("indent", "title", "center", "tojson"):
             self.filters[name] = partial(_filtered, self.filters[name])
 
     def _join(self, value: Iterable[Any], d: Any = "", attribute: str | int | None = None) -> str:
