@@ -68,3 +68,14 @@ def test_a_dropped_program_unloads_its_kernels_unless_another_has_them(cache):
     assert mapped() == both and (second(X) == X * 0.625).all()
     del second
     assert len(mapped()) == len(both) - 1
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_gpus_dropped_kernels_are_unloaded_by_the_next(cache):
+    def mappings(factor):
+        assert (snell.jit(lambda x: x * factor, device="cuda:emulated")(X) == X * factor).all()
+        gc.collect()
+        return Path("/proc/self/maps").read_text().count(str(cache))
+
+    assert mappings(0.75) == mappings(1.75) == mappings(2.75) > 0

@@ -24,6 +24,7 @@ from typing import Any
 from snell.backends.blob import Blob
 from snell.compiler.terms import digest
 from snell.errors import CacheWarning
+from snell.runtime import sharing
 
 FORMAT = 1
 PARTIAL = r"\.[0-9a-f]{32}"  # the name of a file while it is being written
@@ -167,6 +168,6 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{uuid.uuid4().hex}")
     try:
         yield partial
-        partial.replace(path)
+        sharing.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)

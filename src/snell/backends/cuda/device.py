@@ -37,6 +37,17 @@ class Memory:
         self._lent[:] = [True]
 
 
+class Module:
+    """A kernel on the device. Once nothing refers to it, the next one to be loaded unloads it."""
+
+    def __init__(self, device: "Device", code: Blob) -> None:
+        handle = code.read_by(lambda path: device.call("ModuleLoad", bytes(path)))
+        weakref.finalize(self, device._unused_modules.append, handle).atexit = False
+        self.function = device.call("ModuleGetFunction", handle, b"run")
+        limit = device.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        device.call("FuncSetAttribute", self.function, limit, device.target.shared_bytes)
+
+
 class Device:
     """All its work goes to one stream, in order. Every call must be made while it is `current`."""
 
@@ -61,7 +72,8 @@ class Device:
         self.context = self.call("DevicePrimaryCtxRetain", self.handle)
         self._spare, self._spare_bytes = defaultdict[int, list[int]](list), 0
         self._returned: list[tuple[int, int]] = []
-        self._functions: dict[str, Any] = {}
+        self._modules = weakref.WeakKeyDictionary[Blob, Module]()
+        self._unused_modules: list[Any] = []
         self._lock = threading.RLock()
         with self.current():
             self.stream = self.new_stream()
@@ -233,11 +245,12 @@ class Device:
 
     # Kernels
 
-    def function(self, code: Blob) -> Any:
-        if code.checksum not in self._functions:
-            module = code.read_by(lambda path: self.call("ModuleLoad", bytes(path)))
-            function = self.call("ModuleGetFunction", module, b"run")
-            limit = self.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            self.call("FuncSetAttribute", function, limit, self.target.shared_bytes)
-            self._functions[code.checksum] = function
-        return self._functions[code.checksum]
+    def module(self, code: Blob) -> Module:
+        with self._lock:
+            while self._unused_modules:
+                handle = self._unused_modules.pop()
+                self.synchronise()  # its last launch may still be running
+                self.call("ModuleUnload", handle)
+            if (module := self._modules.get(code)) is None:
+                module = self._modules[code] = Module(self, code)
+            return module

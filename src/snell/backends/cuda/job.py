@@ -14,7 +14,7 @@ import numpy as np
 
 from snell.backends.blob import Blob
 from snell.backends.cuda import blas
-from snell.backends.cuda.device import Device
+from snell.backends.cuda.device import Device, Module
 from snell.backends.cuda.printer import Part
 from snell.backends.fault import Fault
 from snell.backends.gpu.boxes import Box
@@ -74,6 +74,7 @@ class Job:
             (blas.WORKSPACE if x.gemm else x.scratch_bytes for x in parts), default=0
         )
         self.library_slots = [x for binary, _, own in self.launches if not binary.code for x in own]
+        self._modules: dict[Binary, Module] = {}  # which its graph launches
         self._sent: object = None
         self._encoded: dict[int, object] = {}
         self._graphs: dict[object, Any] = {}  # one, for the addresses that its library calls have
@@ -130,7 +131,7 @@ class Job:
     def capture(self, scratch: int) -> Any:
         device, api = self.device, self.device.api
         shared = {x: max(part.shared_bytes for part in x.parts) for x, _, _ in self.launches}
-        functions = {x: device.function(x.code) for x in shared if x.code}
+        self._modules = {x: device.module(x.code) for x in shared if x.code}
         calls = {
             x: blas.plan(device, x.parts[0].gemm, self.tf32) for x in shared if x.parts[0].gemm
         }
@@ -144,7 +145,8 @@ class Job:
                     calls[binary]([int(self.memory[x]) for x in slots], scratch, int(stream))
                 else:
                     early = follows_ours and device.target.overlaps_launches
-                    self.launch(binary, functions[binary], shared[binary], first, stream, early)
+                    function = self._modules[binary].function
+                    self.launch(binary, function, shared[binary], first, stream, early)
                 follows_ours = binary not in calls
         finally:
             graph = device.call("StreamEndCapture", stream)

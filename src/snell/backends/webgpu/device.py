@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -38,7 +39,8 @@ class Device:
     """If it is `bare`, it has only WebGPU's default limits, and no optional feature."""
 
     def __init__(self, adapter: Any, bare: bool, free_memory: Callable[[], int]) -> None:
-        info, self.lock, self.pipelines = adapter.info, threading.RLock(), dict[object, Any]()
+        info, self.lock = adapter.info, threading.RLock()
+        self.pipelines = weakref.WeakKeyDictionary[object, dict[str, Any]]()  # of each kernel
         self.name = f"{info['device']} on {info['backend_type']}"
         features = tuple(x for x in FEATURES if x in adapter.features and not bare)
         limits = LIMITS if bare else {name: adapter.limits[name] for name in LIMITS}

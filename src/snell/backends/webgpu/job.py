@@ -81,10 +81,11 @@ class _Launch:
         if starts:
             groups, alone = [*groups, (starts, 1)], [*alone, device.allocate(end)]
             self.host = alone[-1].pieces[0]
-        if (key := (part, str(groups))) not in device.pipelines:
+        pipelines = device.pipelines.setdefault(part, {})
+        if (key := str(groups)) not in pipelines:
             code, kinds = shader(part, groups, device.piece // 4, device.target)
-            device.pipelines[key] = device.pipeline(code, kinds)
-        layout, self.pipeline = device.pipelines[key]
+            pipelines[key] = device.pipeline(code, kinds)
+        layout, self.pipeline = pipelines[key]
         ordered = job.sizes, job.numbers, job.faults, *alone
         held = [{"buffer": x} for memory in ordered for x in memory.pieces]
         held[1] |= {"offset": number * ALIGNMENT, "size": 16}

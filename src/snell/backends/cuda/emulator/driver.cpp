@@ -6,6 +6,7 @@
 
 extern "C" {
 void *dlopen(const char *, int), *dlsym(void *, const char *), *mmap(void *, usize, int, int, int, i64);
+int dlclose(void *);
 int munmap(void *, usize), clock_gettime(int, i64 *);
 }
 
@@ -128,6 +129,8 @@ API cuEventRecord(f64 *event, Stream *) {
 // Kernels and graphs. A module is a library that was compiled with this folder's ptx.cuh.
 
 API cuModuleLoad(void **module, const char *path) { IN_CONTEXT; return (*module = dlopen(path, 2)) ? OK : INVALID_IMAGE; }
+
+API cuModuleUnload(void *module) { IN_CONTEXT; return dlclose(module) ? INVALID_VALUE : OK; }
 
 API cuModuleGetFunction(Function **function, void *module, const char *name) {
   if (!dlsym(module, name)) return NOT_FOUND;
