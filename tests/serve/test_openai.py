@@ -12,7 +12,7 @@ import transformers
 from scipy.special import log_softmax
 from support import tiny_llama
 from support.scripted import formatted
-from support.server import eventually
+from support.server import Server, eventually
 
 SAID = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "naïve {{ 7 }}"}]
 PRINTABLE = dict.fromkeys(map(str, range(94)), 20)  # as a bias, it keeps the tiny model to ASCII
@@ -331,6 +331,27 @@ def test_pages_are_shared_only_under_the_same_names(talker, length):
     for extra in ({}, *({x: "a"} for x in names), {"user": "b"}, {"user": "a", "cache_salt": "a"}):
         assert cached(**extra) == 0 < cached(**extra)
     assert cached(user="a", cache_salt="a", cache_prompt=False) == 0
+
+
+@pytest.mark.slow
+def test_pages_are_shared_only_under_the_same_key(tiny, tmp_path):
+    keys = "--api-key", "mine", "--api-key", "yours"
+    with Server(tmp_path, tiny, "--name", "tiny", "--device", "reference", *keys) as server:
+
+        def cached(key):
+            headers = {"Authorization": f"Bearer {key}"}
+            usage = complete(server, [5] * 100, max_tokens=1, extra_headers=headers).usage
+            return usage.prompt_tokens_details.cached_tokens
+
+        assert [cached(x) > 0 for x in ("mine", "yours", "mine")] == [False, False, True]
+
+
+@pytest.mark.slow
+def test_many_logprobs_come_whole(talker):
+    asked = {"logprobs": True, "top_logprobs": 20, "extra_body": {"ignore_eos": True}}
+    answer = chat(talker, n=8, max_tokens=50, **asked)
+    counts = [len(x.top_logprobs) for choice in answer.choices for x in choice.logprobs.content]
+    assert counts == [20] * 400
 
 
 @pytest.mark.parametrize("body", [b"{", b"[]", b"\xff\xfe\x00", b"[" * 100_000, b""])

@@ -1,7 +1,9 @@
 """What a model would write is fed in a token at a time, and must be allowed at each."""
 
 import json
+from typing import Literal
 
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -92,6 +94,20 @@ A, B = {"$ref": "#/$defs/a"}, {"$ref": "#/$defs/b"}
 DEFINED = {"$defs": {"a": keys("a"), "b": keys("b")}}
 
 
+class Leaf(pydantic.BaseModel):
+    kind: Literal["leaf"]
+
+
+class Node(pydantic.BaseModel):
+    kind: Literal["node"]
+    child: "Node | Leaf" = pydantic.Field(discriminator="kind", description="Below it")
+    next: "Node | None" = None
+
+
+def node(**more):
+    return {"kind": "node", "child": {"kind": "node", "child": {"kind": "leaf", **more}}}
+
+
 @pytest.mark.parametrize(
     ("parameters", "declared", "undeclared"),
     [
@@ -102,6 +118,7 @@ DEFINED = {"$defs": {"a": keys("a"), "b": keys("b")}}
         ({"properties": {"x": {"items": keys("a")}}}, {"x": [{"a": 1}]}, {"x": [{"z": 1}]}),
         ({"properties": {"x": {"type": "object"}}}, {"x": {"z": 1}}, {"z": 1}),
         ({"properties": {"x": {"anyOf": [A, B]}}, **DEFINED}, {"x": {"b": 1}}, {"x": {"z": 1}}),
+        (Node.model_json_schema(), node(), node(z=1)),
         ({**A, **DEFINED}, {"a": 1}, {"z": 1}),
         ({"allOf": [A, B], **DEFINED}, {"a": 1, "b": 2}, {"a": 1, "z": 1}),
         (keys("c", anyOf=[A, B], **DEFINED), {"c": 1, "b": 2}, {"c": 1, "z": 1}),
@@ -110,6 +127,7 @@ DEFINED = {"$defs": {"a": keys("a"), "b": keys("b")}}
     ],
 )
 def test_a_call_has_only_keys_that_its_tool_declares(tiny, parameters, declared, undeclared):
-    model, arguments = Scripted(tiny, tools=[tool("f", parameters)]), json.dumps(declared)
+    model = Scripted(tiny, "A short prompt", tools=[tool("f", parameters)])
+    arguments = json.dumps(declared)
     assert model.wishing(call("f", arguments)).calls == (("f", arguments),)
     assert model.wishing(call("f", json.dumps(undeclared))) is None

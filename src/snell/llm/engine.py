@@ -18,6 +18,7 @@ from snell.llm import graphs
 from snell.llm.graphs import CHUNK, MANY, Capacity
 from snell.llm.pages import Hold, Pages
 from snell.llm.sampling import GREEDY, Sampler, drawn
+from snell.runtime import cancellation, forks
 
 BUSY_CHUNK = 128  # tokens of prompts in a step, while other texts wait for their next
 Floats = NDArray[np.float32]
@@ -55,7 +56,7 @@ class Engine:
         self.variant, self.rereads = variant, rereads
         self.pages = Pages(capacity.pages_for(capacity.cache_tokens), capacity.page)
         self.holds: dict[Text, Hold] = {}
-        self._finished, self._lock = deque[Text](), threading.Lock()
+        self._finished, self._lock = deque[Text](), forks.renewed(threading.Lock())
         self._is_tainted = False
 
     def finish(self, text: Text) -> None:
@@ -65,16 +66,23 @@ class Engine:
     def step(self, texts: Sequence[Text]) -> Progress:
         """The most urgent text comes first. One that isn't here waits, and may lose its pages."""
         progress = Progress()
-        with self._lock:
+        # A call that is cancelled has only written keys past those that count as filled.
+        with self._lock, cancellation.without_rollback():
             while self._finished:
                 self._release(self._finished.popleft())
-            self._decode(texts, progress)
-            self._read_prompts(texts, progress)
-            if self._is_tainted:  # a mask hides what is left in a page only if that is finite
-                self.program.reset()
-                self.pages, self.holds = Pages(self.pages.count, self.pages.size), {}
-                self._is_tainted = False
+            try:
+                self._decode(texts, progress)
+                self._read_prompts(texts, progress)
+            finally:
+                if self._is_tainted:
+                    self._clear()
         return progress
+
+    def _clear(self) -> None:
+        """A mask hides what is left in a page only if that is finite."""
+        self.program.reset()
+        self.pages, self.holds = Pages(self.pages.count, self.pages.size), {}
+        self._is_tainted = False
 
     def _decode(self, texts: Sequence[Text], progress: Progress) -> None:
         batch = []

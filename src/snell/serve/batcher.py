@@ -75,13 +75,18 @@ class Batcher:
             if not (choices := list(self._choices)):
                 self._has_work.clear()
             found: dict[Choice, Delta | Exception]
+            step, is_wanted = partial(self._step, choices), partial(self._is_wanted, choices)
             try:
-                progress, found = await self.device.run(self.name, partial(self._step, choices))
+                progress, found = await self.device.run(self.name, step, is_wanted)
             except Exception as error:
                 progress, found = Progress(), dict.fromkeys(choices, error)
             for choice, event in found.items():
                 self._deliver(choice, event)
             self._report(progress)
+
+    def _is_wanted(self, choices: Sequence[Choice]) -> bool:
+        """A step of no choices is the one that gives pages back."""
+        return not choices or any(x in self._choices for x in choices)
 
     def _step(self, choices: Sequence[Choice]) -> tuple[Progress, dict[Choice, Delta | Exception]]:
         progress = self.engine.step([x.answer.source for x in choices])

@@ -28,7 +28,7 @@ class Device:
         self,
         model: str,
         work: Callable[[], _T],
-        is_wanted: Callable[[], bool] = lambda: True,
+        is_wanted: Callable[[], bool],
         limit: float = 0,
     ) -> _T:
         """Its seconds count from when its turn comes. It raises `cancellation.CancelledError` once

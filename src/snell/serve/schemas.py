@@ -1,6 +1,5 @@
 """Changes to a client's JSON schema, before a grammar is made of it."""
 
-import copy
 import json
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -31,7 +30,10 @@ def closed(parameters: Mapping[str, Any]) -> Schema:
 
     An object stays open if it says anything about other keys, or is a nested one that lists none.
     """
-    root = copy.deepcopy({"type": "object", **parameters})
+    root = _copied(parameters)
+    # llguidance takes no keyword beside a reference to a recursive schema.
+    for typed in _target(root, root) or [root]:
+        typed.setdefault("type", "object")
     schemas = _bounded(_within(root))
     wholes = [x for x in schemas if _is_combined(x)]
     pairs = _bounded((whole, part) for whole in wholes for part in _parts(whole, root))
@@ -96,13 +98,20 @@ def _target(schema: Schema, root: Schema) -> list[Schema]:
 
 def loosened(schema: Mapping[str, Any]) -> Schema:
     """Without the keywords that llguidance can't enforce with the values that they have."""
-    root = copy.deepcopy(dict(schema))
+    root = _copied(schema)
     for each in _bounded(_within(root)):
         for keyword, value in list(each.items()):
             is_unset = value is None and keyword != "const"
-            if is_unset or keyword == "$schema" or not _is_enforceable(keyword, value):
+            if is_unset or _is_note(keyword) or not _is_enforceable(keyword, value):
                 del each[keyword]
+        if any(x.get("type") == each.get("type") for x in _target(each, root)):
+            each.pop("type", None)  # it adds nothing, and the reference may be recursive
     return root
+
+
+def _is_note(keyword: str) -> bool:
+    """It constrains nothing, yet llguidance may fail on it, as beside a recursive reference."""
+    return keyword in ("$schema", "discriminator", "deprecated") or keyword.startswith("x-")
 
 
 def _is_enforceable(keyword: str, value: Any) -> bool:
@@ -112,6 +121,11 @@ def _is_enforceable(keyword: str, value: Any) -> bool:
         value = {pattern: {} for pattern in value}
     alone = json.dumps({"type": _FRAGILE[keyword], keyword: value})
     return not LLMatcher.validate_grammar(f"start: %json {alone}")
+
+
+def _copied(schema: Mapping[str, Any]) -> Schema:
+    """This goes as deep as a body can, which `copy.deepcopy` doesn't."""
+    return dict(json.loads(json.dumps(schema)))
 
 
 def _within(root: Schema) -> Iterator[Schema]:

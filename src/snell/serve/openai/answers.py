@@ -1,5 +1,6 @@
 """Answers as OpenAI's API writes them, whole or as a stream of events."""
 
+import asyncio
 import codecs
 import time
 import uuid
@@ -7,9 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, ClassVar
 
+from fastapi import Response
+
+from snell.serve import results
 from snell.serve.batcher import Batcher, Events
 from snell.serve.choice import Choice, Delta, Logprobs
-from snell.serve.replies import encoded, error_event
+from snell.serve.replies import encoded, error_event, reply
 
 Json = dict[str, Any]
 
@@ -31,10 +35,16 @@ class Writer(ABC):
         """What a choice's stream starts with, before any token."""
         return None
 
-    async def whole(self) -> Json:
+    async def whole(self) -> Response:
         deltas: list[list[Delta]] = [[] for _ in self.choices]
         async for delta in self._deltas():
             deltas[delta.index].append(delta)
+        logprobs = sum(1 + len(x.logprobs.best) for own in deltas for x in own if x.logprobs)
+        if logprobs <= results.NUMBERS:
+            return reply(self._whole(deltas))
+        return results.as_json(await asyncio.to_thread(self._whole, deltas), logprobs)
+
+    def _whole(self, deltas: Sequence[Sequence[Delta]]) -> Json:
         choices = [self._choice(own, streaming=False) for own in deltas]
         return self.head | {"object": self.objects[0], "choices": choices, "usage": self._usage()}
 

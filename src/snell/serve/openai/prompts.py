@@ -2,13 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
-from snell.llm import thoughts
+from snell import ArgumentError
+from snell.llm import room, thoughts
 from snell.llm.engine import Text
 from snell.llm.generation import Answer
 from snell.llm.source import Source
@@ -125,24 +127,29 @@ def _tokens(
     source: Source, prompt: str | list[int], param: str, encode: Callable[[str], list[int]]
 ) -> list[int]:
     if isinstance(prompt, str):
-        if len(prompt) > source.context * source.tokenizer.longest_token:
-            raise _too_long(source, f"over {source.context}", param)
-        prompt = encode(require_text(prompt, "the prompt"))
+        require_text(prompt, "the prompt")
+        with _fitting(param):
+            room.require_short(source.tokenizer, prompt, source.context)
+        prompt = encode(prompt)
     return _checked(source, prompt, param)
 
 
 def _checked(source: Source, tokens: list[int], param: str) -> list[int]:
-    if len(tokens) >= source.context:
-        raise _too_long(source, len(tokens), param)
     if not tokens:
         raise invalid(param, "the prompt has no tokens")
+    with _fitting(param):
+        room.require_room(len(tokens), source.context)
     _require_tokens(source, tokens, param)
     return tokens
 
 
-def _too_long(source: Source, count: object, param: str) -> RefusedError:
-    message = f"the prompt has {count} tokens, and the context holds {source.context}"
-    return RefusedError(400, f"{message}, with the answer", "context_length_exceeded", param)
+@contextmanager
+def _fitting(param: str) -> Iterator[None]:
+    """Clients know a prompt that is too long by this code."""
+    try:
+        yield
+    except ArgumentError as error:
+        raise RefusedError(400, str(error), "context_length_exceeded", param) from None
 
 
 def _require_tokens(source: Source, tokens: Collection[int], param: str) -> None:

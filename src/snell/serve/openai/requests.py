@@ -25,7 +25,7 @@ _Top = Annotated[int, Field(ge=0, le=20)]
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
 _Limit = Annotated[int, Field(ge=-1, lt=2**31)]  # -1 is none
 _Factor = Annotated[float, Field(ge=1e-6, le=1e6)]
-_Amount = Annotated[float, Field(ge=0)]
+_Amount = Annotated[float, Field(ge=0, le=1e30)]
 _Biased = Annotated[tuple[_Token, _Bias | Literal[False]], Field(strict=False)]
 _Texts = Annotated[Items[str], Field(min_length=1)]
 _Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

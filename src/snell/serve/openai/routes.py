@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
 
+from snell.serve import results
 from snell.serve.batcher import Batcher
 from snell.serve.models import Models, Served
 from snell.serve.openai import prompts, requests
@@ -60,14 +61,15 @@ async def complete(
     given = requests.each(body.prompt, "prompt", requests.MOST_CHOICES // body.n)
     stack.enter_context(model.places(len(given) * body.n))
     choices = await asyncio.to_thread(prompts.for_completion, model, body, given, client)
+    decode = model.source.tokenizer.native.decode
+    texts = await asyncio.to_thread(lambda: [x if isinstance(x, str) else decode(x) for x in given])
     events = stack.enter_context(model.answering(choices, asked))
-    texts = [x if isinstance(x, str) else model.source.tokenizer.native.decode(x) for x in given]
     return await _answer(CompletionWriter(model, choices, events, texts, body.echo), body)
 
 
 async def _answer(writer: Writer, body: requests.Generating) -> Response:
     if not body.stream:
-        return reply(await writer.whole())
+        return await writer.whole()
     unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     events = writer.stream(body.stream_options.include_usage)
     return StreamingResponse(events, headers=unbuffered, media_type="text/event-stream")
@@ -84,14 +86,17 @@ async def embed(body: requests.Embedding, models: Served) -> Response:
     with endpoint.place():
         texts = await asyncio.to_thread(lambda: [encoder.tokens(x) for x in given])
         outputs = await endpoint.infer(endpoint.entry, [encoder.arguments(x) for x in texts])
-    data = []
-    for index, (own, tokens) in enumerate(zip(outputs, texts, strict=True)):
-        vector = encoder.embedding(own, len(tokens))
+
+    def entry(index: int) -> dict[str, Any]:
+        vector = encoder.embedding(outputs[index], len(texts[index]))
         as_text = body.encoding_format == "base64"
-        written = base64.b64encode(vector.tobytes()).decode() if as_text else vector.tolist()
-        data.append({"object": "embedding", "index": index, "embedding": written})
+        written = base64.b64encode(vector.tobytes()).decode() if as_text else vector
+        return {"object": "embedding", "index": index, "embedding": written}
+
+    data = await asyncio.to_thread(lambda: [entry(n) for n in range(len(texts))])
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, texts)))
-    return reply({"object": "list", "data": data, "model": body.model, "usage": usage})
+    listed = {"object": "list", "data": data, "model": body.model, "usage": usage}
+    return results.as_json(listed, sum(len(x["embedding"]) for x in data))
 
 
 @router.get("/models")
