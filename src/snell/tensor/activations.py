@@ -89,7 +89,8 @@ class Activations(Reductions):
         square = rest = self * self
         for odd in range(21 if self.dtype == f64 else 11, 1, -2):
             rest = square / (odd + rest)
-        return self._select(square < 2, self * (rest / (1 + rest)), self - self.tanh())
+        value = self._select(square < 2, self * (rest / (1 + rest)), self - self.tanh())
+        return value._with_slope(self, lambda _: self.tanh().square())
 
     @floating
     def mish(self) -> Self:

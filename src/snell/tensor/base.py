@@ -88,7 +88,7 @@ class Definition(NamedTuple):
 class _Twin(Node):
     """A copy of a node, which is computed as that node is but has another definition."""
 
-    formula: Callable[[], Base] | None = None
+    definition: Callable[[Any], Definition] | None = None  # of the tensor that has this node
 
 
 class Base:
@@ -140,9 +140,20 @@ class Base:
 
         Bit tricks, special cases and ties make a value exact, and its slope wrong.
         """
+        return self._defined(formula and (lambda _: Definition(Op.CAST, (formula(),), (None,))))
+
+    def _with_slope(self, x: Self, slope: Callable[[Self], Self]) -> Self:
+        """These values of a function of `x`, defined by their tangent: `x` times a given factor.
+
+        `slope` makes that factor from the result, so it has derivatives of its own. Where a
+        function saturates, the steps of its formula have slopes that overflow or cancel.
+        """
+        return self._defined(lambda result: Definition(Op.MUL, (x,), (slope(result),)))
+
+    def _defined(self, definition: Callable[[Self], Definition] | None) -> Self:
         own = self._node
         parts = own.op, own.args, own.shape, own.dtype, own.attrs, own.origin
-        return type(self)(_Twin(*parts, next(_SERIALS), own.guards, formula), self._graph)
+        return type(self)(_Twin(*parts, next(_SERIALS), own.guards, definition), self._graph)
 
     def detach(self) -> Self:
         """The same values, with no `definition`: no gradient flows through them."""
@@ -155,7 +166,7 @@ class Base:
         if not isinstance(node, _Twin):
             args = tuple(type(self)(arg, self._graph) for arg in node.args)
             return Definition(node.op, args, node.attrs)
-        return node.formula and Definition(Op.CAST, (node.formula(),), (None,))
+        return node.definition(self) if node.definition else None
 
     @property
     def serial(self) -> int:

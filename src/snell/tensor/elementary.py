@@ -208,7 +208,8 @@ class Elementary(Approximations):
     def atan(self) -> Self:
         steep = (size := self._unsigned()) > 1
         angle = self._select(steep, size.reciprocal(), size)._angle(steep)
-        return angle._negated_if(self.signbit())
+        value = angle._negated_if(self.signbit())
+        return value._with_slope(self, lambda _: (1 + self * self).reciprocal())
 
     @floating_pair
     def atan2(self, other: Self) -> Self:

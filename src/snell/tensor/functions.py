@@ -118,7 +118,7 @@ class Functions(Arithmetic):
     @floating
     def tanh(self) -> Self:
         grown = (self.clamp(-20, 20) * 2).expm1()
-        return (grown / (grown + 2))._as_if(lambda: (self * 2).sigmoid() * 2)
+        return (grown / (grown + 2))._with_slope(self, lambda y: 1 - y * y)
 
     @floating
     def erf(self) -> Self:
@@ -136,11 +136,16 @@ class Functions(Arithmetic):
 
     @floating
     def sigmoid(self) -> Self:
-        return (1 + (self * -LOG2E).exp2()).reciprocal()
+        value = (1 + (self * -LOG2E).exp2()).reciprocal()
+        return value._with_slope(self, lambda y: y * (1 - y))
 
     @floating
     def silu(self) -> Self:
-        return self / (1 + (self * -LOG2E).exp2())
+        def slope(_: Self) -> Self:
+            gate = self.sigmoid()
+            return gate * (1 + self * (1 - gate))
+
+        return (self / (1 + (self * -LOG2E).exp2()))._with_slope(self, slope)
 
     @floating
     def gelu(self, approximate: str = "none") -> Self:
