@@ -59,7 +59,7 @@ class EGraph:
     def facts(self) -> Iterator[str]:
         yield from (f"(set (axes {n}) {self.id_set(x)})" for n, x in enumerate(self.loops))
         maxima: dict[Term, frozenset[Term]] = {}
-        positive, norms = set[Term](), set[Term]()
+        positive, norms, nonzero = set[Term](), set[Term](), set[Term]()
         for number, term in enumerate(self.terms):
             me, is_max = self.names[term], getattr(term, "combiner", None) is Combiner.MAX
             maxima[term] = frozenset([term] * is_max).union(*(maxima[x] for x in term.children))
@@ -74,7 +74,11 @@ class EGraph:
                 is_sum = isinstance(term, Reduce) and not is_max
                 if is_sum or (isinstance(term, Apply) and not norms.isdisjoint(term.args)):
                     norms.add(term)
-            if term in norms or (isinstance(term, Const) and term.value > 2**-DATA_BITS):
+                    yield f"(norm {me})"
+            if _never_zero(term, nonzero, positive, bool(maxima[term])):
+                nonzero.add(term)
+            is_large = isinstance(term, Const) and term.value > 2**-DATA_BITS
+            if is_large or (term in norms and term in nonzero):
                 size = DATA_BITS if term in norms else -math.log2(getattr(term, "value", 1))
                 yield f"(divisor {me}) (set (scale (Recip {me})) {size:.1f})"
             yield from (f"(above {me} {self.names[x]})" for x in _floors(term))
@@ -197,6 +201,23 @@ def _never_negative(term: Term, known: set[Term]) -> bool:
     if computed:
         return known.issuperset(term.children)
     return not term.dtype.is_float and term.range[0] >= 0
+
+
+def _never_zero(term: Term, known: set[Term], positive: set[Term], has_maximum: bool) -> bool:
+    """Of what is never negative. A sum of weights that are measured from their maximum isn't zero
+    either, so those weights count too."""
+    match term:
+        case _ if term not in positive:
+            return False
+        case Const(value=value):
+            return value > 0
+        case Apply(op=Op.EXP2):
+            return has_maximum
+        case Apply(op=Op.ADD, args=args):
+            return not known.isdisjoint(args)
+        case Apply(op=Op.SELECT, args=(_, a, b)):
+            return known.issuperset((a, b)) or not known.isdisjoint(_floors(term))
+    return bool(term.children) and known.issuperset(term.children)
 
 
 def _floors(term: Term) -> Sequence[Term]:

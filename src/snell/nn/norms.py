@@ -1,5 +1,6 @@
 """Normalisation layers. They compute in f32."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -80,7 +81,9 @@ class BatchNorm:
     def __call__(self, x: Tensor) -> Tensor:
         x, running, dims = x.float(), (self.running_mean, self.running_var), [0, *range(2, x.ndim)]
         if self.momentum is not None:
-            for old, new in zip(running, (x.mean(dims), x.var(dims)), strict=True):
+            squares = (x - x.mean(dims, True)).square().sum(dims)  # which `batch_norm` shares
+            variance = squares / (math.prod(x.shape[dim] for dim in dims) - 1)
+            for old, new in zip(running, (x.mean(dims), variance), strict=True):
                 old.graph.update(old, (old + (new - old) * self.momentum).type_as(old))
         training = self.momentum is not None
         return x.batch_norm(*running, self.weight, self.bias, training, eps=self.eps)

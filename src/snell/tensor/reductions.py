@@ -90,10 +90,11 @@ class Reductions(Functions):
         *,
         correction: float | None = None,
     ) -> Self:
+        """In f64, as PyTorch's is: an f32 may hold the result, and not the sum of the squares."""
         correction = int(unbiased) if correction is None else correction
-        count = product(self._shape[n] for n in self._reduced(dim))
-        freedom = (self._tensor(count, self.dtype) - correction).maximum(0)
-        return (self - self.mean(dim, True)).square().sum(dim, keepdim) / freedom
+        count, wide = product(self._shape[n] for n in self._reduced(dim)), self.to(dtypes.f64)
+        freedom = (self._tensor(count, dtypes.f64) - correction).maximum(0)
+        return (wide - wide.mean(dim, True)).square().sum(dim, keepdim) / freedom
 
     @floating
     def std(
@@ -104,7 +105,7 @@ class Reductions(Functions):
         *,
         correction: float | None = None,
     ) -> Self:
-        return self.var(dim, unbiased, keepdim, correction=correction)._root()
+        return self.to(dtypes.f64).var(dim, unbiased, keepdim, correction=correction)._root()
 
     def _root(self, p: float = 2) -> Self:
         """Of a sum of powers, which makes a cone with its tip at zero."""
