@@ -6,9 +6,9 @@ import numpy as np
 
 import snell
 from snell.backends.cpu import printer
+from snell.backends.cpu.emit import emit
 from snell.backends.cpu.targets import INSTRUCTION_SETS, Target
 from snell.compiler.algebra import forms
-from snell.compiler.emit import emit
 from snell.compiler.lower import lower
 from snell.compiler.pipeline import buckets, compile_functions
 from snell.compiler.plan import plan

@@ -4,8 +4,8 @@ import pytest
 from support.compiling import builder, calls, heaviest, linear, problems
 
 import snell
+from snell.backends.cpu.emit import emit
 from snell.compiler import nest, rewrites
-from snell.compiler.emit import emit
 from snell.compiler.recipe import propose
 from snell.compiler.schedule import IllegalError, Schedule
 

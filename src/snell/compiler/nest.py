@@ -6,13 +6,15 @@ Terms here load and store at one offset. A term that depends on a statement's la
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from snell.compiler import terms
 from snell.compiler.hardware import Instruction
 from snell.compiler.layout import Buffer
 from snell.compiler.schedule import Schedule
-from snell.compiler.terms import Axis, Store, Term
-from snell.ir.graph import Combiner
+from snell.compiler.terms import Axis, Const, Load, Store, Term, binary, index_value
+from snell.ir import dtypes
+from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Expr, Var, as_expr
 
 
@@ -114,3 +116,24 @@ class Nest:
     body: Block
     scratch: Mapping[Buffer, int]  # offsets of the larger tiles in a thread's own memory
     scratch_bytes: int
+
+
+def element(buffer: Buffer, offset: Expr, field: Expr, packed: int = 0) -> Term:
+    """What lies at an offset, and for a packed type, in one field of the bytes there."""
+    if not buffer.dtype.is_field:
+        return terms.load(buffer, [offset])
+    bits, plane = packed or buffer.dtype.bits, buffer.nbytes // buffer.layout.planes
+
+    def byte(number: int) -> Term:
+        return Load(dtypes.u8, replace(buffer, range=None), (offset + plane * number,))
+
+    def code(n: int) -> Term:
+        number, shift = divmod(n * bits, 8)
+        own = binary(Op.DIV, byte(number), 1 << shift) if shift else byte(number)
+        if shift + bits > 8:
+            own = binary(Op.ADD, own, binary(Op.MUL, byte(number + 1), 256 >> shift))
+        own = own if shift + bits == 8 else binary(Op.AND, own, (1 << bits) - 1)
+        is_it = terms.less(index_value(field, dtypes.i32), Const(dtypes.i32, n + 1))
+        return terms.select(is_it, own, code(n + 1)) if n < field.hi else own
+
+    return terms.cast(code(field.lo), buffer.dtype)

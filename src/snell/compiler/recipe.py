@@ -17,14 +17,14 @@ from snell.compiler.hardware import Hardware
 from snell.compiler.kernel import Kernel
 from snell.compiler.layout import Role
 from snell.compiler.schedule import Placement, Schedule, Step, finest_step
-from snell.compiler.stages import ROOT, Kind, Loop, Stage
+from snell.compiler.stages import LONGEST_SUM, ROOT, RUN, Kind, Loop, Stage
 from snell.compiler.terms import Axis, Load, digest, is_lookup
 from snell.compiler.tiling import Tile, Tiler, first, stride, varies
 
 SMALLEST_TASK = 4000  # cycles: less than this isn't worth handing to another thread
 PREFETCH_DISTANCES = 1024, 0, 512, 2048, 4096  # bytes
 TALL = 1024  # rows
-LONGEST_RUN = 4096  # steps of a long sum that go into one accumulator, to keep it accurate
+LONGEST_MASKED = 1 << 17  # steps of a sum that isn't cut into runs, where a mask ends most early
 _MARKS = {"unroll": Kind.UNROLLED, "split_reduction": Kind.PARTIAL, "parallelise": Kind.PARALLEL}
 
 
@@ -211,10 +211,10 @@ class _Recipe:
         if stretch := self.stretches.get(stage.name):
             outer.append(Loop(stage.reduced[0], math.lcm(stretch, steps[stage.reduced[0]])))
         outer += [Loop(a, step) for a in order for step in (levels[1].get(a, steps[a]), steps[a])]
-        for axis in stage.walked[bool(stretch) :]:
-            if axis.extent.hi > 4 * LONGEST_RUN and axis not in masks.limits(self.work.kernel):
-                outer.append(Loop(axis, LONGEST_RUN * steps[axis] // math.gcd(steps[axis], 64)))
-        outer += [Loop(axis, steps[axis]) for axis in stage.reduced]
+        for n, axis in enumerate(stage.reduced):
+            if axis in stage.walked[bool(stretch) :]:
+                outer += self.runs(axis, steps[axis], stage.reduced[n + 1 :])
+            outer.append(Loop(axis, steps[axis]))
         kinds = {x: Kind.PARTIAL for x in stage.reduced if x == tile.lane}
         ranked = sorted(stage.span, key=lambda a: (a in stage.axes, -steps[a] // finest[a]))
         ranked = [a for a in ranked if steps[a] > finest[a]]
@@ -222,6 +222,15 @@ class _Recipe:
         unique = {loop.name: loop for loop in reversed(outer)}
         outer = list(dict.fromkeys(unique[loop.name] for loop in outer))
         return [x for x in outer if x.step < x.axis.extent.hi or x.step == finest[x.axis]] + inner
+
+    def runs(self, axis: Axis, step: int, inner: Sequence[Axis]) -> list[Loop]:
+        """The loop that cuts a long sum into runs, if this is the axis at which it gets long."""
+        each = math.prod(x.extent.hi for x in inner)
+        longest = LONGEST_MASKED if axis in masks.limits(self.work.kernel) else LONGEST_SUM
+        if each > RUN or each * axis.extent.hi <= longest:
+            return []
+        count = 1 << (RUN // max(each, 1)).bit_length() - 1
+        return [Loop(axis, math.lcm(step, count))]
 
     def unrolled_reduction(
         self, stage: Stage, tile: Tile, finest: Mapping[Axis, int]

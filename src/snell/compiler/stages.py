@@ -23,6 +23,8 @@ from snell.ir.graph import Op
 
 ROOT = "out"
 WORTH_A_TILE = 2  # operations
+# An accumulator's rounding errors grow with its steps. So a long sum is a sum of shorter runs.
+LONGEST_SUM, RUN = 16384, 4096  # steps
 COSTS: dict[object, float]
 COSTS = {Op.EXP2: 12, Op.LOG2: 20, Op.SIN: 40, Op.SQRT: 8, Op.RECIP: 6, Op.DIV: 6, Op.MOD: 20}
 COSTS |= {Op.BITCAST: 0, Pass.LANE: 0}

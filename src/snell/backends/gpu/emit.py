@@ -1,6 +1,7 @@
 """Writes a block's schedule out as one thread's program. No choices are left."""
 
 from dataclasses import replace
+from functools import partial
 
 from snell.backends.gpu import barriers, bounds, loops, reductions
 from snell.backends.gpu.boxes import Box
@@ -98,6 +99,9 @@ class _Emitter:
             code += self.innermost(stage, scope, sums)
         elif any(x.loop == stage.loops[depth].name for x in stage.rings):
             code += self.pipelined(stage, depth, scope, sums)
+        elif sums and (length := reductions.run_length(stage, depth, scope)):
+            body = partial(self.descend, stage, depth + 1)
+            code += reductions.in_runs(places, stage, depth, scope, sums, length, body)
         else:
             loop = stage.loops[depth]
             code += loops.nested(

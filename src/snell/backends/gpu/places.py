@@ -11,9 +11,8 @@ from snell.backends.gpu import storage
 from snell.backends.gpu.nest import TRUE, Code, Declare, Let, Unrolled
 from snell.backends.gpu.schedule import Bit, BlockSchedule, BlockStage, Spread, runs
 from snell.compiler import terms
-from snell.compiler.emit import element
 from snell.compiler.layout import Buffer, Role
-from snell.compiler.nest import Local
+from snell.compiler.nest import Local, element
 from snell.compiler.terms import Axis, Const, Index, Load, Store, Term, index_value
 from snell.ir import dtypes
 from snell.ir.dtypes import DType

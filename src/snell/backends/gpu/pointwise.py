@@ -13,8 +13,8 @@ from snell.backends.gpu.nest import TRUE, Accumulate, Assign, Code, Copy, If, Mo
 from snell.backends.gpu.places import Array, Digits, Element, Places, Scope, along, assign, both
 from snell.backends.gpu.schedule import Bit, BlockStage
 from snell.compiler import terms
-from snell.compiler.emit import element
 from snell.compiler.layout import Role
+from snell.compiler.nest import element
 from snell.compiler.rewrites import factors
 from snell.compiler.terms import Apply, Axis, Const, Load, Loaded, Reduce, Store, Term, binary
 from snell.ir import dtypes

@@ -1,21 +1,27 @@
-"""Writes out the start and the end of a reduction.
+"""Writes out the start and the end of a reduction, and the runs of a long sum.
 
 At its end, every thread that has part of an element gets the whole: first from the other lanes,
 and then from the other warps.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from snell.backends.gpu import storage
+from snell.backends.gpu import loops, storage
 from snell.backends.gpu.access import log2
-from snell.backends.gpu.nest import TRUE, Assign, Code, Exchange
+from snell.backends.gpu.nest import TRUE, Assign, Code, Exchange, For
 from snell.backends.gpu.places import Array, Digits, Element, Places, Scope, assign, gather
 from snell.backends.gpu.pointwise import Pointwise, when
 from snell.backends.gpu.products import accumulators, corrected
 from snell.backends.gpu.schedule import Bit, BlockStage
 from snell.compiler import terms
+from snell.compiler.nest import Local
+from snell.compiler.stages import LONGEST_SUM, RUN
 from snell.compiler.terms import Const, Load, Reduce, Term
+from snell.ir import dtypes
+from snell.ir.graph import Combiner
+from snell.ir.symbolic import ceil_div, minimum
 
 
 def _reduction(stage: BlockStage) -> Reduce:
@@ -49,6 +55,45 @@ def begin(places: Places, stage: BlockStage, scope: Scope, code: Code) -> Array:
 
     code += places.unrolled(bits, {}, one)
     return sums
+
+
+def run_length(stage: BlockStage, depth: int, scope: Scope) -> int:
+    """The steps of a loop after which a thread starts a new sum, or zero if it never need.
+
+    Rounding errors grow with the steps, so each loop that makes a sum long cuts it into runs.
+    """
+    value = _reduction(stage)
+    if value.combiner is not Combiner.SUM or value.dtype != dtypes.f32 or stage.product:
+        return 0
+    trips = []
+    for loop in stage.loops[depth:]:
+        trips.append(loops.steps(loop, scope)[1] if loop.axis in stage.walked else 1)
+        scope = loops.at_step(loop, scope, 0)
+    each = math.prod(trips[1:]) << len(stage.registers(stage.reduced))
+    return max(RUN // each, 1) if trips[0] > 1 and trips[0] * each > LONGEST_SUM else 0
+
+
+def in_runs(
+    places: Places,
+    stage: BlockStage,
+    depth: int,
+    scope: Scope,
+    sums: Array,
+    length: int,
+    body: Callable[[Scope, Array], Code],
+) -> Code:
+    """A loop in which each run of `length` steps has accumulators of its own."""
+    loop, (count, most) = stage.loops[depth], loops.steps(stage.loops[depth], scope)
+    length = max(length, math.isqrt(most) * (most > RUN * length))  # or the runs would be too many
+    run = Local(places.name("run"), 0, max(math.ceil(most / length) - 1, 1))
+    step = Local(places.name(str(loop.axis)), 0, max(length - 1, 1))
+    code = Code()
+    part = places.declare(f"{stage.name}_run", sums.buffer.dtype, sums.bits, code)
+    code += places.unrolled(sums.bits, {}, lambda x: [Assign(assign(part.at(x), _identity(stage)))])
+    here = loops.at_step(loop, scope, run.expr * length + step.expr)
+    code.append(For(step, minimum(count - run.expr * length, length), body(here, part)))
+    code += places.unrolled(sums.bits, {}, lambda x: [_combine(stage, sums.at(x), part.at(x))])
+    return [For(run, ceil_div(count, length), code)]
 
 
 def finish(places: Places, stage: BlockStage, scope: Scope, sums: Array) -> Code:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from snell.backends.cpu import printer, toolchain
+from snell.backends.cpu.emit import emit
 from snell.backends.cpu.pool import Binary
 from snell.backends.cpu.targets import Target
-from snell.compiler.emit import emit
 from snell.compiler.executable import Executable
 from snell.compiler.kernel import Kernel
 from snell.compiler.schedule import Schedule

@@ -4,7 +4,6 @@ import itertools
 import math
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from snell.backends.cpu.pool import Binary, Job, Pool
 from snell.compiler.hardware import Hardware
@@ -18,7 +17,7 @@ from snell.runtime.worker import Timer, Worker
 
 
 class CpuWorker(Worker[Binary]):
-    def __init__(self, pool: Path, threads: int, cold: bool) -> None:
+    def __init__(self, pool: Binary, threads: int, cold: bool) -> None:
         super().__init__(cold)
         self.pool, self.threads = Pool.shared(pool, threads), threads
 

@@ -27,17 +27,19 @@ from snell.compiler.nest import (
     Register,
     Statement,
     Write,
+    element,
 )
 from snell.compiler.passes import Carry
 from snell.compiler.rewrites import factors
 from snell.compiler.schedule import Schedule
-from snell.compiler.stages import ROOT, Kind, Loop, Stage
+from snell.compiler.stages import LONGEST_SUM, ROOT, RUN, Kind, Loop, Stage
 from snell.compiler.terms import Axis, Const, Load, Loaded, Reduce, Store, Term, binary, index_value
 from snell.ir import dtypes
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Expr, Shape, Var, as_expr, ceil_div, maximum, minimum, product
 
 LARGEST_ON_STACK = 2048  # bytes in a tile that the C compiler may keep in registers
+MOST_RUNS = 512  # of a sum, that are added up in f32
 
 
 @dataclass(frozen=True)
@@ -203,7 +205,8 @@ class _Emitter:
             if sizes[last] * tile.dtype.itemsize % 1024 == 0:  # else all rows share a cache set
                 sizes[last] += CACHE_LINE // tile.dtype.itemsize
         shape = tuple(map(as_expr, sizes))
-        buffer = replace(tile, name=self.name(tile.name), shape=shape, layout=layout)
+        dtype = dtypes.f64 if tile.dtype == dtypes.f32 and _adds_many_runs(stage) else tile.dtype
+        buffer = replace(tile, name=self.name(tile.name), shape=shape, dtype=dtype, layout=layout)
         if lasting or buffer.nbytes.hi > LARGEST_ON_STACK:
             self.scratch[buffer] = self.scratch_bytes
             self.scratch_bytes += math.ceil(buffer.nbytes.hi / CACHE_LINE) * CACHE_LINE + SLACK
@@ -331,7 +334,8 @@ class _Emitter:
         tile = stage.tiles[slot]
         target = self.at(terms.load(tile, (axis.expr for axis in stage.axes)), scope, offsets)
         (address,) = terms.loads([target])
-        store = Store(tile.dtype, address.buffer, address.index, value, combiner)
+        held = terms.cast(value, address.dtype)
+        store = Store(address.dtype, address.buffer, address.index, held, combiner)
         return Write(store, lanes, self.writes_whole_vectors(stage))
 
     def clear(self, stage: Stage, scope: Scope) -> Code:
@@ -404,28 +408,7 @@ def _flatten(term: Term, tile: tuple[Buffer, Shape] | None) -> Term:
     offset, field = buffer.layout.locate(buffer.shape, index)
     if isinstance(term, Store):
         return replace(term, index=(offset,))
-    return element(buffer, offset, field, buffer.layout.packed)
-
-
-def element(buffer: Buffer, offset: Expr, field: Expr, packed: int = 0) -> Term:
-    """What lies at an offset, and for a packed type, in one field of the bytes there."""
-    if not buffer.dtype.is_field:
-        return terms.load(buffer, [offset])
-    bits, plane = packed or buffer.dtype.bits, buffer.nbytes // buffer.layout.planes
-
-    def byte(number: int) -> Term:
-        return Load(dtypes.u8, replace(buffer, range=None), (offset + plane * number,))
-
-    def code(n: int) -> Term:
-        number, shift = divmod(n * bits, 8)
-        own = binary(Op.DIV, byte(number), 1 << shift) if shift else byte(number)
-        if shift + bits > 8:
-            own = binary(Op.ADD, own, binary(Op.MUL, byte(number + 1), 256 >> shift))
-        own = own if shift + bits == 8 else binary(Op.AND, own, (1 << bits) - 1)
-        is_it = terms.less(index_value(field, dtypes.i32), Const(dtypes.i32, n + 1))
-        return terms.select(is_it, own, code(n + 1)) if n < field.hi else own
-
-    return terms.cast(code(field.lo), buffer.dtype)
+    return terms.cast(element(buffer, offset, field, buffer.layout.packed), term.dtype)
 
 
 def _element(stage: Stage, slot: int, scope: Scope) -> tuple[object, ...]:
@@ -436,11 +419,36 @@ def _register_depth(stage: Stage) -> int:
     """The outermost point below which the stage touches only a fixed set of elements.
 
     It stops at a second loop over the same axis, so splitting a long sum makes it a sum of sums.
+    Whatever the schedule, in a long sum it also stops at a loop that would make too long a run.
     """
     seen: set[Axis] = set()
+    trips = _trips(stage)
+    longest = RUN if _rounds(stage) and math.prod(trips) > LONGEST_SUM else math.inf
     for depth in reversed(range(len(stage.loops))):
         if (loop := stage.loops[depth]).rolled:
-            if loop.axis in stage.axes or loop.axis in seen:
+            is_long = seen and math.prod(trips[depth:]) > longest
+            if loop.axis in stage.axes or loop.axis in seen or is_long:
                 return depth + 1
             seen.add(loop.axis)
     return 0
+
+
+def _trips(stage: Stage) -> list[int]:
+    """The most times that each loop adds to one accumulator."""
+    left, found = {axis: axis.extent.hi for axis in stage.span}, []
+    for loop in stage.loops:
+        adds = loop.axis in stage.walked and loop.kind is not Kind.PARTIAL
+        found.append(math.ceil(left[loop.axis] / loop.step) if adds else 1)
+        left[loop.axis] = min(left[loop.axis], loop.step)
+    return found
+
+
+def _rounds(stage: Stage) -> bool:
+    """Whether it takes a sum in f32."""
+    sums = (x for x in stage.values if isinstance(x, Reduce) and x.combiner is Combiner.SUM)
+    return any(x.dtype == dtypes.f32 for x in sums)
+
+
+def _adds_many_runs(stage: Stage) -> bool:
+    """Whether its tile takes so many partial sums that it would drift in turn, were it f32."""
+    return _rounds(stage) and math.prod(_trips(stage)[: _register_depth(stage)]) > MOST_RUNS
