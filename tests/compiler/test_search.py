@@ -143,6 +143,22 @@ def test_a_tiny_graph_is_not_searched(monkeypatch):
     assert snell.jit(lambda x: x + 1, budget=600)(np.ones(3, np.float32)).tolist() == [2, 2, 2]
 
 
+def test_a_round_that_would_far_outlast_the_budget_is_not_begun(cache):
+    class Counts(Scripted):
+        def measure(self, schedules):
+            timed.update(x.kernel for x in schedules)
+            return [1.0] * len(schedules)
+
+    graph, own, timed = snell.Graph(), builder(), set()
+    for name, size in (("small", 128), ("large", 4096)):
+        graph.output(name, (x := graph.input(f"{name} x", (size, size))) @ x)
+    timer = Counts(Schedule.naive(heaviest(graph), own.hardware))
+    kernels = sorted(calls(graph), key=lambda x: x.axes[0].extent.hi)
+    tuning = Tuning(own.records, timer)
+    search.search([Subject.of(x, own.hardware, 1, tuning) for x in kernels[::-1]], 0)
+    assert {x.axes[0].extent.hi for x in timed} == {128}
+
+
 def test_searching_real_kernels_keeps_the_answer(cache):
     graph = cached_attention(context=600, kv_dtype=snell.f32)
     arrays = {

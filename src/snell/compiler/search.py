@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Protocol
 
 from snell.compiler import model, rewrites
@@ -23,6 +23,8 @@ BATCH = 4  # challengers in a round
 PATIENCE = 80  # trials since the last gain, after which a search is over
 REMEMBERED = 300  # trials that the model is fitted to
 OPTIMISM = 0.7  # standard deviations
+ROUND = 100  # times the estimate of one run: a round makes some fifty, and most are slower
+OVERTIME = 1.0  # seconds of such runs that a round may always take
 SECONDS_PER_CYCLE = 1 / 3e9
 
 
@@ -95,7 +97,8 @@ class Subject:
         self.key, self.share, self.tuning, self.margin = key, share, tuning, margin
         self.record, self.tree = tuning.records.get(key), Tree(build, key)
         self.counts: dict[str, list[float]] = {}
-        self.room = 1.0  # the part of its time that is above the roofline
+        self.seconds = math.inf  # the least in its last round
+        self.bound = cache(lambda kernel: tuning.bench.bound(kernel))
         self.done = self.record.settled
 
     @staticmethod
@@ -115,6 +118,18 @@ class Subject:
         trials = list(self.record.trials.values())
         won = (n for n, x in enumerate(trials) if x.choices == self.record.choices)
         return len(trials) - next(won, 0)
+
+    @property
+    def room(self) -> float:
+        """The part of its time that is above the roofline."""
+        if self.seconds == math.inf:
+            return 1
+        return max(1 - sum(self.bound(x.kernel) for x in self.best.schedules) / self.seconds, 0.05)
+
+    def fits(self, seconds: float) -> bool:
+        """Whether a round should end within about so long. One that is cut short is lost."""
+        _, cycles = self.sample(self.best)
+        return ROUND * sum(cycles) * SECONDS_PER_CYCLE <= max(seconds, OVERTIME)
 
     @property
     def gain(self) -> float:
@@ -177,19 +192,17 @@ class Subject:
         self.record = replace(self.record, trials=trials)
         self.tuning.records.put(self.key, self.record)
         self.tuning.report(len(batch))
-        bound = sum(self.tuning.bench.bound(x.kernel) for x in self.best.schedules)
-        self.room, self.done = max(1 - bound / min(seconds), 0.05), min(seconds) == math.inf
+        self.seconds, self.done = min(seconds), min(seconds) == math.inf
 
 
 def search(subjects: Sequence[Subject], deadline: float) -> None:
     """Give each round to the subject that is expected to gain most by it."""
-    for subject in (
-        x for x in subjects if not x.done
-    ):  # that the first candidate leads is news too
+    for subject in (x for x in subjects if not x.done):  # that the first leads is news too
         subject.tuning.records.put(subject.key, subject.record)
     while unfinished := [x for x in subjects if not x.done and x.fruitless < PATIENCE]:
         subject = max(unfinished, key=lambda x: x.gain)
-        if not (batch := subject.challengers(model.fit_costs(x.history() for x in subjects))):
+        costs = model.fit_costs(x.history() for x in subjects)
+        if not (batch := subject.fits(deadline - time.monotonic()) and subject.challengers(costs)):
             subject.done = True
             continue
         subject.round(batch)
