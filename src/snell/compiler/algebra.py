@@ -26,7 +26,8 @@ from snell.ir.symbolic import Expr, as_expr
 _TEXT = Path(__file__).with_name("rules.egg").read_text(encoding="utf-8")
 LANGUAGE, *_NAMED = re.split(r"\n;; (\w+):.*", _TEXT)
 RULES = dict(zip(_NAMED[::2], _NAMED[1::2], strict=True))
-NEARBY = 32  # definitions that are written out in one reduction
+NEARBY = 32  # definitions that are written out in one reduction,
+REACH = 3  # and reductions that are looked through to find them, its own included
 LARGEST_TERM = 500
 FEW = 4  # steps
 WORTH_REWRITING = 20_000  # operations in a region
@@ -101,10 +102,13 @@ class _Region:
     def nearby(self, root: Kernel) -> set[Buffer]:
         """A reduction of another length is the last thing on its way to be written out."""
         found, lengths = [root], {x.extent for x in root.all_axes[len(root.axes) :]}
+        passed = {root: 0}  # reductions on the way to each definition
         for kernel in found:
-            if {x.extent for x in kernel.all_axes[len(kernel.axes) :]} <= lengths:
+            own = {x.extent for x in kernel.all_axes[len(kernel.axes) :]}
+            if own <= lengths and (count := passed[kernel] + bool(own)) <= REACH:
                 more = dict.fromkeys(self.by_buffer.get(x, root) for x in kernel.reads)
                 found += [x for x in more if x not in found][: NEARBY - len(found)]
+                passed = dict.fromkeys(more, count) | passed
         return {kernel.writes[0] for kernel in found}
 
     def write_out(self, root: Term, near: set[Buffer], new: dict[Term, Term]) -> Term | None:
@@ -117,7 +121,8 @@ class _Region:
                 done = self.write_out_reduction(term, near, new)
             elif not done and isinstance(term, Load) and term.buffer in near and _is_plain(term):
                 done = self.write_out(self.by_buffer[term.buffer].value_at(term), near, new)
-                self.loads.setdefault(done or term, term)
+                if done and done.free == term.free:  # else the load would bring an axis with it
+                    self.loads.setdefault(done, term)
             elif not done:
                 done = term if isinstance(term, Load) else terms.rebuild(term, new)
             if not done:

@@ -8,10 +8,21 @@ from functools import cached_property
 from snell.compiler.fold import signature
 from snell.compiler.layout import Role
 from snell.compiler.terms import digest
-from snell.ir.graph import ELEMENTWISE, FLOAT_FUNCTIONS, SOURCES, VIEWS, Function, Node, Op, needed
+from snell.ir.graph import (
+    ELEMENTWISE,
+    FLOAT_FUNCTIONS,
+    REDUCTIONS,
+    SOURCES,
+    VIEWS,
+    Function,
+    Node,
+    Op,
+    needed,
+)
 from snell.ir.symbolic import Expr, Var
 
 LARGEST_REGION = 160  # working nodes; planning is quadratic in this
+LONGEST_CHAIN = 4  # statistics, such as a row's maximum, that a region applies to a value in turn
 LIGHT = 12  # operations that are better repeated in each region than stored
 HUGE, DWARFS = 64 << 20, 16  # bytes in a value that is worth not storing, and times its sources
 _SOURCE_ROLES = {Op.INPUT: Role.INPUT, Op.WEIGHT: Role.WEIGHT, Op.STATE: Role.STATE}
@@ -56,7 +67,9 @@ def partition(function: Function) -> Partition:
     order = {node: position for position, node in enumerate(live)}
     working = [node for node in live if node not in light and node.op not in SOURCES]
     products = (_base(x.args[0]) for x in working if _sums_products(x))
-    cuts, unstored = skip_connections(working), swollen(live).union(products)
+    unstored = swollen(live).union(products)
+    skips = skip_connections(working)
+    cuts = skips | chain_links(working, skips, unstored)
 
     last_read = {_base(arg): node for node in working for arg in node.args}
     groups: list[list[Node]] = [[]]
@@ -140,13 +153,36 @@ def _sums_products(node: Node) -> bool:
     return node.op is Op.SUM_REDUCE and _base(node.args[0]).op is Op.MUL
 
 
+def _contracts(node: Node) -> bool:
+    return _sums_products(node) and any(x.op is Op.EXPAND for x in _base(node.args[0]).args)
+
+
+def chain_links(working: list[Node], skips: set[Node], unstored: set[Node]) -> set[Node]:
+    """Where to cut a value that is normalised again and again, as by a chain of softmaxes. Fusing
+    all of it gains little, and each step would add to the work of compiling all that follow."""
+    statistics, links, depth = set[Node](), set[Node](), defaultdict[Node, int](int)
+    for node in working:
+        spread = {_base(x) for x in node.args if x.op is Op.EXPAND}
+        alike = {_base(x) for x in node.args if x.op is not Op.EXPAND}
+        if node.op in REDUCTIONS:
+            statistics.update([] if _contracts(node) else [node])
+        elif node not in skips:
+            statistics.update([node] if alike & statistics else [])
+            count = max((depth[x] for x in alike), default=0) + bool(spread & statistics)
+            if count >= LONGEST_CHAIN and node not in unstored:
+                links.add(node)
+            else:
+                depth[node] = count
+    return links
+
+
 def skip_connections(working: list[Node]) -> set[Node]:
     """Values that are read both before and after two contractions. Every plan stores these."""
     depth, read_at = defaultdict[Node, int](int), defaultdict[Node, list[int]](list)
     born, count = defaultdict[Node, int](int), 0  # what is made again late is old only by its depth
     for node in working:
         bases = [_base(arg) for arg in node.args]
-        contracts = _sums_products(node) and any(x.op is Op.EXPAND for x in bases[0].args)
+        contracts = _contracts(node)
         depth[node] = max(depth[base] for base in bases) + contracts
         born[node] = count = count + contracts
         for base in bases:

@@ -14,7 +14,7 @@ from snell.compiler.kernel import as_stores
 from snell.compiler.layout import RESIDENT, Layout, Role, decodes
 from snell.compiler.rewrites import can_deepen, computes, factors
 from snell.compiler.stages import Stage
-from snell.compiler.terms import Axis, Load, Loaded, Store, Term
+from snell.compiler.terms import Axis, Index, Load, Loaded, Store, Term
 from snell.ir.graph import Op
 from snell.ir.symbolic import Size, Var, product
 
@@ -150,6 +150,7 @@ class Tiler:
                 match = self.match(stage, axis, first)
                 tile = Tile(axis, {}, match=match)
                 cost = stage.operations + sum(self.access_cost(stage, x, tile) for x in accesses)
+                cost += self.lanes * _chased(stage, axis)
                 cost *= math.ceil(sizes[axis] / self.lanes) / sizes[axis]
                 cost /= match.row.depth / 2 if match and tile.depth else 1
                 costs[axis] = cost + (axis in stage.reduced) * 8 / self.work.volume(stage.reduced)
@@ -252,3 +253,13 @@ class Tiler:
         packs = bool(depth) and buffer.dtype.is_field and buffer.role is Role.WEIGHT
         layout = Layout.panels(order, lane, width, depth, buffer.dtype.bits * packs)
         return layout if self.dense(load, tile, layout) else None
+
+
+def _chased(stage: Stage, lane: Axis) -> float:
+    """The work that each lane repeats for indices that come from gathers, as in a bisection."""
+    everything = terms.walk(stage.values)
+    indexed = (x for x in everything if isinstance(x, Load | Index))
+    gathers = {x for x in indexed if any(lane in index.free for index in x.children)}
+    slow = (x for x in gathers if isinstance(x, Index) or not terms.is_lookup(x))
+    chains = (terms.walk(x.children) for x in slow)
+    return sum(sum(map(stages.cost, chain)) for chain in chains if not gathers.isdisjoint(chain))

@@ -19,7 +19,7 @@ from snell.runtime import arrays, launch, settings
 from snell.runtime.arrays import Zeros, is_zero
 from snell.runtime.block import numbered
 from snell.runtime.program import Program
-from snell.tensor import keeping
+from snell.tensor import keeping, slices
 from snell.tensor.base import as_dtype, as_size, fail, valid_shape
 from snell.tensor.tensor import Tensor
 
@@ -190,10 +190,10 @@ class Graph:
             tuple(dim for dim in self._dims.values() if dim in used),
             guards[::-1],
         )
-        if not self._phases:
-            return function
-        phases = {new[x]: bisect.bisect(self._phases, x.serial) for x in reversed(ordered)}
-        return keeping.planned(function, phases.__getitem__, pressure)
+        if self._phases:
+            phases = {new[x]: bisect.bisect(self._phases, x.serial) for x in reversed(ordered)}
+            function = keeping.planned(function, phases.__getitem__, pressure)
+        return slices.shared(function)
 
 
 def compile(  # noqa: A001

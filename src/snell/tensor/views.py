@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any, Self
 
 from snell.ir.dtypes import Scalar
@@ -180,7 +181,8 @@ class Views(Base):
             )
         if sum(counts) != size:
             fail(f"parts of sizes {counts} don't add up to {size}")
-        return tuple(self.narrow(dim, sum(counts[:n]), count) for n, count in enumerate(counts))
+        starts = accumulate(counts, initial=as_expr(0))
+        return tuple(self.narrow(dim, *part) for part in zip(starts, counts, strict=False))
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
         size = self._shape[self._dim(dim)]
