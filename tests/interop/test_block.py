@@ -161,3 +161,86 @@ def test_the_examples_on_the_blocks_page_run():
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), names)
     assert (names["y"] == 1 / 8).all()
     torch.testing.assert_close(names["z"].norm(dim=-1), torch.ones(5))
+
+
+class Captor(torch.nn.Module):
+    """Its function takes the parameters from the module, and not as arguments."""
+
+    def __init__(self, use, wrap=lambda f: f):
+        super().__init__()
+        self.linear, self.scale = torch.nn.Linear(8, 8), 2.0
+        self.register_buffer("shift", torch.ones(8))
+        torch.nn.init.eye_(self.linear.weight)
+        torch.nn.init.ones_(self.linear.bias)
+        self.f = wrap(lambda x: use(x, self.linear) * self.scale + self.shift)
+
+    def forward(self, x):
+        return self.f(x).sin()
+
+
+USES = {
+    "views": lambda x, linear: x @ linear.weight.T + linear.bias[None] * linear.weight.detach()[0],
+    "derived": lambda x, linear: x @ (linear.weight * 2) + linear.bias.exp(),
+}
+RUNS = {
+    "eager": lambda model: model,
+    "compile": lambda model: torch.compile(model, backend="aot_eager"),
+}
+
+
+@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("use", USES)
+def test_captured_parameters_are_trained_and_changes_are_seen(use, run, x):
+    def history(model, run):
+        optimiser, seen = torch.optim.SGD(model.parameters(), 0.1), []
+        changes = [
+            lambda: None,
+            lambda: model.shift.mul_(3),
+            lambda: setattr(model, "scale", 0.5),
+            lambda: setattr(model, "shift", torch.zeros(8)),
+        ]
+        for change in changes:
+            change()
+            optimiser.zero_grad()
+            run(x).sum().backward()
+            seen += [p.grad.clone() for p in model.parameters()]
+            optimiser.step()
+        return seen
+
+    ours = Captor(USES[use], snell.jit(device="reference"))
+    theirs = Captor(USES[use])
+    got, expected = history(ours, RUNS[run](ours)), history(theirs, theirs)
+    torch.testing.assert_close(got, expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("way", ["compile", "export"])
+@pytest.mark.parametrize("use", USES)
+def test_captured_parameters_stay_in_a_whole_graph(use, way, x):
+    ours, theirs = Captor(USES[use], snell.jit(device="reference")), Captor(USES[use])
+    with torch.no_grad():
+        whole = WAYS[way](ours, x)
+        whole(x)
+        for model in (whole, theirs):
+            for parameter in model.parameters():
+                parameter.add_(0.25)
+        torch.testing.assert_close(whole(x), theirs(x))
+
+
+def test_a_change_that_the_graph_itself_makes_is_seen(x):
+    model = Captor(USES["views"], snell.jit(device="reference"))
+
+    def f(x, scale):
+        model.scale = scale
+        return model(x)
+
+    got = torch.compile(f, backend="eager")(x, 5.0)
+    torch.testing.assert_close(got, f(x, 5.0))
+
+
+def test_a_trace_without_gradients_does_not_serve_a_call_that_needs_them(x):
+    w = torch.nn.Parameter(torch.ones(8))
+    f = snell.jit(lambda x: x.maximum(w - 9) * w.square(), device="reference")
+    with torch.no_grad():
+        f(x)
+    f(x).sum().backward()
+    torch.testing.assert_close(w.grad, 2 * x.sum(0))

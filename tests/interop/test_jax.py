@@ -270,3 +270,27 @@ def test_another_process_runs_a_saved_executable_only_with_the_same_block():
     printed = subprocess.check_output([sys.executable, "-c", ANOTHER_PROCESS], input=saved)
     assert b"this process hasn't compiled" in printed
     assert printed.split()[-1] == b"2.0"
+
+
+@pytest.mark.parametrize("use", [lambda x, w: x @ w, lambda x, w: x @ (w * w).T.T])
+def test_a_captured_tracer_gets_its_gradient(use):
+    held = {}
+    block = snell.jit(lambda x: use(x, held["w"]).tanh())
+
+    def loss(w, f):
+        held["w"] = w
+        return f(X).sum()
+
+    for w in (W, W * 2):
+        expected = jax.grad(loss)(w, lambda x: jnp.tanh(use(x, held["w"])))
+        assert_close(jax.grad(loss)(w, block), expected)
+        assert_close(jax.jit(jax.grad(loss), static_argnums=1)(w, block), expected)
+
+
+def test_captured_arrays_of_any_width_are_seen_to_change():
+    rows, w = np.array([0, 1]), jnp.ones(X.shape[1])
+    block = snell.jit(lambda x: x[rows] * w)
+    for _ in range(2):
+        expected = jax.grad(lambda x: (x[rows] * w).sum())(X)  # noqa: B023
+        assert_close(jax.grad(lambda x: block(x).sum())(X), expected)
+        rows[0], w = 2, w * 3

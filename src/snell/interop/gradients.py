@@ -8,10 +8,7 @@ import weakref
 from collections.abc import Sequence
 
 from snell import autograd
-from snell.compiler.terms import digest
 from snell.ir.dtypes import DType
-from snell.ir.graph import SOURCES
-from snell.tensor.tensor import Tensor
 from snell.tensor.traces import TracedBlock
 
 _known: weakref.WeakKeyDictionary[TracedBlock, dict[object, TracedBlock]]
@@ -34,23 +31,3 @@ def backward(
         title = f"the gradient of {block.title}"
         own[key] = TracedBlock(title, block.graph, inputs, grads, block.settings)
     return own[key]
-
-
-def name(block: TracedBlock) -> str:
-    """Blocks of one name have the same derivatives too, which `detach` alone could change."""
-    places: dict[int, int] = {}
-    lines, pending = [block.name], list(block.outputs)
-
-    def place(x: Tensor) -> int:
-        return places.setdefault(x.serial, len(places))
-
-    done: set[int] = set()
-    while pending:
-        if (x := pending.pop()).serial not in done:
-            done.add(x.serial)
-            lines.append(f"{place(x)} {x.dtype} {x.shape}")
-            if made := x.definition:
-                attrs = made.attrs[:1] if made.op in SOURCES else made.attrs
-                lines.append(f"{made.op} {attrs} {[*map(place, made.args)]}")
-                pending += made.args
-    return digest("\n".join(lines))

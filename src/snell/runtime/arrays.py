@@ -1,5 +1,6 @@
 """Takes in other libraries' arrays as NumPy arrays, and hands results back in their kind."""
 
+import contextlib
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -30,13 +31,31 @@ def is_zero(array: Array) -> bool:
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, (np.ndarray, np.generic)) or hasattr(value, "__dlpack__")
+    return (
+        isinstance(value, (np.ndarray, np.generic))
+        or hasattr(value, "__dlpack__")
+        or is_traced_by_jax(value)
+    )
 
 
 def _torch(value: object) -> Any:
     """PyTorch, if this is one of its tensors. DLPack can't carry their bf16 to or from NumPy."""
     torch = sys.modules.get("torch")
     return torch if torch and isinstance(value, torch.Tensor) else None
+
+
+def is_torch(value: object) -> bool:
+    return _torch(value) is not None
+
+
+def is_jax(value: object) -> bool:
+    jax = sys.modules.get("jax")
+    return is_traced_by_jax(value) or (jax is not None and isinstance(value, jax.Array))
+
+
+def is_mutable(value: object) -> bool:
+    """Whether `value += 1` changes the array itself."""
+    return not (isinstance(value, np.generic) or is_jax(value))
 
 
 def is_traced_by_jax(value: object) -> bool:
@@ -50,13 +69,45 @@ def is_traced_by_torch(value: Any) -> bool:
         return False
     return bool(
         torch.compiler.is_compiling()
-        or (value.requires_grad and torch.is_grad_enabled())
-        or type(value) not in (torch.Tensor, torch.nn.Parameter)
-        or value.is_meta
+        or needs_torch(value)
         or torch.jit.is_tracing()
         or torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+    )
+
+
+def needs_torch(value: Any) -> bool:
+    """Whether it is a tensor that is more than its elements, as one with a gradient to come is."""
+    if not (torch := _torch(value)):
+        return False
+    return bool(
+        (value.requires_grad and torch.is_grad_enabled())
+        or is_symbolic(value)
         or torch.autograd.forward_ad.unpack_dual(value).tangent is not None
     )
+
+
+def is_symbolic(value: Any) -> bool:
+    """Whether it is a tensor whose elements only PyTorch can read, if it has any."""
+    if not (torch := _torch(value)):
+        return False
+    return type(value) not in (torch.Tensor, torch.nn.Parameter) or value.is_meta
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is elements in the CPU's memory, and nothing more."""
+    if torch := _torch(value):
+        is_dense = value.is_cpu and value.layout == torch.strided and not value.is_nested
+        is_readable = not (value.is_quantized or value.is_complex())
+        return is_dense and is_readable and not needs_torch(value)
+    if isinstance(value, np.ndarray):
+        return not _has_own_arithmetic(value.__class__)
+    return not (is_traced_by_jax(value) or dlpack.is_on_gpu(value))
+
+
+def _has_own_arithmetic(kind: type) -> bool:
+    """As masked arrays, matrices and arrays with units have."""
+    names = "__mul__", "__array_ufunc__", "__array_function__"
+    return any(getattr(kind, name) is not getattr(np.ndarray, name) for name in names)
 
 
 def borrow(value: Any, stream: int | None, what: str) -> dlpack.Borrowed:
@@ -71,6 +122,12 @@ def borrow(value: Any, stream: int | None, what: str) -> dlpack.Borrowed:
 
 def form(value: Any, what: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
     """The shape and dtype of an array, wherever it is."""
+    if is_traced_by_jax(value):
+        return value.shape, value.dtype
+    if needs_torch(value):
+        name = str(value.dtype).removeprefix("torch.")
+        dtype = dtypes.bf16.numpy if name == "bfloat16" else np.dtype(name)
+        return tuple(map(int, value.shape)), dtype
     if dlpack.is_on_gpu(value):
         found = borrow(value, None, what)
         return found.shape, found.dtype
@@ -79,15 +136,33 @@ def form(value: Any, what: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
 
 
 def to_numpy(value: Any, what: str) -> Array:
+    require_plain_class(value, what)
     try:
         if torch := _torch(value):
-            if value.dtype == torch.bfloat16:
-                return np.from_dlpack(value.detach().view(torch.int16)).view(dtypes.bf16.numpy)
-            return np.from_dlpack(value.detach().resolve_neg())
+            return _from_torch(torch, value)
         only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
         return np.from_dlpack(value) if only_dlpack else np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"{what} can't be read as an array on the CPU: {error}") from None
+
+
+def require_plain_class(value: object, what: str) -> None:
+    kind = value.__class__
+    if kind is not np.ndarray and issubclass(kind, np.ndarray) and _has_own_arithmetic(kind):
+        advice = "its mask as an array of its own" if hasattr(value, "mask") else "np.asarray of it"
+        raise ArgumentError(
+            f"{what} is a {kind.__name__}, and snell would take its elements alone: pass {advice}"
+        )
+
+
+def _from_torch(torch: Any, tensor: Any) -> Array:
+    dispatch = torch.utils._python_dispatch
+    is_watched = dispatch.is_in_torch_dispatch_mode()  # which would make a fake of a real tensor
+    with dispatch._disable_current_modes() if is_watched else contextlib.nullcontext():
+        tensor = tensor.detach().resolve_neg()
+        if tensor.dtype == torch.bfloat16:
+            return np.from_dlpack(tensor.view(torch.int16)).view(dtypes.bf16.numpy)
+        return np.from_dlpack(tensor)
 
 
 def like(result: Any, example: Any) -> Any:

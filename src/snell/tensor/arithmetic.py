@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import reduce
-from typing import Any, Self
+from typing import Any, NoReturn, Protocol, Self
 
 import numpy as np
 
-from snell.errors import ArgumentError, DTypeError
+from snell.errors import ArgumentError, DTypeError, GraphError
 from snell.ir import dtypes
 from snell.ir.dtypes import DType, boolean, f32, i64, widened
 from snell.ir.graph import Op, Rounding
@@ -21,6 +22,18 @@ from snell.tensor.views import ONE, Views, broadcast_shapes
 Operand = Any  # a tensor, a number, an array, or an expression in the graph's dims
 _CATEGORIES = {"bool": 0, "uint": 1, "int": 1, "float": 2}
 _NUMBERS: dict[type, DType] = {bool: boolean, int: i64, float: f32, Expr: i64}
+
+
+class Recorder(Protocol):
+    """What `jit` has to know of the function that it is tracing."""
+
+    def operand(self, value: Any) -> Any:
+        """The tensor for an array, or None if it is a constant."""
+
+    def updated(self, tensor: Base) -> None: ...
+
+
+RECORDING = ContextVar[Recorder | None]("recording", default=None)
 
 
 def promote(a: DType, b: DType) -> DType:
@@ -54,13 +67,19 @@ class Arithmetic(Views):
 
     @classmethod
     def _operand(cls, x: Operand) -> Operand:
-        """A tensor, or else a Python number or an expression. An array becomes a weight."""
+        """A tensor, or else a Python number or an expression. An array becomes a weight.
+
+        Under `jit`, it may become a hidden input instead.
+        """
         if isinstance(x, Base) or type(x) in _NUMBERS:
             return x
         if isinstance(x, np.generic | int | float):
             return np.asarray(x).item()
         if not arrays.is_array(x):
             fail(f"expected a tensor, an array or a number, not {type(x).__name__}", DTypeError)
+        recording = RECORDING.get()
+        if recording and (tensor := recording.operand(x)) is not None:
+            return tensor
         array = np.array(arrays.to_numpy(x, "an operand"), order="C")
         name = f"constant {array.dtype} {array.shape} {hashlib.sha256(array.tobytes()).hexdigest()}"
         return cls._make(
@@ -166,6 +185,22 @@ class Arithmetic(Views):
     def __mul__(self, other: Operand) -> Self:
         return self._binary(Op.MUL, self, other)
 
+    def _in_place(self, other: Operand) -> Any:
+        """A tensor never changes: `x += y` is `x = x + y`. `jit` refuses it for a caller's array."""
+        if recording := RECORDING.get():
+            recording.updated(self)
+        return NotImplemented
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = _in_place
+    __ipow__ = __imatmul__ = __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = _in_place
+
+    def __setitem__(self, subscript: Any, value: Operand) -> NoReturn:
+        fail(
+            "a tensor can't be changed in place: make a new one with snell.where, index_put or"
+            " slice_scatter",
+            GraphError,
+        )
+
     def __neg__(self) -> Self:
         if self.dtype == boolean:
             fail("bool tensors can't be negated or subtracted: use ~ or ^", DTypeError)
@@ -260,6 +295,8 @@ class Arithmetic(Views):
         return self.clamp_max(other)._sharing_ties(self, other)
 
     def _sharing_ties(self, first: Self, second: Operand) -> Self:
+        second = self._operand(second)  # now, while an array can still become a hidden input
+
         def formula() -> Any:
             a, b = first._pair(second)
             return self._select(a.eq(b), (a + b) * 0.5, self)

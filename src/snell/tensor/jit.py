@@ -10,8 +10,9 @@ import numpy as np
 from snell.errors import GraphError
 from snell.runtime import arrays
 from snell.runtime.block import numbered
+from snell.tensor.results import fill
 from snell.tensor.tensor import Tensor
-from snell.tensor.traces import Form, Traces, fill, flatten
+from snell.tensor.traces import Call, Form, Trace, Traces, flatten
 
 if TYPE_CHECKING:
     from snell.explain import Report
@@ -28,11 +29,20 @@ class Jitted(Protocol):
 
 @overload
 def jit(
-    fn: Function, *, device: str | None = ..., budget: float | None = ..., threads: int | None = ...
+    fn: Function,
+    *,
+    device: str | None = ...,
+    budget: float | None = ...,
+    threads: int | None = ...,
+    freeze: bool = ...,
 ) -> Jitted: ...
 @overload
 def jit(
-    *, device: str | None = ..., budget: float | None = ..., threads: int | None = ...
+    *,
+    device: str | None = ...,
+    budget: float | None = ...,
+    threads: int | None = ...,
+    freeze: bool = ...,
 ) -> Callable[[Function], Jitted]: ...
 def jit(
     fn: Function | None = None,
@@ -40,20 +50,29 @@ def jit(
     device: str | None = None,
     budget: float | None = None,
     threads: int | None = None,
+    freeze: bool = False,
 ) -> Any:
-    """Arrays among the arguments become tensors, and other values are constants of the trace.
+    """Arrays among the arguments become tensors, and those that `fn` captures hidden inputs.
 
-    The result has the structure that `fn` returned, with new arrays of the caller's kind.
+    With `freeze`, captured arrays are constants instead. If any other value that `fn` reads
+    changes, it is traced again. The result has the structure that `fn` returned, with new arrays
+    of the caller's kind.
     """
     if fn is None:
-        return functools.partial(jit, device=device, budget=budget, threads=threads)
-    traces = Traces(fn, device, budget, threads)
+        return functools.partial(jit, device=device, budget=budget, threads=threads, freeze=freeze)
+    traces = Traces(fn, device, budget, threads, freeze)
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
         if not kwargs and _NUMPY.issuperset(map(type, args)):
-            block, result = traces.find_positional(args)
-            return fill(result, block.run_arrays(args) if block else [])
+            found = traces.find_positional(args)
+            if type(found) is Trace:
+                return fill(found.result, found.block.run_arrays(args) if found.block else [])
+            assert isinstance(found, Call)
+            if _NUMPY.issuperset(map(type, found.hidden)):
+                block, inputs = found.trace.block, found.inputs(args)
+                return fill(found.trace.result, block.run_arrays(inputs) if block else [])
+            return _run(traces, found, *flatten((args, kwargs)))
         structure, leaves = flatten((args, kwargs))
         if any(isinstance(leaf, Tensor) for leaf in leaves):  # called while another graph is built
             return fn(*args, **kwargs)
@@ -65,19 +84,34 @@ def jit(
             from snell.interop.jax import block as in_jax
 
             return in_jax.call(traces, structure, leaves)
-        block, result = traces.find(structure, _forms(leaves))
-        return fill(result, block.run(list(filter(arrays.is_array, leaves))) if block else [])
+        return _run(traces, traces.find(structure, _forms(leaves))[1], structure, leaves)
 
     def explain(*args: Any, **kwargs: Any) -> "Report":
         structure, leaves = flatten((args, kwargs))
-        block, _ = traces.find(structure, _forms(leaves))
+        block, found = traces.find(structure, _forms(leaves))
         if block is None:
             raise GraphError(f"{traces.title} returns no tensor, so there is nothing to explain")
-        inputs = numbered(filter(arrays.is_array, leaves))
+        inputs = numbered(found.inputs(list(filter(arrays.is_array, leaves))))
         return replace(block.program.explain(**inputs), title=block.title)
 
     call.explain = explain  # type: ignore[attr-defined]
     return call
+
+
+def _run(traces: Traces, found: Call, structure: Any, leaves: list[Any]) -> Any:
+    """No framework is tracing the arguments, but one may be tracing what the function captures."""
+    given = list(filter(arrays.is_array, leaves))
+    if any(map(arrays.is_traced_by_jax, found.hidden)):
+        from snell.interop.jax import block as in_jax
+
+        return in_jax.call(traces, structure, leaves)
+    gives_torch = not given or any(map(arrays.is_torch, given))
+    if gives_torch and any(map(arrays.is_traced_by_torch, found.hidden)):
+        from snell.interop.torch import block as in_torch
+
+        return in_torch.run(found, given)
+    block, inputs = found.trace.block, found.inputs(given)
+    return fill(found.trace.result, block.run(inputs) if block else [])
 
 
 def _forms(leaves: list[Any]) -> list[Any]:

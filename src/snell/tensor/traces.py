@@ -1,22 +1,33 @@
-"""Traces a Python function into a block, once for each kind of arguments."""
+"""Traces a Python function into a block, and again whenever what it has read has changed."""
 
+import contextlib
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from snell.errors import ArgumentError
-from snell.ir import dtypes
+from snell.compiler.terms import digest
+from snell.errors import GraphError, SnellError
 from snell.ir.dtypes import Array
+from snell.ir.graph import SOURCES
 from snell.runtime import arrays, settings
 from snell.runtime.block import Block
+from snell.tensor.capture import kinds
+from snell.tensor.capture.guards import Guards
+from snell.tensor.capture.recording import INSTEAD, Recording
 from snell.tensor.graph import Graph
+from snell.tensor.results import Template
 from snell.tensor.tensor import Tensor
 
 MOST_TRACES = 256  # kept for one function; the least recently used goes first
+MOST_VARIANTS = 16  # of those, for one kind of arguments, since a call may try each in turn
+_CLOCK = itertools.count()
 
 
 class Form(NamedTuple):
@@ -24,13 +35,6 @@ class Form(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-
-
-@dataclass(frozen=True)
-class Output:
-    """Stands for one of the block's outputs in what the function returned."""
-
-    place: int
 
 
 class TracedBlock(Block):
@@ -47,8 +51,64 @@ class TracedBlock(Block):
         super().__init__(title, graph._between(inputs, outputs), chosen)
         self.graph, self.inputs, self.outputs = graph, inputs, outputs
 
+    @functools.cached_property
+    def full_name(self) -> str:
+        """Blocks that share it have the same derivatives too, which `detach` alone could change."""
+        places: dict[int, int] = {}
+        lines, pending = [self.name], list(self.outputs)
 
-Trace = tuple[TracedBlock | None, Any]  # no block if the function returned no tensor
+        def place(x: Tensor) -> int:
+            return places.setdefault(x.serial, len(places))
+
+        done: set[int] = set()
+        while pending:
+            if (x := pending.pop()).serial not in done:
+                done.add(x.serial)
+                lines.append(f"{place(x)} {x.dtype} {x.shape}")
+                if made := x.definition:
+                    attrs = made.attrs[:1] if made.op in SOURCES else made.attrs
+                    lines.append(f"{made.op} {attrs} {[*map(place, made.args)]}")
+                    pending += made.args
+        return digest("\n".join(lines))
+
+
+@dataclass(eq=False, slots=True)
+class Trace:
+    block: TracedBlock | None  # none if the function returned no tensor
+    result: Any  # a template for `fill`
+    guards: Guards | None  # none if the function read nothing but its arguments
+    held: Sequence[Any]  # for each hidden input: its array, or None if the guards find it
+    updates: dict[int, str]  # the line that updates each such input in place
+    is_volatile: bool  # whether it is good for one call alone
+    has_objects: bool  # in its result, other than plain containers
+    has_copies: bool  # of captured arrays, or of what was derived from them
+    anchors: list[weakref.ref[Any]] = field(default_factory=list)  # it is dropped with any of these
+    last_use: int = 0
+
+    def hidden_inputs(self, roots: Sequence[object]) -> list[Any] | None:
+        """None if something that the function read has changed."""
+        found = self.guards.check(roots) if self.guards else []
+        if found is None or len(found) == len(self.held):
+            return found
+        rest = iter(found)
+        return [next(rest) if x is None else x for x in self.held]
+
+
+class Call(NamedTuple):
+    """A trace, and what one call gives its block after the arrays among the arguments."""
+
+    trace: Trace
+    hidden: Sequence[Any]
+
+    def inputs(self, arguments: Sequence[Any]) -> list[Any]:
+        inputs = [*arguments, *self.hidden]
+        for place, line in self.trace.updates.items():
+            if arrays.is_mutable(inputs[place]):
+                raise GraphError(
+                    "the function updates one of its arrays in place, which the caller wouldn't"
+                    f" see: write `x = x + y` for `x += y`, and return the new value\n  {line}"
+                )
+        return inputs
 
 
 def _map(leaf: Callable[[Any], Any], tree: Any) -> Any:
@@ -67,74 +127,180 @@ def flatten(tree: Any) -> tuple[Any, list[Any]]:
     return _map(leaves.append, tree), leaves
 
 
-def fill(result: Any, outputs: Sequence[Any]) -> Any:
-    if isinstance(result, Output):
-        return outputs[result.place]
-    return _map(lambda x: outputs[x.place] if isinstance(x, Output) else x, result)
-
-
 class Traces:
     def __init__(
-        self, fn: Callable[..., Any], device: str | None, budget: float | None, threads: int | None
+        self,
+        fn: Callable[..., Any],
+        device: str | None,
+        budget: float | None,
+        threads: int | None,
+        freeze: bool = False,
     ) -> None:
         self.title: str = getattr(fn, "__name__", type(fn).__name__)
-        self._fn, self._options = fn, (device, budget, threads)
-        self._known: dict[object, Trace] = {}
+        self.in_graphs = SimpleNamespace()  # what `torch.compile`'s graphs take from its traces
+        self._fn, self._options, self._freeze = fn, (device, budget, threads), freeze
+        self._known: dict[Hashable, tuple[Trace, ...]] = {}  # the newest first
+        self._blocks: dict[str, TracedBlock] = {}  # the last few, which a new trace may equal
         self._lock = threading.RLock()
 
-    def find(self, structure: Any, leaves: Sequence[Any]) -> Trace:
-        """For a flattened (args, kwargs), with a form in place of each array."""
-        return self._find((repr(structure), *map(_kind, leaves)), structure, leaves)
+    def find(
+        self, structure: Any, leaves: Sequence[Any], narrow: bool = False
+    ) -> tuple[TracedBlock | None, Call]:
+        """For a flattened (args, kwargs), with a form in place of each array.
 
-    def find_positional(self, args: Sequence[Array]) -> Trace:
-        """The same, and sooner, for a call with nothing but NumPy arrays."""
-        structure, text = _positional(len(args))
-        key = text, *[(Form, (x.shape, x.dtype)) for x in args]
-        return self._find(key, structure, (Form(x.shape, x.dtype) for x in args))
+        With `narrow`, no hidden input has 64 bits.
+        """
+        key, roots = self.identify(structure, leaves)
+        key = (key, "narrow") if narrow else key
+        call = self._recall(key, roots)
+        if call is None:
+            with self._lock:
+                call = self._recall(key, roots) or self._add(key, roots, structure, leaves, narrow)
+        return call.trace.block, call
 
-    def _find(self, key: object, structure: Any, leaves: Iterable[Any]) -> Trace:
-        known = self._known
+    def find_positional(self, args: Sequence[Array]) -> Trace | Call:
+        """The same, and sooner, for a call with nothing but NumPy arrays.
+
+        It gives a bare trace if that takes the arguments alone.
+        """
+        forms = tuple([(x.shape, x.dtype) for x in args])
+        for trace in self._known.get(forms, ()):
+            if not trace.guards and not trace.held and not trace.updates:
+                trace.last_use = next(_CLOCK)
+                return trace
+        roots = [self._fn]
+        if call := self._recall(forms, roots):
+            return call
+        structure, leaves = ((None,) * len(args), {}), [Form(*x) for x in forms]
         with self._lock:
-            known[key] = found = known.pop(key, None) or self._trace(structure, list(leaves))
-            if len(known) > MOST_TRACES:
-                del known[next(iter(known))]
-        return found
+            return self._recall(forms, roots) or self._add(forms, roots, structure, leaves, False)
 
-    def _trace(self, structure: Any, leaves: list[Any]) -> Trace:
-        graph, inputs, outputs = Graph(), list[Tensor](), list[Tensor]()
+    def identify(self, structure: Any, leaves: Sequence[Any]) -> tuple[Hashable, list[Any]]:
+        """The key of a kind of arguments, and the objects from which its guards start."""
+        roots: list[Any] = [self._fn]
+        args, kwargs = structure
+        are_plain = not kwargs and all(x is None for x in args)
+        if are_plain and all(type(x) is Form for x in leaves):
+            return tuple(leaves), roots  # as `find_positional` has it
+        return _key(structure, iter(leaves), roots), roots
 
-        def enter(value: Any) -> Any:
-            if not isinstance(value, Form):
-                return value
-            inputs.append(graph._argument(len(inputs), value.shape, dtypes.from_numpy(value.dtype)))
-            return inputs[-1]
+    def _recall(self, key: Hashable, roots: Sequence[object]) -> Call | None:
+        for trace in self._known.get(key, ()):
+            if (hidden := trace.hidden_inputs(roots)) is not None:
+                trace.last_use = next(_CLOCK)
+                return Call(trace, hidden)
+        return None
 
-        def leave(value: Any) -> Any:
-            if not isinstance(value, Tensor) and not arrays.is_array(value):
-                return value
-            outputs.append(Tensor._tensor(value))
-            return Output(len(outputs) - 1)
+    def _add(
+        self, key: Hashable, roots: list[Any], structure: Any, leaves: Sequence[Any], narrow: bool
+    ) -> Call:
+        recording = Recording(roots, self._freeze, narrow)
+        try:
+            template = self._run(recording, structure, leaves, with_stand_ins=True)
+        except Exception as error:
+            if isinstance(error, SnellError) or not recording.has_stand_ins:
+                raise
+            template = None
+        if template is None:  # native code may have wanted a true NumPy array
+            recording = Recording(roots, self._freeze, narrow)
+            template = self._run(recording, structure, leaves, with_stand_ins=False)
+        trace = self._trace(recording, template)
+        if not trace.is_volatile:
+            self._keep(key, trace, [*filter(_has_identity, roots[1:]), *recording.frozen()])
+        return Call(trace, recording.hidden_inputs())
 
-        args, kwargs = _map(lambda _: enter(leaves.pop(0)), structure)
-        result = _map(leave, self._fn(*args, **kwargs))
-        if not outputs:
-            return None, result
-        chosen = settings.resolve(*self._options)
-        return TracedBlock(self.title, graph, inputs, outputs, chosen), result
+    def _run(
+        self, recording: Recording, structure: Any, leaves: Sequence[Any], with_stand_ins: bool
+    ) -> Template:
+        given = [recording.argument(*x) if isinstance(x, Form) else x for x in leaves]
+        rest = iter(given)
+        arguments = args, kwargs = _map(lambda _: next(rest), structure)
+        with recording.running(with_stand_ins):
+            template = Template(self._fn(*args, **kwargs), recording.reach.instances)
+            template.outputs = [Tensor._tensor(x) for x in template.outputs]
+        after, left = flatten(arguments)
+        if after != structure or any(a is not b for a, b in zip(left, given, strict=True)):
+            raise GraphError(f"{self.title} changes a list or a dict that it was given: {INSTEAD}")
+        return template
+
+    def _trace(self, recording: Recording, template: Template) -> Trace:
+        guards = recording.guards()
+        is_volatile = recording.is_volatile or template.has_outsiders
+        block = None
+        if template.outputs:
+            chosen = settings.resolve(*self._options)
+            inputs = recording.inputs
+            block = TracedBlock(self.title, recording.graph, inputs, template.outputs, chosen)
+            if is_volatile or recording.has_derived:
+                block = self._shared(block)
+        return Trace(
+            block,
+            template.value,
+            guards or None,
+            recording.held_inputs(),
+            recording.updates,
+            is_volatile,
+            template.has_objects,
+            recording.has_derived,
+        )
+
+    def _shared(self, block: TracedBlock) -> TracedBlock:
+        """An equal block that has been compiled already, if there is one."""
+        blocks, name = self._blocks, block.full_name
+        blocks[name] = block = blocks.pop(name, block)
+        if len(blocks) > MOST_VARIANTS:
+            del blocks[next(iter(blocks))]
+        return block
+
+    def _keep(self, key: Hashable, trace: Trace, anchors: Sequence[object]) -> None:
+        known = self._known
+        forget = functools.partial(_forget, weakref.ref(self), key, id(trace))
+        for anchor in anchors:
+            with contextlib.suppress(TypeError):
+                trace.anchors.append(weakref.ref(anchor, forget))
+        trace.last_use = next(_CLOCK)
+        others = [x for x in known.get(key, ()) if not x.has_copies]  # old elements seldom return
+        others.sort(key=lambda x: -x.last_use)
+        known[key] = trace, *others[: MOST_VARIANTS - 1]
+        kept = [(key, x) for key, variants in known.copy().items() for x in variants]
+        if len(kept) > MOST_TRACES:
+            key, oldest = min(kept, key=lambda x: x[1].last_use)
+            self._drop(key, id(oldest))
+
+    def _drop(self, key: Hashable, trace: int) -> None:
+        if rest := tuple(x for x in self._known.get(key, ()) if id(x) != trace):
+            self._known[key] = rest
+        else:
+            self._known.pop(key, None)
 
 
-@functools.cache
-def _positional(count: int) -> tuple[Any, str]:
-    structure, _ = flatten(((0,) * count, {}))
-    return structure, repr(structure)
+def _forget(reference: weakref.ref[Traces], key: Hashable, trace: int, _: object) -> None:
+    if traces := reference():
+        traces._drop(key, trace)
 
 
-def _kind(leaf: Any) -> object:
-    """What a trace may depend on."""
-    try:
-        hash(leaf)
-    except TypeError:
-        raise ArgumentError(
-            f"an argument must be an array or hashable, and {type(leaf).__name__} is neither"
-        ) from None
-    return type(leaf), repr(leaf) if isinstance(leaf, float) else leaf
+def _key(structure: Any, leaves: Iterator[Any], roots: list[Any]) -> Hashable:
+    if structure is None:
+        return _leaf_key(next(leaves), roots)
+    if isinstance(structure, dict):
+        items = structure.items()
+        return dict, *[(_leaf_key(name, roots), _key(x, leaves, roots)) for name, x in items]
+    return type(structure), *[_key(x, leaves, roots) for x in structure]
+
+
+def _leaf_key(leaf: Any, roots: list[Any]) -> Hashable:
+    """An object joins `roots`, so guards look at what the function reads of it."""
+    if type(leaf) is Form:
+        return leaf
+    if kinds.is_scalar(leaf):
+        return kinds.exact(leaf)
+    roots.append(leaf)
+    return type(leaf), id(leaf) if _has_identity(leaf) else None
+
+
+def _has_identity(value: object) -> bool:
+    """Whether no other object can be as good as this one."""
+    kind = type(value)
+    if issubclass(kind, FunctionType | functools.partial):
+        return False
+    return kind.__eq__ is object.__eq__ and bool(kind.__weakrefoffset__)

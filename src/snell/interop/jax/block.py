@@ -20,7 +20,8 @@ from snell.ir import dtypes
 from snell.ir.graph import Function, Node, Op, needed
 from snell.runtime import arrays
 from snell.runtime.block import Block, numbered
-from snell.tensor.traces import Form, TracedBlock, Traces, fill
+from snell.tensor.results import fill
+from snell.tensor.traces import Form, TracedBlock, Traces
 
 _primitive = Primitive("snell")
 _primitive.multiple_results = True
@@ -35,8 +36,11 @@ class _Callee:
 
 
 def call(traces: Traces, structure: Any, leaves: Sequence[Any]) -> Any:
-    operands = [x for x in leaves if _is_operand(x)]
-    block, result = traces.find(structure, [_form(x) if _is_operand(x) else x for x in leaves])
+    forms = [_form(x) if arrays.is_array(x) else x for x in leaves]
+    is_narrow = jax.dtypes.canonicalize_dtype(float).itemsize < 8
+    block, found = traces.find(structure, forms, is_narrow)
+    inputs, result = found.inputs(list(filter(arrays.is_array, leaves))), found.trace.result
+    operands = [x if arrays.is_jax(x) else arrays.to_numpy(x, "an argument") for x in inputs]
     if block is None:
         return fill(result, [])
     if (device := block.settings.device) != "cpu":
@@ -82,10 +86,6 @@ def _backward(block: TracedBlock, operands: Sequence[Any], cotangents: Sequence[
     arguments = [*operands, *itertools.compress(cotangents, given)]
     found = iter(_apply(gradients.backward(block, wanted, given), arguments))
     return tuple(next(found) if is_wanted else None for is_wanted in wanted)
-
-
-def _is_operand(value: object) -> bool:
-    return arrays.is_traced_by_jax(value) or arrays.is_array(value)
 
 
 def _form(value: Any) -> Form:

@@ -2,12 +2,11 @@
 
 # mypy: allow-untyped-calls, allow-untyped-decorators
 
-import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum
-from types import NoneType, SimpleNamespace
+from types import NoneType
 from typing import Any, cast
 
 import numpy as np
@@ -18,50 +17,84 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from snell.errors import ArgumentError, GraphError
 from snell.interop import gradients
+from snell.interop.torch import dynamo_guards
 from snell.interop.torch.kinds import TO_TORCH, dtype_of
 from snell.ir import dtypes
 from snell.ir.graph import Op
 from snell.runtime import arrays
+from snell.tensor.results import fill
 from snell.tensor.tensor import Tensor
-from snell.tensor.traces import Form, TracedBlock, Traces, fill
+from snell.tensor.traces import Call, Form, TracedBlock, Traces
 
 _NUMBERS = int, float, torch.SymInt, torch.SymFloat
 # Dynamo would hand over any other object half built, or not notice that it has changed.
 _GUARDED = torch.Tensor, np.ndarray, np.generic, *_NUMBERS, str, NoneType, Enum, dtypes.DType
 
+_KEYS = itertools.count()
 _known: dict[str, TracedBlock] = {}  # a graph holds only their names, and may outlive them
-# What each trace returned. Dynamo can't take a dict from `_prepare`, nor see a key added to one.
-_results = SimpleNamespace()
 
 
 def call(traces: Traces, structure: Any, leaves: Sequence[Any]) -> Any:
-    if all(isinstance(leaf, _GUARDED) for leaf in leaves):
+    """Dynamo traces this, so all that it can't follow is in `_prepare`."""
+    if not torch.compiler.is_dynamo_compiling():
         return _call(traces, structure, leaves)
-    return _call_outside_graph(traces, structure, leaves)
+    if not all(isinstance(leaf, _GUARDED) for leaf in leaves):
+        return _call_with_objects(traces, structure, leaves)
+    given = [_tensor(leaf) for leaf in leaves if _is_array(leaf)]
+    name, key = _prepare(traces, structure, *map(_described, leaves))
+    if not key:
+        return _call_outside_graph(traces, structure, leaves)
+    result, hidden = getattr(traces.in_graphs, key)
+    return fill(result, _apply(traces.title, name, [*given, *hidden]))
+
+
+def run(found: Call, given: Sequence[Any]) -> Any:
+    block, inputs = found.trace.block, found.inputs(given)
+    outputs = _apply(block.title, _enrol(block), inputs) if block else []
+    return fill(found.trace.result, outputs)
 
 
 def _call(traces: Traces, structure: Any, leaves: Sequence[Any]) -> Any:
-    """Dynamo traces this, so all that it can't follow is in `_prepare`."""
-    tensors = []
-    described: list[Any] = []
-    for leaf in leaves:
-        if isinstance(leaf, _NUMBERS):
-            described.append(guard_scalar(leaf))
-        elif isinstance(leaf, torch.Tensor) or arrays.is_array(leaf):
-            tensors.append(tensor := _tensor(leaf))
-            described.append([tensor.dtype, *(guard_scalar(int(size)) for size in tensor.shape)])
-        else:
-            described.append(leaf)
-    if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-        raise GraphError(f"the snell function {traces.title} has no forward-mode derivative")
-    name, key = _prepare(traces, structure, *described)
-    return fill(getattr(_results, key), _block(tensors, name) if name else [])
+    _, found = traces.find(structure, _forms([*map(_described, leaves)]))
+    return run(found, list(filter(_is_array, leaves)))
 
 
-_call_outside_graph = torch.compiler.disable(
+_call_with_objects = torch.compiler.disable(
     _call,
     reason="in a graph, a snell function takes arrays, numbers, strings, enums, dtypes and None",
 )
+_call_outside_graph = torch.compiler.disable(
+    _call,
+    reason="this snell function has to run outside the graph: it returns an object, PyTorch"
+    " computes from a parameter inside it, or the graph changes something that it reads",
+)
+
+
+def _is_array(leaf: object) -> bool:
+    return isinstance(leaf, torch.Tensor) or (
+        not isinstance(leaf, _NUMBERS) and arrays.is_array(leaf)
+    )
+
+
+def _described(leaf: Any) -> Any:
+    """A list stands for a tensor: its dtype and sizes."""
+    if isinstance(leaf, _NUMBERS):
+        return guard_scalar(leaf)
+    if _is_array(leaf):
+        tensor = _tensor(leaf)
+        return [tensor.dtype, *(guard_scalar(int(size)) for size in tensor.shape)]
+    return leaf
+
+
+def _forms(described: Sequence[Any]) -> list[Any]:
+    return [Form(tuple(x[1:]), dtype_of(x[0]).numpy) if type(x) is list else x for x in described]
+
+
+def _apply(title: str, name: str, inputs: Sequence[Any]) -> Any:
+    tensors = [_tensor(x) for x in inputs]
+    if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise GraphError(f"the snell function {title} has no forward-mode derivative")
+    return _block(tensors, name) if name else []
 
 
 def inline(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
@@ -79,19 +112,27 @@ def inline(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
 
 
 @torch.compiler.assume_constant_result
-def _prepare(traces: Traces, structure: Any, *leaves: Any) -> tuple[str, str]:
-    """The block's name, and its result's key. A list stands for a tensor: its dtype and sizes."""
-    forms = [Form(tuple(x[1:]), dtype_of(x[0]).numpy) if isinstance(x, list) else x for x in leaves]
-    with _disable_current_modes():  # tensors that the function closes over are read for real
-        block, result = traces.find(structure, forms)
-    setattr(_results, key := f"result_{id(result)}", result)
+def _prepare(traces: Traces, structure: Any, *described: Any) -> tuple[str, str]:
+    """The block's name, and the key of its result and hidden inputs, if a graph can hold it."""
+    forms = _forms(described)
+    block, found = traces.find(structure, forms)
+    trace, (_, roots) = found.trace, traces.identify(structure, forms)
+    are_tensors = all(type(x) is np.ndarray or isinstance(x, torch.Tensor) for x in found.hidden)
+    if trace.is_volatile or trace.has_objects or trace.updates or not are_tensors:
+        return "", ""
+    if trace.guards:
+        if dynamo_guards.graph_changes(trace.guards.visit(roots) or ()):
+            return "", ""
+        dynamo_guards.install(found, roots)
+    # Dynamo can't take a dict from here, nor see a key that is added to one.
+    key = f"call_{next(_KEYS)}"
+    setattr(traces.in_graphs, key, (trace.result, tuple(found.hidden)))
     return _enrol(block) if block else "", key
 
 
-@functools.cache
 def _enrol(block: TracedBlock) -> str:
-    _known.setdefault(name := gradients.name(block), block)
-    return name
+    _known.setdefault(block.full_name, block)
+    return block.full_name
 
 
 def _tensor(array: Any) -> torch.Tensor:
@@ -99,7 +140,8 @@ def _tensor(array: Any) -> torch.Tensor:
         return array
     if torch.compiler.is_dynamo_compiling():  # which holds NumPy's arrays as tensors already
         return torch.as_tensor(array)
-    return cast(torch.Tensor, arrays.like(np.array(array), torch.empty(0)))
+    copy = np.array(arrays.to_numpy(array, "an argument"))
+    return cast(torch.Tensor, arrays.like(copy, torch.empty(0)))
 
 
 def _find(name: str) -> TracedBlock:

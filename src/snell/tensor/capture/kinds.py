@@ -1,0 +1,60 @@
+"""Tells apart the kinds of value that a traced function can meet."""
+
+import numbers
+import random
+import struct
+import sys
+from collections.abc import Hashable
+from types import BuiltinMethodType, MethodType, MethodWrapperType, NoneType
+
+import numpy as np
+
+from snell.runtime import arrays
+
+METHODS = MethodType, BuiltinMethodType, MethodWrapperType
+GENERATORS = np.random.Generator, np.random.RandomState, random.Random
+_AS_THEY_ARE = frozenset({bool, int, str, bytes, NoneType, type(...)})
+_SCALARS = *_AS_THEY_ARE, numbers.Number, np.generic, range
+# Their code is taken to read nothing but what it is given.
+_LIBRARIES = sys.stdlib_module_names | {"jax", "jaxlib", "ml_dtypes", "numpy", "pandas", "scipy"}
+_LIBRARIES |= {"snell", "torch"}
+
+
+def is_scalar(value: object) -> bool:
+    return issubclass(type(value), _SCALARS)
+
+
+def exact(scalar: object) -> Hashable:
+    """Equal only for scalars that no code can tell apart. A NaN equals itself."""
+    kind = type(scalar)
+    if kind in _AS_THEY_ARE:
+        return kind, scalar
+    if isinstance(scalar, float):
+        return kind, struct.pack("d", scalar)
+    if isinstance(scalar, str | bytes):
+        return kind, scalar
+    if isinstance(scalar, np.generic) and scalar.itemsize <= 8:  # wider ones may have padding
+        return scalar.dtype, scalar.tobytes()
+    return kind, repr(scalar)
+
+
+def is_array(value: object) -> bool:
+    """Of any library, or a JAX tracer. No code of the value's own runs."""
+    kind = type(value)
+    return (
+        issubclass(kind, np.ndarray)
+        or hasattr(kind, "__dlpack__")
+        or arrays.is_traced_by_jax(value)
+    )
+
+
+def is_library(module: object) -> bool:
+    """Takes a module's name. A user's own `code.py` or `queue.py` is not the standard library's."""
+    package = module.partition(".")[0] if isinstance(module, str) else ""
+    if package not in sys.stdlib_module_names:
+        return package in _LIBRARIES
+    path = getattr(sys.modules.get(package), "__file__", None) or ""
+    return not path.endswith(".py") or path.startswith(_STANDARD)
+
+
+_STANDARD = random.__file__.removesuffix("c").removesuffix("random.py")

@@ -1,0 +1,417 @@
+"""Finds every place that a function can read, starting from it and from its arguments.
+
+Which attributes of an object it reads isn't known before it runs. So an attribute is followed if
+any code that has been reached mentions its name, which may reach more code, until nothing is new.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import itertools
+import operator
+import os
+import sys
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from operator import attrgetter, itemgetter, methodcaller
+from types import CellType, FunctionType, MemberDescriptorType, ModuleType
+from typing import Any
+
+from snell.tensor.base import Base
+from snell.tensor.capture import guards, kinds
+from snell.tensor.capture.guards import MISSING, Place
+from snell.tensor.capture.mentions import APPENDERS, Mentions, mentions
+
+LOG = "a log"  # names a container that is reached through a method such as `append`
+LONG = 16  # a container of more scalars than this has one guard, and not one for each
+# Code that mentions one of these may read any attribute.
+_REFLECTIVE = frozenset(
+    {"getattr", "setattr", "vars", "__dict__", "asdict", "astuple", "attrgetter", "replace"}
+    | {"copy", "deepcopy", "methodcaller"}
+)
+# What a library's own code reads of its subclasses: PyTorch's modules, `UserDict`, decorators.
+_INHERITED = frozenset({"_parameters", "_buffers", "_modules", "training", "data", "_data"})
+_INHERITED |= {"__wrapped__"}
+_CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})
+_NEVER_CALLED = frozenset({"__repr__", "__del__", "__init_subclass__", "__annotate_func__"})
+_PARTS: dict[type, tuple[str, ...]] = {
+    property: ("fget",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    functools.cached_property: ("func",),
+    functools.partialmethod: ("func", "args", "keywords"),
+    slice: ("start", "stop", "step"),
+}
+
+
+class Reach:
+    """`roots` are the function, and then its arguments that are neither arrays nor scalars."""
+
+    def __init__(self, roots: Sequence[object], known: Mentions | None = None) -> None:
+        self.mentions = known or Mentions()
+        while True:
+            self._followed = self.mentions.names
+            self.is_reflective = not _REFLECTIVE.isdisjoint(self._followed)
+            self._walk(roots)
+            if self.mentions.names == self._followed:
+                break
+
+    def _walk(self, roots: Sequence[object]) -> None:
+        root = Place(None, tuple, None, "", "", roots)
+        self.places = [root]
+        self.arrays: list[Place] = []  # for the caller to give a test
+        self.symbols: list[Place] = []
+        self.generators: list[Any] = []
+        self.instances: set[int] = set()
+        self.is_opaque = False  # whether something can change and no guard can tell
+        self._first: dict[int, Place] = {}
+        self._classes: set[tuple[type, bool]] = set()
+        for n, value in enumerate(roots):
+            name = getattr(value, "__name__", "") if isinstance(value, FunctionType) else ""
+            self._add(root, itemgetter(n), path=name or f"a {type(value).__name__}")
+        for place in itertools.islice(self.places, 1, None):  # the list grows meanwhile
+            if place.test is None:
+                self._visit(place)
+        self.places[1].test = None  # the function itself is always the same
+
+    def _add(
+        self,
+        parent: Place,
+        get: Callable[[Any], Any],
+        put: Callable[[Any, Any], object] | None = None,
+        name: str = "",
+        path: str = "",
+        test: guards.Test | None = None,
+    ) -> Place:
+        """A place that is given its test isn't looked into."""
+        value = get(parent.value)
+        place = Place(parent, get, put, name or parent.name, path or parent.path, value, test)
+        self.places.append(place)
+        return place
+
+    def _visit(self, place: Place) -> None:
+        value, kind = place.value, type(place.value)
+        if value is MISSING:
+            place.test = guards.same_object(value)
+        elif kinds.is_scalar(value):
+            place.test = guards.same_scalar(value)
+        elif kinds.is_array(value):
+            place.twin = self._twin(place)
+            self.arrays.append(place)
+        elif issubclass(kind, Base):
+            place.test = guards.same_object(value)
+            self.symbols.append(place)
+        elif issubclass(kind, tuple):  # each place that holds one may be given a new one
+            self._sequence(place)
+            self._attributes(place)
+        elif issubclass(kind, type):
+            place.test = guards.same_object(value)
+            self._class(place, value, is_called=True)
+        elif twin := self._twin(place):
+            place.twin = twin
+        else:
+            self._object(place)
+
+    def _twin(self, place: Place) -> Place | None:
+        first = self._first.setdefault(id(place.value), place)
+        return None if first is place else first
+
+    def _object(self, place: Place) -> None:
+        value, kind = place.value, type(place.value)
+        if kind is FunctionType:
+            self._function(place)
+        elif issubclass(kind, ModuleType):
+            self._module(place)
+        elif issubclass(kind, kinds.METHODS):
+            self._method(place)
+        elif kind in _PARTS:
+            place.test = guards.same_type(value)
+            for part in _PARTS[kind]:
+                self._add(place, attrgetter(part))
+        elif issubclass(kind, functools.partial):
+            place.test = guards.same_type(value)
+            self._add(place, attrgetter("func"))
+            self._add(place, attrgetter("args"), _set_partial_arguments)
+            self._add(place, attrgetter("keywords"))
+        elif kind is weakref.ref:
+            place.test = guards.same_type(value)
+            self._add(place, operator.call)
+        elif kind is ContextVar:
+            place.test = guards.same_object(value)
+            self._add(place, _variable_value)
+        elif issubclass(kind, kinds.GENERATORS):
+            place.test = guards.same_object(value)
+            self.generators.append(value)
+        else:
+            self._instance(place)
+
+    # Code
+
+    def _function(self, place: Place) -> None:
+        function = place.value
+        place.test = _same_code(function)
+        if kinds.is_library(function.__globals__.get("__name__")):
+            if "__wrapped__" in vars(function):
+                self._add(place, attrgetter("__wrapped__"))
+                return
+        else:
+            own = mentions(function.__code__)
+            self.mentions |= own
+            for name in sorted(own.globals):
+                if name in function.__globals__ or name not in function.__builtins__:
+                    self._add(place, *_global(name), name, name)
+            for name in sorted(own.imports.intersection(sys.modules)):
+                self._add(place, functools.partial(_imported, name), path=name)
+        for n, name in enumerate(function.__code__.co_freevars):
+            self._add(place, *_cell(n), name, name)
+        path = f"the defaults of {function.__name__}"
+        if function.__defaults__:
+            self._add(place, *_attribute("__defaults__"), path=path)
+        if function.__kwdefaults__:
+            self._add(place, *_attribute("__kwdefaults__"), path=path)
+        if vars(function) or self.mentions.stored:
+            self._namespace(place, self._followed | {"__wrapped__"})
+
+    def _method(self, place: Place) -> None:
+        method = place.value
+        owner = method.__self__
+        if owner is None or isinstance(owner, ModuleType):
+            place.test = guards.same_object(method)
+            return
+        place.test = guards.same_type(method)
+        self._add(place, attrgetter("__func__" if hasattr(method, "__func__") else "__name__"))
+        is_log = not hasattr(method, "__func__") and method.__name__ in APPENDERS
+        self._add(place, attrgetter("__self__"), name=LOG if is_log else "")
+
+    def _module(self, place: Place) -> None:
+        module = place.value
+        place.test = guards.same_object(module)
+        if not kinds.is_library(module.__name__):
+            self._namespace(place, self._followed, everything=self.is_reflective)
+            return
+        for name in sorted(self._followed.intersection(vars(module))):
+            value = vars(module)[name]
+            if value is os.environ or (module, name) == (os, "getenv"):
+                self._add(place, lambda _: os.environ, path="os.environ")
+            elif type(value) is ModuleType and value.__name__.endswith(".random"):
+                self._add(place, attrgetter(name))
+            elif isinstance(getattr(value, "__self__", None), kinds.GENERATORS):
+                self.generators.append(value.__self__)
+
+    def _class(self, place: Place, kind: type, is_called: bool = False) -> None:
+        """Whatever `place` holds has been tested to be this class, or to be of it."""
+        for base in kind.__mro__:
+            if (base, is_called) in self._classes or kinds.is_library(base.__module__):
+                continue
+            self._classes.add((base, is_called))
+            special = {x for x in vars(base) if x.startswith("__") and callable(vars(base)[x])}
+            special -= _NEVER_CALLED if is_called else _NEVER_CALLED | _CONSTRUCTORS
+            if not kind.__hash__:  # type: ignore[truthy-function]
+                special.discard("__eq__")  # a mutable dataclass's mentions every field
+            holder = self._add(place, _constant(base), path=base.__name__, test=_always)
+            names = self._followed | special | {"forward"}
+            self._namespace(holder, names, self.is_reflective)
+
+    # Data
+
+    def _instance(self, place: Place) -> None:
+        value, kind = place.value, type(place.value)
+        if issubclass(kind, dict):
+            self._mapping(place)
+        elif issubclass(kind, list | collections.deque):
+            self._sequence(place)
+        elif issubclass(kind, set | frozenset):
+            place.test = guards.same_type(value)
+            self._add(place, tuple)
+        elif kind.__name__ == "mappingproxy":
+            place.test = guards.same_type(value)
+            self._add(place, dict)
+        else:
+            self.instances.add(id(value))
+            place.test = self._test_of(value)
+        self._attributes(place)
+
+    def _test_of(self, value: object) -> guards.Test:
+        kind = type(value)
+        is_library = kinds.is_library(kind.__module__)
+        has_attributes = hasattr(value, "__dict__") or bool(_slots(kind))
+        if kind.__eq__ is object.__eq__:
+            if has_attributes and not kind.__weakrefoffset__:
+                return guards.same_type(value)
+            return guards.same_object(value)
+        if kind.__hash__ and (is_library or not has_attributes):  # type: ignore[truthy-function]
+            return guards.same_value(value)
+        self.is_opaque |= not has_attributes or (is_library and hasattr(kind, "__array__"))
+        return guards.same_type(value)
+
+    def _attributes(self, place: Place) -> None:
+        value, kind = place.value, type(place.value)
+        names, everything = self._followed | _INHERITED, self.is_reflective
+        if kinds.is_library(kind.__module__):
+            # Its code isn't followed, so any public attribute of a layer or a record may be read.
+            is_record = dataclasses.is_dataclass(kind) or kind.__name__.endswith("Namespace")
+            everything &= is_record
+            if callable(value) or dataclasses.is_dataclass(kind) or isinstance(value, Collection):
+                names |= {x for x in getattr(value, "__dict__", ()) if not x.startswith("_")}
+            elif not is_record:
+                names = self._followed
+        else:
+            self._class(place, kind)
+        if kind.__dictoffset__ or kind.__name__ == "_local":
+            self._namespace(place, names, everything)
+        for name, slot in _slots(kind).items():
+            if everything or name in names:
+                path = f"{place.path}.{name}"
+                self._add(place, functools.partial(_slot_value, slot), slot.__set__, name, path)
+
+    def _namespace(self, place: Place, names: frozenset[str], everything: bool = False) -> None:
+        """The attributes of an instance, a class, a function or a module."""
+        attributes = vars(place.value)
+        # An attribute that is only assigned to may come and go.
+        test = guards.same_names(attributes, names - (self.mentions.stored - self.mentions.read))
+        namespace = self._add(place, vars, test=test)
+        for name in list(attributes):
+            if name in names or (everything and not str(name).startswith("__")):
+                put = _item(name)[1]
+                if isinstance(place.value, type):
+                    put = functools.partial(_set_in_class, place.value, name)
+                self._add(namespace, itemgetter(name), put, name, f"{place.path}.{name}")
+
+    def _sequence(self, place: Place) -> None:
+        items = place.value
+        if len(items) > LONG and all(map(kinds.is_scalar, items)):
+            place.test = guards.same_scalars(items, iter)
+            return
+        place.test = guards.same_length(items)
+        for n in range(len(items)):
+            get, put = _item(n)
+            path = f"{place.path}[{n}]"
+            self._add(place, get, None if isinstance(items, tuple) else put, path=path)
+
+    def _mapping(self, place: Place) -> None:
+        items = place.value
+        if len(items) > LONG and all(map(kinds.is_scalar, _keys_and_values(items))):
+            place.test = guards.same_scalars(items, _keys_and_values)
+            return
+        keys = list(items)
+        if all(map(kinds.is_scalar, keys)):
+            place.test = guards.same_scalars(items, iter)
+            for key in keys:
+                name = key if isinstance(key, str) and key in self._followed else ""
+                get = methodcaller("get", key, MISSING) if type(items) is dict else _entry(key)
+                self._add(place, get, _set_entry(key), name, f"{place.path}[{key!r}]")
+            return
+        place.test = guards.same_length(items)
+        self._add(place, tuple)
+        values = self._add(place, _values, test=_always)
+        for n, key in enumerate(keys):
+            put = functools.partial(_set_value, items, key)
+            self._add(values, itemgetter(n), put, path=f"{place.path}[...]")
+
+
+def _always(_: object) -> bool:
+    return True
+
+
+def _same_code(function: FunctionType) -> guards.Test:
+    """Another closure of the same code is as good, since its cells are tested too."""
+    code, module = function.__code__, id(function.__globals__)
+    return lambda x: type(x) is FunctionType and x.__code__ is code and id(x.__globals__) == module
+
+
+def _slots(kind: type) -> dict[str, Any]:
+    return {
+        name: slot
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, slot in vars(base).items()
+        if type(slot) is MemberDescriptorType
+    }
+
+
+# How each kind of place is read and written
+
+Access = tuple[Callable[[Any], Any], Callable[[Any, Any], object]]
+
+
+def _item(key: object) -> Access:
+    return itemgetter(key), lambda holder, value: operator.setitem(holder, key, value)
+
+
+def _attribute(name: str) -> Access:
+    return attrgetter(name), lambda holder, value: setattr(holder, name, value)
+
+
+def _global(name: str) -> Access:
+    def get(function: FunctionType) -> Any:
+        return function.__globals__.get(name, MISSING)
+
+    def put(function: FunctionType, value: object) -> None:
+        function.__globals__[name] = value
+
+    return get, put
+
+
+def _cell(number: int) -> Access:
+    def get(function: Any) -> Any:
+        try:
+            return function.__closure__[number].cell_contents
+        except ValueError:  # the variable has no value yet
+            return MISSING
+
+    def put(function: Any, value: object) -> None:
+        cell: CellType = function.__closure__[number]
+        cell.cell_contents = value
+
+    return get, put
+
+
+def _entry(key: object) -> Callable[[Any], Any]:
+    """Not through a subclass's own methods, which may add the key or compute the value."""
+    return lambda holder: dict.get(holder, key, MISSING)
+
+
+def _set_entry(key: object) -> Callable[[Any, Any], None]:
+    return lambda holder, value: dict.__setitem__(holder, key, value)
+
+
+def _keys_and_values(items: Mapping[Any, Any]) -> Iterable[Any]:
+    return itertools.chain(items, items.values())
+
+
+def _values(items: Mapping[Any, Any]) -> list[Any]:
+    return list(items.values())
+
+
+def _set_value(items: dict[Any, Any], key: object, _: object, value: object) -> None:
+    dict.__setitem__(items, key, value)
+
+
+def _constant(value: object) -> Callable[[Any], Any]:
+    return lambda _: value
+
+
+def _imported(name: str, _: object) -> object:
+    return sys.modules[name]
+
+
+def _slot_value(slot: Any, holder: object) -> object:
+    with contextlib.suppress(AttributeError):
+        return slot.__get__(holder)
+    return MISSING
+
+
+def _variable_value(variable: ContextVar[Any]) -> object:
+    with contextlib.suppress(LookupError):
+        return variable.get()
+    return MISSING
+
+
+def _set_in_class(kind: type, name: str, _: object, value: object) -> None:
+    type.__setattr__(kind, name, value)
+
+
+def _set_partial_arguments(partial: Any, arguments: tuple[Any, ...]) -> None:
+    partial.__setstate__((partial.func, arguments, partial.keywords, vars(partial)))

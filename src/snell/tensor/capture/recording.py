@@ -1,0 +1,377 @@
+"""One run of a function on symbols: its hidden inputs, and what it must not change."""
+
+import contextlib
+import itertools
+import pickle
+import sys
+import threading
+import weakref
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from snell.errors import GraphError
+from snell.ir import dtypes
+from snell.ir.graph import VIEWS, Op
+from snell.runtime import arrays
+from snell.tensor.arithmetic import RECORDING
+from snell.tensor.base import Base, fail, origin
+from snell.tensor.capture import guards
+from snell.tensor.capture.guards import MISSING, Guards, Place
+from snell.tensor.capture.mentions import augmented_assignments
+from snell.tensor.capture.reach import LOG, Reach
+from snell.tensor.capture.watching import StandIn, View, unwrapped
+from snell.tensor.graph import Graph
+from snell.tensor.tensor import Tensor
+
+INSTEAD = "a jitted function can only return its results, so return the new value and assign it"
+_PLACING = threading.RLock()  # no thread looks for places while another fills them with stand-ins
+
+
+@dataclass(eq=False)
+class _Captured:
+    """An array that the function can reach."""
+
+    array: Any
+    places: list[Place] = field(default_factory=list)
+    tensor: Tensor | None = None  # its hidden input, once it has been an operand
+    is_read: bool = False  # by another library, so the trace depends on its elements
+    contents: guards.Test | None = None
+
+
+class Recording:
+    """Arrays that reach a tensor's operation become inputs in one of two ways.
+
+    A captured array is taken from its place at each call. What another library has derived from
+    one is held by the trace, which is good until the captured array's elements change. The
+    function then runs again, and gives the same graph for new inputs, so nothing is compiled.
+    """
+
+    def __init__(self, roots: Sequence[object], freezes: bool, narrow: bool) -> None:
+        """With `narrow`, inputs can't have 64 bits, so such arrays are constants."""
+        self.graph, self.inputs = Graph(), list[Tensor]()
+        self._sources: list[Any] = []  # a place or an array, for each hidden input
+        self.updates: dict[int, str] = {}  # the line that updates each such argument in place
+        self.freezes, self._narrow, self._roots = freezes, narrow, roots
+        self.is_volatile = False  # whether it is good for one call alone
+        self.has_derived = False  # whether an array that isn't captured may differ next time
+        self.has_stand_ins = False
+        self.is_busy = False  # with arrays of its own, which isn't the function's doing
+        self._is_running = False
+        self._captured: dict[int, _Captured] = {}
+        self._views: dict[int, tuple[Any, Any, View]] = {}  # each with the array that it views
+        self._last_update: object = None  # the last instruction such as `tensor += ...`
+        self._strays: list[Place] = []
+
+    def argument(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Tensor:
+        self.inputs.append(self.graph._argument(len(self.inputs), shape, dtypes.from_numpy(dtype)))
+        return self.inputs[-1]
+
+    @contextlib.contextmanager
+    def running(self, with_stand_ins: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            with _PLACING:
+                self.reach = reach = Reach(self._roots)
+                self._find_arrays()
+                stack.callback(self._clean_up)
+                self._watch(with_stand_ins)
+            self.has_derived |= bool(reach.generators) and not self.freezes
+            random_state = _state_of(reach.generators)
+            stack.callback(RECORDING.reset, RECORDING.set(self))
+            if "torch" in sys.modules:
+                from snell.tensor.capture.watching_torch import watched
+
+                stack.enter_context(watched(self, [x.array for x in self._captured.values()]))
+            self._is_running = True
+            yield
+        self.is_volatile |= reach.is_opaque or _state_of(reach.generators) != random_state
+        for leak in self._leaks[:1]:
+            raise GraphError(
+                f"the function stores a tensor in {leak.path}, and it has no value there: {INSTEAD}"
+                f"\n  {leak.value._node.origin}"
+            )
+        for captured in self._captured.values():
+            if captured.contents and not captured.contents(captured.array):
+                raise GraphError(_update_of(captured))
+
+    # What the function does
+
+    def operand(self, value: Any) -> Tensor | None:
+        """The tensor for an array, or None if it is a constant."""
+        if type(value) is StandIn:
+            value = value._array if value._watcher is self else unwrapped(value)
+        if arrays.is_torch(value) and self._is_left_of_update():
+            self.refuse_update(value)
+        return self._tensor(value)
+
+    def _tensor(self, value: Any) -> Tensor | None:
+        if id(value) in self._views:
+            _, base, view = self._views[id(value)]
+            tensor = self._tensor(base)
+            return None if tensor is None else view(tensor)
+        with self._busy():
+            captured = self._captured.get(id(value))
+            if self._is_constant(value):
+                self.read(value)
+            elif captured:
+                if captured.tensor is None:
+                    captured.tensor = self._hidden(captured.places[0], value)
+                return captured.tensor
+            else:
+                return self._derived(value)
+        return None
+
+    def has_captured(self, value: object) -> bool:
+        return id(value) in self._captured or id(value) in self._views
+
+    def viewed(self, array: Any, result: Any, view: View) -> None:
+        if self._is_running and result is not array:
+            self._views[id(result)] = result, array, view
+
+    def read(self, array: Any) -> None:
+        if self.freezes:
+            return
+        self.has_derived = True
+        captured = self._owner(array)
+        if captured is None or captured.is_read:
+            self.is_volatile |= captured is None and self._is_running and not self.is_busy
+            return
+        captured.is_read = True
+        with self._busy():
+            if arrays.is_jax(captured.array):
+                return  # it can't change, so its guard is that it is the same object
+            if arrays.is_plain(captured.array):
+                captured.contents = guards.same_contents(captured.array)
+            else:
+                self.is_volatile = True
+
+    def refuse_update(self, array: Any) -> None:
+        if RECORDING.get() is self and (captured := self._owner(array)):
+            fail(_update_of(captured), GraphError)
+
+    def updated(self, tensor: Base) -> None:
+        """Notes an operator such as `+=`, which would change an array that the tensor views."""
+        frame = _users_frame()
+        if frame is not sys._getframe(2):  # snell's own code never means to change an array
+            return
+        self._last_update = frame.f_code, frame.f_lasti
+        node = tensor._node
+        while node.op in VIEWS and node.op is not Op.PAD:
+            node = node.args[0]
+        if node.op is Op.INPUT and tensor.graph is self.graph:
+            self.updates.setdefault(int(node.name), origin())
+
+    def _is_left_of_update(self) -> bool:
+        """PyTorch turns `w -= tensor` down without telling its modes, so it becomes `w - tensor`."""
+        frame = _users_frame()
+        here = frame.f_code, frame.f_lasti
+        return here != self._last_update and frame.f_lasti in augmented_assignments(frame.f_code)
+
+    # What is kept
+
+    def guards(self) -> Guards:
+        for captured in self._captured.values():
+            first, array = captured.places[0], captured.array
+            is_fixed = captured.is_read or (self.freezes and captured.tensor is None)
+            if captured.contents:
+                first.test = captured.contents
+            elif is_fixed or not hasattr(array, "shape") or not hasattr(array, "dtype"):
+                first.test = guards.same_object(array)
+            else:
+                first.test = guards.same_form(array)
+        places = [x for x in self._sources if isinstance(x, Place)]
+        strays = [x for x in self._strays if x.get(None) is not None]
+        return Guards([*self._without_tallies(places), *strays], places)
+
+    def hidden_inputs(self) -> list[Any]:
+        return [x.value if type(x) is Place else x for x in self._sources]
+
+    def held_inputs(self) -> list[Any]:
+        """None stands for each that has a place."""
+        return [None if type(x) is Place else x for x in self._sources]
+
+    def frozen(self) -> list[Any]:
+        return [x.array for x in self._captured.values() if self.freezes and x.tensor is None]
+
+    def _without_tallies(self, inputs: Sequence[Place]) -> list[Place]:
+        """A counter or a log that the function only updates has no bearing on its results."""
+        mentions = self.reach.mentions
+        unread = (mentions.names - mentions.read) | {LOG}
+        only_stored = () if self.reach.is_reflective else mentions.stored - mentions.loaded
+        dropped: set[Place] = set()
+        for place in self.reach.places:
+            if place.parent in dropped or place.twin in dropped:
+                dropped.add(place)
+            elif place.name in unread and place.parent and id(place.value) not in self._captured:
+                if place.name in only_stored or _has_changed(place):
+                    dropped.add(place)
+            elif type(place.value) is dict and place.test and _has_changed(place):
+                place.test = _allowing_for(unread, place.value, place.test)
+        # An array that was an operand was read after all, by whatever name.
+        pending = list(inputs)
+        while pending:
+            place = pending.pop()
+            dropped.discard(place)
+            pending += [x for x in (place.parent, place.twin) if x in dropped]
+        return [x for x in self.reach.places if x not in dropped]
+
+    # Arrays
+
+    def _find_arrays(self) -> None:
+        for place in self.reach.arrays:
+            place.value = unwrapped(place.value)  # an outer trace's, or another thread's
+            captured = self._captured.setdefault(id(place.value), _Captured(place.value))
+            captured.places.append(place)
+
+    def _watch(self, with_stand_ins: bool) -> None:
+        self._placed: list[tuple[Place, Any, Any]] = []  # with its value before, and now
+        for captured in self._captured.values():
+            array = captured.array
+            if arrays.is_torch(array):
+                continue
+            is_plain = type(array) in (np.ndarray, np.memmap) and not array.dtype.hasobject
+            if not (is_plain and with_stand_ins and all(map(_can_replace, captured.places))):
+                self.read(array)
+                continue
+            self.has_stand_ins, stand_in = True, StandIn(array, self)
+            for place in captured.places:
+                self._replace(place, stand_in)
+
+    def _replace(self, place: Place, value: object) -> None:
+        assert place.parent
+        if place.put:
+            holder = place.parent.value
+            self._placed.append((place, place.value, value))
+            place.put(holder, value)
+            return
+        # A tuple's place is given a new tuple, on top of what was done for its other items.
+        items = _present(place.parent)
+        wanted = [value if n == place.get(range(len(items))) else x for n, x in enumerate(items)]
+        self._replace(place.parent, tuple.__new__(type(items), wanted))
+
+    def _clean_up(self) -> None:
+        """Takes the stand-ins away, and finds the symbols that the function has stored."""
+        self._is_running = False
+        with _PLACING:
+            for place, before, now in reversed(self._placed):
+                if _present(place) is now:
+                    _put(place, before)
+            after = Reach(self._roots, self.reach.mentions)
+            for place in after.arrays:
+                is_ours = type(place.value) is StandIn and place.value._watcher is self
+                if is_ours and _can_replace(place):
+                    self._replace(place, place.value._array)
+        self._leaks = [x for x in after.symbols if x.value.graph is self.graph]
+        for place in self.reach.places[1:] if self._leaks else ():
+            if place.put and place.value is not MISSING and _present(place) is not place.value:
+                with contextlib.suppress(IndexError):  # a list has become shorter
+                    _put(place, place.value)
+
+    def _owner(self, array: Any) -> _Captured | None:
+        while id(array) in self._views:
+            array = self._views[id(array)][1]
+        return self._captured.get(id(array))
+
+    def _is_constant(self, array: Any) -> bool:
+        if arrays.is_traced_by_jax(array):
+            return False
+        if self._narrow and arrays.form(array, "an operand")[1].itemsize == 8:
+            return True
+        return self.freezes and not arrays.is_symbolic(array)
+
+    def _hidden(self, source: Any, array: Any) -> Tensor:
+        what = source.path if isinstance(source, Place) else "an operand"
+        tensor = self.argument(*arrays.form(array, what))
+        self._sources.append(source)
+        return tensor
+
+    def _derived(self, array: Any) -> Tensor | None:
+        """For an array that has no place. The function made it, or has it from a library."""
+        if arrays.is_traced_by_jax(array) or arrays.needs_torch(array):
+            self.is_volatile = True
+            return self._hidden(array, array)
+        if not arrays.is_jax(array) and arrays.is_plain(array):
+            self._strays.append(_stray(self.reach.places[0], array))
+        if not self.has_derived:
+            return None
+        copy = np.array(arrays.to_numpy(array, "an operand"), order="C")
+        return self._hidden(copy, copy)
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        if RECORDING.get() is not self:  # another thread has met a stand-in
+            yield
+            return
+        before, self.is_busy = self.is_busy, True
+        try:
+            yield
+        finally:
+            self.is_busy = before
+
+
+def _users_frame() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("snell."):
+        frame = frame.f_back
+    return frame
+
+
+def _stray(root: Place, array: Any) -> Place:
+    """Guards an array that outlives the trace, as one in a library's cache does."""
+    reference = weakref.ref(array)
+    return Place(root, lambda _: reference(), None, "", "", None, guards.same_contents(array))
+
+
+def _update_of(captured: _Captured) -> str:
+    return f"the function updates the captured array {captured.places[0].path} in place: {INSTEAD}"
+
+
+def _can_replace(place: Place) -> bool:
+    parent = place.parent
+    if parent is None or place.put:
+        return parent is not None
+    is_item = isinstance(parent.value, tuple) and not hasattr(parent.value, "__dict__")
+    return is_item and parent.parent is not None and _can_replace(parent)
+
+
+def _present(place: Place) -> Any:
+    assert place.parent
+    is_item = isinstance(place.parent.value, tuple) and _can_replace(place.parent)
+    try:
+        return place.get(_present(place.parent) if is_item else place.parent.value)
+    except (LookupError, TypeError):
+        return MISSING
+
+
+def _put(place: Place, value: object) -> None:
+    assert place.parent
+    assert place.put
+    place.put(place.parent.value, value)
+
+
+def _has_changed(place: Place) -> bool:
+    return place.test is not None and not place.test(_present(place))
+
+
+def _allowing_for(tallies: Set[str], items: dict[Any, Any], test: guards.Test) -> guards.Test:
+    """A dict's test, for one that may have gained keys that are never read."""
+    added = set[str]()
+
+    def wider(value: Any) -> object:
+        return type(value) is dict and test({k: x for k, x in value.items() if k not in added})
+
+    for key in itertools.takewhile(tallies.__contains__, reversed(list(items))):
+        added.add(key)
+        if wider(items):
+            return wider
+    return test
+
+
+def _state_of(generators: Sequence[Any]) -> object:
+    try:
+        return pickle.dumps(generators)
+    except NotImplementedError:  # the system's own randomness has no state, and never repeats
+        return object()
