@@ -65,7 +65,7 @@ def in_a_cell(w):
 def in_a_global(w):
     put = functools.partial(setattr, sys.modules[__name__], "GLOBAL")
     put(w)
-    return lambda x: times_global(x), put  # noqa: PLW0108
+    return lambda x: times_global(x), put
 
 
 def times_global(x):
@@ -146,7 +146,7 @@ def in_a_partial(w):
     def put(new):
         held[0] = functools.partial(lambda w, x: x * w, new)
 
-    return lambda x: held[0](x), put  # noqa: PLW0108
+    return lambda x: held[0](x), put
 
 
 def under_a_nested_jit(w):
@@ -312,7 +312,7 @@ def test_a_function_that_draws_random_numbers_draws_for_each_call(builds):
     for _ in range(3):
         np.testing.assert_array_equal(f(X), X + twin.random(4, np.float32))
     assert len(builds) == 1
-    for g in (lambda x: x + np.random.rand(4), lambda x: x + torch.rand(4)):  # noqa: NPY002
+    for g in (lambda x: x + np.random.rand(4), lambda x: x + torch.rand(4)):
         g = jit(g)
         assert (g(X) != g(X)).all()
 
@@ -506,7 +506,7 @@ def test_an_update_in_place_is_refused_and_changes_nothing(update, array):
 def test_a_librarys_own_ways_to_update_are_refused():
     w, t = X.copy(), torch.ones(4)
     updates = [lambda: w.fill(0), lambda: np.add(w, 1, out=w), lambda: np.copyto(w, 7)]
-    for update in (*updates, lambda: t.mul_(2), lambda: torch.exp(t, out=t)):  # noqa: PLW0108
+    for update in (*updates, lambda: t.mul_(2), lambda: torch.exp(t, out=t)):
         with pytest.raises(snell.GraphError, match=r"captured array [wt] in place"):
             jit(lambda x, update=update: (update(), x)[1])(X)
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from snell.compiler.terms import digest
 from snell.ir.graph import Function
-from snell.runtime import arrays, dlpack, launch
+from snell.runtime import arrays, dlpack, forks, launch
 from snell.runtime.program import Program
 from snell.runtime.settings import Settings
 
@@ -25,7 +25,7 @@ class Block:
     def __init__(self, title: str, function: Function, settings: Settings) -> None:
         self.title, self.function, self.settings = title, function, settings
         self._program: Program | None = None
-        self._lock = threading.Lock()
+        self._lock = forks.renewed(threading.Lock())
 
     def __repr__(self) -> str:
         return self.title

@@ -186,7 +186,7 @@ class Arithmetic(Views):
         return self._binary(Op.MUL, self, other)
 
     def _in_place(self, other: Operand) -> Any:
-        """A tensor never changes: `x += y` is `x = x + y`. `jit` refuses it for a caller's array."""
+        """A tensor never changes: `x += y` is `x = x + y`. `jit` refuses it for an argument."""
         if recording := RECORDING.get():
             recording.updated(self)
         return NotImplemented

@@ -1,5 +1,6 @@
 """Traces a Python function into a block, and again whenever what it has read has changed."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -16,7 +17,7 @@ from snell.compiler.terms import digest
 from snell.errors import GraphError, SnellError
 from snell.ir.dtypes import Array
 from snell.ir.graph import SOURCES
-from snell.runtime import arrays, settings
+from snell.runtime import arrays, forks, settings
 from snell.runtime.block import Block
 from snell.tensor.capture import kinds
 from snell.tensor.capture.guards import Guards
@@ -140,8 +141,9 @@ class Traces:
         self.in_graphs = SimpleNamespace()  # what `torch.compile`'s graphs take from its traces
         self._fn, self._options, self._freeze = fn, (device, budget, threads), freeze
         self._known: dict[Hashable, tuple[Trace, ...]] = {}  # the newest first
-        self._blocks: dict[str, TracedBlock] = {}  # the last few, which a new trace may equal
-        self._lock = threading.RLock()
+        # The blocks of the last traces that won't be kept for long, which the next may equal
+        self._recent = collections.deque[TracedBlock](maxlen=MOST_VARIANTS)
+        self._lock = forks.renewed(threading.RLock())
 
     def find(
         self, structure: Any, leaves: Sequence[Any], narrow: bool = False
@@ -204,7 +206,7 @@ class Traces:
         if template is None:  # native code may have wanted a true NumPy array
             recording = Recording(roots, self._freeze, narrow)
             template = self._run(recording, structure, leaves, with_stand_ins=False)
-        trace = self._trace(recording, template)
+        trace = self._trace(key, recording, template)
         if not trace.is_volatile:
             self._keep(key, trace, [*filter(_has_identity, roots[1:]), *recording.frozen()])
         return Call(trace, recording.hidden_inputs())
@@ -223,7 +225,7 @@ class Traces:
             raise GraphError(f"{self.title} changes a list or a dict that it was given: {INSTEAD}")
         return template
 
-    def _trace(self, recording: Recording, template: Template) -> Trace:
+    def _trace(self, key: Hashable, recording: Recording, template: Template) -> Trace:
         guards = recording.guards()
         is_volatile = recording.is_volatile or template.has_outsiders
         block = None
@@ -231,8 +233,9 @@ class Traces:
             chosen = settings.resolve(*self._options)
             inputs = recording.inputs
             block = TracedBlock(self.title, recording.graph, inputs, template.outputs, chosen)
-            if is_volatile or recording.has_derived:
-                block = self._shared(block)
+            block = self._earlier(key, block) or block
+            if (is_volatile or recording.has_derived) and block not in self._recent:
+                self._recent.append(block)
         return Trace(
             block,
             template.value,
@@ -244,13 +247,12 @@ class Traces:
             recording.has_derived,
         )
 
-    def _shared(self, block: TracedBlock) -> TracedBlock:
-        """An equal block that has been compiled already, if there is one."""
-        blocks, name = self._blocks, block.full_name
-        blocks[name] = block = blocks.pop(name, block)
-        if len(blocks) > MOST_VARIANTS:
-            del blocks[next(iter(blocks))]
-        return block
+    def _earlier(self, key: Hashable, block: TracedBlock) -> TracedBlock | None:
+        """An equal block, which has been compiled already."""
+        variants = [x.block for x in self._known.get(key, ()) if x.block]
+        size = len(block.function.nodes)
+        similar = (x for x in (*variants, *self._recent) if len(x.function.nodes) == size)
+        return next((x for x in similar if x.full_name == block.full_name), None)
 
     def _keep(self, key: Hashable, trace: Trace, anchors: Sequence[object]) -> None:
         known = self._known

@@ -52,6 +52,7 @@ def mentions(code: CodeType) -> Mentions:
     for n in loads:
         load = instructions[n]
         is_tally = (_line(load), load.argval) in updated or _is_appended_to(instructions, n)
+        is_tally |= _is_only_advanced(instructions, n)
         (tallied if is_tally else read).add(load.argval)
     for constant in code.co_consts:
         if isinstance(constant, tuple | frozenset):  # as in a class pattern, or a list of names
@@ -113,3 +114,9 @@ def _is_appended_to(instructions: Sequence[dis.Instruction], load: int) -> bool:
     return any(
         x.opname in _ATTRIBUTES and x.argval in APPENDERS for x in instructions[after : after + 1]
     )
+
+
+def _is_only_advanced(instructions: Sequence[dis.Instruction], load: int) -> bool:
+    """As in the statement `next(counter)`."""
+    after = [x.opname for x in instructions[load + 1 : load + 4] if x.opname != "PRECALL"]
+    return instructions[load - 1].argval == "next" and after[:2] == ["CALL", "POP_TOP"]

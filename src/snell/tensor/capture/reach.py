@@ -65,9 +65,10 @@ class Reach:
         self.symbols: list[Place] = []
         self.generators: list[Any] = []
         self.instances: set[int] = set()
-        self.is_opaque = False  # whether something can change and no guard can tell
+        self.opaque: list[Place] = []  # whose values can change, and no guard can tell
         self._first: dict[int, Place] = {}
-        self._classes: set[tuple[type, bool]] = set()
+        self._classes: set[tuple[type, bool, bool]] = set()
+        self._instantiated: set[type] = set()
         for n, value in enumerate(roots):
             name = getattr(value, "__name__", "") if isinstance(value, FunctionType) else ""
             self._add(root, itemgetter(n), path=name or f"a {type(value).__name__}")
@@ -202,14 +203,18 @@ class Reach:
 
     def _class(self, place: Place, kind: type, is_called: bool = False) -> None:
         """Whatever `place` holds has been tested to be this class, or to be of it."""
+        # A dataclass's `__eq__` mentions every field, and it takes two instances to be called.
+        is_compared = is_called or kind in self._instantiated
+        self._instantiated.add(kind)
         for base in kind.__mro__:
-            if (base, is_called) in self._classes or kinds.is_library(base.__module__):
+            key = base, is_called, is_compared
+            if key in self._classes or kinds.is_library(base.__module__):
                 continue
-            self._classes.add((base, is_called))
+            self._classes.add(key)
             special = {x for x in vars(base) if x.startswith("__") and callable(vars(base)[x])}
             special -= _NEVER_CALLED if is_called else _NEVER_CALLED | _CONSTRUCTORS
-            if not kind.__hash__:  # type: ignore[truthy-function]
-                special.discard("__eq__")  # a mutable dataclass's mentions every field
+            if not is_compared:
+                special -= {"__eq__", "__hash__"}
             holder = self._add(place, _constant(base), path=base.__name__, test=_always)
             names = self._followed | special | {"forward"}
             self._namespace(holder, names, self.is_reflective)
@@ -230,20 +235,23 @@ class Reach:
             self._add(place, dict)
         else:
             self.instances.add(id(value))
-            place.test = self._test_of(value)
+            place.test = self._test_of(place)
         self._attributes(place)
 
-    def _test_of(self, value: object) -> guards.Test:
-        kind = type(value)
+    def _test_of(self, place: Place) -> guards.Test:
+        value, kind = place.value, type(place.value)
         is_library = kinds.is_library(kind.__module__)
         has_attributes = hasattr(value, "__dict__") or bool(_slots(kind))
+        if is_library and hasattr(kind, "__next__") and not hasattr(kind, "write"):
+            self.opaque.append(place)
         if kind.__eq__ is object.__eq__:
             if has_attributes and not kind.__weakrefoffset__:
                 return guards.same_type(value)
             return guards.same_object(value)
         if kind.__hash__ and (is_library or not has_attributes):  # type: ignore[truthy-function]
             return guards.same_value(value)
-        self.is_opaque |= not has_attributes or (is_library and hasattr(kind, "__array__"))
+        if not has_attributes or (is_library and hasattr(kind, "__array__")):
+            self.opaque.append(place)
         return guards.same_type(value)
 
     def _attributes(self, place: Place) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 from snell.errors import GraphError
 from snell.ir import dtypes
 from snell.ir.graph import VIEWS, Op
-from snell.runtime import arrays
+from snell.runtime import arrays, forks
 from snell.tensor.arithmetic import RECORDING
 from snell.tensor.base import Base, fail, origin
 from snell.tensor.capture import guards
@@ -28,7 +28,8 @@ from snell.tensor.graph import Graph
 from snell.tensor.tensor import Tensor
 
 INSTEAD = "a jitted function can only return its results, so return the new value and assign it"
-_PLACING = threading.RLock()  # no thread looks for places while another fills them with stand-ins
+# No thread looks for places while another fills them with stand-ins.
+_PLACING = forks.renewed(threading.RLock())
 
 
 @dataclass(eq=False)
@@ -78,7 +79,7 @@ class Recording:
                 self._find_arrays()
                 stack.callback(self._clean_up)
                 self._watch(with_stand_ins)
-            self.has_derived |= bool(reach.generators) and not self.freezes
+            self.has_derived |= bool(reach.generators or reach.opaque) and not self.freezes
             random_state = _state_of(reach.generators)
             stack.callback(RECORDING.reset, RECORDING.set(self))
             if "torch" in sys.modules:
@@ -87,7 +88,9 @@ class Recording:
                 stack.enter_context(watched(self, [x.array for x in self._captured.values()]))
             self._is_running = True
             yield
-        self.is_volatile |= reach.is_opaque or _state_of(reach.generators) != random_state
+        self.is_volatile |= _state_of(reach.generators) != random_state
+        is_opaque = any(x.name not in self._tallies() for x in reach.opaque)
+        self.is_volatile |= is_opaque and not self.freezes
         for leak in self._leaks[:1]:
             raise GraphError(
                 f"the function stores a tensor in {leak.path}, and it has no value there: {INSTEAD}"
@@ -165,7 +168,7 @@ class Recording:
             self.updates.setdefault(int(node.name), origin())
 
     def _is_left_of_update(self) -> bool:
-        """PyTorch turns `w -= tensor` down without telling its modes, so it becomes `w - tensor`."""
+        """PyTorch declines `w -= tensor` and tells no mode, so it becomes `w - tensor`."""
         frame = _users_frame()
         here = frame.f_code, frame.f_lasti
         return here != self._last_update and frame.f_lasti in augmented_assignments(frame.f_code)
@@ -196,10 +199,13 @@ class Recording:
     def frozen(self) -> list[Any]:
         return [x.array for x in self._captured.values() if self.freezes and x.tensor is None]
 
+    def _tallies(self) -> frozenset[str]:
+        mentions = self.reach.mentions
+        return (mentions.names - mentions.read) | {LOG}
+
     def _without_tallies(self, inputs: Sequence[Place]) -> list[Place]:
         """A counter or a log that the function only updates has no bearing on its results."""
-        mentions = self.reach.mentions
-        unread = (mentions.names - mentions.read) | {LOG}
+        mentions, unread = self.reach.mentions, self._tallies()
         only_stored = () if self.reach.is_reflective else mentions.stored - mentions.loaded
         dropped: set[Place] = set()
         for place in self.reach.places:
@@ -264,6 +270,7 @@ class Recording:
                 is_ours = type(place.value) is StandIn and place.value._watcher is self
                 if is_ours and _can_replace(place):
                     self._replace(place, place.value._array)
+        self._placed.clear()  # the stand-ins refer to this recording
         self._leaks = [x for x in after.symbols if x.value.graph is self.graph]
         for place in self.reach.places[1:] if self._leaks else ():
             if place.put and place.value is not MISSING and _present(place) is not place.value:
@@ -321,6 +328,8 @@ def _users_frame() -> FrameType:
 
 def _stray(root: Place, array: Any) -> Place:
     """Guards an array that outlives the trace, as one in a library's cache does."""
+    if isinstance(array, np.ndarray) and type(array.base) is np.ndarray:
+        array = array.base
     reference = weakref.ref(array)
     return Place(root, lambda _: reference(), None, "", "", None, guards.same_contents(array))
 

@@ -65,16 +65,9 @@ class _Mode(TorchFunctionMode):
         given = tree_leaves((args, kwargs))
         if any(isinstance(x, Base) for x in given):
             return result  # NotImplemented, so that the symbol's own operator runs
-        if name == "unbind" and not kwargs and args[1:] in ((), (0,)):  # as a loop over rows does
-            if result and self._is_view(args, result[0]):
-                for n, row in enumerate(result):
-                    recording.viewed(args[0], row, operator.itemgetter(n))
-                return result
-        if not kwargs and self._is_view(args, result):
-            if view := view_for(name, args[1:], result):
-                recording.viewed(args[0], result, view)
-                return result
-        recording.has_derived = True
+        if not kwargs and self._note_views(name, args, result):
+            return result
+        recording.has_derived |= not recording.freezes
         recording.is_volatile |= name in _BEYOND_CONTENTS and not recording.freezes
         for x in given:
             if isinstance(x, torch.Tensor) and id(x) not in self._made:
@@ -83,6 +76,18 @@ class _Mode(TorchFunctionMode):
             if isinstance(x, torch.Tensor) and not recording.has_captured(x):
                 self._made[id(x)] = x
         return result
+
+    def _note_views(self, name: str, args: Sequence[Any], result: Any) -> bool:
+        """Whether the result is views of a captured tensor, which snell can take itself."""
+        is_rows = name == "unbind" and args[1:] in ((), (0,))  # as a loop over a tensor takes
+        if is_rows and result and self._is_view(args, result[0]):
+            for n, row in enumerate(result):
+                self._recording.viewed(args[0], row, operator.itemgetter(n))
+            return True
+        view = view_for(name, args[1:], result) if self._is_view(args, result) else None
+        if view:
+            self._recording.viewed(args[0], result, view)
+        return view is not None
 
     def _is_view(self, args: Sequence[Any], result: Any) -> bool:
         if not args or not self._recording.has_captured(args[0]):
