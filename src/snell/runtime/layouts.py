@@ -14,6 +14,8 @@ def pack(layout: Layout, array: Array, into: Array) -> None:
     """Write a plain array into the bytes of a buffer with this layout."""
     padded, split, order = _split(layout, array.shape)
     raw = array.view(f"u{array.itemsize}")
+    if array.dtype == np.bool_:  # any byte but zero is true, and kernels take it to be 1
+        raw = np.asarray(raw != 0).view(np.uint8)
     if list(raw.shape) != padded:
         raw = np.pad(raw, [(0, p - n) for p, n in zip(padded, raw.shape, strict=True)])
     raw = raw.reshape(split).transpose(order)

@@ -178,6 +178,8 @@ class Values:
         turns = itertools.zip_longest(*(terms.walk([root], opens) for root in roots))
         for term in (x for turn in turns for x in turn if x and is_due(x)):
             text = self._compute(term, lanes)
+            if _is_callers_bool(term):
+                text = f"TRUTH({c_type(term.dtype, width)}, {text} != 0)"
             name = text if text.isidentifier() else self.define(term.dtype, width, text)
             self.blocks[-1].known[term, lanes] = name
 
@@ -263,6 +265,13 @@ class Values:
             answer = f"-{x}" if term.op is Op.DIV else f"({kind})0"
             return f"{args[1]}[0] == -1 ? {answer} : {text}"
         return text
+
+
+def _is_callers_bool(term: Term) -> bool:
+    """Arithmetic takes a bool to be 0 or 1, and in a caller's array any other byte is true too."""
+    return (
+        isinstance(term, Load) and term.dtype == dtypes.boolean and term.buffer.role is Role.INPUT
+    )
 
 
 def _needs_no_check(index: Loaded) -> bool:

@@ -140,6 +140,8 @@ class Values:
         uses = Counter(child for term in order for child in term.children)
         for term in (x for x in order if x not in self.known):
             text = self._compute(term)
+            if isinstance(term, Load) and term.dtype == dtypes.boolean:
+                text = f"(u8)({text} != 0)"  # in a caller's array, any other byte is true too
             is_short = re.fullmatch(r"[\w.()\[\]-]{,24}", text) and not term.children
             named = (uses[term] > 1 and not is_short) or (len(text) > 72 and term != root)
             self.known[term] = self.define(c_type(term.dtype), text) if named else text

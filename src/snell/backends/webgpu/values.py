@@ -127,7 +127,9 @@ class Values:
                 if dtype.itemsize >= 4:
                     return self._from_words(term, [self.word(term, x) for x in (at, f"{at} + 1")])
                 word = f"{'i32' if dtype.kind == 'int' else 'u32'}({self.word(term, at)})"
-                return f"i32(extractBits({word}, {bit}, {8 * dtype.itemsize}))"
+                bits = f"extractBits({word}, {bit}, {8 * dtype.itemsize})"
+                # In a caller's array, any byte but zero is true.
+                return f"i32({bits} != 0)" if dtype == boolean else f"i32({bits})"
             case Word(first=first):
                 return f"i32({self.word(first, self.place(first)[0])})"
             case Exchange(value=value, mask=mask):
