@@ -244,3 +244,12 @@ def test_a_trace_without_gradients_does_not_serve_a_call_that_needs_them(x):
         f(x)
     f(x).sum().backward()
     torch.testing.assert_close(w.grad, 2 * x.sum(0))
+
+
+def test_a_call_with_numpy_arrays_runs_outside_the_graph(x):
+    w = np.ones(8, np.float32)
+    f = snell.jit(lambda x: x * w, device="reference")
+    run = torch.compile(lambda x: torch.from_numpy(f(x.numpy())) + 1, backend="eager")
+    for scale in (1, 2):
+        w[:] = scale
+        torch.testing.assert_close(run(x), x * scale + 1)

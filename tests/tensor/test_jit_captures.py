@@ -444,6 +444,32 @@ def test_each_instance_has_its_own_attributes_and_none_is_kept_alive():
         assert [x() for x in references] == [None, None]
 
 
+def test_a_container_of_the_users_own_class_keeps_its_methods_and_attributes():
+    class Scaled(Pair):
+        def total(self):
+            return self.first * factor
+
+    class Tagged(list):
+        scale = 1
+
+    tagged, f = Tagged([X]), jit(lambda pair, items: pair.total() + items[0] * items.scale)
+    for factor, tagged.scale in ((1, 2), (3, 2), (3, 5)):
+        np.testing.assert_array_equal(f(Scaled(X, 0), tagged), X * (factor + tagged.scale))
+
+
+def test_a_view_that_the_function_stores_is_a_true_array():
+    class Model:
+        w = X.copy()
+
+        @functools.cached_property
+        def transposed(self):
+            return self.w.T
+
+    model = Model()
+    jit(lambda x: x * model.transposed)(X)
+    assert type(model.transposed) is np.ndarray
+
+
 def test_the_number_of_traces_is_bounded(monkeypatch):
     monkeypatch.setattr(traces, "MOST_TRACES", 5)
     monkeypatch.setattr(traces, "MOST_VARIANTS", 3)
@@ -515,10 +541,34 @@ def test_an_augmented_assignment_that_changes_no_callers_array_is_fine():
     def f(x, rate):
         y = x * 2
         y += x
+        low, high = y[:2], y[2:]
+        low *= 3
         rate *= 2
-        return y * rate
+        return (low + high) * rate
 
     agree(jit(f), f, X, np.float32(3))
+
+
+def test_an_augmented_assignment_may_be_differentiated():
+    def f(x):
+        y = x.exp()
+        y *= x
+        return snell.autograd.grad(y.sum(), x)
+
+    np.testing.assert_allclose(jit(f)(X), np.exp(X) * (X + 1), rtol=1e-6)
+
+
+@pytest.mark.parametrize("alias", [lambda y: y, lambda y: y[1:]])
+@pytest.mark.parametrize("updated", [0, 1])
+def test_an_update_that_another_name_would_show_is_refused(alias, updated):
+    def f(x):
+        y = x * 2
+        both = [y, alias(y)]
+        both[updated] += 1
+        return both[1 - updated].sum()
+
+    with pytest.raises(snell.GraphError, match=r"in place.*\n  at .*test_jit_captures"):
+        jit(f)(X)
 
 
 def test_a_change_to_a_container_among_the_arguments_is_refused():
@@ -557,7 +607,6 @@ def test_an_array_that_is_more_than_its_elements_is_refused(make):
         lambda: jit(lambda x, y: x * y)(torch.ones(4, requires_grad=True), odd),
         lambda: graph.compile(device="reference")(x=odd),
         lambda: graph.state("s", odd),
-        lambda: graph.weight("w", odd),
     ]
     for use in uses:
         with pytest.raises(snell.ArgumentError, match=type(odd).__name__):

@@ -63,6 +63,11 @@ def is_traced_by_jax(value: object) -> bool:
     return core is not None and isinstance(value, core.Tracer)
 
 
+def is_in_dynamo() -> bool:
+    """Whether `torch.compile` is tracing the caller. PyTorch must have been imported."""
+    return bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+
+
 def is_traced_by_torch(value: Any) -> bool:
     """Whether PyTorch keeps track of what is done with it, to compile or to differentiate."""
     if not (torch := _torch(value)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import operator
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import reduce
@@ -30,7 +31,8 @@ class Recorder(Protocol):
     def operand(self, value: Any) -> Any:
         """The tensor for an array, or None if it is a constant."""
 
-    def updated(self, tensor: Base) -> None: ...
+    @property
+    def updates(self) -> Any: ...
 
 
 RECORDING = ContextVar[Recorder | None]("recording", default=None)
@@ -60,6 +62,20 @@ def result_type(operands: Sequence[Operand]) -> DType:
         (reduce(promote, rank) for rank in ranks if rank), key=lambda x: _CATEGORIES[x.kind]
     )
     return dtypes.u8 if found.is_field else found
+
+
+def _augmented(operation: Callable[[Any, Any], Any]) -> Any:
+    """A tensor never changes, so `x += y` is `x = x + y`. `jit` refuses it where that shows."""
+
+    def method(self: Base, other: Operand) -> Any:
+        recording = RECORDING.get()
+        if not recording or not recording.updates.begin():
+            return NotImplemented
+        result = operation(self, other)
+        recording.updates.add(self, result)
+        return result
+
+    return method
 
 
 class Arithmetic(Views):
@@ -185,21 +201,20 @@ class Arithmetic(Views):
     def __mul__(self, other: Operand) -> Self:
         return self._binary(Op.MUL, self, other)
 
-    def _in_place(self, other: Operand) -> Any:
-        """A tensor never changes: `x += y` is `x = x + y`. `jit` refuses it for an argument."""
-        if recording := RECORDING.get():
-            recording.updated(self)
-        return NotImplemented
+    __iadd__, __isub__, __imul__ = map(_augmented, (operator.add, operator.sub, operator.mul))
+    __itruediv__, __ifloordiv__ = map(_augmented, (operator.truediv, operator.floordiv))
+    __imod__, __ipow__, __imatmul__ = map(_augmented, (operator.mod, operator.pow, operator.matmul))
+    __iand__, __ior__, __ixor__ = map(_augmented, (operator.and_, operator.or_, operator.xor))
+    __ilshift__, __irshift__ = map(_augmented, (operator.lshift, operator.rshift))
 
-    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = _in_place
-    __ipow__ = __imatmul__ = __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = _in_place
-
-    def __setitem__(self, subscript: Any, value: Operand) -> NoReturn:
+    def __setitem__(self, *_: Any, **__: Any) -> NoReturn:
         fail(
-            "a tensor can't be changed in place: make a new one with snell.where, index_put or"
-            " slice_scatter",
+            "a tensor can't be changed in place: make a new one, as snell.where, index_put and"
+            " slice_scatter do",
             GraphError,
         )
+
+    add_ = sub_ = mul_ = div_ = clamp_ = copy_ = fill_ = zero_ = __setitem__
 
     def __neg__(self) -> Self:
         if self.dtype == boolean:

@@ -1,6 +1,7 @@
 """`jit`: a function over tensors, traced and compiled for each kind of arguments that it meets."""
 
 import functools
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol, overload
@@ -64,7 +65,8 @@ def jit(
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not kwargs and _NUMPY.issuperset(map(type, args)):
+        is_compiled = "torch._dynamo" in sys.modules and arrays.is_in_dynamo()
+        if not kwargs and not is_compiled and _NUMPY.issuperset(map(type, args)):
             found = traces.find_positional(args)
             if type(found) is Trace:
                 return fill(found.result, found.block.run_arrays(args) if found.block else [])
@@ -80,6 +82,10 @@ def jit(
             from snell.interop.torch import block as in_torch
 
             return in_torch.call(traces, structure, leaves)
+        if is_compiled:
+            from snell.interop.torch import block as in_torch
+
+            return in_torch.outside_graph(call, *args, **kwargs)
         if any(arrays.is_traced_by_jax(leaf) for leaf in leaves):
             from snell.interop.jax import block as in_jax
 

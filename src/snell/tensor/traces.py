@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -104,10 +105,10 @@ class Call(NamedTuple):
     def inputs(self, arguments: Sequence[Any]) -> list[Any]:
         inputs = [*arguments, *self.hidden]
         for place, line in self.trace.updates.items():
-            if arrays.is_mutable(inputs[place]):
+            if not inputs or arrays.is_mutable(inputs[place]):
                 raise GraphError(
-                    "the function updates one of its arrays in place, which the caller wouldn't"
-                    f" see: write `x = x + y` for `x += y`, and return the new value\n  {line}"
+                    "the function updates an array in place, and the caller or another name for"
+                    f" it would still see the old value: write `x = x + y` for `x += y`\n  {line}"
                 )
         return inputs
 
@@ -116,10 +117,14 @@ def _map(leaf: Callable[[Any], Any], tree: Any) -> Any:
     """The same tuples, lists and dicts, with `leaf` applied to everything else."""
     if isinstance(tree, dict):
         return {key: _map(leaf, value) for key, value in tree.items()}
-    if isinstance(tree, (list, tuple)):
+    if isinstance(tree, (list, tuple)) and not _has_attributes(tree):
         items = [_map(leaf, item) for item in tree]
         return getattr(type(tree), "_make", type(tree))(items)
     return leaf(tree)
+
+
+def _has_attributes(items: Sequence[Any]) -> bool:
+    return type(items) not in (list, tuple) and bool(getattr(items, "__dict__", None))
 
 
 def flatten(tree: Any) -> tuple[Any, list[Any]]:
@@ -196,6 +201,14 @@ class Traces:
     def _add(
         self, key: Hashable, roots: list[Any], structure: Any, leaves: Sequence[Any], narrow: bool
     ) -> Call:
+        record = self._record
+        if "torch._dynamo" in sys.modules:  # which may be compiling each frame that it meets
+            record = sys.modules["torch"].compiler.disable(record)
+        return record(key, roots, structure, leaves, narrow)
+
+    def _record(
+        self, key: Hashable, roots: list[Any], structure: Any, leaves: Sequence[Any], narrow: bool
+    ) -> Call:
         recording = Recording(roots, self._freeze, narrow)
         try:
             template = self._run(recording, structure, leaves, with_stand_ins=True)
@@ -241,7 +254,7 @@ class Traces:
             template.value,
             guards or None,
             recording.held_inputs(),
-            recording.updates,
+            recording.updates.visible(template.outputs, recording.graph._phases),
             is_volatile,
             template.has_objects,
             recording.has_derived,
@@ -287,6 +300,8 @@ def _key(structure: Any, leaves: Iterator[Any], roots: list[Any]) -> Hashable:
     if isinstance(structure, dict):
         items = structure.items()
         return dict, *[(_leaf_key(name, roots), _key(x, leaves, roots)) for name, x in items]
+    if type(structure) not in (list, tuple):
+        roots.append(type(structure))  # its methods may read more
     return type(structure), *[_key(x, leaves, roots) for x in structure]
 
 

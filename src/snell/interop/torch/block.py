@@ -50,7 +50,12 @@ def call(traces: Traces, structure: Any, leaves: Sequence[Any]) -> Any:
 
 def run(found: Call, given: Sequence[Any]) -> Any:
     block, inputs = found.trace.block, found.inputs(given)
-    outputs = _apply(block.title, _enrol(block), inputs) if block else []
+    try:
+        outputs = _apply(block.title, _enrol(block), inputs) if block else []
+    except TypeError as error:
+        for x in filter(arrays.is_symbolic, inputs):
+            raise ArgumentError(f"a snell function can't take a {type(x).__name__}") from error
+        raise
     return fill(found.trace.result, outputs)
 
 
@@ -68,6 +73,11 @@ _call_outside_graph = torch.compiler.disable(
     reason="this snell function has to run outside the graph: it returns an object, PyTorch"
     " computes from a parameter inside it, or the graph changes something that it reads",
 )
+
+
+@torch.compiler.disable(reason="in a graph, a snell function takes at least one PyTorch tensor")
+def outside_graph(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def _is_array(leaf: object) -> bool:

@@ -8,21 +8,19 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from snell.errors import GraphError
 from snell.ir import dtypes
-from snell.ir.graph import VIEWS, Op
 from snell.runtime import arrays, forks
 from snell.tensor.arithmetic import RECORDING
-from snell.tensor.base import Base, fail, origin
+from snell.tensor.base import fail
 from snell.tensor.capture import guards
 from snell.tensor.capture.guards import MISSING, Guards, Place
-from snell.tensor.capture.mentions import augmented_assignments
 from snell.tensor.capture.reach import LOG, Reach
+from snell.tensor.capture.updates import Updates
 from snell.tensor.capture.watching import StandIn, View, unwrapped
 from snell.tensor.graph import Graph
 from snell.tensor.tensor import Tensor
@@ -55,7 +53,7 @@ class Recording:
         """With `narrow`, inputs can't have 64 bits, so such arrays are constants."""
         self.graph, self.inputs = Graph(), list[Tensor]()
         self._sources: list[Any] = []  # a place or an array, for each hidden input
-        self.updates: dict[int, str] = {}  # the line that updates each such argument in place
+        self.updates = Updates()
         self.freezes, self._narrow, self._roots = freezes, narrow, roots
         self.is_volatile = False  # whether it is good for one call alone
         self.has_derived = False  # whether an array that isn't captured may differ next time
@@ -64,7 +62,6 @@ class Recording:
         self._is_running = False
         self._captured: dict[int, _Captured] = {}
         self._views: dict[int, tuple[Any, Any, View]] = {}  # each with the array that it views
-        self._last_update: object = None  # the last instruction such as `tensor += ...`
         self._strays: list[Place] = []
 
     def argument(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Tensor:
@@ -106,7 +103,7 @@ class Recording:
         """The tensor for an array, or None if it is a constant."""
         if type(value) is StandIn:
             value = value._array if value._watcher is self else unwrapped(value)
-        if arrays.is_torch(value) and self._is_left_of_update():
+        if arrays.is_torch(value) and self.updates.has_array_on_left():
             self.refuse_update(value)
         return self._tensor(value)
 
@@ -154,24 +151,6 @@ class Recording:
     def refuse_update(self, array: Any) -> None:
         if RECORDING.get() is self and (captured := self._owner(array)):
             fail(_update_of(captured), GraphError)
-
-    def updated(self, tensor: Base) -> None:
-        """Notes an operator such as `+=`, which would change an array that the tensor views."""
-        frame = _users_frame()
-        if frame is not sys._getframe(2):  # snell's own code never means to change an array
-            return
-        self._last_update = frame.f_code, frame.f_lasti
-        node = tensor._node
-        while node.op in VIEWS and node.op is not Op.PAD:
-            node = node.args[0]
-        if node.op is Op.INPUT and tensor.graph is self.graph:
-            self.updates.setdefault(int(node.name), origin())
-
-    def _is_left_of_update(self) -> bool:
-        """PyTorch declines `w -= tensor` and tells no mode, so it becomes `w - tensor`."""
-        frame = _users_frame()
-        here = frame.f_code, frame.f_lasti
-        return here != self._last_update and frame.f_lasti in augmented_assignments(frame.f_code)
 
     # What is kept
 
@@ -317,13 +296,6 @@ class Recording:
             yield
         finally:
             self.is_busy = before
-
-
-def _users_frame() -> FrameType:
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("snell."):
-        frame = frame.f_back
-    return frame
 
 
 def _stray(root: Place, array: Any) -> Place:

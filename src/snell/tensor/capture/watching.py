@@ -17,7 +17,7 @@ _FORM = {"shape", "ndim", "size", "dtype", "itemsize", "nbytes"}
 _BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
 _UNARY = (  # noqa: SIM905
     "neg pos abs invert bool int float complex index contains repr str format copy deepcopy"
-    " reduce_ex array"
+    " reduce_ex array dlpack"
 ).split()
 
 
