@@ -607,6 +607,7 @@ def test_an_array_that_is_more_than_its_elements_is_refused(make):
         lambda: jit(lambda x, y: x * y)(torch.ones(4, requires_grad=True), odd),
         lambda: graph.compile(device="reference")(x=odd),
         lambda: graph.state("s", odd),
+        lambda: graph.weight("w", odd),
     ]
     for use in uses:
         with pytest.raises(snell.ArgumentError, match=type(odd).__name__):

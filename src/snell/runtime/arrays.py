@@ -127,7 +127,7 @@ def borrow(value: Any, stream: int | None, what: str) -> dlpack.Borrowed:
 
 def form(value: Any, what: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
     """The shape and dtype of an array, wherever it is."""
-    if is_traced_by_jax(value):
+    if type(value) is np.ndarray or is_traced_by_jax(value):
         return value.shape, value.dtype
     if needs_torch(value):
         name = str(value.dtype).removeprefix("torch.")

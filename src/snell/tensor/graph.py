@@ -80,6 +80,7 @@ class Graph:
 
         Anything with `shape`, a NumPy `dtype` and `__array__` is read only then, one at a time.
         """
+        arrays.require_plain_class(array, f"weight {name!r}")
         on_demand = isinstance(getattr(array, "dtype", None), np.dtype) and hasattr(
             array, "__array__"
         )

@@ -107,12 +107,12 @@ def jit(
 def _run(traces: Traces, found: Call, structure: Any, leaves: list[Any]) -> Any:
     """No framework is tracing the arguments, but one may be tracing what the function captures."""
     given = list(filter(arrays.is_array, leaves))
-    if any(map(arrays.is_traced_by_jax, found.hidden)):
+    if found.hidden and any(map(arrays.is_traced_by_jax, found.hidden)):
         from snell.interop.jax import block as in_jax
 
         return in_jax.call(traces, structure, leaves)
-    gives_torch = not given or any(map(arrays.is_torch, given))
-    if gives_torch and any(map(arrays.is_traced_by_torch, found.hidden)):
+    needs_torch = found.hidden and any(map(arrays.is_traced_by_torch, found.hidden))
+    if needs_torch and (not given or any(map(arrays.is_torch, given))):
         from snell.interop.torch import block as in_torch
 
         return in_torch.run(found, given)

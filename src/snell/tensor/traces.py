@@ -170,26 +170,22 @@ class Traces:
 
         It gives a bare trace if that takes the arguments alone.
         """
-        forms = tuple([(x.shape, x.dtype) for x in args])
+        forms, roots = tuple([(x.shape, x.dtype) for x in args]), [self._fn]
         for trace in self._known.get(forms, ()):
-            if not trace.guards and not trace.held and not trace.updates:
+            hidden = trace.hidden_inputs(roots) if trace.guards else trace.held
+            if hidden is not None:
                 trace.last_use = next(_CLOCK)
-                return trace
-        roots = [self._fn]
-        if call := self._recall(forms, roots):
-            return call
-        structure, leaves = ((None,) * len(args), {}), [Form(*x) for x in forms]
-        with self._lock:
-            return self._recall(forms, roots) or self._add(forms, roots, structure, leaves, False)
+                return Call(trace, hidden) if hidden or trace.updates else trace
+        return self.find(flatten((args, {}))[0], [Form(*x) for x in forms])[1]
 
     def identify(self, structure: Any, leaves: Sequence[Any]) -> tuple[Hashable, list[Any]]:
         """The key of a kind of arguments, and the objects from which its guards start."""
         roots: list[Any] = [self._fn]
         args, kwargs = structure
-        are_plain = not kwargs and all(x is None for x in args)
-        if are_plain and all(type(x) is Form for x in leaves):
-            return tuple(leaves), roots  # as `find_positional` has it
-        return _key(structure, iter(leaves), roots), roots
+        if not kwargs and args.count(None) == len(args):
+            # A form is its own key, which equals the pair that `find_positional` makes.
+            return tuple([_leaf_key(x, roots) for x in leaves]), roots
+        return ("nested", _key(structure, iter(leaves), roots)), roots
 
     def _recall(self, key: Hashable, roots: Sequence[object]) -> Call | None:
         for trace in self._known.get(key, ()):
@@ -252,7 +248,7 @@ class Traces:
         return Trace(
             block,
             template.value,
-            guards or None,
+            None if guards.is_empty else guards,
             recording.held_inputs(),
             recording.updates.visible(template.outputs, recording.graph._phases),
             is_volatile,
@@ -305,7 +301,7 @@ def _key(structure: Any, leaves: Iterator[Any], roots: list[Any]) -> Hashable:
     return type(structure), *[_key(x, leaves, roots) for x in structure]
 
 
-def _leaf_key(leaf: Any, roots: list[Any]) -> Hashable:
+def _leaf_key(leaf: Any, roots: list[Any]) -> tuple[Any, ...]:
     """An object joins `roots`, so guards look at what the function reads of it."""
     if type(leaf) is Form:
         return leaf
@@ -320,4 +316,4 @@ def _has_identity(value: object) -> bool:
     kind = type(value)
     if issubclass(kind, FunctionType | functools.partial):
         return False
-    return kind.__eq__ is object.__eq__ and bool(kind.__weakrefoffset__)
+    return kinds.has_no_equal(kind) and bool(kind.__weakrefoffset__)

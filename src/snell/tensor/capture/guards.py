@@ -42,14 +42,12 @@ class Guards:
         self._steps = [(number[x.parent], x.get, x.test) for x in kept if x.parent]
         self._twins = [(number[x], number[x.twin]) for x in kept if x.twin]
         self._inputs = [number[x] for x in inputs]
-
-    def __len__(self) -> int:
-        return len(self._steps)
+        self.is_empty = not self._steps
 
     def check(self, root: object) -> list[Any] | None:
         """What the places of the inputs hold now, or None if the trace doesn't hold."""
         values = self.visit(root)
-        return None if values is None else [values[n] for n in self._inputs]
+        return None if values is None else list(map(values.__getitem__, self._inputs))
 
     def visit(self, root: object) -> list[Any] | None:
         """The same, for every place."""

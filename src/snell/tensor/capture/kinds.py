@@ -4,8 +4,8 @@ import numbers
 import random
 import struct
 import sys
-from collections.abc import Hashable
 from types import BuiltinMethodType, MethodType, MethodWrapperType, NoneType
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from snell.runtime import arrays
 METHODS = MethodType, BuiltinMethodType, MethodWrapperType
 GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 _AS_THEY_ARE = frozenset({bool, int, str, bytes, NoneType, type(...)})
-_SCALARS = *_AS_THEY_ARE, numbers.Number, np.generic, range
+_SCALARS: tuple[type, ...] = *_AS_THEY_ARE, float, np.generic, range, numbers.Number
 # Their code is taken to read nothing but what it is given.
 _LIBRARIES = sys.stdlib_module_names | {"jax", "jaxlib", "ml_dtypes", "numpy", "pandas", "scipy"}
 _LIBRARIES |= {"snell", "torch"}
@@ -24,7 +24,7 @@ def is_scalar(value: object) -> bool:
     return issubclass(type(value), _SCALARS)
 
 
-def exact(scalar: object) -> Hashable:
+def exact(scalar: object) -> tuple[Any, Any]:
     """Equal only for scalars that no code can tell apart. A NaN equals itself."""
     kind = type(scalar)
     if kind in _AS_THEY_ARE:
@@ -46,6 +46,11 @@ def is_array(value: object) -> bool:
         or hasattr(kind, "__dlpack__")
         or arrays.is_traced_by_jax(value)
     )
+
+
+def has_no_equal(kind: Any) -> bool:
+    """Whether an instance equals only itself."""
+    return kind.__eq__ is object.__eq__
 
 
 def is_library(module: object) -> bool:

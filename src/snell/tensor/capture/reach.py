@@ -244,7 +244,7 @@ class Reach:
         has_attributes = hasattr(value, "__dict__") or bool(_slots(kind))
         if is_library and hasattr(kind, "__next__") and not hasattr(kind, "write"):
             self.opaque.append(place)
-        if kind.__eq__ is object.__eq__:
+        if kinds.has_no_equal(kind):
             if has_attributes and not kind.__weakrefoffset__:
                 return guards.same_type(value)
             return guards.same_object(value)
