@@ -141,9 +141,10 @@ def test_a_fault_is_an_xla_error_with_snells_message(f, bad):
 def test_a_check_holds_under_jit_vmap_and_grad():
     loss = snell.jit(lambda p, y: (p.binary_cross_entropy(y), p * 2))
     p, good, bad = np.float32([[0.5], [0.5]]), np.float32([[1], [0]]), np.float32([[1], [255]])
-    for f in (lambda p, y: jax.vmap(loss)(p, y)[0], jax.grad(lambda p, y: loss(p, y)[0])):
+    for f in (lambda p, y: jax.vmap(loss)(p, y)[1], jax.grad(lambda p, y: loss(p, y)[0])):
         assert np.isfinite(jax.jit(f)(p, good)).all()
-        with pytest.raises(jax.errors.JaxRuntimeError, match=r": binary.* target .*\n.*test_jax"):
+        errors = jax.errors.JaxRuntimeError, ValueError  # the latter, once JAX has cached the call
+        with pytest.raises(errors, match=r": binary.* target .*\n.*test_jax"):
             jax.jit(f)(p, bad).block_until_ready()
 
 

@@ -150,7 +150,7 @@ def _prune(used: Sequence[bool], *rest: Any) -> Any:
         return [False] * len(equation.invars), None
     whole = equation.params["callee"].block
     outputs = numbered(itertools.compress(_outputs(whole), used))
-    roots = [*outputs.values(), *whole.function.sources(Op.INPUT)]
+    roots = [*outputs.values(), *whole.function.checks, *whole.function.sources(Op.INPUT)]
     nodes = tuple(needed(whole.function.nodes, roots))
     block = Block(
         whole.title, replace(whole.function, nodes=nodes, outputs=outputs), whole.settings
