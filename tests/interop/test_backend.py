@@ -342,6 +342,22 @@ def test_places_and_counts_that_eager_refuses(f, good, bad):
 
 
 @pytest.mark.slow
+def test_foreach_operators_take_lists_numbers_and_tensors():
+    def f(a):
+        return [
+            torch._foreach_maximum(a, 1.5),
+            torch._foreach_minimum(a, a),
+            torch._foreach_pow(2.0, a),
+            torch._foreach_lerp(a, torch._foreach_neg(a), [0.1, 0.2]),
+            torch._foreach_addcdiv(a, a, a, [1.0, 2.0]),
+            torch._foreach_add(a, a[0][0], alpha=2),
+            torch._foreach_norm(a, 1),
+        ]
+
+    agree(f, ([torch.rand(3) + 1, torch.rand(2, 2) + 1],))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_labels_of_a_margin_loss_end_at_the_first_minus_one(reduction):
     def loss(x):

@@ -38,7 +38,13 @@ def products(x):
 @falling_back
 @pytest.mark.parametrize(
     ("budget", "is_checkpointed"),
-    [(1.0, False), (0.0, False), (1.0, True), pytest.param(0.3, False, marks=pytest.mark.slow)],
+    [
+        (0.0, False),
+        *(
+            pytest.param(*x, marks=pytest.mark.slow)
+            for x in [(1.0, False), (1.0, True), (0.3, False)]
+        ),
+    ],
 )
 def test_draws_are_independent_and_have_their_own_gradients(budget, is_checkpointed):
     f = (lambda x: checkpoint(products, x, use_reentrant=False)) if is_checkpointed else products

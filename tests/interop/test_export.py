@@ -149,6 +149,32 @@ def test_sizes_that_would_take_another_branch_are_refused(condition, good, bad, 
         program(x=torch.ones(bad))
 
 
+@pytest.mark.parametrize(
+    ("f", "good", "bad"),
+    [
+        (lambda _, x: x * 2 if x.shape[0] == 1 else x + 1, (2, 1), (1, 2)),
+        (lambda _, x: x.squeeze().softmax(0), (2, 2), (1, 2)),
+        (lambda _, x: -x if x.numel() == 1 else x + 1, (1, 2), (1, 1)),
+    ],
+)
+def test_a_size_of_1_is_refused_only_where_it_would_take_another_branch(f, good, bad):
+    net = Function(f)
+    graph = snell.from_torch(net, torch.ones(3, 4), dynamic_shapes=[[Dim("n"), Dim("m")]])
+    x = torch.randn(good)
+    np.testing.assert_allclose(run(graph, x=x)["output"], net(x), rtol=1e-6)
+    with pytest.raises(snell.ShapeError, match=r"something else at size 1 of x\.0"):
+        run(graph, x=torch.ones(bad))
+
+
+@pytest.mark.slow
+def test_trying_a_size_of_1_changes_no_buffer_and_draws_no_number():
+    net = Function(lambda m, x: m.total.add_(1) * torch.rand_like(x), total=torch.zeros(()))
+    state = torch.get_rng_state()
+    graph = snell.from_torch(net, torch.ones(3), dynamic_shapes=[[Dim("n")]])
+    assert net.total == 0 and state.equal(torch.get_rng_state())
+    assert run(graph, x=[1], seed=0)["output"].shape == (1,)
+
+
 def test_a_dim_keeps_its_minimum_and_may_be_a_fraction():
     net, x = Function(lambda _, x: x / x.shape[0] ** 0.5), torch.ones(7)
     graph = snell.from_torch(net, torch.ones(3), dynamic_shapes=[[Dim("n", min=2)]])

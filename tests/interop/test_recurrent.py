@@ -61,6 +61,7 @@ def test_results_and_gradients_with_dropout_that_leaves_no_chance(make, allowed)
 
 
 @each_layer
+@pytest.mark.slow
 def test_both_directions_in_evaluation(make, allowed):
     layer, x = make(3, 4, 2, dropout=0.5, bidirectional=True).eval(), torch.randn(2, 3)
     with torch.no_grad():

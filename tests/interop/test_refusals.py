@@ -1,5 +1,7 @@
 """What eager refuses by its value, a compiled function and an exported module refuse too."""
 
+import warnings
+
 import pytest
 import torch
 from support.compiled_torch import compiled, exported, stating
@@ -24,6 +26,11 @@ def checking(x):
     return x * 2
 
 
+def checking_a_bool(x):
+    torch._check_tensor_all(x > 0)
+    return x * 2
+
+
 def half(*shape):
     return torch.full(shape, 0.5)
 
@@ -31,6 +38,8 @@ def half(*shape):
 CASES = {  # a function, good and bad values, and the message
     "assertion": (asserting, [1.0, 2], [-1.0, 2], "x must be positive"),
     "bare assertion": (asserting_without_a_message, [1.0, 2], [0.0, 2], "assertion"),
+    "number": (checking, [1, 1], [1, 0], "assertion failed"),
+    "bool": (checking_a_bool, [1, 1], [1, 0], ""),
     "label": (
         lambda y: functional.binary_cross_entropy(half(2), y),
         [1.0, 0],
@@ -65,7 +74,7 @@ RANDOM = {
     "bernoulli_": (lambda p: half(2).bernoulli_(p), [0.0, 1], [-1.0, 1], "between 0 and 1"),
     "normal": (lambda std: torch.normal(half(2), std), [0.0, 0], [0.0, -1], "std"),
 }
-QUICK = "assertion", "label", "class past the last"
+QUICK = "assertion", "label"
 
 
 @pytest.mark.parametrize(
@@ -85,6 +94,7 @@ def test_bad_values_are_refused_with_their_cause_and_line(name):
 
 
 @pytest.mark.parametrize("f", [stating, lambda x: checkpoint(asserting, x, use_reentrant=False)])
+@pytest.mark.slow
 def test_assertions_hold_in_training(f):
     fast, x = compiled(f), torch.ones(2, requires_grad=True)
     assert torch.autograd.grad(fast(x).sum(), x)[0].tolist() == [2, 2]
@@ -99,9 +109,33 @@ def test_an_argument_is_not_written_by_a_call_that_is_refused():
     assert total.tolist() == [0, 0]
 
 
-def test_a_check_of_a_number_that_is_read_from_a_tensor():
-    good, bad = torch.tensor([1, 1]), torch.tensor([1, 0])
-    for run in (compiled(checking, fallback=True), exported(checking, good)):
-        assert run(good)[0].sum() > 0
-        with pytest.raises(RuntimeError, match="assertion failed"):
-            run(bad)
+@pytest.mark.slow
+def test_a_number_that_is_used_as_well_is_still_checked():
+    def f(n):
+        torch._check((count := n.sum().item()) == 3)
+        return torch.ones(count)
+
+    fast = compiled(f, fallback=True)
+    with warnings.catch_warnings(action="ignore", category=snell.FallbackWarning):
+        assert len(fast(torch.tensor([1, 2]))) == 3
+    with pytest.raises(RuntimeError, match="assertion failed"):
+        fast(torch.tensor([2, 2]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "check",
+    [
+        lambda x: torch._assert((x > 0).all(), "x must be positive"),
+        lambda x: torch.distributions.Normal(x, x, validate_args=True),
+    ],
+)
+def test_an_export_keeps_checks_that_would_read_the_tensor(check):
+    def f(x):
+        check(x)
+        return x * 2
+
+    run = exported(f, torch.ones(2))
+    assert run(torch.ones(2))[0].tolist() == [2, 2]
+    with pytest.raises(snell.CheckError, match=r"positive|constraint"):
+        run(-torch.ones(2))

@@ -32,11 +32,23 @@ def test_operators_whose_trace_would_lose_channels_last(mode, dynamic):
         )
 
 
+def test_a_tensor_that_is_written_keeps_its_strides():
+    def f(x, a):
+        turned, plain = x.clone().addmm_(a, a), torch.empty(3, 3)
+        torch.mul(x, 2, out=plain)
+        return turned, plain, *(y.as_strided((5,), (1,)) + 1 for y in (turned, plain))
+
+    x, a = torch.randn(3, 3).T, torch.randn(3, 3)
+    assert_close(compiled(f)(x, a), f(x, a), check_stride=True)
+
+
+@pytest.mark.slow
 def test_an_exported_module_reads_eagers_memory():
     x = image()
     assert_close(exported(moved, x)(x), moved(x))
 
 
+@pytest.mark.slow
 def test_a_large_call_is_tried_on_a_miniature(monkeypatch):
     monkeypatch.setattr(strides, "LARGEST_TRIAL", 10)
     x = torch.randn(2, 6, 7, 8).to(memory_format=torch.channels_last)

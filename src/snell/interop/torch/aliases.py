@@ -11,9 +11,10 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext
-from torch._subclasses.fake_tensor import maybe_get_fake_mode
-from torch.utils._pytree import tree_map_only
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from snell.interop.torch import symbols
 from snell.interop.torch.translate import RefusalError
 
 
@@ -24,7 +25,7 @@ def guarded(
     refused: Callable[[RefusalError], None],
 ) -> Callable[..., Any]:
     nodes = module.graph.find_nodes(op="placeholder")
-    written = _written(module, [node.meta.get("example_value") for node in nodes])
+    written = _written(module, examples)
     if not written:
         return compiled
     known = _overlaps(examples, written)
@@ -39,7 +40,7 @@ def guarded(
     return call
 
 
-def _written(module: fx.GraphModule, values: Sequence[Any]) -> list[int]:
+def _written(module: fx.GraphModule, examples: Sequence[Any]) -> list[int]:
     """New stand-ins for the arguments go through the graph, and count their writes.
 
     Dynamo's own can't say: in inference mode, they all seem to have been written.
@@ -47,11 +48,14 @@ def _written(module: fx.GraphModule, values: Sequence[Any]) -> list[int]:
     known = TracingContext.get().fw_metadata
     if known is not None and not known.mutated_inp_runtime_indices:
         return []
-    mode = next(filter(None, map(maybe_get_fake_mode, values)))
-    assert mode.shape_env is not None
-    with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), enable_python_dispatcher():
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+
+    def stand_in(x: Any) -> Any:
+        return mode.from_tensor(x).detach().clone() if torch.is_tensor(x) else symbols.hint(x)
+
+    with mode, enable_python_dispatcher():
         with torch.inference_mode(False):
-            copies = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), values)
+            copies = [stand_in(x) for x in examples]
         before = {n: x._version for n, x in enumerate(copies) if isinstance(x, torch.Tensor)}
         module(*copies)
     return [n for n, version in before.items() if copies[n]._version != version]

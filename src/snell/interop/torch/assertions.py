@@ -1,4 +1,8 @@
-"""An exported module's assertions about numbers that it reads from tensors, as checks."""
+"""Turns assertions about numbers that are read from tensors into assertions about the tensors.
+
+A program can check those. And a later trace, which takes what was asserted for granted, may find
+an assertion about a number always true, and drop it.
+"""
 
 import operator
 from collections.abc import Callable
@@ -6,62 +10,75 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.overrides import TorchFunctionMode
 
-from snell.interop.torch import symbols
-from snell.interop.torch.translate import RefusalError, Translator, is_check, origin, traced
-from snell.ir import dtypes
-from snell.tensor.base import ORIGIN
-from snell.tensor.tensor import Tensor, where
+from snell.interop.torch.translate import is_check
 
 aten = torch.ops.aten
+ITEMS = "item", aten.item.default, aten._local_scalar_dense.default
 _OPERATORS = "eq ne lt le gt ge add sub mul truediv floordiv mod pow neg abs and_ or_"
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+ON_TENSORS: dict[Any, Callable[..., Any]] = {
     **{getattr(operator, x): getattr(operator, x) for x in _OPERATORS.split()},
-    torch.sym_not: Tensor.logical_not,
-    torch.sym_float: Tensor.double,
-    torch.sym_ite: where,
-    torch.sym_max: lambda a, b: where(a < b, b, a),
-    torch.sym_min: lambda a, b: where(a < b, a, b),
+    torch.sym_not: torch.logical_not,
+    torch.sym_float: torch.Tensor.double,
+    torch.sym_ite: torch.where,
+    torch.sym_max: lambda a, b: torch.where(a < b, b, a),
+    torch.sym_min: lambda a, b: torch.where(a < b, a, b),
+    torch.sym_sum: sum,
 }
 
 
-class Assertions:
-    """Such a number is a 0-d tensor here. It can't be used for anything else."""
-
-    def __init__(self, translator: Translator) -> None:
-        self.translator, self.numbers = translator, dict[fx.Node, Tensor]()
-
-    def add(self, node: fx.Node) -> None:
-        """A number that depends on data, or a check of any number."""
-        if not all(is_check(x) or symbols.is_number(traced(x)) for x in node.users):
-            raise RefusalError(node, "a number that depends on data can only be asserted about")
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._value)
-        token = ORIGIN.set(origin(node))
-        try:
-            if is_check(node):
-                self._check(node.target, *args, **kwargs)
-            elif node.target in (aten._local_scalar_dense.default, aten.item.default):
-                self.numbers[node] = _as_python_holds_it(*args)
-            elif node.target in _FUNCTIONS:
-                self.numbers[node] = _FUNCTIONS[node.target](*args)
-            else:
-                raise RefusalError(node, "its result depends on data")
-        finally:
-            ORIGIN.reset(token)
-
-    def _value(self, node: fx.Node) -> Any:
-        return self.numbers[node] if node in self.numbers else self.translator[node]
-
-    def _check(self, op: Any, x: Tensor, message: str = "", **bounds: int | None) -> None:
-        require = self.translator.require
-        if op is aten._assert_scalar.default:
-            require(x.bool(), message)
-        if (least := bounds.get("min")) is not None:
-            require(x >= least, f"a number is below its minimum of {least}")
-        if (most := bounds.get("max")) is not None:
-            require(x <= most, f"a number is past its maximum of {most}")
+def about_tensors(graph: fx.Graph) -> None:
+    twins: dict[fx.Node, fx.Node] = {}  # of each such number, and of each assertion about one
+    for node in list(graph.nodes):
+        if node.target in ITEMS and node.op.startswith("call"):
+            twins[node] = _after(node, _as_python_holds_it, node.args)
+        elif not twins.keys().isdisjoint(node.all_input_nodes):
+            args = fx.node.map_arg(node.args, lambda x: twins.get(x, x))
+            if node.target is aten._assert_scalar.default:
+                twins[node] = _after(node, aten._assert_async.msg, args)
+            elif node.target in ON_TENSORS:
+                twins[node] = _after(node, ON_TENSORS[node.target], args)
+    needed = _needed(twins)
+    for node, twin in reversed(twins.items()):
+        if not twin.users and not is_check(twin):
+            graph.erase_node(twin)
+        if node not in needed:
+            graph.erase_node(node)
 
 
-def _as_python_holds_it(x: Tensor) -> Tensor:
-    wide = dtypes.f64 if x.dtype.is_float else dtypes.i64 if x.dtype.is_integer else x.dtype
-    return x.reshape(()).to(wide)
+def _needed(twins: dict[fx.Node, fx.Node]) -> set[fx.Node]:
+    """A number that has another use stays, with all that the trace is told about it."""
+    needed = {node for node in twins if node.users.keys() - twins.keys()}
+    pending = list(needed)
+    while pending:
+        node = pending.pop()
+        near = {x for x in (*node.all_input_nodes, *node.users) if x in twins} - needed
+        needed |= near
+        pending += near
+    return needed
+
+
+def _after(node: fx.Node, function: Callable[..., Any], args: Any) -> fx.Node:
+    with node.graph.inserting_after(node):
+        twin = node.graph.call_function(function, args)
+    twin.meta = {x: node.meta[x] for x in ("stack_trace", "nn_module_stack") if x in node.meta}
+    return twin
+
+
+def _as_python_holds_it(x: torch.Tensor) -> torch.Tensor:
+    wide = torch.float64 if x.is_floating_point() else torch.int64
+    return x.detach().reshape(()).to(x.dtype if x.dtype == torch.bool else wide, copy=True)
+
+
+class Deferred(TorchFunctionMode):
+    """While it is on, PyTorch's own ways to assert don't read their tensor, which a trace can't."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch._assert and isinstance(args[0], torch.Tensor):
+            return aten._assert_async.msg(*args)
+        if function is torch._is_all_true:  # with which a distribution validates
+            message = "a distribution's parameter or value is outside its constraint"
+            aten._assert_async.msg(args[0].all(), message)
+            return True
+        return function(*args, **kwargs or {})

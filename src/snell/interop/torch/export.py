@@ -14,8 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from snell.errors import ArgumentError, ModelError, UnsupportedError
-from snell.interop.torch import symbols, tables, tracing
-from snell.interop.torch.assertions import Assertions
+from snell.interop.torch import assertions, ones, symbols, tables, tracing
 from snell.interop.torch.kinds import dtype_of
 from snell.interop.torch.translate import Translator, is_assertion, is_check, traced
 from snell.ir import dtypes
@@ -59,9 +58,12 @@ def export(model: Any, inputs: Any, dynamic_shapes: Any, state: Collection[str])
     seed = functools.cache(lambda: graph.input("seed", (), dtypes.i64))
     translator = Translator(_dims(graph, given, dynamic_shapes), enter, seed, graph.require)
     _assume(graph, given, translator.sizes)
+    _refuse_ones(graph, ones.Trial(model, (args, kwargs), program), translator.sizes)
     for node in (x for x in given if isinstance(traced(x), torch.Tensor)):
         translator[node]
-    _translate((x for x in nodes if x.op == "call_function"), translator)
+    for node in (x for x in nodes if x.op == "call_function"):
+        if _needs_translating(node, translator.sizes):
+            translator.add(node)
 
     names = iter(_output_names(program.call_spec.out_spec))
     written = {spec.target: node for node, spec in specs.items()}
@@ -78,22 +80,14 @@ def export(model: Any, inputs: Any, dynamic_shapes: Any, state: Collection[str])
     return graph
 
 
-def _translate(calls: Iterable[fx.Node], translator: Translator) -> None:
-    """Sizes need no nodes, and what is asserted about them is among the trace's assumptions."""
-    assertions = Assertions(translator)
-    for node in calls:
-        if is_check(node) and not is_assertion(node):
-            if any(x in assertions.numbers for x in node.all_input_nodes):
-                assertions.add(node)
-        elif not symbols.is_number(traced(node)):
-            translator.add(node)
-        elif _reads_data(node, assertions):
-            assertions.add(node)
-
-
-def _reads_data(number: fx.Node, assertions: Assertions) -> bool:
-    is_item = number.target is torch.ops.aten._local_scalar_dense.default
-    return is_item or any(x in assertions.numbers for x in number.all_input_nodes)
+def _needs_translating(node: fx.Node, dims: Mapping[symbols.Symbol, Any]) -> bool:
+    """Sizes don't, nor what is asserted about them, which is among the trace's assumptions."""
+    if is_check(node):
+        return is_assertion(node)
+    if symbols.is_number(traced(node)):
+        is_item = node.target in assertions.ITEMS
+        return is_item or bool(symbols.free(traced(node)).keys() - dims.keys())
+    return True
 
 
 def _exported(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
@@ -108,7 +102,10 @@ def _exported(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
             warnings.filterwarnings("ignore", r"The tensor attributes \S+\._flat_weights")
             with tracing.AsInEager():
-                program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+                with assertions.Deferred():
+                    program = torch.export.export(
+                        model, args, kwargs, dynamic_shapes=dynamic_shapes
+                    )
                 tracing.rewrite(program.graph_module)
                 return program.run_decompositions(dict(tables.decompositions()))
     except Exception as error:
@@ -150,6 +147,14 @@ def _assume(graph: Graph, inputs: Iterable[fx.Node], dims: Mapping[symbols.Symbo
                     graph._guards.append(Guard(symbols.slack(condition, dims), problem))
                 except NotImplementedError:
                     raise UnsupportedError(f"{problem}, which snell can't check") from None
+
+
+def _refuse_ones(graph: Graph, trial: ones.Trial, dims: Mapping[symbols.Symbol, Any]) -> None:
+    """Likewise for sizes of 1, about which a trace assumes nothing."""
+    for group in trial.departures(tuple(x for x, dim in dims.items() if dim.lo == 1)):
+        names = " and ".join(str(dims[x]) for x in group)
+        problem = f"the model does something else at size 1 of {names}: export it for that apart"
+        graph._guards.append(Guard(sum(dims[x] - 1 for x in group) - 1, problem))
 
 
 def _input_names(model: torch.nn.Module, args: Any, kwargs: Any) -> list[str]:

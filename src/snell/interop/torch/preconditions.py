@@ -4,6 +4,7 @@ A rule takes the operator's arguments, and gives each condition with its message
 rule where snell reads at it just as it is given, since every read is checked.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -21,9 +22,10 @@ def require(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Of the operator with this name, whether or not it works in place."""
     rule = RULES.get(name.removesuffix("_"))
     for holds, message in rule(*args, **kwargs) if rule else ():
-        if holds is not True:
-            condition = holds.all() if isinstance(holds, Tensor) else torch.full((), holds)
-            torch.ops.aten._assert_async.msg(condition, message)
+        if isinstance(holds, Tensor):
+            torch.ops.aten._assert_async.msg(holds.all(), message)
+        elif not holds:
+            torch.ops.aten._assert_async.msg(torch.full((), False), message)
 
 
 def _before(names: str) -> Callable[[_Rule], _Rule]:
@@ -82,6 +84,18 @@ def _embedding_bag(_: Tensor, __: Tensor, offsets: Tensor, *___: Any, **____: An
 @_before("bernoulli")
 def _bernoulli(x: Tensor, p: Any = None, **_: Any) -> Conditions:
     yield _is_fraction(x if p is None else p), "bernoulli: probabilities must be between 0 and 1"
+
+
+@_before("uniform")
+def _uniform(_: Tensor, low: float = 0, high: float = 1, **__: Any) -> Conditions:
+    yield low <= high, "uniform: the range ends before it starts"
+
+
+@_before("masked_fill")
+def _masked_fill(x: Tensor, _: Tensor, value: Any, **__: Any) -> Conditions:
+    if x.is_floating_point() and isinstance(value, int | float):
+        overflows = torch.finfo(x.dtype).max < abs(value) < math.inf
+        yield not overflows, f"masked_fill: {value} can't be a {x.dtype} without overflow"
 
 
 @_before("normal")

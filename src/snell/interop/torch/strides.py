@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from snell.interop.torch import symbols
 from snell.interop.torch.translate import memory_order
 
+aten = torch.ops.aten
 LARGEST_TRIAL = 1 << 26  # elements; a larger call is first tried on a miniature
 MINIATURE = 4  # its largest size
 
@@ -33,7 +34,12 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, x: torch.Tensor) -> "Form":
-        return cls(tuple(map(_hint, x.shape)), tuple(map(_hint, x.stride())), x.dtype, x.device)
+        return cls(
+            tuple(map(symbols.hint, x.shape)),
+            tuple(map(symbols.hint, x.stride())),
+            x.dtype,
+            x.device,
+        )
 
     @property
     def order(self) -> list[int]:
@@ -59,10 +65,6 @@ class Form(NamedTuple):
         return x
 
 
-def _hint(value: Any) -> Any:
-    return value.node.hint if isinstance(value, symbols.SYMBOLIC) else value
-
-
 def as_in_eager(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Any:
     """The result itself, unless eager lays it out otherwise."""
     leaves, structure = pytree.tree_flatten((args, kwargs))
@@ -70,7 +72,9 @@ def as_in_eager(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result:
     if not _can_try(op, leaves, results):
         return result
     with _disable_current_modes(), no_python_dispatcher():
-        given = tuple(Form.of(x) if isinstance(x, torch.Tensor) else _hint(x) for x in leaves)
+        given = tuple(
+            Form.of(x) if isinstance(x, torch.Tensor) else symbols.hint(x) for x in leaves
+        )
         traced = tuple(Form.of(x) if isinstance(x, torch.Tensor) else None for x in results)
         wanted = _eager_forms(op, structure, given, traced)
     if wanted == traced:
@@ -80,19 +84,48 @@ def as_in_eager(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result:
     return pytree.tree_unflatten(laid, result_structure)
 
 
-def _can_try(op: Any, leaves: Sequence[Any], results: Sequence[Any]) -> bool:
-    """Whether it makes new tensors, of known sizes, and running it has no other effect."""
-    if op.namespace != "aten" or op.is_view or op._schema.is_mutable:
+def written_in_place(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The written tensor keeps its strides. In a trace it would take those of a new result."""
+    target = kwargs.get("out", args[0] if torch.Tag.inplace in op.tags else None)
+    if op is aten.copy_.default or torch.Tag.inplace_view in op.tags:
+        return op(*args, **kwargs)
+    if not _may_be_restrided(target, pytree.tree_leaves((args, kwargs))):
+        return op(*args, **kwargs)
+    if "out" in kwargs:
+        return target.copy_(op(*args, **{**kwargs, "out": target.clone()}))
+    return target.copy_(op(target.clone(), *args[1:], **kwargs))
+
+
+def _may_be_restrided(target: Any, leaves: Sequence[Any]) -> bool:
+    if not isinstance(target, FunctionalTensor) or target.ndim < 2 or not _are_known(leaves):
         return False
-    tensors = [x for x in (*leaves, *results) if isinstance(x, torch.Tensor)]
+    forms = (Form.of(x) for x in leaves if isinstance(x, torch.Tensor))
+    return 0 not in Form.of(target).shape and not all(x.is_contiguous for x in forms)
+
+
+def _are_known(values: Sequence[Any]) -> bool:
+    """Whether the tensors among them are plain traced ones, and no size depends on data."""
+    tensors = [x for x in values if isinstance(x, torch.Tensor)]
     return (
-        torch.Tag.nondeterministic_seeded not in op.tags
+        all(isinstance(x, FakeTensor | FunctionalTensor) for x in tensors)
+        and all(x.layout == torch.strided and not x.is_nested for x in tensors)
+        and all(symbols.hint(x) is not None for x in symbols.parts(values))
+    )
+
+
+def _can_try(op: Any, leaves: Sequence[Any], results: Sequence[Any]) -> bool:
+    """Whether it makes new tensors from others, and running it has no other effect."""
+    return (
+        not op.is_view
+        and (_takes_a_generator(op) or torch.Tag.nondeterministic_seeded not in op.tags)
         and any(isinstance(x, torch.Tensor) for x in leaves)
         and any(isinstance(x, torch.Tensor) and x.ndim > 1 for x in results)
-        and all(isinstance(x, FakeTensor | FunctionalTensor) for x in tensors)
-        and all(x.layout == torch.strided and not x.is_nested for x in tensors)
-        and all(_hint(x) is not None for x in symbols.parts([*leaves, *results]))
+        and _are_known([*leaves, *results])
     )
+
+
+def _takes_a_generator(op: Any) -> bool:
+    return any(x.name == "generator" and x.kwarg_only for x in op._schema.arguments)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -109,6 +142,8 @@ def _eager_forms(
         with contextlib.suppress(RuntimeError, IndexError, ValueError):  # it refuses these zeros
             leaves = [x.zeros() if isinstance(x, Form) else x for x in trial]
             args, kwargs = pytree.tree_unflatten(leaves, structure)
+            if _takes_a_generator(op):
+                kwargs["generator"] = torch.Generator()
             real = pytree.tree_leaves(op(*args, **kwargs))
             return tuple(_corrected(*pair) for pair in zip(traced, real, strict=True))
     return traced

@@ -12,7 +12,7 @@ from torch import fx
 from torch._dispatch.python import no_python_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from snell.interop.torch import preconditions, recurrent, strides, tables
+from snell.interop.torch import assertions, preconditions, recurrent, strides, tables
 
 aten = torch.ops.aten
 
@@ -23,6 +23,7 @@ def rewrite(module: fx.GraphModule) -> None:
         for node in (x for x in part.graph.nodes if x.op in ("call_function", "call_method")):
             if replacement := _replacement(node):
                 node.op, node.target = "call_function", replacement
+        assertions.about_tensors(part.graph)
         part.recompile()
 
 
@@ -47,6 +48,7 @@ def _is_pytorchs(target: Any) -> bool:
 
 
 def _unrolled(name: str, _: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A packed sequence never gets here, since its lengths are data."""
     return recurrent.LAYERS[name](*args, **kwargs)
 
 
@@ -106,6 +108,8 @@ class AsInEager(TorchDispatchMode):
             with self:
                 return op.decompose(*args, **kwargs)
         preconditions.require(op.overloadpacket.__name__, args, kwargs)
+        if op._schema.is_mutable:
+            return strides.written_in_place(op, args, kwargs)
         traced = op(*args, **kwargs)
         result = strides.as_in_eager(op, args, kwargs, traced)
         if result is not traced:

@@ -74,6 +74,7 @@ table(
         "std_mean.correction": partial(_with_mean, Tensor.std),
         "prims::sum": lambda x, dims, **_: x.sum(dims, dtype=x.dtype) if dims else x,
         "prims::var": lambda x, dims, correction=1, **_: x.var(dims, correction=correction),
+        "_is_all_true": Tensor.all,
         "linalg_vector_norm": _norm,
         "sort.default sort.stable": lambda x, dim=-1, descending=False, stable=None: x.sort(
             dim, descending

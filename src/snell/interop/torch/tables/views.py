@@ -22,6 +22,7 @@ table(
 )
 
 
+@maps("view_copy.default")
 @maps("view.default _unsafe_view _reshape_alias squeeze unsqueeze prims::collapse_view")
 def _reshape(x: Tensor, *_: Any, like: Tensor) -> Tensor:
     """PyTorch may know that two counts are equal where their expressions don't show it."""
