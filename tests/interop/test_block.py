@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import gc
 import re
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -188,7 +189,7 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("run", ["eager", pytest.param("compile", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("use", USES)
 def test_captured_parameters_are_trained_and_changes_are_seen(use, run, x):
     def history(model, run):
@@ -213,6 +214,7 @@ def test_captured_parameters_are_trained_and_changes_are_seen(use, run, x):
     torch.testing.assert_close(got, expected, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["compile", "export"])
 @pytest.mark.parametrize("use", USES)
 def test_captured_parameters_stay_in_a_whole_graph(use, way, x):
@@ -253,3 +255,24 @@ def test_a_call_with_numpy_arrays_runs_outside_the_graph(x):
     for scale in (1, 2):
         w[:] = scale
         torch.testing.assert_close(run(x), x * scale + 1)
+
+
+def test_a_block_that_only_ran_eagerly_lasts_until_its_backward_pass_and_no_longer(x):
+    y = snell.jit(lambda x: x * 1234.5, device="reference")(x.requires_grad_())
+    gc.collect()
+    reference = weakref.ref(y.grad_fn.block)
+    assert (torch.autograd.grad(y.sum(), x)[0] == 1234.5).all()
+    del y
+    gc.collect()
+    assert reference() is None
+
+
+def test_an_inlined_block_keeps_its_checks():
+    loss = snell.jit(lambda p, y: p.binary_cross_entropy(y))
+    p, labels = torch.full((3,), 0.5), torch.ones(3)
+    (node,) = make_fx(lambda p, y: loss(p, y))(p, labels).graph.find_nodes(
+        op="call_function", target=torch.ops.snell.block.default
+    )
+    larger = snell.jit(lambda p, y: inline([p, y], node.args[1]), device="reference")
+    with pytest.raises(snell.CheckError):
+        larger(p, labels * 255)

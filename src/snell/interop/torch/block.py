@@ -3,6 +3,7 @@
 # mypy: allow-untyped-calls, allow-untyped-decorators
 
 import itertools
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import guard_scalar
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 
 from snell.errors import ArgumentError, GraphError
 from snell.interop import gradients
@@ -31,7 +32,8 @@ _NUMBERS = int, float, torch.SymInt, torch.SymFloat
 _GUARDED = torch.Tensor, np.ndarray, np.generic, *_NUMBERS, str, NoneType, Enum, dtypes.DType
 
 _KEYS = itertools.count()
-_known: dict[str, TracedBlock] = {}  # a graph holds only their names, and may outlive them
+_known = weakref.WeakValueDictionary[str, TracedBlock]()
+_kept: set[TracedBlock] = set()  # a graph holds only their names, and may outlive their functions
 
 
 def call(traces: Traces, structure: Any, leaves: Sequence[Any]) -> Any:
@@ -50,8 +52,9 @@ def call(traces: Traces, structure: Any, leaves: Sequence[Any]) -> Any:
 
 def run(found: Call, given: Sequence[Any]) -> Any:
     block, inputs = found.trace.block, found.inputs(given)
+    block = block and _enrol(block, _is_making_graph())
     try:
-        outputs = _apply(block.title, _enrol(block), inputs) if block else []
+        outputs = _apply(block.title, block.full_name, inputs) if block else []
     except TypeError as error:
         for x in filter(arrays.is_symbolic, inputs):
             raise ArgumentError(f"a snell function can't take a {type(x).__name__}") from error
@@ -118,6 +121,8 @@ def inline(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
         args = [values[arg] for arg in node.args]
         values[node] = made = Tensor._make(node.op, args, node.shape, node.dtype, node.attrs)
         made._node = replace(made._node, origin=node.origin)  # for errors, the user's own line
+    if graph := next((x.graph for x in inputs if x.graph), None):
+        graph._checks.extend(values[node]._node for node in block.function.checks)
     return [values[node] for node in block.function.outputs.values()]
 
 
@@ -137,12 +142,20 @@ def _prepare(traces: Traces, structure: Any, *described: Any) -> tuple[str, str]
     # Dynamo can't take a dict from here, nor see a key that is added to one.
     key = f"call_{next(_KEYS)}"
     setattr(traces.in_graphs, key, (trace.result, tuple(found.hidden)))
-    return _enrol(block) if block else "", key
+    return _enrol(block, keep=True).full_name if block else "", key
 
 
-def _enrol(block: TracedBlock) -> str:
-    _known.setdefault(block.full_name, block)
-    return block.full_name
+def _enrol(block: TracedBlock, keep: bool) -> TracedBlock:
+    """The block that its name stands for, for as long as that is referred to, or is kept."""
+    known = _known.setdefault(block.full_name, block)
+    if keep:
+        _kept.add(known)
+    return known
+
+
+def _is_making_graph() -> bool:
+    is_tracing = torch.jit.is_tracing() or is_in_torch_dispatch_mode()  # type: ignore[attr-defined]
+    return bool(is_tracing or torch.compiler.is_compiling())
 
 
 def _tensor(array: Any) -> torch.Tensor:
@@ -178,7 +191,8 @@ def _(inputs: list[torch.Tensor], name: str) -> list[torch.Tensor]:
 
 
 def _remember(ctx: Any, inputs: tuple[list[torch.Tensor], str], output: Any) -> None:
-    tensors, ctx.block_name = inputs
+    tensors, name = inputs
+    ctx.block = _find(name)
     ctx.wanted = [x.requires_grad for x in tensors]
     ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
@@ -186,8 +200,10 @@ def _remember(ctx: Any, inputs: tuple[list[torch.Tensor], str], output: Any) -> 
 
 def _backward(ctx: Any, grads: list[Any]) -> tuple[list[torch.Tensor | None], None]:
     given = [dtype_of(x) if x is not None and x.is_floating_point() else None for x in grads]
+    keep = _is_making_graph()
     with _disable_current_modes():
-        name = _enrol(gradients.backward(_find(ctx.block_name), ctx.wanted, given))
+        block = _enrol(gradients.backward(ctx.block, ctx.wanted, given), keep)
+        name = block.full_name
     found = iter(_block([*ctx.saved_tensors, *itertools.compress(grads, given)], name))
     return [next(found) if is_wanted else None for is_wanted in ctx.wanted], None
 
