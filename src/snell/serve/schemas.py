@@ -136,7 +136,7 @@ def _within(root: Schema) -> Iterator[Schema]:
 
 
 def _under(schema: Schema, *keywords: str) -> list[Schema]:
-    found = []
+    found: list[Any] = []
     for keyword in keywords:
         value = schema.get(keyword)
         if keyword in _BY_NAME and isinstance(value, dict):

@@ -55,13 +55,13 @@ class JsonSchema(Closed):
 class ResponseFormat(Closed):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
-    schema_: _Json | None = Field(None, alias="schema")  # llama.cpp's
+    schema_: _Json | None = Field(default=None, alias="schema")  # llama.cpp's
 
 
 class StructuredOutputs(Closed):
     """vLLM's."""
 
-    json_: _Json | str | None = Field(None, alias="json")
+    json_: _Json | str | None = Field(default=None, alias="json")
     regex: str | None = None
     choice: _Texts | None = None
     json_object: bool = False
