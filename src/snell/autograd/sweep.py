@@ -7,7 +7,7 @@ tests with it through element-wise operations, and is only zeroed when it has to
 import functools
 import heapq
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import snell
@@ -15,16 +15,22 @@ from snell import DTypeError, GraphError, ShapeError, Tensor
 from snell.autograd.rules import POINTWISE, RULES, Only, zeros_like
 
 Tensors = Tensor | Sequence[Tensor] | Mapping[Any, Tensor]
+_Condition = tuple[int, bool]  # a test's serial, and the outcome that lets a gradient through
 
 
 class _Flow(NamedTuple):
     grad: Tensor
     masks: tuple[Only, ...] = ()  # the outermost first
 
-    def settled(self, keep: int = 0) -> Tensor:
+    @property
+    def conditions(self) -> set[_Condition]:
+        return {(test.serial, wanted) for _, test, wanted in self.masks}
+
+    def settled(self, keep: Container[_Condition] = ()) -> Tensor:
         grad = self.grad
-        for _, test, wanted in reversed(self.masks[keep:]):
-            grad = snell.where(test, grad, 0) if wanted else snell.where(test, 0, grad)
+        for _, test, wanted in reversed(self.masks):
+            if (test.serial, wanted) not in keep:
+                grad = snell.where(test, grad, 0) if wanted else snell.where(test, 0, grad)
         return grad
 
 
@@ -110,10 +116,8 @@ def _sweep(
 
 
 def _merged(flows: list[_Flow]) -> _Flow:
-    """Their sum, which keeps the masks that they all begin with."""
-    first, common = flows[0].masks, 0
-    for masks in zip(*(x.masks for x in flows), strict=False):
-        if any(mask is not masks[0] for mask in masks):
-            break
-        common += 1
-    return _Flow(functools.reduce(operator.add, (x.settled(common) for x in flows)), first[:common])
+    """Their sum, which keeps the masks that they all have. One test may have come from several
+    `where`s, as it does in a second derivative."""
+    common = set.intersection(*(x.conditions for x in flows))
+    masks = tuple(x for x in flows[0].masks if (x.test.serial, x.wanted) in common)
+    return _Flow(functools.reduce(operator.add, (x.settled(common) for x in flows)), masks)
