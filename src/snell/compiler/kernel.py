@@ -86,6 +86,15 @@ class Kernel:
         return indexes or any(map(terms.checks_divisor, self.terms))
 
     @cached_property
+    def depth(self) -> int:
+        """The longest chain of reductions that each need the one before."""
+        found: dict[Term, int] = {}
+        for term in self.terms:
+            below = max((found[x] for x in term.children), default=0)
+            found[term] = below + isinstance(term, Reduce)
+        return max(found.values())
+
+    @cached_property
     def is_recurrence(self) -> bool:
         return not set(self.writes).isdisjoint(self.reads)
 

@@ -24,6 +24,7 @@ from snell.compiler.terms import Load, Reduce
 from snell.errors import CompilerError
 
 LARGEST_KERNEL = 500  # terms
+DEEPEST_KERNEL = 7  # reductions that each need the one before. More are slow to compile
 # The forms that may be taken untimed. The estimate misses the cache that one pass saves.
 TRUSTED = {"as written": 1, "less work": 1, "one pass": 0.75}
 HUGE_COST = 16  # cycles for each byte of a value that dwarfs the region's own
@@ -118,7 +119,7 @@ class _Planner:
 
     def cost(self, kernels: list[Kernel], besides: list[Kernel]) -> float:
         changed = set(kernels).difference(besides)
-        if any(len(kernel.terms) > LARGEST_KERNEL for kernel in changed):
+        if any(len(x.terms) > LARGEST_KERNEL or x.depth > DEEPEST_KERNEL for x in changed):
             return math.inf
         stored = (b for kernel in changed for b in kernel.writes if b.nbytes.hi > self.huge)
         cycles = math.fsum(workload(kernel, self.hardware).cycles for kernel in changed)
