@@ -89,16 +89,18 @@ class Saved:
     """A file that has been checked. It stays open, so replacing it changes nothing here."""
 
     def __init__(self, source: Path) -> None:
-        with _failing(f"{source} can't be loaded"):
+        with _failing(f"{source} can't be loaded"), contextlib.ExitStack() as on_failure:
             if source.exists() and not source.is_file():
                 raise ValueError("it isn't a regular file")
             file = sharing.open_shared(source)
             self.close = weakref.finalize(self, file.close)
+            on_failure.callback(self.close)
             entries = container.read(file, source)
             # `reset` needs the first values long after the file is closed.
             self.functions, self.winners = _parsed(entries, keep=np.array)
             self.checksum = container.stated_checksum(file).hex()
             self.origin = Origin((source.resolve(),), checksum=self.checksum)
+            on_failure.pop_all()
         own = (x for x in entries.items() if x[0].startswith(EXTRAS))
         self.extras = {name.removeprefix(EXTRAS): entry for name, entry in own}
 
