@@ -105,8 +105,8 @@ def test_the_defaults_that_old_versions_wrote_out_change_nothing():
     assert not Sampler(settings, None).needs_logits
 
 
-def test_only_a_model_that_samples_has_the_top_k_that_transformers_supposes():
-    assert Defaults.parse({"do_sample": True}).own.top_k == 50
+def test_no_top_k_is_supposed():
+    assert Defaults.parse({"do_sample": True}).own.top_k == 0
     assert Defaults.parse({"do_sample": True, "top_k": 0}).own.top_k == 0
     assert not Sampler(Defaults.parse({}).sampling(temperature=1), None).needs_logits
 

@@ -14,8 +14,6 @@ from snell.llm.sampling import Sampler
 from snell.llm.source import Source
 from snell.llm.tokenizer import Message, Tokenizer
 
-_SWITCHES = "enable_thinking", "thinking"  # as chat templates call theirs
-
 
 class Options(TypedDict, total=False):
     """Of an answer. One that is absent or None is the model's own."""
@@ -77,10 +75,8 @@ def chat_tokens(
 ) -> list[int]:
     if think is None:
         return tokenizer.encode_chat(messages, advice)
-    has_switch = any(x in str(tokenizer.template) for x in _SWITCHES)
-    if not (think or has_switch) and thoughts.tags_of(tokenizer):
-        raise ArgumentError(f"the chat template of {tokenizer.model} can't switch thinking off")
-    return tokenizer.encode_chat(messages, advice, variables=dict.fromkeys(_SWITCHES, think))
+    text = tokenizer.render(messages, advice, variables=dict.fromkeys(thoughts.SWITCHES, think))
+    return tokenizer.encode_rendered(text if think else thoughts.switched_off(tokenizer, text))
 
 
 def reply_to_prompt(

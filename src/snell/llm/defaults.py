@@ -5,13 +5,12 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from snell import ArgumentError, ModelError
-from snell.llm.settings import OFF, ORDER, Sampling
+from snell.llm.settings import IDLE_STEPS, OFF, ORDER, PENALTIES, STEPS, Sampling
 
 Stored = Mapping[str, Any]  # what a generation_config.json says, or would
 
 _GGUF = "general.sampling."
 _GGUF_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
-_PENALTIES = "repetition_penalty", "frequency_penalty", "presence_penalty"
 # The field of Sampling that each key sets.
 _APPLIED = {x.name: x.name for x in fields(Sampling) if x.name not in ("stop", "order")}
 _APPLIED |= {"stop_strings": "stop", "penalty_repeat": "repetition_penalty"}
@@ -27,11 +26,6 @@ _REFUSED: dict[str, Callable[[Any, Stored], bool]] = {
     "token_healing": lambda x, _: x,
     "watermarking_config": lambda *_: True,
 }
-# The steps of llama.cpp's sampler sequence. Two do nothing without settings that no file holds.
-_STEPS = {x: x for x in ("penalties", "temperature", "top_k", "top_p", "min_p", "typical_p")}
-_STEPS |= dict.fromkeys(("typ", "typ_p", "typical"), "typical_p")
-_STEPS |= {"temp": "temperature", "nucleus": "top_p", "xtc": "xtc_probability"}
-_IDLE_STEPS = "dry", "top_n_sigma", ""
 
 
 def checkpoint_settings(generation_config: Stored, config: Stored) -> dict[str, Any]:
@@ -104,7 +98,7 @@ class Defaults:
         likeliest token, so the model's penalties don't come with it."""
         self.require_supported()
         asked = {key: value for key, value in asked.items() if value is not None}
-        unpenalised = _off(_PENALTIES) if asked.get("temperature") == 0 else {}
+        unpenalised = _off(PENALTIES) if asked.get("temperature") == 0 else {}
         return replace(self.own, **unpenalised | asked)
 
 
@@ -128,8 +122,8 @@ def _off(names: Iterable[str]) -> dict[str, Any]:
 
 
 def _settings(given: Stored) -> dict[str, Any]:
-    """The arguments of Sampling, with what transformers supposes for a model that samples."""
-    settings: dict[str, Any] = {"temperature": 1, "top_k": 50 if given.get("do_sample") else 0}
+    """The arguments of Sampling."""
+    settings: dict[str, Any] = {"temperature": 1, "top_k": 0}
     settings |= {name: given[key] for key, name in _APPLIED.items() if key in given}
     if settings["top_k"] == -1:  # as some servers spell "off"
         settings["top_k"] = 0
@@ -138,11 +132,11 @@ def _settings(given: Stored) -> dict[str, Any]:
     if "min_new_tokens" in settings:
         settings.pop("min_length", None)
     if settings.get("mirostat"):  # in llama.cpp, only the temperature goes with it
-        return settings | _off({*_PENALTIES, *ORDER} - {"temperature"})
+        return settings | _off({*PENALTIES, *ORDER} - {"temperature"})
     if steps := _sequence(given):
         settings |= _off(set(ORDER).difference(steps))
         settings |= {} if "temperature" in steps else {"temperature": 1}
-        settings |= {} if "penalties" in steps else _off(_PENALTIES)
+        settings |= {} if "penalties" in steps else _off(PENALTIES)
         settings["order"] = [x for x in steps if x in ORDER]
     return settings
 
@@ -150,13 +144,13 @@ def _settings(given: Stored) -> dict[str, Any]:
 def _sequence(given: Stored) -> list[str]:
     """The only steps that apply, in their order, if the model lists them."""
     names = (x.strip().lower().replace("-", "_") for x in given.get("sequence", "").split(";"))
-    return [_STEPS.get(x, x) for x in names if x not in _IDLE_STEPS]
+    return [STEPS.get(x, x) for x in names if x and x not in IDLE_STEPS]
 
 
 def _can_follow(given: Stored) -> bool:
     """Each step must be known and come once, and penalties come before the cuts."""
     steps, settings = _sequence(given), _settings(given)
-    is_penalised = any(settings.get(x, off) != off for x, off in _off(_PENALTIES).items())
+    is_penalised = any(settings.get(x, off) != off for x, off in _off(PENALTIES).items())
     if is_penalised and "penalties" in steps[1:]:
         return False
-    return set(steps) <= set(_STEPS.values()) and len(set(steps)) == len(steps)
+    return set(steps) <= set(STEPS.values()) and len(set(steps)) == len(steps)

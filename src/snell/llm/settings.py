@@ -22,6 +22,12 @@ ORDER = (
     "eta_cutoff",
     "xtc_probability",
 )
+PENALTIES = "repetition_penalty", "frequency_penalty", "presence_penalty"
+# The setting behind each name in llama.cpp's list of samplers.
+STEPS = {x: x for x in ("penalties", "temperature", "top_k", "top_p", "min_p", "typical_p")}
+STEPS |= dict.fromkeys(("typ", "typ_p", "typical"), "typical_p")
+STEPS |= {"temp": "temperature", "nucleus": "top_p", "xtc": "xtc_probability"}
+IDLE_STEPS = "dry", "top_n_sigma", "tfs_z"  # their settings are refused unless they are off
 
 
 @dataclass(frozen=True)

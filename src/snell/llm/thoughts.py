@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+from snell.llm.authorship import own
 from snell.llm.tokenizer import Tokenizer
 
 PROMPT_TAIL = 64  # tokens, which hold a tag and the white space after it even if each is a byte
+SWITCHES = "enable_thinking", "thinking"  # the variables by which templates turn thinking on or off
 
 
 class Tags(NamedTuple):
@@ -44,6 +46,19 @@ def tags_of(tokenizer: Tokenizer) -> Tags | None:
     """None for a model that doesn't think."""
     template = str(tokenizer.template)
     return next((x for x in _KNOWN if x.opening in template or x.closing in template), None)
+
+
+def switched_off(tokenizer: Tokenizer, prompt: str) -> str:
+    """A prompt that was rendered with the switches off. If none of them worked, it gets an empty
+    thought, so that the model goes straight to its answer."""
+    if (tags := tags_of(tokenizer)) is None:
+        return prompt
+    ending = prompt.rstrip()
+    if ending.endswith(tags.opening):
+        return prompt + own(f"\n{tags.closing}\n\n")
+    if ending.endswith(tags.closing) or "enable_thinking" in str(tokenizer.template):
+        return prompt
+    return prompt + own(f"{tags.opening}\n\n{tags.closing}\n\n")
 
 
 @dataclass

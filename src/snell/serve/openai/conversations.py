@@ -16,7 +16,6 @@ from snell.serve.openai import requests
 from snell.serve.replies import invalid
 
 _PROBE = "A_PROBE_OF_THE_SYSTEM_PROMPT"
-_SWITCH = "enable_thinking"
 
 
 class Conversation:
@@ -38,9 +37,13 @@ class Conversation:
 
     def prompt(self) -> str:
         try:
-            return self._without_thinking(self._rendered())
+            text = self._rendered()
         except (ModelError, ArgumentError) as error:
             raise invalid("messages", str(error)) from None
+        is_off = any(self.variables.get(x) is False for x in thoughts.SWITCHES)
+        return (
+            thoughts.switched_off(self.tokenizer, text) if is_off and not self.continues else text
+        )
 
     def _rendered(self) -> str:
         described = self.format_description
@@ -75,25 +78,13 @@ class Conversation:
         except ModelError:
             return False
 
-    def _without_thinking(self, prompt: str) -> str:
-        """If thinking is switched off and the template has no switch, its thought is left empty."""
-        tags = thoughts.tags_of(self.tokenizer)
-        if tags is None or self.continues or self.variables.get(_SWITCH) is not False:
-            return prompt
-        ending = prompt.rstrip()
-        if ending.endswith(tags.opening):
-            return prompt + own(f"\n{tags.closing}\n\n")
-        if ending.endswith(tags.closing) or _SWITCH in str(self.tokenizer.template):
-            return prompt
-        return prompt + own(f"{tags.opening}\n\n{tags.closing}\n\n")
-
 
 def _variables(body: requests.Chat) -> dict[str, Any]:
     for name in body.chat_template_kwargs.keys() & {"messages", "tools", "add_generation_prompt"}:
         raise invalid("chat_template_kwargs", f"chat_template_kwargs can't set {name}")
     found: dict[str, Any] = {} if body.documents is None else {"documents": body.documents}
     if (effort := body.reasoning_effort) is not None:
-        found |= {"reasoning_effort": effort, _SWITCH: effort != "none"}
+        found |= {"reasoning_effort": effort} | dict.fromkeys(thoughts.SWITCHES, effort != "none")
     return found | body.chat_template_kwargs
 
 

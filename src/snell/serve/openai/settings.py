@@ -6,17 +6,12 @@ from typing import Any
 import numpy as np
 
 from snell.llm.defaults import Defaults
-from snell.llm.settings import OFF, ORDER, Sampling
+from snell.llm.settings import IDLE_STEPS, OFF, ORDER, PENALTIES, STEPS, Sampling
 from snell.serve.openai import requests
 from snell.serve.replies import invalid
 
-_PENALTIES = "repetition_penalty", "frequency_penalty", "presence_penalty"
-_SAME_NAME = {*_PENALTIES, "temperature", "top_p", "min_p", "typical_p", "stop"}
+_SAME_NAME = {*PENALTIES, "temperature", "top_p", "min_p", "typical_p", "stop"}
 _SAME_NAME |= {"xtc_probability", "xtc_threshold", "mirostat", "mirostat_tau", "mirostat_eta"}
-# The steps of llama.cpp's `samplers`, less those whose parameters are refused unless they are off.
-_STEPS = {x: x for x in ("penalties", "temperature", "top_k", "top_p", "min_p", "typical_p")}
-_STEPS |= {"typ_p": "typical_p", "xtc": "xtc_probability"}
-_IDLE_STEPS = "dry", "top_n_sigma", "tfs_z"
 
 
 def sampling(defaults: Defaults, body: requests.Generating) -> Sampling:
@@ -37,11 +32,11 @@ def sampling(defaults: Defaults, body: requests.Generating) -> Sampling:
 
 def _in_order(samplers: Sequence[str], is_greedy: bool) -> dict[str, Any]:
     """Only the steps that are listed apply."""
-    steps = [_STEPS.get(x) for x in samplers if x not in _IDLE_STEPS]
+    steps = [STEPS.get(x) for x in samplers if x not in IDLE_STEPS]
     if None in steps or len(set(steps)) < len(steps) or "penalties" in steps[1:]:
-        rule = f"once each, with any penalties first: {', '.join([*_STEPS, *_IDLE_STEPS])}"
+        rule = f"once each, with any penalties first: {', '.join([*STEPS, *IDLE_STEPS])}"
         raise invalid("samplers", f"samplers may list these {rule}")
-    omitted = [x for x in ORDER if x not in steps] + [*_PENALTIES] * ("penalties" not in steps)
+    omitted = [x for x in ORDER if x not in steps] + [*PENALTIES] * ("penalties" not in steps)
     found = {name: getattr(OFF, name) for name in omitted}
     if "temperature" in found and not is_greedy:
         found["temperature"] = 1
