@@ -166,6 +166,12 @@ def in_a_user_dict(w):
     return lambda x: x * held["w"], functools.partial(held.__setitem__, "w")
 
 
+def in_a_view_of_a_dict(w):
+    held = {"w": w}
+    view = types.MappingProxyType(held)
+    return lambda x: x * view["w"], functools.partial(held.__setitem__, "w")
+
+
 def in_a_thread_local(w):
     held = threading.local()
     held.w = w
@@ -175,6 +181,7 @@ def in_a_thread_local(w):
 PLACES = [
     *(in_a_cell, in_a_global, in_a_default, in_a_keyword_default, in_nested_containers),
     *(in_a_module, in_a_class, shadowing_a_class, in_a_slot, by_a_computed_name, in_a_partial),
+    in_a_view_of_a_dict,
     *(under_a_nested_jit, under_a_key_that_is_an_object, in_a_user_dict, in_a_thread_local),
 ]
 
@@ -187,7 +194,8 @@ def test_a_captured_array_is_a_hidden_input(place, builds):
     np.testing.assert_array_equal(jitted(X), X * w)
     w *= 2
     np.testing.assert_array_equal(jitted(X), X * w)
-    assert (jitted.count, len(builds)) == (1, 1)
+    assert len(builds) == 1
+    assert jitted.count == 1 or place is in_a_view_of_a_dict  # which can't hold a stand-in
     for new in (X - 7, np.ones((2, 4), np.float32), X.astype(np.float64)):
         put(new)
         np.testing.assert_array_equal(jitted(X), X * new, strict=True)
@@ -385,6 +393,24 @@ def test_state_that_the_function_both_changes_and_uses_is_never_stale():
     lazy(X)
     model.table = X
     np.testing.assert_array_equal(lazy(X), X * X)
+
+
+@pytest.mark.slow
+def test_a_large_packages_model_is_captured_without_its_code_being_run():
+    import transformers
+
+    sizes = {"hidden_size": 4, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=16, num_hidden_layers=1, **sizes)
+    model, x = transformers.LlamaForCausalLM(config), torch.ones(4)
+
+    def f(x):
+        return x @ model.lm_head.weight.T * model.config.rms_norm_eps
+
+    jitted, modules = Counted(f), set(sys.modules)
+    for model.config.rms_norm_eps in (1.0, 1.0, 2.0):
+        torch.testing.assert_close(jitted(x), f(x))
+    assert jitted.count == 2
+    assert not any(name.startswith("transformers") for name in sys.modules.keys() - modules)
 
 
 # Arguments

@@ -81,14 +81,14 @@ def same_scalar(expected: object) -> Test:
 
 def same_scalars(expected: Collection[Any], items: Callable[[Any], Iterable[Any]]) -> Test:
     """For a whole container, whose scalars `items` lists."""
-    kind, size, scalars = type(expected), len(expected), list(items(expected))
+    kind, scalars = type(expected), tuple(items(expected))
 
     def test(value: Any) -> bool:
-        if type(value) is not kind or len(value) != size:
+        if type(value) is not kind or len(found := tuple(items(value))) != len(scalars):
             return False
-        return all(map(operator.is_, items(value), scalars)) or all(
+        return all(map(operator.is_, found, scalars)) or all(
             kinds.is_scalar(a) and kinds.exact(a) == kinds.exact(b)
-            for a, b in zip(items(value), scalars, strict=True)
+            for a, b in zip(found, scalars, strict=True)
         )
 
     return test

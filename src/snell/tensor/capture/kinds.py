@@ -18,6 +18,7 @@ _SCALARS: tuple[type, ...] = *_AS_THEY_ARE, float, np.generic, range, numbers.Nu
 # Their code is taken to read nothing but what it is given.
 _LIBRARIES = sys.stdlib_module_names | {"jax", "jaxlib", "ml_dtypes", "numpy", "pandas", "scipy"}
 _LIBRARIES |= {"snell", "torch"}
+_STANDARD = random.__file__.removesuffix("c").removesuffix("random.py")  # the folder
 
 
 def is_scalar(value: object) -> bool:
@@ -62,4 +63,6 @@ def is_library(module: object) -> bool:
     return not path.endswith(".py") or path.startswith(_STANDARD)
 
 
-_STANDARD = random.__file__.removesuffix("c").removesuffix("random.py")
+def is_installed(module: str) -> bool:
+    path = getattr(sys.modules.get(module), "__file__", None) or ""
+    return "site-packages" in path or "dist-packages" in path

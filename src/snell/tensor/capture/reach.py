@@ -5,7 +5,6 @@ any code that has been reached mentions its name, which may reach more code, unt
 """
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -13,14 +12,14 @@ import operator
 import os
 import sys
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
-from operator import attrgetter, itemgetter, methodcaller
-from types import CellType, FunctionType, MemberDescriptorType, ModuleType
+from operator import attrgetter, itemgetter
+from types import FunctionType, MappingProxyType, MemberDescriptorType, ModuleType
 from typing import Any
 
 from snell.tensor.base import Base
-from snell.tensor.capture import guards, kinds
+from snell.tensor.capture import access, guards, kinds
 from snell.tensor.capture.guards import MISSING, Place
 from snell.tensor.capture.mentions import APPENDERS, Mentions, mentions
 
@@ -36,6 +35,7 @@ _INHERITED = frozenset({"_parameters", "_buffers", "_modules", "training", "data
 _INHERITED |= {"__wrapped__"}
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})
 _NEVER_CALLED = frozenset({"__repr__", "__del__", "__init_subclass__", "__annotate_func__"})
+_LISTED = set, frozenset, MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items()))
 _PARTS: dict[type, tuple[str, ...]] = {
     property: ("fget",),
     staticmethod: ("__func__",),
@@ -51,6 +51,7 @@ class Reach:
 
     def __init__(self, roots: Sequence[object], known: Mentions | None = None) -> None:
         self.mentions = known or Mentions()
+        self._package = str(getattr(roots[0], "__module__", "")).partition(".")[0]
         while True:
             self._followed = self.mentions.names
             self.is_reflective = not _REFLECTIVE.isdisjoint(self._followed)
@@ -134,14 +135,14 @@ class Reach:
         elif issubclass(kind, functools.partial):
             place.test = guards.same_type(value)
             self._add(place, attrgetter("func"))
-            self._add(place, attrgetter("args"), _set_partial_arguments)
+            self._add(place, attrgetter("args"), access.set_partial_arguments)
             self._add(place, attrgetter("keywords"))
         elif kind is weakref.ref:
             place.test = guards.same_type(value)
             self._add(place, operator.call)
         elif kind is ContextVar:
             place.test = guards.same_object(value)
-            self._add(place, _variable_value)
+            self._add(place, access.variable_value)
         elif issubclass(kind, kinds.GENERATORS):
             place.test = guards.same_object(value)
             self.generators.append(value)
@@ -155,23 +156,24 @@ class Reach:
         place.test = _same_code(function)
         if kinds.is_library(function.__globals__.get("__name__")):
             if "__wrapped__" in vars(function):
-                self._add(place, attrgetter("__wrapped__"))
+                self._namespace(place, self._followed | {"__wrapped__"})
                 return
         else:
             own = mentions(function.__code__)
             self.mentions |= own
-            for name in sorted(own.globals):
+            by_key = own.read.intersection(function.__globals__) if "globals" in own.read else ()
+            for name in sorted(own.globals.union(by_key)):
                 if name in function.__globals__ or name not in function.__builtins__:
-                    self._add(place, *_global(name), name, name)
+                    self._add(place, *access.global_variable(name), name, name)
             for name in sorted(own.imports.intersection(sys.modules)):
-                self._add(place, functools.partial(_imported, name), path=name)
+                self._add(place, functools.partial(access.imported, name), path=name)
         for n, name in enumerate(function.__code__.co_freevars):
-            self._add(place, *_cell(n), name, name)
+            self._add(place, *access.cell(n), name, name)
         path = f"the defaults of {function.__name__}"
         if function.__defaults__:
-            self._add(place, *_attribute("__defaults__"), path=path)
+            self._add(place, *access.attribute("__defaults__"), path=path)
         if function.__kwdefaults__:
-            self._add(place, *_attribute("__kwdefaults__"), path=path)
+            self._add(place, *access.attribute("__kwdefaults__"), path=path)
         if vars(function) or self.mentions.stored:
             self._namespace(place, self._followed | {"__wrapped__"})
 
@@ -190,7 +192,8 @@ class Reach:
         module = place.value
         place.test = guards.same_object(module)
         if not kinds.is_library(module.__name__):
-            self._namespace(place, self._followed, everything=self.is_reflective)
+            everything = self.is_reflective and not self._is_foreign(module.__name__)
+            self._namespace(place, self._followed, everything)
             return
         for name in sorted(self._followed.intersection(vars(module))):
             value = vars(module)[name]
@@ -215,9 +218,18 @@ class Reach:
             special -= _NEVER_CALLED if is_called else _NEVER_CALLED | _CONSTRUCTORS
             if not is_compared:
                 special -= {"__eq__", "__hash__"}
-            holder = self._add(place, _constant(base), path=base.__name__, test=_always)
-            names = self._followed | special | {"forward"}
-            self._namespace(holder, names, self.is_reflective)
+            holder = self._add(place, access.constant(base), path=base.__name__, test=_always)
+            if self._is_foreign(base.__module__):
+                self._namespace(holder, self._followed | {"__call__"})
+            else:
+                self._namespace(holder, self._followed | special | {"forward"}, self.is_reflective)
+
+    def _is_foreign(self, module: str) -> bool:
+        """Of another installed package, whose code is only followed where it is called by name.
+
+        From a class's special methods, nearly all of a large package can be reached.
+        """
+        return kinds.is_installed(module) and module.partition(".")[0] != self._package
 
     # Data
 
@@ -227,12 +239,9 @@ class Reach:
             self._mapping(place)
         elif issubclass(kind, list | collections.deque):
             self._sequence(place)
-        elif issubclass(kind, set | frozenset):
+        elif issubclass(kind, _LISTED):
             place.test = guards.same_type(value)
-            self._add(place, tuple)
-        elif kind.__name__ == "mappingproxy":
-            place.test = guards.same_type(value)
-            self._add(place, dict)
+            self._add(place, access.listed)
         else:
             self.instances.add(id(value))
             place.test = self._test_of(place)
@@ -267,12 +276,15 @@ class Reach:
                 names = self._followed
         else:
             self._class(place, kind)
+            everything |= any(self._is_foreign(base.__module__) for base in kind.__mro__)
         if kind.__dictoffset__ or kind.__name__ == "_local":
             self._namespace(place, names, everything)
         for name, slot in _slots(kind).items():
             if everything or name in names:
                 path = f"{place.path}.{name}"
-                self._add(place, functools.partial(_slot_value, slot), slot.__set__, name, path)
+                self._add(
+                    place, functools.partial(access.slot_value, slot), slot.__set__, name, path
+                )
 
     def _namespace(self, place: Place, names: frozenset[str], everything: bool = False) -> None:
         """The attributes of an instance, a class, a function or a module."""
@@ -282,9 +294,9 @@ class Reach:
         namespace = self._add(place, vars, test=test)
         for name in list(attributes):
             if name in names or (everything and not str(name).startswith("__")):
-                put = _item(name)[1]
+                put = access.item(name)[1]
                 if isinstance(place.value, type):
-                    put = functools.partial(_set_in_class, place.value, name)
+                    put = functools.partial(access.set_in_class, place.value, name)
                 self._add(namespace, itemgetter(name), put, name, f"{place.path}.{name}")
 
     def _sequence(self, place: Place) -> None:
@@ -294,28 +306,26 @@ class Reach:
             return
         place.test = guards.same_length(items)
         for n in range(len(items)):
-            get, put = _item(n)
+            get, put = access.item(n)
             path = f"{place.path}[{n}]"
             self._add(place, get, None if isinstance(items, tuple) else put, path=path)
 
     def _mapping(self, place: Place) -> None:
-        items = place.value
-        if len(items) > LONG and all(map(kinds.is_scalar, _keys_and_values(items))):
-            place.test = guards.same_scalars(items, _keys_and_values)
+        items, keys = place.value, access.keys(place.value)
+        if len(keys) > LONG and all(map(kinds.is_scalar, access.keys_and_values(items))):
+            place.test = guards.same_scalars(items, access.keys_and_values)
             return
-        keys = list(items)
         if all(map(kinds.is_scalar, keys)):
-            place.test = guards.same_scalars(items, iter)
+            place.test = guards.same_scalars(items, access.keys)
             for key in keys:
                 name = key if isinstance(key, str) and key in self._followed else ""
-                get = methodcaller("get", key, MISSING) if type(items) is dict else _entry(key)
-                self._add(place, get, _set_entry(key), name, f"{place.path}[{key!r}]")
+                self._add(place, *access.entry(key), name, f"{place.path}[{key!r}]")
             return
-        place.test = guards.same_length(items)
-        self._add(place, tuple)
-        values = self._add(place, _values, test=_always)
-        for n, key in enumerate(keys):
-            put = functools.partial(_set_value, items, key)
+        place.test = guards.same_type(items)
+        self._add(place, access.keys)
+        values = self._add(place, access.values, test=_always)
+        for n, key in enumerate(dict.keys(items)):
+            put = functools.partial(access.set_value, items, key)
             self._add(values, itemgetter(n), put, path=f"{place.path}[...]")
 
 
@@ -337,89 +347,3 @@ def _slots(kind: type) -> dict[str, Any]:
         for name, slot in vars(base).items()
         if type(slot) is MemberDescriptorType
     }
-
-
-# How each kind of place is read and written
-
-Access = tuple[Callable[[Any], Any], Callable[[Any, Any], object]]
-
-
-def _item(key: object) -> Access:
-    return itemgetter(key), lambda holder, value: operator.setitem(holder, key, value)
-
-
-def _attribute(name: str) -> Access:
-    return attrgetter(name), lambda holder, value: setattr(holder, name, value)
-
-
-def _global(name: str) -> Access:
-    def get(function: FunctionType) -> Any:
-        return function.__globals__.get(name, MISSING)
-
-    def put(function: FunctionType, value: object) -> None:
-        function.__globals__[name] = value
-
-    return get, put
-
-
-def _cell(number: int) -> Access:
-    def get(function: Any) -> Any:
-        try:
-            return function.__closure__[number].cell_contents
-        except ValueError:  # the variable has no value yet
-            return MISSING
-
-    def put(function: Any, value: object) -> None:
-        cell: CellType = function.__closure__[number]
-        cell.cell_contents = value
-
-    return get, put
-
-
-def _entry(key: object) -> Callable[[Any], Any]:
-    """Not through a subclass's own methods, which may add the key or compute the value."""
-    return lambda holder: dict.get(holder, key, MISSING)
-
-
-def _set_entry(key: object) -> Callable[[Any, Any], None]:
-    return lambda holder, value: dict.__setitem__(holder, key, value)
-
-
-def _keys_and_values(items: Mapping[Any, Any]) -> Iterable[Any]:
-    return itertools.chain(items, items.values())
-
-
-def _values(items: Mapping[Any, Any]) -> list[Any]:
-    return list(items.values())
-
-
-def _set_value(items: dict[Any, Any], key: object, _: object, value: object) -> None:
-    dict.__setitem__(items, key, value)
-
-
-def _constant(value: object) -> Callable[[Any], Any]:
-    return lambda _: value
-
-
-def _imported(name: str, _: object) -> object:
-    return sys.modules[name]
-
-
-def _slot_value(slot: Any, holder: object) -> object:
-    with contextlib.suppress(AttributeError):
-        return slot.__get__(holder)
-    return MISSING
-
-
-def _variable_value(variable: ContextVar[Any]) -> object:
-    with contextlib.suppress(LookupError):
-        return variable.get()
-    return MISSING
-
-
-def _set_in_class(kind: type, name: str, _: object, value: object) -> None:
-    type.__setattr__(kind, name, value)
-
-
-def _set_partial_arguments(partial: Any, arguments: tuple[Any, ...]) -> None:
-    partial.__setstate__((partial.func, arguments, partial.keywords, vars(partial)))
