@@ -59,6 +59,7 @@ def test_one_compilation_of_bert_serves_every_length(monkeypatch):
 
 @pytest.mark.parametrize("freeze", [False, True])
 @torch.no_grad()
+@torch._dynamo.config.patch(allow_rnn=True)
 def test_a_deep_lstm_in_both_directions(freeze):
     net = torch.nn.LSTM(32, 64, 2, batch_first=True, bidirectional=True).eval()
     x = torch.randn(3, 20, 32)

@@ -45,7 +45,8 @@ def snell(
         return compile_graph
 
     tracing.rewrite(module)
-    with tracing.AsInEager() as mode:
+    mode = tracing.AsInEager()
+    with mode:
         compiled: Callable[..., Any] = aot_autograd(
             inference_compiler=compiler(True),
             fw_compiler=compiler(False),

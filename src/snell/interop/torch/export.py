@@ -19,6 +19,7 @@ from snell.interop.torch.kinds import dtype_of
 from snell.interop.torch.translate import Translator, is_assertion, is_check, traced
 from snell.ir import dtypes
 from snell.ir.graph import Guard
+from snell.ir.symbolic import as_expr
 from snell.tensor.graph import Graph
 from snell.tensor.tensor import Tensor
 
@@ -154,7 +155,7 @@ def _refuse_ones(graph: Graph, trial: ones.Trial, dims: Mapping[symbols.Symbol, 
     for group in trial.departures(tuple(x for x, dim in dims.items() if dim.lo == 1)):
         names = " and ".join(str(dims[x]) for x in group)
         problem = f"the model does something else at size 1 of {names}: export it for that apart"
-        graph._guards.append(Guard(sum(dims[x] - 1 for x in group) - 1, problem))
+        graph._guards.append(Guard(as_expr(sum(dims[x] - 1 for x in group)) - 1, problem))
 
 
 def _input_names(model: torch.nn.Module, args: Any, kwargs: Any) -> list[str]:

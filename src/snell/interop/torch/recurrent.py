@@ -71,7 +71,7 @@ def _is_autocast_whole(cell: Cell, x: Tensor, weights: Weights) -> bool:
         return False
     if x.is_cuda:
         return bool(torch.backends.cudnn.enabled)
-    has_library = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    has_library = torch._C._has_mkldnn and torch.backends.mkldnn.enabled
     return bool(has_library and x.is_cpu and cell is _lstm_cell and weights.projection is None)
 
 

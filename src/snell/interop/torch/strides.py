@@ -16,7 +16,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-from snell.interop.torch import symbols
+from snell.interop.torch import symbols, tables
 from snell.interop.torch.translate import memory_order
 
 aten = torch.ops.aten
@@ -61,7 +61,7 @@ class Form(NamedTuple):
 
     def zeros(self) -> torch.Tensor:
         x = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
-        x.untyped_storage().fill_(0)
+        x.as_strided((x.untyped_storage().nbytes() // x.itemsize,), (1,)).zero_()
         return x
 
 
@@ -114,9 +114,13 @@ def _are_known(values: Sequence[Any]) -> bool:
 
 
 def _can_try(op: Any, leaves: Sequence[Any], results: Sequence[Any]) -> bool:
-    """Whether it makes new tensors from others, and running it has no other effect."""
+    """Whether it makes new tensors from others, and running it has no other effect.
+
+    One that falls back runs its own kernel anyway, and zeros may not be safe for it, as pivots.
+    """
     return (
-        not op.is_view
+        (tables.find(op) is not None or op in tables.decompositions())
+        and not op.is_view
         and (_takes_a_generator(op) or torch.Tag.nondeterministic_seeded not in op.tags)
         and any(isinstance(x, torch.Tensor) for x in leaves)
         and any(isinstance(x, torch.Tensor) and x.ndim > 1 for x in results)

@@ -77,8 +77,7 @@ def bounds(symbol: Symbol, environment: Any) -> tuple[float, float]:
 
 def example(symbol: Symbol, environment: Any) -> Any:
     """Its value while it was traced. One that comes from data has none, and gets a likely one."""
-    known = environment.backed_var_to_val.get(symbol)
-    if isinstance(known, int | float | sympy.Number):  # a jagged dim has none either
+    if (known := environment.backed_var_to_val.get(symbol)) is not None:
         return int(known) if symbol.is_integer else float(known)
     low, high = bounds(symbol, environment)
     return (int if symbol.is_integer else float)(min(max(3, low), high))

@@ -35,4 +35,4 @@ def _multilabel_margin_backward(
     active = own.shortfalls.gt(0).to(own.shortfalls.dtype)
     slopes = active.sum(1).scatter_add(1, own.labels, -active.sum(2)) / own.classes
     rows = slopes.shape[0] if REDUCTIONS[reduction] == "mean" else 1
-    return (slopes * grad.reshape(-1, 1) / rows).reshape(x.shape)
+    return slopes.mul(grad.reshape(-1, 1)).div(rows).reshape(x.shape)
