@@ -13,7 +13,7 @@ from snell.runtime import arrays
 
 METHODS = MethodType, BuiltinMethodType, MethodWrapperType
 GENERATORS = np.random.Generator, np.random.RandomState, random.Random
-_AS_THEY_ARE = frozenset({bool, int, str, bytes, NoneType, type(...)})
+_AS_THEY_ARE = frozenset[type]({bool, int, str, bytes, NoneType, type(...)})
 _SCALARS: tuple[type, ...] = *_AS_THEY_ARE, float, np.generic, range, numbers.Number
 # Their code is taken to read nothing but what it is given.
 _LIBRARIES = sys.stdlib_module_names | {"jax", "jaxlib", "ml_dtypes", "numpy", "pandas", "scipy"}

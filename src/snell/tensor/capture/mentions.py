@@ -34,12 +34,8 @@ class Mentions:
         )
 
     @functools.cached_property
-    def loaded(self) -> frozenset[str]:
-        return self.read | self.tallied
-
-    @functools.cached_property
     def names(self) -> frozenset[str]:
-        return self.loaded | self.stored
+        return self.read | self.tallied | self.stored
 
 
 @functools.lru_cache(maxsize=4096)

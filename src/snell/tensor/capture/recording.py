@@ -184,14 +184,13 @@ class Recording:
 
     def _without_tallies(self, inputs: Sequence[Place]) -> list[Place]:
         """A counter or a log that the function only updates has no bearing on its results."""
-        mentions, unread = self.reach.mentions, self._tallies()
-        only_stored = () if self.reach.is_reflective else mentions.stored - mentions.loaded
+        unread = self._tallies()
         dropped: set[Place] = set()
         for place in self.reach.places:
             if place.parent in dropped or place.twin in dropped:
                 dropped.add(place)
             elif place.name in unread and place.parent and id(place.value) not in self._captured:
-                if place.name in only_stored or _has_changed(place):
+                if _has_changed(place):
                     dropped.add(place)
             elif type(place.value) is dict and place.test and _has_changed(place):
                 place.test = _allowing_for(unread, place.value, place.test)
