@@ -12,6 +12,7 @@ from functools import cache, cached_property, partial
 from typing import Protocol
 
 from snell.compiler import model, rewrites
+from snell.compiler.estimate import typical_size
 from snell.compiler.hardware import Hardware
 from snell.compiler.kernel import Kernel
 from snell.compiler.recipe import Candidate, propose
@@ -24,7 +25,8 @@ PATIENCE = 80  # trials since the last gain, after which a search is over
 REMEMBERED = 300  # trials that the model is fitted to
 OPTIMISM = 0.7  # standard deviations
 ROUND = 100  # times the estimate of one run: a round makes some fifty, and most are slower
-OVERTIME = 1.0  # seconds of such runs that a round may always take
+SETUP = 60  # cycles for each byte of the arguments that a first round makes up, and checks on
+OVERTIME = 1.0  # seconds of such work that a round may always take
 SECONDS_PER_CYCLE = 1 / 3e9
 
 
@@ -129,7 +131,10 @@ class Subject:
     def fits(self, seconds: float) -> bool:
         """Whether a round should end within about so long. One that is cut short is lost."""
         _, cycles = self.sample(self.best)
-        return ROUND * sum(cycles) * SECONDS_PER_CYCLE <= max(seconds, OVERTIME)
+        buffers = (x for schedule in self.best.schedules for x in schedule.kernel.buffers)
+        new_bytes = sum(typical_size(x.nbytes) for x in buffers) if self.seconds == math.inf else 0
+        needed = (ROUND * sum(cycles) + SETUP * new_bytes) * SECONDS_PER_CYCLE
+        return needed <= max(seconds, OVERTIME)
 
     @property
     def gain(self) -> float:

@@ -51,7 +51,7 @@ class _Family:
     def __init__(self, members: Sequence[Node]) -> None:
         self.members, self.dim = members, members[0].attrs[0]
         self.length = members[0].shape[self.dim].lo
-        starts = [node.attrs[1].lo for node in members]
+        starts: list[int] = [node.attrs[1].lo for node in members]
         self.first, self.last = min(starts), max(starts)
         self.step = math.gcd(*(start - self.first for start in starts))
         self.windows: Indexing | None = None
