@@ -45,16 +45,16 @@ def snell(
         return compile_graph
 
     tracing.rewrite(module)
-    mode = tracing.AsInEager()
-    with mode:
+    as_in_eager = tracing.AsInEager()
+    with as_in_eager:
         compiled: Callable[..., Any] = aot_autograd(
             inference_compiler=compiler(True),
             fw_compiler=compiler(False),
             decompositions=tables.decompositions(),
             partition_fn=partition_joint,
         )(module, example_inputs)
-    if mode.restrided and (reader := _stride_reader(module)):
-        cause = f"the strides that Dynamo gives {mode.restrided[0]} aren't eager's"
+    if as_in_eager.restrided and (reader := _stride_reader(module)):
+        cause = f"the strides that Dynamo gives {as_in_eager.restrided[0]} aren't eager's"
         refused(RefusalError(reader, cause))
         raise SkipFrame(cause)
     return guarded(compiled, module, example_inputs, refused)

@@ -33,6 +33,6 @@ def _multilabel_margin_backward(
 ) -> Tensor:
     own = _Margins(x, target)
     active = own.shortfalls.gt(0).to(own.shortfalls.dtype)
-    slopes = active.sum(1).scatter_add(1, own.labels, -active.sum(2)) / own.classes
+    slopes: Tensor = active.sum(1).scatter_add(1, own.labels, -active.sum(2)) / own.classes
     rows = slopes.shape[0] if REDUCTIONS[reduction] == "mean" else 1
     return slopes.mul(grad.reshape(-1, 1)).div(rows).reshape(x.shape)
