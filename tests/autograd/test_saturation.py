@@ -61,3 +61,15 @@ def test_a_probability_that_has_rounded_to_one_gives_no_huge_gradient():
     np.testing.assert_allclose(
         got, torch.func.grad(lambda x: loss(functional, x))(torch.tensor(x)), 1e-4
     )
+
+
+@pytest.mark.parametrize("name", ["i0e", "i1e", "erfcx"])
+def test_a_branch_that_overflows_unchosen_spoils_no_second_derivative(name):
+    x = np.array([0, 0.5, 15, 30])
+
+    def second(x):
+        return grad(grad(getattr(x, name)().sum(), x).sum(), x)
+
+    first = torch.func.grad(lambda x: getattr(torch.special, name)(x).sum())
+    expected = torch.func.grad(lambda x: first(x).sum())(torch.tensor(x))
+    np.testing.assert_allclose(snell.jit(second, device="reference")(x), expected, atol=1e-8)

@@ -94,7 +94,7 @@ class Bessel(Elementary):
         far = size._fitted_tail(_growth, GROWTH_FROM, 4, order) / size.sqrt()
         far = far._negated_if(self < 0) if order else far
         if scaled:
-            return self._select(size < GROWTH_FROM, (-size)._exp_times(near), far)
+            return self._select(size < GROWTH_FROM, (-abs(self))._exp_times(near), far)
         far = size._exp_times(far).masked_fill(size.isposinf(), math.nan)  # as PyTorch does
         return self._select(size < GROWTH_FROM, near, far)
 
