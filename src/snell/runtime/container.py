@@ -77,15 +77,8 @@ def _header(entries: Mapping[str, Entry]) -> bytes:
 
 def read(file: BinaryIO, path: Path) -> dict[str, Entry]:
     """Entries that can be read while `file` is open. Raises ValueError unless it is whole."""
-    import safetensors
-
     _require_format(file.read(128))
-    try:
-        with safetensors.safe_open(path, "numpy", backend="pread") as opened:
-            parts = {name: opened.get_slice(name) for name in opened.offset_keys()}
-            forms = {name: (x.get_dtype(), tuple(x.get_shape())) for name, x in parts.items()}
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"it is truncated or damaged ({error})") from None
+    forms = _forms(path)
     end = file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
     if stated_checksum(file) != checksum(file, end):
         raise ValueError("it is damaged or was edited, as its checksum doesn't match")
@@ -98,6 +91,18 @@ def read(file: BinaryIO, path: Path) -> dict[str, Entry]:
         entries[name] = _ending_at(end, file, _DTYPES[code], shape)
         end -= entries[name].nbytes
     return entries
+
+
+def _forms(path: Path) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """Each array's dtype and shape. The library's slices keep the file open while they live."""
+    import safetensors
+
+    try:
+        with safetensors.safe_open(path, "numpy", backend="pread") as opened:
+            parts = {name: opened.get_slice(name) for name in opened.offset_keys()}
+            return {name: (x.get_dtype(), tuple(x.get_shape())) for name, x in parts.items()}
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"it is truncated or damaged ({error})") from None
 
 
 def _require_format(start: bytes) -> None:
