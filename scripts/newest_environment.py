@@ -15,8 +15,7 @@ ROOT = Path(__file__).parents[1]
 UV = sys.executable, "-m", "uv"
 PIP = *UV, "--no-python-downloads", "pip"
 WHEELS = "--only-binary", ":all:"
-# Where the newest releases of two packages conflict, uv favours the one that it meets first.
-FAVOURED = "jax\ntorch"
+OVERRIDES = Path(__file__).with_name("newest_overrides.txt")
 
 
 def released_pythons() -> list[str]:
@@ -29,10 +28,11 @@ def released_pythons() -> list[str]:
 
 def newest_resolution() -> tuple[str, str]:
     """A version of Python, and a requirements file for it."""
-    sources = "-", ROOT / "pyproject.toml", "--extra", "dev"
+    sources = ROOT / "pyproject.toml", "--extra", "dev", "--extra", "torch"
+    sources += "--overrides", OVERRIDES
     for version in released_pythons():
         command = *PIP, "compile", "-q", *sources, *WHEELS, "--python-version", version
-        done = subprocess.run(command, input=FAVOURED, capture_output=True, encoding="utf-8")
+        done = subprocess.run(command, capture_output=True, encoding="utf-8")
         if done.returncode == 0:
             return version, done.stdout
         print(f"Python {version} is passed over:\n{done.stderr}", file=sys.stderr)
@@ -59,7 +59,7 @@ def main() -> None:
     if not (environment / "lib" / f"python{version}").exists():
         python = interpreter(version, folder)
         subprocess.run([*UV, "venv", "--clear", "--python", python, environment], check=True)
-    options = "-q", "--python", environment, "--exact", "--compile-bytecode"
+    options = "-q", "--python", environment, "--exact", "--no-deps", "--compile-bytecode"
     install = *PIP, "install", *options, "-r", "-", "-e", ROOT
     subprocess.run(install, input=requirements, encoding="utf-8", check=True)
     print(f"Python {version} is in {environment}. Caps or conflicts hold back these:", flush=True)
