@@ -243,4 +243,4 @@ def test_random_edits_are_refused_or_run_in_range(file):
 def test_every_op_is_specified():
     page = (Path(__file__).parents[2] / "docs" / "format.md").read_text(encoding="utf-8")
     table = page.split("| Op |")[1].split("\n\n")[0]
-    assert set(re.findall(r"`(\w+)`", table)) - {"null"} == set(Op.__members__)
+    assert set(re.findall(r"`(\w+)`", table)) - {"null", "CheckError"} == {*Op.__members__, "CHECK"}
