@@ -28,6 +28,8 @@ _NUMBERS: dict[type, DType] = {bool: boolean, int: i64, float: f32, Expr: i64}
 class Recorder(Protocol):
     """What `jit` has to know of the function that it is tracing."""
 
+    has_other_graph: bool
+
     def operand(self, value: Any) -> Any:
         """The tensor for an array, or None if it is a constant."""
 

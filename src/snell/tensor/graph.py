@@ -20,6 +20,7 @@ from snell.runtime.arrays import Zeros, is_zero
 from snell.runtime.block import numbered
 from snell.runtime.program import Program
 from snell.tensor import keeping, slices
+from snell.tensor.arithmetic import RECORDING
 from snell.tensor.base import as_dtype, as_size, fail, valid_shape
 from snell.tensor.tensor import Tensor
 
@@ -57,6 +58,8 @@ class Graph:
         self, op: Op, name: str, sizes: Sequence[Any], dtype: DType, *data: object
     ) -> Tensor:
         self._claim(name)
+        if recording := RECORDING.get():
+            recording.has_other_graph = True
         shape, guards = valid_shape(sizes)
         tensor = Tensor._make(op, (), shape, dtype, (name, *data), guards, graph=self)
         self._sources[name] = tensor._node

@@ -118,7 +118,7 @@ def _is_numpy_number(value: Any) -> bool:
 
 
 def _require_no_symbols(value: object) -> None:
-    every_attribute = Mentions(read=frozenset({"vars"}))
+    every_attribute = Mentions(any_attribute=True)
     if isinstance(value, Iterator) or Reach([value], every_attribute).symbols:
         raise GraphError(
             f"the function returns a {type(value).__name__}, which can't be made again with arrays"

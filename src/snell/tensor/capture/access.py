@@ -1,12 +1,15 @@
 """How each kind of place is read and written.
 
 A container's own methods are passed over, since a subclass's may add a key or import a module.
+
+A write is a swap: it is made only if the place still holds the old value, so that it never undoes
+another thread's. Python doesn't switch threads between a plain lookup and a plain assignment.
 """
 
 import collections
 import contextlib
+import functools
 import itertools
-import operator
 import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
@@ -14,27 +17,34 @@ from operator import attrgetter, itemgetter
 from types import CellType, FunctionType, MappingProxyType
 from typing import Any
 
-from snell.tensor.capture.guards import MISSING
+from snell.tensor.capture.guards import MISSING, Swap
 
-Access = tuple[Callable[[Any], Any], Callable[[Any, Any], object]]
+Access = tuple[Callable[[Any], Any], Swap]
 
 
 def item(key: object) -> Access:
-    return itemgetter(key), lambda holder, value: operator.setitem(holder, key, value)
+    return itemgetter(key), functools.partial(_swap_item, key)
+
+
+def _swap_item(key: object, holder: Any, old: object, new: object) -> None:
+    with contextlib.suppress(LookupError):
+        if holder[key] is old:
+            holder[key] = new
 
 
 def attribute(name: str) -> Access:
-    return attrgetter(name), lambda holder, value: setattr(holder, name, value)
+    def swap(holder: object, old: object, new: object) -> None:
+        if getattr(holder, name) is old:
+            setattr(holder, name, new)
+
+    return attrgetter(name), swap
 
 
 def global_variable(name: str) -> Access:
     def get(function: FunctionType) -> Any:
         return function.__globals__.get(name, MISSING)
 
-    def put(function: FunctionType, value: object) -> None:
-        function.__globals__[name] = value
-
-    return get, put
+    return get, lambda function, old, new: _swap_item(name, function.__globals__, old, new)
 
 
 def cell(number: int) -> Access:
@@ -44,18 +54,20 @@ def cell(number: int) -> Access:
         except ValueError:  # the variable has no value yet
             return MISSING
 
-    def put(function: Any, value: object) -> None:
+    def swap(function: Any, old: object, new: object) -> None:
         cell: CellType = function.__closure__[number]
-        cell.cell_contents = value
+        with contextlib.suppress(ValueError):
+            if cell.cell_contents is old:
+                cell.cell_contents = new
 
-    return get, put
+    return get, swap
 
 
 def entry(key: object) -> Access:
     def get(holder: dict[Any, Any]) -> Any:
         return dict.get(holder, key, MISSING)
 
-    return get, lambda holder, value: dict.__setitem__(holder, key, value)
+    return get, lambda holder, old, new: swap_value(holder, key, None, old, new)
 
 
 def keys(items: dict[Any, Any]) -> tuple[Any, ...]:
@@ -76,8 +88,11 @@ def listed(view: Any) -> tuple[Any, ...]:
     return tuple(view.items() if isinstance(view, MappingProxyType) else view)
 
 
-def set_value(items: dict[Any, Any], key: object, _: object, value: object) -> None:
-    dict.__setitem__(items, key, value)
+def swap_value(items: dict[Any, Any], key: object, _: object, old: object, new: object) -> None:
+    if type(items) is dict:
+        _swap_item(key, items, old, new)
+    elif dict.get(items, key, MISSING) is old:
+        dict.__setitem__(items, key, new)
 
 
 def constant(value: object) -> Callable[[Any], Any]:
@@ -85,7 +100,7 @@ def constant(value: object) -> Callable[[Any], Any]:
 
 
 def imported(name: str, _: object) -> object:
-    return sys.modules[name]
+    return sys.modules.get(name, MISSING)
 
 
 def slot_value(slot: Any, holder: object) -> object:
@@ -100,9 +115,16 @@ def variable_value(variable: ContextVar[Any]) -> object:
     return MISSING
 
 
-def set_in_class(kind: type, name: str, _: object, value: object) -> None:
-    type.__setattr__(kind, name, value)
+def swap_slot(slot: Any, holder: object, old: object, new: object) -> None:
+    if slot_value(slot, holder) is old:
+        slot.__set__(holder, new)
 
 
-def set_partial_arguments(partial: Any, arguments: tuple[Any, ...]) -> None:
-    partial.__setstate__((partial.func, arguments, partial.keywords, vars(partial)))
+def swap_in_class(kind: type, name: str, _: object, old: object, new: object) -> None:
+    if vars(kind).get(name, MISSING) is old:
+        type.__setattr__(kind, name, new)
+
+
+def swap_partial_arguments(partial: Any, old: object, new: object) -> None:
+    if partial.args is old:
+        partial.__setstate__((partial.func, new, partial.keywords, vars(partial)))

@@ -11,6 +11,7 @@ from snell.runtime import arrays
 from snell.tensor.capture import kinds
 
 Test = Callable[[Any], object]
+Swap = Callable[[Any, Any, Any], object]  # takes a holder, its old value and a new one
 MISSING = object()  # the value of a place that has none
 
 
@@ -20,7 +21,7 @@ class Place:
 
     parent: "Place | None"  # holds the object that this is a part of
     get: Callable[[Any], Any]  # from the parent's value
-    put: Callable[[Any, Any], object] | None  # into the parent's value
+    swap: Swap | None  # in the parent's value
     name: str  # by which code mentions it, or the nearest place above it that has one
     path: str  # for messages
     value: Any
@@ -115,6 +116,12 @@ def same_names(expected: Any, names: frozenset[str]) -> Test:
     return lambda value: value.keys().isdisjoint(absent)
 
 
+def no_new_names(expected: Any, stored: frozenset[str]) -> Test:
+    """For a namespace of which any name may be read."""
+    known = stored.union(expected)
+    return lambda value: known.issuperset(value)
+
+
 def same_form(expected: Any) -> Test:
     kind, shape, dtype = expected.__class__, expected.shape, expected.dtype
     return lambda x: x.__class__ is kind and x.shape == shape and x.dtype == dtype
@@ -130,3 +137,9 @@ def same_contents(expected: Any) -> Test:
         return arrays.to_numpy(value, "an array").tobytes() == contents
 
     return test
+
+
+def same_detached_contents(expected: Any) -> Test:
+    """For a PyTorch tensor that was read in a way that no gradient passes through."""
+    has_form, has_contents = same_form(expected), same_contents(expected.detach())
+    return lambda value: has_form(value) and has_contents(value.detach())

@@ -1,5 +1,6 @@
 """Tells apart the kinds of value that a traced function can meet."""
 
+import functools
 import numbers
 import random
 import struct
@@ -12,6 +13,7 @@ import numpy as np
 from snell.runtime import arrays
 
 METHODS = MethodType, BuiltinMethodType, MethodWrapperType
+CACHED = type(functools.cache(print))
 GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 _AS_THEY_ARE = frozenset[type]({bool, int, str, bytes, NoneType, type(...)})
 _SCALARS: tuple[type, ...] = *_AS_THEY_ARE, float, np.generic, range, numbers.Number

@@ -5,17 +5,20 @@ any code that has been reached mentions its name, which may reach more code, unt
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
+import importlib.util
 import itertools
 import operator
 import os
+import random
 import sys
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from operator import attrgetter, itemgetter
-from types import FunctionType, MappingProxyType, MemberDescriptorType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MemberDescriptorType, ModuleType
 from typing import Any
 
 from snell.tensor.base import Base
@@ -25,14 +28,12 @@ from snell.tensor.capture.mentions import APPENDERS, Mentions, mentions
 
 LOG = "a log"  # names a container that is reached through a method such as `append`
 LONG = 16  # a container of more scalars than this has one guard, and not one for each
-# Code that mentions one of these may read any attribute.
-_REFLECTIVE = frozenset(
-    {"getattr", "setattr", "vars", "__dict__", "asdict", "astuple", "attrgetter", "replace"}
-    | {"copy", "deepcopy", "methodcaller"}
-)
-# What a library's own code reads of its subclasses: PyTorch's modules, `UserDict`, decorators.
+# What a library's own code reads of its subclasses: PyTorch's modules, `UserDict`, decorators,
+# `ConfigParser`.
 _INHERITED = frozenset({"_parameters", "_buffers", "_modules", "training", "data", "_data"})
-_INHERITED |= {"__wrapped__"}
+_INHERITED |= {"__wrapped__", "_sections", "_defaults"}
+_WRAPPED = frozenset({"__wrapped__", "registry"})  # the second is `singledispatch`'s
+_TORCH_MODES = frozenset({"is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled"})
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})
 _NEVER_CALLED = frozenset({"__repr__", "__del__", "__init_subclass__", "__annotate_func__"})
 _LISTED = set, frozenset, MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items()))
@@ -54,10 +55,13 @@ class Reach:
         self._package = str(getattr(roots[0], "__module__", "")).partition(".")[0]
         while True:
             self._followed = self.mentions.names
-            self.is_reflective = not _REFLECTIVE.isdisjoint(self._followed)
+            self.is_reflective = self.mentions.any_attribute
             self._walk(roots)
-            if self.mentions.names == self._followed:
+            is_settled = self.mentions.any_attribute == self.is_reflective
+            if is_settled and self.mentions.names == self._followed:
                 break
+        if self.mentions.unseeded:
+            self.generators.append(random.SystemRandom())
 
     def _walk(self, roots: Sequence[object]) -> None:
         root = Place(None, tuple, None, "", "", roots)
@@ -65,6 +69,7 @@ class Reach:
         self.arrays: list[Place] = []  # for the caller to give a test
         self.symbols: list[Place] = []
         self.generators: list[Any] = []
+        self.cached: set[CodeType] = set()  # of functions whose results are kept
         self.instances: set[int] = set()
         self.opaque: list[Place] = []  # whose values can change, and no guard can tell
         self._first: dict[int, Place] = {}
@@ -82,14 +87,14 @@ class Reach:
         self,
         parent: Place,
         get: Callable[[Any], Any],
-        put: Callable[[Any, Any], object] | None = None,
+        swap: guards.Swap | None = None,
         name: str = "",
         path: str = "",
         test: guards.Test | None = None,
     ) -> Place:
         """A place that is given its test isn't looked into."""
         value = get(parent.value)
-        place = Place(parent, get, put, name or parent.name, path or parent.path, value, test)
+        place = Place(parent, get, swap, name or parent.name, path or parent.path, value, test)
         self.places.append(place)
         return place
 
@@ -111,6 +116,7 @@ class Reach:
         elif issubclass(kind, type):
             place.test = guards.same_object(value)
             self._class(place, value, is_called=True)
+            self._class(place, kind)  # its metaclass
         elif twin := self._twin(place):
             place.twin = twin
         else:
@@ -135,7 +141,7 @@ class Reach:
         elif issubclass(kind, functools.partial):
             place.test = guards.same_type(value)
             self._add(place, attrgetter("func"))
-            self._add(place, attrgetter("args"), access.set_partial_arguments)
+            self._add(place, attrgetter("args"), access.swap_partial_arguments)
             self._add(place, attrgetter("keywords"))
         elif kind is weakref.ref:
             place.test = guards.same_type(value)
@@ -147,6 +153,10 @@ class Reach:
             place.test = guards.same_object(value)
             self.generators.append(value)
         else:
+            if kind in (attrgetter, operator.methodcaller):
+                self.mentions |= Mentions(any_attribute=True)
+            elif kind is kinds.CACHED and isinstance(value.__wrapped__, FunctionType):
+                self.cached.add(value.__wrapped__.__code__)
             self._instance(place)
 
     # Code
@@ -156,17 +166,10 @@ class Reach:
         place.test = _same_code(function)
         if kinds.is_library(function.__globals__.get("__name__")):
             if "__wrapped__" in vars(function):
-                self._namespace(place, self._followed | {"__wrapped__"})
+                self._namespace(place, self._followed | _WRAPPED)
                 return
         else:
-            own = mentions(function.__code__)
-            self.mentions |= own
-            by_key = own.read.intersection(function.__globals__) if "globals" in own.read else ()
-            for name in sorted(own.globals.union(by_key)):
-                if name in function.__globals__ or name not in function.__builtins__:
-                    self._add(place, *access.global_variable(name), name, name)
-            for name in sorted(own.imports.intersection(sys.modules)):
-                self._add(place, functools.partial(access.imported, name), path=name)
+            self._globals(place)
         for n, name in enumerate(function.__code__.co_freevars):
             self._add(place, *access.cell(n), name, name)
         path = f"the defaults of {function.__name__}"
@@ -176,6 +179,24 @@ class Reach:
             self._add(place, *access.attribute("__kwdefaults__"), path=path)
         if vars(function) or self.mentions.stored:
             self._namespace(place, self._followed | {"__wrapped__"})
+
+    def _globals(self, place: Place) -> None:
+        function = place.value
+        own, variables = mentions(function.__code__), function.__globals__
+        self.mentions |= own
+        names = own.globals
+        if own.any_global:
+            names |= {x for x in list(variables) if not x.startswith("__")}
+        elif "globals" in own.read:
+            names |= own.read.intersection(variables)
+        for name in sorted(names):
+            if name in variables or name not in function.__builtins__:
+                self._add(place, *access.global_variable(name), name, name)
+        for name in sorted(own.imports):
+            with contextlib.suppress(ImportError):  # a relative import, outside any package
+                name = importlib.util.resolve_name(name, variables.get("__package__"))
+            if name in sys.modules or not kinds.is_library(name):
+                self._add(place, functools.partial(access.imported, name), path=name)
 
     def _method(self, place: Place) -> None:
         method = place.value
@@ -199,6 +220,8 @@ class Reach:
             value = vars(module)[name]
             if value is os.environ or (module, name) == (os, "getenv"):
                 self._add(place, lambda _: os.environ, path="os.environ")
+            elif module.__name__ == "torch" and name in _TORCH_MODES:
+                self._add(place, operator.methodcaller(name), path=f"torch.{name}()")
             elif type(value) is ModuleType and value.__name__.endswith(".random"):
                 self._add(place, attrgetter(name))
             elif isinstance(getattr(value, "__self__", None), kinds.GENERATORS):
@@ -270,34 +293,37 @@ class Reach:
             # Its code isn't followed, so any public attribute of a layer or a record may be read.
             is_record = dataclasses.is_dataclass(kind) or kind.__name__.endswith("Namespace")
             everything &= is_record
-            if callable(value) or dataclasses.is_dataclass(kind) or isinstance(value, Collection):
+            if callable(value) or dataclasses.is_dataclass(kind) or issubclass(kind, Collection):
                 names |= {x for x in getattr(value, "__dict__", ()) if not x.startswith("_")}
             elif not is_record:
                 names = self._followed
         else:
             self._class(place, kind)
             everything |= any(self._is_foreign(base.__module__) for base in kind.__mro__)
-        if kind.__dictoffset__ or kind.__name__ == "_local":
+        if (kind.__dictoffset__ or kind.__name__ == "_local") and hasattr(value, "__dict__"):
             self._namespace(place, names, everything)
         for name, slot in _slots(kind).items():
             if everything or name in names:
                 path = f"{place.path}.{name}"
-                self._add(
-                    place, functools.partial(access.slot_value, slot), slot.__set__, name, path
-                )
+                get = functools.partial(access.slot_value, slot)
+                self._add(place, get, functools.partial(access.swap_slot, slot), name, path)
 
     def _namespace(self, place: Place, names: frozenset[str], everything: bool = False) -> None:
         """The attributes of an instance, a class, a function or a module."""
         attributes = vars(place.value)
         # An attribute that is only assigned to may come and go.
-        test = guards.same_names(attributes, names - (self.mentions.stored - self.mentions.read))
+        stored = self.mentions.stored - self.mentions.read
+        if everything:
+            test = guards.no_new_names(attributes, stored)
+        else:
+            test = guards.same_names(attributes, names - stored)
         namespace = self._add(place, vars, test=test)
         for name in list(attributes):
             if name in names or (everything and not str(name).startswith("__")):
-                put = access.item(name)[1]
+                swap = access.item(name)[1]
                 if isinstance(place.value, type):
-                    put = functools.partial(access.set_in_class, place.value, name)
-                self._add(namespace, itemgetter(name), put, name, f"{place.path}.{name}")
+                    swap = functools.partial(access.swap_in_class, place.value, name)
+                self._add(namespace, itemgetter(name), swap, name, f"{place.path}.{name}")
 
     def _sequence(self, place: Place) -> None:
         items = place.value
@@ -306,9 +332,9 @@ class Reach:
             return
         place.test = guards.same_length(items)
         for n in range(len(items)):
-            get, put = access.item(n)
+            get, swap = access.item(n)
             path = f"{place.path}[{n}]"
-            self._add(place, get, None if isinstance(items, tuple) else put, path=path)
+            self._add(place, get, None if isinstance(items, tuple) else swap, path=path)
 
     def _mapping(self, place: Place) -> None:
         items, keys = place.value, access.keys(place.value)
@@ -325,8 +351,8 @@ class Reach:
         self._add(place, access.keys)
         values = self._add(place, access.values, test=_always)
         for n, key in enumerate(dict.keys(items)):
-            put = functools.partial(access.set_value, items, key)
-            self._add(values, itemgetter(n), put, path=f"{place.path}[...]")
+            swap = functools.partial(access.swap_value, items, key)
+            self._add(values, itemgetter(n), swap, path=f"{place.path}[...]")
 
 
 def _always(_: object) -> bool:

@@ -5,6 +5,7 @@ import itertools
 import pickle
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from snell.ir import dtypes
 from snell.runtime import arrays, forks
 from snell.tensor.arithmetic import RECORDING
 from snell.tensor.base import fail
-from snell.tensor.capture import guards
+from snell.tensor.capture import guards, kinds
 from snell.tensor.capture.guards import MISSING, Guards, Place
 from snell.tensor.capture.reach import LOG, Reach
 from snell.tensor.capture.updates import Updates
@@ -39,6 +40,7 @@ class _Captured:
     tensor: Tensor | None = None  # its hidden input, once it has been an operand
     is_read: bool = False  # by another library, so the trace depends on its elements
     contents: guards.Test | None = None
+    needs_torch: bool = False  # when the trace began
 
 
 class Recording:
@@ -58,11 +60,13 @@ class Recording:
         self.is_volatile = False  # whether it is good for one call alone
         self.has_derived = False  # whether an array that isn't captured may differ next time
         self.has_stand_ins = False
+        self.has_other_graph = False  # which an operand may join, as a hidden input can't
         self.is_busy = False  # with arrays of its own, which isn't the function's doing
-        self._is_running = False
+        self.is_running = False
         self._captured: dict[int, _Captured] = {}
         self._views: dict[int, tuple[Any, Any, View]] = {}  # each with the array that it views
         self._strays: list[Place] = []
+        self._placed: list[tuple[Place, Any, Any]] = []  # with its value before, and now
 
     def argument(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Tensor:
         self.inputs.append(self.graph._argument(len(self.inputs), shape, dtypes.from_numpy(dtype)))
@@ -74,6 +78,8 @@ class Recording:
             with _PLACING:
                 self.reach = reach = Reach(self._roots)
                 self._find_arrays()
+                self.has_other_graph = any(x.value.graph for x in reach.symbols)
+                self.is_running = True
                 stack.callback(self._clean_up)
                 self._watch(with_stand_ins)
             self.has_derived |= bool(reach.generators or reach.opaque) and not self.freezes
@@ -83,7 +89,6 @@ class Recording:
                 from snell.tensor.capture.watching_torch import watched
 
                 stack.enter_context(watched(self, [x.array for x in self._captured.values()]))
-            self._is_running = True
             yield
         self.is_volatile |= _state_of(reach.generators) != random_state
         is_opaque = any(x.name not in self._tallies() for x in reach.opaque)
@@ -114,7 +119,7 @@ class Recording:
             return None if tensor is None else view(tensor)
         with self._busy():
             captured = self._captured.get(id(value))
-            if self._is_constant(value):
+            if self._is_constant(value) or (captured and self._stays_apart(value)):
                 self.read(value)
             elif captured:
                 if captured.tensor is None:
@@ -128,7 +133,7 @@ class Recording:
         return id(value) in self._captured or id(value) in self._views
 
     def viewed(self, array: Any, result: Any, view: View) -> None:
-        if self._is_running and result is not array:
+        if self.is_running and result is not array:
             self._views[id(result)] = result, array, view
 
     def read(self, array: Any) -> None:
@@ -136,21 +141,27 @@ class Recording:
             return
         self.has_derived = True
         captured = self._owner(array)
-        if captured is None or captured.is_read:
-            self.is_volatile |= captured is None and self._is_running and not self.is_busy
+        if captured is None:
+            self.is_volatile |= self.is_running and not self.is_busy
             return
-        captured.is_read = True
+        is_first, captured.is_read = not captured.is_read, True
         with self._busy():
             if arrays.is_jax(captured.array):
                 return  # it can't change, so its guard is that it is the same object
-            if arrays.is_plain(captured.array):
-                captured.contents = guards.same_contents(captured.array)
-            else:
+            if not arrays.is_plain(array):
                 self.is_volatile = True
+            elif is_first and captured.needs_torch:
+                captured.contents = guards.same_detached_contents(captured.array)
+            elif is_first:
+                captured.contents = guards.same_contents(captured.array)
 
     def refuse_update(self, array: Any) -> None:
-        if RECORDING.get() is self and (captured := self._owner(array)):
+        if not (captured := self._owner(array)):
+            return
+        if RECORDING.get() is self:
             fail(_update_of(captured), GraphError)
+        # Another thread may update it, and then the trace has seen no one state of it.
+        captured.is_read, captured.contents, self.is_volatile = True, None, True
 
     # What is kept
 
@@ -209,51 +220,63 @@ class Recording:
             place.value = unwrapped(place.value)  # an outer trace's, or another thread's
             captured = self._captured.setdefault(id(place.value), _Captured(place.value))
             captured.places.append(place)
+            with self._busy():
+                captured.needs_torch = arrays.needs_torch(place.value)
 
     def _watch(self, with_stand_ins: bool) -> None:
-        self._placed: list[tuple[Place, Any, Any]] = []  # with its value before, and now
+        mentions = self.reach.mentions
+        # A stand-in passes `isinstance`, but has its own `type` and `id`.
+        asks_type = "type" in mentions.globals and "ndarray" in mentions.read
+        with_stand_ins &= not (asks_type or "id" in mentions.globals)
         for captured in self._captured.values():
             array = captured.array
             if arrays.is_torch(array):
                 continue
             is_plain = type(array) in (np.ndarray, np.memmap) and not array.dtype.hasobject
-            if not (is_plain and with_stand_ins and all(map(_can_replace, captured.places))):
+            if not (is_plain and with_stand_ins and all(map(_can_lend, captured.places))):
                 self.read(array)
                 continue
             self.has_stand_ins, stand_in = True, StandIn(array, self)
             for place in captured.places:
-                self._replace(place, stand_in)
+                if _bare(present := _present(place)) is array:
+                    self._replace(place, present, stand_in)
 
-    def _replace(self, place: Place, value: object) -> None:
+    def _replace(self, place: Place, old: object, new: object) -> None:
         assert place.parent
-        if place.put:
-            holder = place.parent.value
-            self._placed.append((place, place.value, value))
-            place.put(holder, value)
+        if place.swap:
+            self._placed.append((place, old, new))
+            _swap(place, old, new)
             return
         # A tuple's place is given a new tuple, on top of what was done for its other items.
         items = _present(place.parent)
-        wanted = [value if n == place.get(range(len(items))) else x for n, x in enumerate(items)]
-        self._replace(place.parent, tuple.__new__(type(items), wanted))
+        if isinstance(items, tuple):
+            wanted = [new if x is old else x for x in items]
+            self._replace(place.parent, items, tuple.__new__(type(items), wanted))
 
     def _clean_up(self) -> None:
         """Takes the stand-ins away, and finds the symbols that the function has stored."""
-        self._is_running = False
         with _PLACING:
+            self.is_running = False
             for place, before, now in reversed(self._placed):
-                if _present(place) is now:
-                    _put(place, before)
+                _swap(place, now, before)
             after = Reach(self._roots, self.reach.mentions)
             for place in after.arrays:
-                is_ours = type(place.value) is StandIn and place.value._watcher is self
-                if is_ours and _can_replace(place):
-                    self._replace(place, place.value._array)
+                left = (
+                    place.value
+                )  # by the function, or in a tuple that another thread's trace made
+                if type(left) is StandIn and not left._watcher.is_running and _can_replace(place):
+                    self._replace(place, left, left._array)
         self._placed.clear()  # the stand-ins refer to this recording
+        # An array that another thread has put in a place meanwhile wasn't watched.
+        assigned = self.reach.mentions.stored | self.reach.mentions.tallied
+        for place in self.reach.arrays:
+            if place.name not in assigned and _bare(_present(place)) is not place.value:
+                self.is_volatile |= _can_replace(place)
         self._leaks = [x for x in after.symbols if x.value.graph is self.graph]
         for place in self.reach.places[1:] if self._leaks else ():
-            if place.put and place.value is not MISSING and _present(place) is not place.value:
-                with contextlib.suppress(IndexError):  # a list has become shorter
-                    _put(place, place.value)
+            holds_leak = any(x.path.startswith(place.path) for x in self._leaks)
+            if holds_leak and place.swap and place.value is not MISSING:
+                _swap(place, _present(place), place.value)
 
     def _owner(self, array: Any) -> _Captured | None:
         while id(array) in self._views:
@@ -266,6 +289,12 @@ class Recording:
         if self._narrow and arrays.form(array, "an operand")[1].itemsize == 8:
             return True
         return self.freezes and not arrays.is_symbolic(array)
+
+    def _stays_apart(self, array: Any) -> bool:
+        """Whether its tensor may join another graph, or last in a cache, as only a constant can."""
+        frames = traceback.walk_stack(sys._getframe()) if self.reach.cached else ()
+        is_cached = any(frame.f_code in self.reach.cached for frame, _ in frames)
+        return (self.has_other_graph or is_cached) and arrays.is_plain(array)
 
     def _hidden(self, source: Any, array: Any) -> Tensor:
         what = source.path if isinstance(source, Place) else "an operand"
@@ -280,7 +309,7 @@ class Recording:
             return self._hidden(array, array)
         if not arrays.is_jax(array) and arrays.is_plain(array):
             self._strays.append(_stray(self.reach.places[0], array))
-        if not self.has_derived:
+        if not self.has_derived or self._stays_apart(array):
             return None
         copy = np.array(arrays.to_numpy(array, "an operand"), order="C")
         return self._hidden(copy, copy)
@@ -309,9 +338,21 @@ def _update_of(captured: _Captured) -> str:
     return f"the function updates the captured array {captured.places[0].path} in place: {INSTEAD}"
 
 
+def _bare(value: Any) -> Any:
+    return value._array if type(value) is StandIn else value
+
+
+def _can_lend(place: Place) -> bool:
+    """Whether a stand-in can be put there, and taken back. A function's cache would keep it."""
+    above = place.parent
+    while above and type(above.value) is not kinds.CACHED:
+        above = above.parent
+    return above is None and _can_replace(place)
+
+
 def _can_replace(place: Place) -> bool:
     parent = place.parent
-    if parent is None or place.put:
+    if parent is None or place.swap:
         return parent is not None
     is_item = isinstance(parent.value, tuple) and not hasattr(parent.value, "__dict__")
     return is_item and parent.parent is not None and _can_replace(parent)
@@ -326,10 +367,10 @@ def _present(place: Place) -> Any:
         return MISSING
 
 
-def _put(place: Place, value: object) -> None:
+def _swap(place: Place, old: object, new: object) -> None:
     assert place.parent
-    assert place.put
-    place.put(place.parent.value, value)
+    assert place.swap
+    place.swap(place.parent.value, old, new)
 
 
 def _has_changed(place: Place) -> bool:

@@ -22,6 +22,8 @@ _UNARY = (  # noqa: SIM905
 
 
 class Watcher(Protocol):
+    is_running: bool
+
     def read(self, array: Any) -> None:
         """Another library has computed something from the array's elements."""
 

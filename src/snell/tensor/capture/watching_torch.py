@@ -65,11 +65,15 @@ class _Mode(TorchFunctionMode):
         given = tree_leaves((args, kwargs))
         if any(isinstance(x, Base) for x in given):
             return result  # NotImplemented, so that the symbol's own operator runs
+        if args and result is args[0] and recording.has_captured(result):
+            return result  # as `w.float()` and `w.contiguous()` may be
         if not kwargs and self._note_views(name, args, result):
             return result
         recording.has_derived |= not recording.freezes
         recording.is_volatile |= name in _BEYOND_CONTENTS and not recording.freezes
         for x in given:
+            if isinstance(x, torch.Generator) and id(x) in recording.reach.instances:
+                recording.is_volatile = True
             if isinstance(x, torch.Tensor) and id(x) not in self._made:
                 recording.read(x)
         for x in tree_leaves(result):
