@@ -198,6 +198,17 @@ def test_pytorchs_gradient_mode_is_guarded():
         assert f(X)[0] == 1
 
 
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_gradient_has_the_bounds_that_its_call_had(freeze):
+    low, high = np.array(1.5, np.float32), np.array(2.5, np.float32)
+    x = torch.tensor(X, requires_grad=True)
+    expected = torch.autograd.grad(torch.nn.functional.hardtanh(x, 1.5, 2.5).sum(), x)
+    y = jit(lambda x: x.hardtanh(low, high), freeze=freeze)(x)
+    low += 1
+    high += 1
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x), expected)
+
+
 # Other threads
 
 

@@ -72,7 +72,8 @@ def vjp(outputs: Tensor | Sequence[Tensor], inputs: Tensors, cotangents: Any) ->
 def _check(tensors: Sequence[Tensor], role: str) -> None:
     for x in tensors:
         if not isinstance(x, Tensor):
-            raise DTypeError(f"{role} of a gradient is a snell tensor, not {type(x).__name__}")
+            kind = x.__class__.__name__  # a captured array's own, and not its stand-in's
+            raise DTypeError(f"{role} of a gradient is a snell tensor, not {kind}")
         if not x.dtype.is_float:
             raise DTypeError(f"only floats have gradients, and {role} is {x}")
 

@@ -45,7 +45,9 @@ class Activations(Reductions):
         if not self.dtype.is_float:
             low, high = self.dtype.range
             min_val, max_val = int(max(min_val, low)), int(min(max_val, high))
-        return self.clamp(min_val, max_val)._flat(lambda: (self <= min_val) | (self >= max_val))
+        # Now, while an array can still become a hidden input, and not when the slope is wanted
+        least, most = self._operand(min_val), self._operand(max_val)
+        return self.clamp(least, most)._flat(lambda: (self <= least) | (self >= most))
 
     def relu6(self) -> Self:
         return self.hardtanh(0, 6)
