@@ -43,7 +43,8 @@ from snell.llm.loading import find
 class _Commands(TyperGroup):
     def main(self, *arguments: Any, **options: Any) -> Any:
         """On Windows, Typer would expand `*`, `~`, `$NAME` and `%NAME%` even in a quoted prompt."""
-        return super().main(*arguments, **options | {"windows_expand_args": False})
+        options["windows_expand_args"] = False
+        return super().main(*arguments, **options)
 
 
 app = typer.Typer(
