@@ -124,7 +124,7 @@ def test_experts_may_be_stored_stacked_with_gate_beside_up(tmp_path):
 def test_keys_that_transformers_passes_over_change_nothing(tmp_path):
     scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
     scaling |= {"attn_factor": 0.5, "extrapolation_factor": 2, "low_freq_factor": 3, "tilt": 3}
-    folder = tiny_llama.write(tmp_path, rope_parameters=scaling, sliding_window=4)
+    folder = tiny_llama.write(tmp_path, rope_parameters=scaling)
     with pytest.warns(UserWarning, match="sets tilt, which has no effect"):
         agree(folder)
 

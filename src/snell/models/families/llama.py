@@ -64,7 +64,6 @@ class Llama:
         self.ropes = self.read_ropes(config)  # of each layer
 
     def read_windows(self, config: Config) -> list[int | None]:
-        config.get("sliding_window")  # left over from a conversion: a Llama has none
         return [None] * self.layers
 
     def read_ropes(self, config: Config) -> list[rope.Rope]:
