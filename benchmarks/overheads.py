@@ -32,7 +32,8 @@ def watched(tokens):
     words = command("generate", "--raw", "--prompt", "1, 2, 3, 4, 5, 6,", "--temperature", "0.3")
     began, times = time.perf_counter(), []
     words += ["--seed", "0", "--max-tokens", str(tokens)]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(words, **streams) as process:
         while process.stdout.read1():
             times.append(time.perf_counter() - began)
         notice = process.stderr.read()

@@ -286,3 +286,14 @@ def test_an_error_leaves_no_stand_in(error):
         jit(f)(X)
     assert model.w is w
     assert model.seen[0] is w
+
+
+def test_an_attribute_that_only_a_format_string_names_is_guarded():
+    class Settings:
+        scale = 2
+
+    settings, x = Settings(), np.ones(1, np.float32)
+    f = snell.jit(lambda x: x * float("{0.scale}".format(settings)), device="reference")  # noqa: UP030, UP032
+    assert f(x) == 2
+    settings.scale = 3
+    assert f(x) == 3

@@ -4,6 +4,7 @@ import collections
 import dis
 import functools
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import CodeType
@@ -18,6 +19,7 @@ _REFLECTIVE = frozenset(
     | {"replace", "copy", "deepcopy", "methodcaller", "__getattribute__"}
 )
 _GENERATORS = frozenset({"default_rng", "RandomState", "Random", "SystemRandom"})
+_FIELD = re.compile(r"\{[^{}]*\}")  # of a format string, such as {0.scale}
 _LONGEST_USE = 10  # instructions, from the load of a function to its call
 _UNSEEN = frozenset({"EXTENDED_ARG", "PRECALL", "PUSH_NULL"})
 
@@ -68,6 +70,8 @@ def mentions(code: CodeType) -> Mentions:
     for constant in code.co_consts:
         if isinstance(constant, tuple | frozenset):  # as in a class pattern, or a list of names
             read.update(filter(_is_name, constant))
+        elif isinstance(constant, str) and "format" in code.co_names:
+            read.update(re.findall(r"\.(\w+)", " ".join(_FIELD.findall(constant))))
 
     def named_by(opnames: frozenset[str]) -> frozenset[str]:
         return frozenset(
