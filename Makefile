@@ -4,13 +4,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEVICE ?= cuda
 BUDGET ?= 600
+BASE ?= HEAD
 NEWEST_TESTS ?= -n 2 --dist worksteal
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 LLAMA_SERVER := .venv/llama/build/bin/llama-server
 APT_INSTALL = $(if $(filter 0,$(shell id -u)),,sudo) sh -c \
 	"apt-get update -qq && apt-get install -y -qq --no-install-recommends $(1) >/dev/null"
 
-.PHONY: demo test test-slow test-newest lint bench screenshot gpu-bundle gpu-check
+.PHONY: demo test test-slow test-newest lint gate bench screenshot gpu-bundle gpu-check
 
 demo: .venv/installed
 	$(BIN)/snell generate $(MODEL) --prompt "Why is the sky blue?" --quant q8_0 --budget 30
@@ -34,6 +35,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# For a refactor: shows that the compiler makes the same plans, schedules and code as at BASE.
+gate: .venv/installed-dev
+	$(BIN)/python scripts/gate/compare.py $(BASE) $(GATE)
 
 # About three hours, most of it search: `make bench BUDGET=0` leaves that out of the suite.
 # Two of the peers, Inductor and llama.cpp, need a C++ compiler.
