@@ -86,7 +86,7 @@ $(BIN)/python:
 
 # With no GPU, WebGPU's tests run on lavapipe.
 .venv/has-adapter: | .venv/installed-dev
-	$(BIN)/python -c "from snell.runtime.webgpu.adapters import listed; listed()" 2>/dev/null || \
+	$(BIN)/python -c "from snell.backends.webgpu.adapters import listed; listed()" 2>/dev/null || \
 		$(call APT_INSTALL,libvulkan1 mesa-vulkan-drivers)
 	touch $@
 

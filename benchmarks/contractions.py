@@ -13,11 +13,11 @@ import torch
 from timing import race, show
 
 import snell
+from snell.backends.cpu.builder import CpuBuilder
 from snell.backends.cpu.pool import Job, Pool
 from snell.backends.cpu.targets import usable_targets
 from snell.runtime import settings
-from snell.runtime.cache import Cache
-from snell.runtime.cpu.builder import CpuBuilder
+from snell.store.cache import Cache
 
 SIZE = 1024
 MATMULS = {  # the spelling, and the same for the peers if they need another

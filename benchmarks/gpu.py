@@ -19,9 +19,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import snell
-from snell.compiler.search import Record
+from snell.backends import registry
+from snell.compiler.search.rounds import Record
 from snell.llm import benchmark, synthetic
-from snell.runtime import arrays, calls, devices, settings
+from snell.runtime import arrays, calls, settings
 
 TURNS = 7
 SMALL_LLAMA = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256}
@@ -34,7 +35,7 @@ class Contest:
 
     def __init__(self, options):
         self.options, self.repeats = options, 1 if options.small else 20
-        self.gpu = devices.builder(settings.resolve(options.device)).device
+        self.gpu = registry.builder(settings.resolve(options.device)).device
         self.place = "cpu" if self.gpu.is_emulated else f"cuda:{self.gpu.ordinal}"
 
     def random(self, *shape):
@@ -93,7 +94,7 @@ def matmul(contest):
     timers = {"snell": ours(contest.options.budget), "torch.matmul": contest.theirs(lambda: a @ b)}
     with tempfile.TemporaryDirectory() as folder:
         with mock.patch.dict(os.environ, SNELL_CACHE_DIR=folder, SNELL_LIBRARIES="1"):
-            builder = devices.builder(settings.resolve(contest.options.device))
+            builder = registry.builder(settings.resolve(contest.options.device))
             (kernel,) = graph.compile(device=contest.options.device)._engine.executable.kernels
             for library in builder.hardware.libraries:
                 builder.records.put(kernel.record, Record({"library": library}))

@@ -17,17 +17,17 @@ from matplotlib.figure import Figure
 
 import snell
 from snell import nn
+from snell.backends.cpu.builder import CpuBuilder
 from snell.backends.cpu.targets import usable_targets
-from snell.compiler import model
-from snell.compiler.estimate import workload
 from snell.compiler.pipeline import compile_functions
-from snell.compiler.recipe import Candidate, propose
-from snell.compiler.schedule import IllegalError, Schedule
-from snell.compiler.search import BATCH, Record, Subject, Tuning
+from snell.compiler.search import cost_model
+from snell.compiler.search.rounds import BATCH, Record, Subject, Tuning
 from snell.runtime import settings
-from snell.runtime.bench import Bench
-from snell.runtime.cache import Cache
-from snell.runtime.cpu.builder import CpuBuilder
+from snell.schedulers.cpu.recipe import Candidate, propose
+from snell.schedulers.schedule import IllegalError, Schedule
+from snell.schedulers.workload import workload
+from snell.store.cache import Cache
+from snell.tuning.bench import Bench
 
 SEEDS, NEAR = range(3), 1.1
 FEWEST, MOST = 32, 128  # trials in a run, which stops between them once it is near
@@ -91,7 +91,7 @@ def unordered(kernel, hardware, seed):
 
 def tree_search(subject):
     """Each candidate in turn, with its seconds."""
-    while batch := subject.challengers(model.fit_costs([subject.history()])):
+    while batch := subject.challengers(cost_model.fit_costs([subject.history()])):
         subject.round(batch)
         yield from ((x.schedule, subject.record.trials[x.label].seconds or math.inf) for x in batch)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import snell
-from snell.runtime.webgpu.adapters import open_device
+from snell.backends.webgpu.adapters import open_device
 
 SIZE, TURNS = 512, 7
 

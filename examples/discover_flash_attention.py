@@ -5,12 +5,13 @@ import math
 from steps import Lab, arguments
 
 import snell
-from snell.compiler import algebra, stages
-from snell.compiler.lower import lower
-from snell.compiler.plan import plan
-from snell.compiler.recipe import propose
-from snell.compiler.regions import partition
-from snell.compiler.schedule import Schedule
+from snell.compiler.algebra import forms
+from snell.compiler.graph.regions import partition
+from snell.compiler.kernel.lower import lower
+from snell.compiler.plan.fusion import plan
+from snell.schedulers import stages
+from snell.schedulers.cpu.recipe import propose
+from snell.schedulers.schedule import Schedule
 
 options = arguments(__doc__, size=1024)
 graph, tokens = snell.Graph(), options.size
@@ -31,7 +32,7 @@ with Lab() as lab:
     print("As written:", *definitions, sep="\n")
     print("\nPlans, each with its first schedules:")
     plans = {"every value stored": definitions}
-    for name, form in algebra.forms(definitions).items():
+    for name, form in forms.forms(definitions).items():
         kernels = plan({name: form}, lab.hardware, {"form": name}).kernels
         rules = ", ".join(sorted({rule for kernel in kernels for rule in kernel.rules}))
         plans[f"{name}, by {rules}" if rules else f"{name}, fused"] = kernels

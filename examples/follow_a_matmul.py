@@ -6,16 +6,16 @@ import numpy as np
 
 import snell
 from snell.backends.cpu import printer
-from snell.backends.cpu.emit import emit
 from snell.backends.cpu.targets import INSTRUCTION_SETS, Target
-from snell.compiler.algebra import forms
-from snell.compiler.lower import lower
+from snell.compiler.algebra.forms import forms
+from snell.compiler.graph.regions import partition
+from snell.compiler.kernel.lower import lower
 from snell.compiler.pipeline import buckets, compile_functions
-from snell.compiler.plan import plan
-from snell.compiler.recipe import propose
-from snell.compiler.regions import partition
-from snell.compiler.schedule import Schedule
-from snell.compiler.search import Record, Tuning
+from snell.compiler.plan.fusion import plan
+from snell.compiler.search.rounds import Record, Tuning
+from snell.schedulers.cpu.emit import emit
+from snell.schedulers.cpu.recipe import propose
+from snell.schedulers.schedule import Schedule
 
 graph = snell.Graph()
 x = graph.input("x", (graph.dim("s", max=512), 576))

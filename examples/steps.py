@@ -3,15 +3,15 @@
 import argparse
 import itertools
 
+from snell.backends.cpu.builder import CpuBuilder
 from snell.backends.cpu.targets import usable_targets
-from snell.compiler import rewrites
 from snell.compiler.pipeline import compile_functions
-from snell.compiler.schedule import Schedule
-from snell.compiler.search import Tuning
+from snell.compiler.search.rounds import Tuning
 from snell.runtime import settings
-from snell.runtime.bench import Bench
-from snell.runtime.cache import Cache
-from snell.runtime.cpu.builder import CpuBuilder
+from snell.schedulers import rewrites
+from snell.schedulers.schedule import Schedule
+from snell.store.cache import Cache
+from snell.tuning.bench import Bench
 
 
 def arguments(description, size):

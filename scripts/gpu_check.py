@@ -20,7 +20,7 @@ LONGEST_STAGE = 470  # seconds
 TESTS = {
     "ops": ["tests/tensor", "tests/nn", "tests/runtime/test_program.py"],
     "schedules": ["tests/backends/cuda/test_schedules.py"],
-    "runtime": ["tests/runtime/cuda"],
+    "runtime": [f"tests/backends/cuda/test_{x}.py" for x in ("calls", "driver", "search")],
     "models": ["tests/llm/test_gpu.py", "-m", "cuda"],
     "random": [
         f"tests/compiler/test_{x}.py" for x in ("random_graphs", "random_reductions", "one_pass")

@@ -12,10 +12,10 @@ from support.compiling import calls
 from support.gpu import matmul, schedule_of
 
 import snell.llm
-from snell.backends.gpu import rewrites as gpu_rewrites
-from snell.compiler import algebra
-from snell.compiler.rewrites import REWRITES
+from snell.compiler.algebra import forms
 from snell.models.families import FAMILIES
+from snell.schedulers.gpu import rewrites as gpu_rewrites
+from snell.schedulers.rewrites import REWRITES
 
 ROOT = Path(__file__).parents[1]
 
@@ -49,12 +49,12 @@ def test_the_rules_page_lists_every_rule():
     listed = {
         x for row in re.findall(r"^\| (`.*?) \|", page, re.M) for x in re.findall(r"\w+", row)
     }
-    assert listed == {*algebra.RULES, *REWRITES, "divide", "repack"}
+    assert listed == {*forms.RULES, *REWRITES, "divide", "repack"}
 
 
 def test_the_rule_that_the_rules_page_adds_works(monkeypatch, cache):
     page = (ROOT / "docs" / "rules.md").read_text(encoding="utf-8")
-    monkeypatch.setitem(algebra.RULES, "negate", re.search(r"```lisp\n(.*?)```", page, re.S)[1])
+    monkeypatch.setitem(forms.RULES, "negate", re.search(r"```lisp\n(.*?)```", page, re.S)[1])
     graph, x = snell.Graph(), np.random.default_rng(0).standard_normal((64, 900), np.float32)
     tensor = graph.input("x", x.shape)
     graph.output("y", (tensor.amax(-1, keepdim=True) - tensor).exp().reciprocal().sum(-1))

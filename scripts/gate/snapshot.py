@@ -18,23 +18,23 @@ from pathlib import Path
 from programs import PROGRAMS
 
 from snell.backends.cpu import printer as c_printer
-from snell.backends.cpu.emit import emit
 from snell.backends.cpu.targets import INSTRUCTION_SETS, Target
 from snell.backends.cuda import printer as cuda_printer
 from snell.backends.cuda.targets import EXAMPLES
 from snell.backends.webgpu import printer as wgsl_printer
 from snell.backends.webgpu.shaders import shader
 from snell.backends.webgpu.target import Target as Adapter
-from snell.compiler.algebra import forms
-from snell.compiler.fold import fold
-from snell.compiler.lower import lower
-from snell.compiler.model import counts
+from snell.compiler.algebra.forms import forms
+from snell.compiler.graph.fold import fold
+from snell.compiler.graph.regions import partition
+from snell.compiler.kernel.lower import lower
 from snell.compiler.pipeline import buckets, compile_functions
-from snell.compiler.plan import plan
-from snell.compiler.recipe import propose
-from snell.compiler.regions import partition
-from snell.compiler.schedule import IllegalError
-from snell.compiler.search import Record, Tuning
+from snell.compiler.plan.fusion import plan
+from snell.compiler.search.cost_model import counts
+from snell.compiler.search.rounds import Record, Tuning
+from snell.schedulers.cpu.emit import emit
+from snell.schedulers.cpu.recipe import propose
+from snell.schedulers.schedule import IllegalError
 
 OTHER_PLANS, OTHER_SCHEDULES = 2, 3  # of each region, and of each kernel that is worth a search
 

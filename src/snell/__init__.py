@@ -30,7 +30,7 @@ from snell.ir.dtypes import DType, bf16, f16, f32, f64, i8, i16, i32, i64, u4, u
 from snell.ir.dtypes import boolean as bool  # noqa: A004
 from snell.ir.graph import Op
 from snell.runtime.program import Program
-from snell.runtime.saving import load
+from snell.store.saving import load
 from snell.tensor.graph import Graph, compile  # noqa: A004
 from snell.tensor.jit import jit
 from snell.tensor.random import dropout, rand, randint, randn, randperm

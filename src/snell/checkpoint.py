@@ -12,8 +12,8 @@ import safetensors.numpy
 from snell.errors import CheckpointError
 from snell.ir import dtypes
 from snell.ir.dtypes import Array
-from snell.runtime.cache import replacing
 from snell.runtime.program import Program
+from snell.store.cache import replacing
 
 __all__ = ["load", "save"]
 KIND, FORMAT = "snell checkpoint", 1

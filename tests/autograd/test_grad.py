@@ -11,7 +11,7 @@ import snell
 from snell import nn
 from snell.autograd import grad, vjp
 from snell.autograd.rules import RULES
-from snell.compiler.estimate import Workload
+from snell.schedulers.workload import Workload
 
 EXTREMES = np.float32([-3e38, -1e4, -104, -89, -20, 0, 20, 89, 104, 1e4, 3e38])
 

@@ -13,11 +13,11 @@ from support.compiling import cached_attention, calls, heaviest, linear, problem
 
 import snell
 from snell.backends.cpu import toolchain
+from snell.backends.cpu.builder import source
 from snell.backends.cpu.targets import INSTRUCTION_SETS, Target, usable_targets
-from snell.compiler.recipe import propose
 from snell.runtime import layouts
-from snell.runtime.cpu.builder import source
-from snell.runtime.fixtures import Fixture
+from snell.schedulers.cpu.recipe import propose
+from snell.tuning.fixtures import Fixture
 
 HERE = Path(__file__).parent
 SETS = {isa.name: isa for isa in INSTRUCTION_SETS}

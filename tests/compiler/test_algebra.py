@@ -13,9 +13,12 @@ from support import compiling
 from support.compiling import calls, normal
 
 import snell
-from snell.compiler import algebra, egraph, oracle, passes, plan, terms
-from snell.compiler.lower import lower
-from snell.compiler.regions import partition
+from snell.compiler.algebra import egraph, forms
+from snell.compiler.graph.regions import partition
+from snell.compiler.kernel import online, terms
+from snell.compiler.kernel.lower import lower
+from snell.compiler.plan import fusion
+from snell.compiler.search import oracle
 from snell.ir.graph import Op
 
 ROWS, STEPS = 19, 301  # several blocks, and a tail
@@ -121,36 +124,36 @@ def graph_of(function):
     return graph
 
 
-def forms(function):
+def forms_of(function):
     (region,) = partition(graph_of(function)._function()).regions
-    return algebra.forms(lower(region, {}))
+    return forms.forms(lower(region, {}))
 
 
 @pytest.fixture(autouse=True)
 def _rewrite_whatever_the_size(monkeypatch):
-    monkeypatch.setattr(algebra, "WORTH_REWRITING", 0)
+    monkeypatch.setattr(forms, "WORTH_REWRITING", 0)
 
 
 def test_every_rule_has_its_cases():
-    assert CASES.keys() == algebra.RULES.keys()
+    assert CASES.keys() == forms.RULES.keys()
 
 
 @pytest.mark.parametrize("rule", CASES)
 def test_it_fires_where_it_should_and_not_on_a_near_miss(rule, monkeypatch):
-    fired, barred = forms(CASES[rule].fires), forms(CASES[rule].barred)
-    monkeypatch.delitem(algebra.RULES, rule)
-    assert forms(CASES[rule].fires) != fired
-    assert forms(CASES[rule].barred) == barred
+    fired, barred = forms_of(CASES[rule].fires), forms_of(CASES[rule].barred)
+    monkeypatch.delitem(forms.RULES, rule)
+    assert forms_of(CASES[rule].fires) != fired
+    assert forms_of(CASES[rule].barred) == barred
 
 
 @functools.cache
 def rewritten(rule):
     """A program in the form that needs the rule, whether or not that is the faster."""
-    names = list(forms(CASES[rule].fires))
+    names = list(forms_of(CASES[rule].fires))
     wanted = "one pass" if "one pass" in names else names[-1]
     assert wanted != "as written"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plan, "TRUSTED", {wanted: 1})
+        patch.setattr(fusion, "TRUSTED", {wanted: 1})
         return graph_of(CASES[rule].fires).compile()
 
 
@@ -190,7 +193,7 @@ def test_a_chain_of_matmuls_takes_the_cheap_way_round():
     graph, shapes = snell.Graph(), [(300, 8), (8, 300), (300, 8), (8, 200)]
     graph.output("y", functools.reduce(lambda a, b: a @ b, map(graph.input, "abcd", shapes)))
     last_alone = 2 * 300 * 8 * 200
-    assert sum(algebra.work(x.stores[0].value) for x in calls(graph)) < 1.1 * last_alone
+    assert sum(forms.work(x.stores[0].value) for x in calls(graph)) < 1.1 * last_alone
     given = {name: normal(*shape) for name, shape in zip("abcd", shapes, strict=True)}
     expected = np.linalg.multi_dot(list(given.values()))
     np.testing.assert_allclose(
@@ -199,7 +202,7 @@ def test_a_chain_of_matmuls_takes_the_cheap_way_round():
 
 
 def test_a_norms_scale_can_move_past_a_matmul():
-    found = forms(lambda lib, x, u: x * (total(x * x) + 1e-6).rsqrt() @ u.T)
+    found = forms_of(lambda lib, x, u: x * (total(x * x) + 1e-6).rsqrt() @ u.T)
     (*_, product, scaled) = found["least work"]
     assert [x.role for x in product.reads] == ["input", "input"]
     assert not any(isinstance(x, terms.Reduce) for x in scaled.terms)
@@ -221,10 +224,10 @@ def test_a_graph_too_large_to_saturate_compiles_with_what_was_found(monkeypatch)
 
 
 def test_a_rule_that_makes_a_cycle_still_gives_a_finite_program(monkeypatch):
-    before = forms(CASES["transport"].fires)
+    before = forms_of(CASES["transport"].fires)
     cycle = '(rule ((= y (Sum j e))) ((union y (By "cycle" y))))'
-    monkeypatch.setitem(algebra.RULES, "cycle", cycle)
-    assert forms(CASES["transport"].fires) == before
+    monkeypatch.setitem(forms.RULES, "cycle", cycle)
+    assert forms_of(CASES["transport"].fires) == before
 
 
 def attention():
@@ -237,7 +240,7 @@ def attention():
 
 def test_a_rule_that_gives_a_wrong_value_is_thrown_away(cache, monkeypatch):
     wrong = '(rule ((= y (Sum j (Mul a b)))) ((union y (By "wrong" (Sum j a)))))'
-    monkeypatch.setitem(algebra.RULES, "wrong", wrong)
+    monkeypatch.setitem(forms.RULES, "wrong", wrong)
     graph, given, expected = attention()
     with pytest.warns(snell.MiscompileWarning, match="wrong"):
         got = graph.compile()(**given)["y"]
@@ -247,13 +250,13 @@ def test_a_rule_that_gives_a_wrong_value_is_thrown_away(cache, monkeypatch):
 @pytest.mark.slow
 def test_the_search_rejects_a_pass_whose_transport_is_wrong(cache, monkeypatch):
     """Its value is right if the pass takes one block, so only running it shows the fault."""
-    forgetful = algebra.RULES["shift"].replace("(Finite (Old x))", "new")
-    monkeypatch.setitem(algebra.RULES, "shift", forgetful)
+    forgetful = forms.RULES["shift"].replace("(Finite (Old x))", "new")
+    monkeypatch.setitem(forms.RULES, "shift", forgetful)
     graph, given, expected = attention()
-    assert any(map(passes.is_lane, compiling.heaviest(graph).terms))
+    assert any(map(online.is_lane, compiling.heaviest(graph).terms))
     with pytest.warns(snell.MiscompileWarning, match="wrong"):
         got = graph.compile(budget=5)(**given)["y"]
-    assert not any(map(passes.is_lane, compiling.heaviest(graph).terms))
+    assert not any(map(online.is_lane, compiling.heaviest(graph).terms))
     np.testing.assert_allclose(got, expected, atol=2e-5)
 
 

@@ -7,7 +7,7 @@ from support.compiling import builder, executable, normal
 
 import snell
 from snell.autograd import grad
-from snell.compiler import algebra
+from snell.compiler.algebra import forms
 
 
 def graph_of(function, *shapes):
@@ -48,14 +48,14 @@ def test_a_chain_that_is_cut_keeps_its_values():
 def test_each_matmul_of_a_chain_sees_only_its_neighbours(monkeypatch):
     largest = []
 
-    class Counting(algebra.EGraph):
+    class Counting(forms.EGraph):
         def __init__(self, language, rules, roots):
-            largest.append(max(map(algebra._count, roots)))
+            largest.append(max(map(forms._count, roots)))
             super().__init__(language, rules, roots)
 
-    monkeypatch.setattr(algebra, "EGraph", Counting)
+    monkeypatch.setattr(forms, "EGraph", Counting)
     executable(graph_of(lambda x, w: repeated(lambda y: y @ w, 12)(x), (32, 32), (32, 32)))
-    assert largest == [algebra.REACH + 1]
+    assert largest == [forms.REACH + 1]
 
 
 @pytest.mark.parametrize(

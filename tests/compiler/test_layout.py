@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snell.compiler.layout import Buffer, Layout, Role
+from snell.compiler.kernel.layout import Buffer, Layout, Role
 from snell.ir.dtypes import u2, u3, u4, u5, u6, u8
 from snell.ir.symbolic import as_expr
 from snell.runtime import layouts

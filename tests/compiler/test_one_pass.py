@@ -17,9 +17,12 @@ from support.random_graphs import scramble
 from support.reductions import ONE_PASS, band, causal, plain, sliding_window
 
 import snell
-from snell.compiler import algebra, masks, plan, stages
+from snell.compiler.algebra import forms
+from snell.compiler.kernel import masks
+from snell.compiler.plan import fusion
 from snell.runtime import launch
 from snell.runtime.settings import resolve
+from snell.schedulers import stages
 
 LONG = 16384
 
@@ -77,7 +80,7 @@ def test_a_gpu_makes_one_pass_too(name):
     assert max(x.nbytes.hi for kernel in kernels for x in kernel.writes) <= 16 * LONG * 64 * 4
     graph = graph_of(ONE_PASS[name], 2, 150, 397)
     with pytest.MonkeyPatch.context() as patch:  # so few keys would fit in shared memory whole
-        patch.setitem(plan.TRUSTED, "one pass", 0)
+        patch.setitem(fusion.TRUSTED, "one pass", 0)
         assert any("transport" in x.rules for x in calls(graph, CUDA))
         check(graph.compile(device=CUDA), ONE_PASS[name], arrays(2, 150, 397))
 
@@ -88,7 +91,7 @@ def test_sizes_that_coincide_do_not_hide_the_pass():
 
 @pytest.mark.parametrize("rule", ["transport", "siblings", "hoist"])
 def test_it_takes_more_passes_without_a_rule(rule, monkeypatch):
-    monkeypatch.delitem(algebra.RULES, rule)
+    monkeypatch.delitem(forms.RULES, rule)
     assert passes(calls(graph_of(plain, 1, LONG, LONG, 64, 64)), LONG) > 1
 
 
@@ -152,7 +155,7 @@ def test_a_window_skips_both_ends(window):
 def test_one_query_shares_its_keys_among_threads(name, keys):
     graph = graph_of(ONE_PASS[name], 1, 1, keys, 64, 64)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plan, "WORTH_DIVIDING", 0)
+        patch.setattr(fusion, "WORTH_DIVIDING", 0)
         assert any("divide" in x.rules for x in calls(graph))
         program = graph.compile()
     for length in [5003, 70] if isinstance(keys, tuple) else [5003]:
@@ -174,8 +177,8 @@ def scrambled(seed, folder, device):
     graph = graph_of(function, heads, queries, rng.choice([keys, (17, 300)]), features, outputs)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SNELL_CACHE_DIR", str(folder))
-        patch.setattr(algebra, "WORTH_REWRITING", 0)
-        patch.setattr(plan, "WORTH_DIVIDING", rng.choice([0, math.inf]))
+        patch.setattr(forms, "WORTH_REWRITING", 0)
+        patch.setattr(fusion, "WORTH_DIVIDING", rng.choice([0, math.inf]))
         scramble(graph, target, rng, "one pass", share=0.15)
         program = launch.build({"main": graph._function()}, resolve(), builder(target))
     check(program, function, arrays(heads, queries, keys, features, outputs))

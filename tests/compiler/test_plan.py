@@ -11,10 +11,10 @@ from support.compiling import cached_attention, calls, executable, heaviest, lin
 
 import snell
 from snell import nn
-from snell.compiler import masks, terms
-from snell.compiler.assemble import Named
-from snell.compiler.kernel import Kernel
-from snell.compiler.oracle import Oracle
+from snell.compiler.kernel import masks, terms
+from snell.compiler.kernel.kernel import Kernel
+from snell.compiler.link.assemble import Named
+from snell.compiler.search.oracle import Oracle
 from snell.ir.graph import Op
 
 

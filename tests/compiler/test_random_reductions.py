@@ -14,7 +14,9 @@ from support.random_graphs import scramble
 from support.random_reductions import AXES, Chain
 
 import snell
-from snell.compiler import algebra, pipeline, plan
+from snell.compiler import pipeline
+from snell.compiler.algebra import forms
+from snell.compiler.plan import fusion
 
 
 def check(seed, device):
@@ -39,8 +41,8 @@ def check(seed, device):
 
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("SNELL_CACHE_DIR", folder)
-        patch.setattr(algebra, "WORTH_REWRITING", 0)
-        patch.setattr(plan, "WORTH_DIVIDING", rng.choice([0, plan.WORTH_DIVIDING]))
+        patch.setattr(forms, "WORTH_REWRITING", 0)
+        patch.setattr(fusion, "WORTH_DIVIDING", rng.choice([0, fusion.WORTH_DIVIDING]))
         patch.setattr(pipeline, "plan", planned)
         if rng.random() < 0.3:
             scramble(graph, target, rng, form, share=0.15)

@@ -21,11 +21,12 @@ from support.random_graphs import random_schedule
 import snell
 from snell.backends.cpu import printer
 from snell.backends.cpu.targets import usable_targets
-from snell.compiler import model, pipeline, search, tree
-from snell.compiler.recipe import propose
-from snell.compiler.schedule import Schedule
-from snell.compiler.search import Record, Subject, Tuning
-from snell.runtime import bench
+from snell.compiler import pipeline
+from snell.compiler.search import cost_model, rounds, tree
+from snell.compiler.search.rounds import Record, Subject, Tuning
+from snell.schedulers.cpu.recipe import propose
+from snell.schedulers.schedule import Schedule
+from snell.tuning import bench
 
 
 class Scripted:
@@ -55,7 +56,7 @@ def job(cache, monkeypatch):
 
     def run(timer):
         subject = Subject.of(kernel, own.hardware, 1, Tuning(own.records, timer))
-        search.search([subject], time.monotonic() + 600)
+        rounds.search([subject], time.monotonic() + 600)
 
     return own, kernel, target, run
 
@@ -92,7 +93,7 @@ def test_time_goes_where_there_is_most_to_gain(job):
         Subject(name, build, share, Tuning(own.records, x)) for name, (share, x) in timers.items()
     ]
     with pytest.raises(KeyboardInterrupt):
-        search.search(subjects, time.monotonic() + 600)
+        rounds.search(subjects, time.monotonic() + 600)
     light, heavy, finished = (len(x.seen) for _, x in timers.values())
     assert light == 0 < finished <= 2 < heavy
 
@@ -104,13 +105,13 @@ def test_the_model_learns_what_this_machine_finds_dear(job):
 
     def draw(kernel):
         found = [propose(kernel, own.hardware, {}, rng.choice) for _ in range(40)]
-        samples = [(x.choices, model.counts(x.schedule)) for x in found]
+        samples = [(x.choices, cost_model.counts(x.schedule)) for x in found]
         return samples, np.array([dear @ counts for _, counts in samples])
 
     known, (samples, seconds) = draw(kernel), draw(calls(linear("f32", 320, 192, rows=96))[0])
     errors = [
-        np.std(model.Model(samples[:1], seconds[:1], x).predict(samples)[0] - np.log(seconds))
-        for x in (model.fit_costs([]), model.fit_costs([known]))
+        np.std(cost_model.Model(samples[:1], seconds[:1], x).predict(samples)[0] - np.log(seconds))
+        for x in (cost_model.fit_costs([]), cost_model.fit_costs([known]))
     ]
     assert errors[1] < errors[0] * 0.6
 
@@ -126,7 +127,7 @@ def test_a_plan_that_is_timed_as_faster_is_taken_and_kept(cache):
     timer = Favours(Schedule.naive(heaviest(graph), own.hardware))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pipeline, "PLAN_SHARE", 1e9)
-        patch.setattr(search, "PATIENCE", 12)
+        patch.setattr(rounds, "PATIENCE", 12)
         functions = {"main": graph._function()}
         pipeline.compile_functions(functions, own.hardware, Tuning(own.records, timer, 1e-3))
     assert "transport" not in heaviest(graph).rules
@@ -155,7 +156,7 @@ def test_a_round_that_would_far_outlast_the_budget_is_not_begun(cache):
     timer = Counts(Schedule.naive(heaviest(graph), own.hardware))
     kernels = sorted(calls(graph), key=lambda x: x.axes[0].extent.hi)
     tuning = Tuning(own.records, timer)
-    search.search([Subject.of(x, own.hardware, 1, tuning) for x in kernels[::-1]], 0)
+    rounds.search([Subject.of(x, own.hardware, 1, tuning) for x in kernels[::-1]], 0)
     assert {x.axes[0].extent.hi for x in timed} == {128}
 
 

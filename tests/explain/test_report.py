@@ -12,10 +12,10 @@ import pytest
 from support.compiling import builder, cached_attention, calls, linear, normal
 
 import snell
-from snell.compiler.recipe import propose
-from snell.compiler.search import Record, Trial
+from snell.compiler.search.rounds import Record, Trial
 from snell.explain.history import PAUSE, Clock
 from snell.runtime import launch, settings
+from snell.schedulers.cpu.recipe import propose
 
 LAYERS = """\
 import numpy as np, snell

@@ -8,13 +8,12 @@ import pytest
 from support.compiling import builder, cached_attention, calls, heaviest, linear
 
 import snell
-from snell.backends.cpu import toolchain
+from snell.backends.cpu import probe, toolchain
 from snell.backends.cpu.targets import INSTRUCTION_SETS, Target
-from snell.runtime.bench import Bench
-from snell.runtime.cpu import probe
-from snell.runtime.demand import Demand, demand
-from snell.runtime.fixtures import Scene
-from snell.runtime.roofline import Roofline
+from snell.tuning.bench import Bench
+from snell.tuning.demand import Demand, demand
+from snell.tuning.fixtures import Scene
+from snell.tuning.roofline import Roofline
 
 TARGETS = {x.name: Target(x, x.architecture or "x86_64", "linux") for x in INSTRUCTION_SETS}
 AVX2 = TARGETS["avx2"]

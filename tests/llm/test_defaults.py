@@ -8,7 +8,7 @@ import transformers
 from support import tiny_llama
 
 import snell.llm
-from snell.llm.defaults import Defaults, checkpoint_settings, gguf_settings
+from snell.llm.decoding.defaults import Defaults, checkpoint_settings, gguf_settings
 from snell.llm.sampling import Sampler, Sampling
 
 PROMPT = "abab"

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snell.llm import gguf_tokenizer
-from snell.llm.defaults import Defaults
+from snell.llm.decoding.defaults import Defaults
 from snell.llm.sampling import Sampling
 from snell.models.gguf.reader import Header
 

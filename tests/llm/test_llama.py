@@ -9,7 +9,7 @@ from support.tiny_llama import TOKENS, logits_in_steps
 
 import snell.llm
 from snell.llm import graphs, tokenizer
-from snell.llm.decoder import Decoder
+from snell.llm.text.decoder import Decoder
 from snell.models.files import Files
 
 

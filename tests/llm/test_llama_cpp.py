@@ -13,7 +13,7 @@ from support.tiny_llama import AWKWARD, TOKENS, logits_in_steps
 
 import snell.llm
 from snell.llm import gguf_tokenizer
-from snell.llm.gguf_splittings import SPLITTINGS
+from snell.llm.text.gguf_splittings import SPLITTINGS
 from snell.models.gguf import reader
 
 pytestmark = pytest.mark.slow

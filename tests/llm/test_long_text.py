@@ -11,7 +11,8 @@ from support import tiny_llama
 from tokenizers import normalizers, pre_tokenizers, processors
 
 import snell.llm
-from snell.llm import long_text, room
+from snell.llm import room
+from snell.llm.text import long_text
 from snell.llm.tokenizer import Tokenizer
 
 PROSE = (Path(__file__).parents[2] / "LICENSE").read_text(encoding="utf-8")

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from snell.llm.decoder import Decoder
 from snell.llm.engine import Text
 from snell.llm.generation import Answer
 from snell.llm.sampling import Sampler, Sampling
-from snell.llm.stops import Stops
+from snell.llm.text.decoder import Decoder
+from snell.llm.text.stops import Stops
 
 SPECIAL = "<|turn|>", "<|end|>"
 

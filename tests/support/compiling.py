@@ -4,21 +4,22 @@ import numpy as np
 
 import snell
 from snell import nn
+from snell.backends import registry
+from snell.backends.cpu.builder import CpuBuilder
 from snell.backends.cpu.targets import usable_targets
-from snell.compiler.estimate import Workload
 from snell.compiler.pipeline import compile_functions
-from snell.compiler.plan import plan
-from snell.compiler.search import Tuning
-from snell.runtime import devices, settings
-from snell.runtime.cache import Cache
-from snell.runtime.cpu.builder import CpuBuilder
-from snell.runtime.fixtures import Fixture
+from snell.compiler.plan.fusion import plan
+from snell.compiler.search.rounds import Tuning
+from snell.runtime import settings
+from snell.schedulers.workload import Workload
+from snell.store.cache import Cache
+from snell.tuning.fixtures import Fixture
 
 
 def builder(target=None):
     """`target` is a CPU's, or the name of a device."""
     if isinstance(target, str):
-        return devices.builder(settings.resolve(target))
+        return registry.builder(settings.resolve(target))
     chosen = settings.resolve()
     return CpuBuilder(target or usable_targets()[0], chosen.threads, Cache(chosen.cache))
 

@@ -4,8 +4,8 @@ import math
 
 import snell
 from snell import nn
-from snell.compiler.recipe import propose
 from snell.llm import synthetic
+from snell.schedulers.cpu.recipe import propose
 from support.compiling import builder, heaviest, normal
 
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import snell
-from snell.compiler import rewrites
-from snell.compiler.plan import Action
-from snell.compiler.recipe import propose
-from snell.compiler.schedule import IllegalError, Schedule
-from snell.compiler.search import Record
-from snell.compiler.stages import ROOT
+from snell.compiler.plan.fusion import Action
+from snell.compiler.search.rounds import Record
 from snell.ir.symbolic import as_expr, product
+from snell.schedulers import rewrites
+from snell.schedulers.cpu.recipe import propose
+from snell.schedulers.schedule import IllegalError, Schedule
+from snell.schedulers.stages import ROOT
 from support import compiling
 
 DTYPES = [snell.f32] * 6 + [snell.f64, snell.f16, snell.bf16, snell.bool, snell.i32, snell.i32]

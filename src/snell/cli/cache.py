@@ -8,8 +8,11 @@ from typing import Annotated
 import typer
 from rich import filesize
 
-from snell.runtime import devices, exchange, settings, upkeep
-from snell.runtime.machine import Machine
+from snell.backends import registry
+from snell.runtime import settings
+from snell.store import maintenance
+from snell.tuning import exchange
+from snell.tuning.machine import Machine
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -36,7 +39,7 @@ _PHRASES = {
 def info(as_json: Json = False) -> None:
     """Show the cache's folder, this machine's name, and what is kept."""
     folder, here = _here()
-    machines, code = upkeep.records(folder), upkeep.compiled(folder)
+    machines, code = maintenance.records(folder), maintenance.compiled(folder)
     lines = [
         f"Folder: {folder}",
         f"This machine: {here}",
@@ -78,7 +81,7 @@ def import_(
 @app.command()
 def reopen(as_json: Json = False) -> None:
     """Let the search improve on imported records."""
-    count = upkeep.reopen(_here()[0])
+    count = maintenance.reopen(_here()[0])
     _print(as_json, [f"Reopened {count} imported records."], reopened=count)
 
 
@@ -91,7 +94,7 @@ def clear(
 ) -> None:
     """Remove compiled code, repacked weights and tuning records."""
     folder, _ = _here()
-    gone = upkeep.clear(folder, keep_records)
+    gone = maintenance.clear(folder, keep_records)
     line = (
         f"Removed {gone['files']} files ({filesize.decimal(gone['bytes'])}) from {folder}, "
         f"with {gone['records'] or 'no'} tuning records."
@@ -101,7 +104,7 @@ def clear(
 
 def _here() -> tuple[Path, Machine]:
     chosen = settings.resolve()
-    return chosen.cache, devices.builder(chosen).records.machine
+    return chosen.cache, registry.builder(chosen).records.machine
 
 
 def _named(machines: Counts) -> dict[str, Mapping[str, int]]:

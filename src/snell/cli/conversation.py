@@ -11,7 +11,7 @@ from snell import ArgumentError, ModelError
 from snell.cli import reading
 from snell.llm import Chat, Generation, asking, room
 from snell.llm.asking import Options
-from snell.llm.source import LONGEST_CONTEXT, Source
+from snell.llm.sources.source import LONGEST_CONTEXT, Source
 
 QUOTES = '"""'
 HELP = f"""\

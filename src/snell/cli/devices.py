@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from snell import SnellError
+from snell.backends import registry as known
 from snell.cli.options import Json, Threads
-from snell.runtime import devices as known
 from snell.runtime import settings
-from snell.runtime.bench import Bench
+from snell.tuning.bench import Bench
 
 
 def _described(name: str, threads: int | None, again: bool) -> dict[str, Any]:

@@ -16,6 +16,7 @@ import snell
 from snell.cli import cache, reading
 from snell.cli.devices import devices
 from snell.cli.explain import explain
+from snell.cli.generate import chat, generate
 from snell.cli.options import (
     Budget,
     CacheTokens,
@@ -32,12 +33,12 @@ from snell.cli.options import (
     require_writable,
 )
 from snell.cli.serving import deploy, serve
-from snell.cli.talking import chat, generate
 from snell.errors import memory_size
-from snell.llm import benchmark, exported
+from snell.llm import benchmark
 from snell.llm import perplexity as scoring
 from snell.llm.graphs import SCORE
 from snell.llm.loading import find
+from snell.llm.sources import exported
 
 
 class _Commands(TyperGroup):

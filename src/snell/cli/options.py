@@ -12,7 +12,7 @@ import typer
 from snell import ArgumentError
 from snell.llm.loading import compiled
 from snell.llm.model import LanguageModel
-from snell.llm.source import KV_DTYPES, Source
+from snell.llm.sources.source import KV_DTYPES, Source
 from snell.models.weights import QUANTS
 
 Model = Annotated[

@@ -8,23 +8,24 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 
-from snell.compiler import algebra, terms
-from snell.compiler.arrange import Layouts, arrange, joined, undividing
-from snell.compiler.assemble import Launch, Named, assemble
-from snell.compiler.estimate import typical, workload
-from snell.compiler.executable import Entry, Executable, Preparation
-from snell.compiler.fold import fold
-from snell.compiler.hardware import Hardware
-from snell.compiler.kernel import Kernel
-from snell.compiler.layout import Buffer, Layout, Role
-from snell.compiler.lower import lower
-from snell.compiler.plan import Plan, plan
-from snell.compiler.recipe import Candidate
-from snell.compiler.regions import Partition, Region, partition
-from snell.compiler.search import Subject, Tuning, search, winner
-from snell.compiler.terms import digest
+from snell.compiler.algebra import forms
+from snell.compiler.graph.fold import fold
+from snell.compiler.graph.regions import Partition, Region, partition
+from snell.compiler.kernel import terms
+from snell.compiler.kernel.kernel import Kernel
+from snell.compiler.kernel.layout import Buffer, Layout, Role
+from snell.compiler.kernel.lower import lower
+from snell.compiler.kernel.terms import digest
+from snell.compiler.link.assemble import Launch, Named, assemble
+from snell.compiler.link.executable import Entry, Executable, Preparation
+from snell.compiler.plan.fusion import Plan, plan
+from snell.compiler.search.rounds import Subject, Tuning, search, winner
 from snell.ir.graph import Function, Node, Op
 from snell.ir.symbolic import Var
+from snell.schedulers.cpu.layouts import Layouts, arrange, joined, undividing
+from snell.schedulers.cpu.recipe import Candidate
+from snell.schedulers.hardware import Hardware
+from snell.schedulers.workload import typical, workload
 
 BUCKETS = ((1, 16), (1,), ())  # where a dim's range is cut, from the finest way to the coarsest
 MOST_BUCKETS = 9
@@ -83,7 +84,7 @@ class _Piece:
     ) -> None:
         self.hardware, self.key = hardware, key
         self.elements = math.prod(map(typical, dims.values()))  # so that all buckets count alike
-        self.forms = algebra.forms(lower(region, {dim: x.expr for dim, x in dims.items()}))
+        self.forms = forms.forms(lower(region, {dim: x.expr for dim, x in dims.items()}))
         self.first = self.chosen = plan(self.forms, hardware)
         self.arranged = cache(lambda kernels, *given: arrange(kernels, dict(given), hardware))
         self.finished = cache(self._finished)

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from snell.compiler.assemble import Assembly, Call, Named, Transient
-from snell.compiler.kernel import Kernel
-from snell.compiler.regions import Region
+from snell.compiler.graph.regions import Region
+from snell.compiler.kernel.kernel import Kernel
+from snell.compiler.link.assemble import Assembly, Call, Named, Transient
 from snell.explain.findings import Arena, KernelReport, Lifetime, RegionReport, Vertex
 from snell.explain.lines import base, line, lines
 from snell.explain.text import where

@@ -9,16 +9,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
-from snell.compiler.assemble import Assembly, Call, Named
-from snell.compiler.estimate import typical
-from snell.compiler.executable import Entry
-from snell.compiler.fold import fold
-from snell.compiler.kernel import Kernel
-from snell.compiler.layout import Buffer
-from snell.compiler.recipe import propose
-from snell.compiler.regions import partition
-from snell.compiler.schedule import Schedule
-from snell.compiler.terms import Axis
+from snell.compiler.graph.fold import fold
+from snell.compiler.graph.regions import partition
+from snell.compiler.kernel.kernel import Kernel
+from snell.compiler.kernel.layout import Buffer
+from snell.compiler.kernel.terms import Axis
+from snell.compiler.link.assemble import Assembly, Call, Named
+from snell.compiler.link.executable import Entry
 from snell.errors import DeviceError
 from snell.explain import structure
 from snell.explain.findings import KernelReport, Line, Machine, Phase, Search
@@ -28,14 +25,17 @@ from snell.explain.report import Report
 from snell.ir.dtypes import Array
 from snell.ir.graph import Function, Op
 from snell.runtime import launch
-from snell.runtime.bench import Bench
 from snell.runtime.calls import assembly_for
-from snell.runtime.demand import Demand, demand
 from snell.runtime.engine import Compiled
-from snell.runtime.fixtures import Scene
 from snell.runtime.program import Program
-from snell.runtime.roofline import Roofline
 from snell.runtime.signature import Signature
+from snell.schedulers.cpu.recipe import propose
+from snell.schedulers.schedule import Schedule
+from snell.schedulers.workload import typical
+from snell.tuning.bench import Bench
+from snell.tuning.demand import Demand, demand
+from snell.tuning.fixtures import Scene
+from snell.tuning.roofline import Roofline
 
 TOO_FAST = 1.05  # of the roofline: the machine may have been busy when that was measured
 EMULATED = "These are the emulator's times, which say nothing of a GPU's."

@@ -11,7 +11,7 @@ from snell.llm import room, thoughts
 from snell.llm.engine import Text
 from snell.llm.generation import Answer, Reply
 from snell.llm.sampling import Sampler
-from snell.llm.source import Source
+from snell.llm.sources.source import Source
 from snell.llm.tokenizer import Message, Tokenizer
 
 

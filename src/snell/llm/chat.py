@@ -10,7 +10,7 @@ from snell.llm.asking import Options
 from snell.llm.engine import Engine, Text
 from snell.llm.generation import Generation
 from snell.llm.room import require_room
-from snell.llm.source import Source
+from snell.llm.sources.source import Source
 from snell.llm.tokenizer import Message
 
 

@@ -4,11 +4,11 @@ import time
 from collections.abc import Generator, Iterator, Sequence
 
 from snell import ArgumentError
-from snell.llm.decoder import Decoder
+from snell.llm.decoding.processors import Bounds
+from snell.llm.decoding.settings import Sampling
 from snell.llm.engine import Engine, Text
-from snell.llm.processors import Bounds
-from snell.llm.settings import Sampling
-from snell.llm.stops import Stops
+from snell.llm.text.decoder import Decoder
+from snell.llm.text.stops import Stops
 from snell.llm.thoughts import Parts, ThoughtReader
 
 

@@ -10,9 +10,9 @@ from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers,
 
 from snell import ModelError
 from snell.llm import end_tokens
-from snell.llm.chat_template import as_stored
-from snell.llm.defaults import gguf_settings
-from snell.llm.gguf_splittings import SPLITTINGS
+from snell.llm.decoding.defaults import gguf_settings
+from snell.llm.text.chat_template import as_stored
+from snell.llm.text.gguf_splittings import SPLITTINGS
 from snell.llm.tokenizer import UNUSED, Tokenizer
 from snell.models.config import Config
 from snell.models.gguf.reader import Header

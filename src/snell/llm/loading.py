@@ -5,9 +5,9 @@ from pathlib import Path
 
 from snell import ArgumentError, ModelError
 from snell.llm.engine import Engine
-from snell.llm.exported import Exported
 from snell.llm.model import LanguageModel
-from snell.llm.source import KV_DTYPES, Folder, Source
+from snell.llm.sources.exported import Exported
+from snell.llm.sources.source import KV_DTYPES, Folder, Source
 from snell.models.files import Files, refuse_pointer
 from snell.models.weights import QUANTS
 
@@ -38,7 +38,7 @@ def find(
     with path.open("rb") as file:
         start = file.read(64)
     if start.startswith(b"GGUF") or path.suffix.lower() == ".gguf":
-        from snell.llm.gguf_source import Gguf
+        from snell.llm.sources.gguf_source import Gguf
 
         return Gguf(files, *form)
     if is_saved(path):

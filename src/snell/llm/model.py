@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Unpack
 import numpy as np
 
 from snell import ArgumentError, Program
-from snell.llm import asking, exported, perplexity
+from snell.llm import asking, perplexity
 from snell.llm.asking import Options
 from snell.llm.chat import Chat
 from snell.llm.engine import Engine
 from snell.llm.generation import Generation
 from snell.llm.graphs import CHUNK, MAIN, SCORE, page_table
-from snell.llm.source import Source
+from snell.llm.sources import exported
+from snell.llm.sources.source import Source
 
 if TYPE_CHECKING:
     from snell.explain import Report

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from snell import ArgumentError, ModelError, Program
-from snell.llm import graphs, long_text, room
-from snell.llm.source import Source
+from snell.llm import graphs, room
+from snell.llm.sources.source import Source
+from snell.llm.text import long_text
 from snell.llm.tokenizer import require_text
 
 WINDOW = graphs.CHUNK

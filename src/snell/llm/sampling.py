@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 
 import snell
 from snell import ArgumentError, ModelError, Tensor
-from snell.llm import cuts, processors
-from snell.llm.settings import OFF, ORDER
-from snell.llm.settings import Sampling as Sampling
+from snell.llm.decoding import cuts, processors
+from snell.llm.decoding.settings import OFF, ORDER, Sampling
 
 GREEDY = np.array([2e-38, 0], np.float32)  # a draw: its temperature, and its number from 0 to 1
 ROW = 256  # tokens. A row is picked first, which keeps every running sum short

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 import snell
 from snell import Graph
 from snell.llm.graphs import MAIN, Capacity, traced
-from snell.llm.source import KV_DTYPES, default_kv_dtype
+from snell.llm.sources.source import KV_DTYPES, default_kv_dtype
 from snell.models import families
 from snell.models.stored import Checkpoint, StoredTensor
 from snell.models.weights import Weights

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from snell.llm.authorship import own
+from snell.llm.text.authorship import own
 from snell.llm.tokenizer import Tokenizer
 
 PROMPT_TAIL = 64  # tokens, which hold a tag and the white space after it even if each is a byte

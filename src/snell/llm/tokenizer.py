@@ -9,11 +9,10 @@ from typing import Any
 import tokenizers
 
 from snell import ArgumentError, ModelError
-from snell.llm import tokenizer_config
-from snell.llm.chat_template import ChatTemplates
-from snell.llm.chat_template import Message as Message
-from snell.llm.control_tokens import ControlTokens
-from snell.llm.decoder import Decoder
+from snell.llm.text import tokenizer_config
+from snell.llm.text.chat_template import ChatTemplates, Message
+from snell.llm.text.control_tokens import ControlTokens
+from snell.llm.text.decoder import Decoder
 from snell.models.files import Files
 
 UNUSED = "\uffffunused "  # and its id spell a token that has no text

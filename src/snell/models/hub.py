@@ -8,9 +8,9 @@ import huggingface_hub as client  # its parts load on first use, so a folder doe
 from huggingface_hub import constants
 
 from snell import ModelError
-from snell.compiler.terms import digest
+from snell.compiler.kernel.terms import digest
 from snell.runtime import settings
-from snell.runtime.cache import Cache
+from snell.store.cache import Cache
 
 _FIRST = ["config.json"]
 

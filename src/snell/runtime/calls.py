@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from snell.backends.fault import BAD_INDEX, CUT_SHORT, Fault
-from snell.compiler.assemble import Assembly, Call, Named
-from snell.compiler.executable import Entry, Executable, Preparation
+from snell.compiler.link.assemble import Assembly, Call, Named
+from snell.compiler.link.executable import Entry, Executable, Preparation
 from snell.errors import CheckError, DeviceError, DivisionError, OutOfRangeError, SnellError
+from snell.ir import checks
 from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op
 from snell.ir.symbolic import Var
-from snell.runtime import checks
 
 
 def assembly_for(entry: Entry, dims: Sequence[int]) -> Assembly:

@@ -5,20 +5,23 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from snell.compiler.executable import Executable
-from snell.compiler.fold import signature
+from snell.backends import registry
+from snell.backends.builder import Builder, code_version
+from snell.compiler.graph.fold import signature
+from snell.compiler.kernel.terms import digest
+from snell.compiler.link.executable import Executable
 from snell.compiler.pipeline import compile_functions
-from snell.compiler.search import Record, Tuning
-from snell.compiler.terms import digest
+from snell.compiler.search.rounds import Record, Tuning
 from snell.ir.graph import SOURCES, Function, Op
-from snell.runtime import calls, devices, eviction, progress, strict
-from snell.runtime.bench import Bench
-from snell.runtime.builder import Builder, code_version
+from snell.runtime import calls
 from snell.runtime.engine import Interpreter, named
-from snell.runtime.packed import Origin
 from snell.runtime.program import Program
-from snell.runtime.records import Overlay, Winners
 from snell.runtime.settings import Settings
+from snell.store import eviction
+from snell.store.packed import Origin
+from snell.tuning import progress, strict
+from snell.tuning.bench import Bench
+from snell.tuning.records import Overlay, Winners
 
 STAYS_IN_CACHE = 8 << 20  # bytes of weights
 Functions = Mapping[str, Function]
@@ -27,7 +30,7 @@ Functions = Mapping[str, Function]
 def build(functions: Functions, settings: Settings, builder: Builder[Any] | None = None) -> Program:
     if settings.device == "reference":
         return Program(functions, Interpreter(functions), settings.device)
-    builder, name = builder or devices.builder(settings), fingerprint(functions)
+    builder, name = builder or registry.builder(settings), fingerprint(functions)
     executable = _recall(name, builder, settings) or _compile(name, functions, builder, settings)
     return _load(functions, executable, builder, settings)
 
@@ -36,7 +39,7 @@ def workspace(functions: Functions, settings: Settings) -> int:
     """Plans them, and gives the bytes for the values in between, at the largest sizes."""
     if settings.device == "reference":
         return 0
-    builder, name = devices.builder(settings), fingerprint(functions)
+    builder, name = registry.builder(settings), fingerprint(functions)
     executable = _recall(name, builder, settings) or _compile(name, functions, builder, settings)
     return max(map(calls.arena_bytes, executable.entries.values()))
 
@@ -53,7 +56,7 @@ def build_saved(
     if settings.device == "reference":
         program = build(functions, settings)
     else:
-        builder = devices.builder(settings)
+        builder = registry.builder(settings)
         builder.records.shelf = Overlay(builder.cache, winners)
         # Two tunings of one graph mustn't take each other's place in the cache.
         name = fingerprint(functions) + digest(str(winners))
@@ -77,7 +80,7 @@ def build_known(
     """
     if settings.device == "reference":
         return build(trace(), settings)
-    builder, key = devices.builder(settings), f"outlines/{digest(identity + code_version('.'))}"
+    builder, key = registry.builder(settings), f"outlines/{digest(identity + code_version('.'))}"
     name, outlines = builder.cache.get_object(key) or ("", {})
     if not (executable := _recall(name, builder, settings)):
         name = fingerprint(functions := trace())

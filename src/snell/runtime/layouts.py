@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from snell.compiler.layout import Layout
+from snell.compiler.kernel.layout import Layout
 from snell.ir.dtypes import Array, DType
 from snell.ir.symbolic import as_expr
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from snell.compiler.layout import CACHE_LINE, SLACK
+from snell.compiler.kernel.layout import CACHE_LINE, SLACK
 from snell.errors import ResourceError, memory_size
 from snell.ir.dtypes import Array
 from snell.runtime.limits import free_memory

@@ -16,8 +16,8 @@ from snell.ir.dtypes import Array
 from snell.ir.graph import Function, Op
 from snell.runtime import forks
 from snell.runtime.engine import Engine, named
-from snell.runtime.records import Winners
 from snell.runtime.signature import Signature, checked
+from snell.tuning.records import Winners
 
 if TYPE_CHECKING:
     from snell.explain import Report
@@ -94,7 +94,7 @@ class Program:
 
         Each state is saved with its first value, not its present one.
         """
-        from snell.runtime.saving import save  # it builds programs, so it imports this module
+        from snell.store.saving import save  # it builds programs, so it imports this module
 
         save(self, path)
 

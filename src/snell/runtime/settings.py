@@ -12,7 +12,7 @@ import platformdirs
 
 from snell.errors import ArgumentError, DeviceError
 from snell.runtime import limits
-from snell.runtime.cache import DEFAULT_LIMIT
+from snell.store.cache import DEFAULT_LIMIT
 
 _NUMBER = "0|[1-9][0-9]{0,3}"
 DEVICES = re.compile(

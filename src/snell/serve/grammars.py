@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper,
 from numpy.typing import NDArray
 
 from snell.llm import thoughts
-from snell.llm.source import Source
+from snell.llm.sources.source import Source
 from snell.serve import schemas
 from snell.serve.replies import RefusedError, invalid
 

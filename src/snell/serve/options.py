@@ -10,7 +10,7 @@ from pathlib import Path
 import platformdirs
 
 from snell import ArgumentError
-from snell.runtime.cache import replacing
+from snell.store.cache import replacing
 
 MIB = 1 << 20
 

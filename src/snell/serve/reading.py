@@ -6,7 +6,7 @@ Stop strings are sought last, since none counts in a call. A call inside a thoug
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from snell.llm.stops import Stops
+from snell.llm.text.stops import Stops
 from snell.llm.thoughts import Parts, Place, ThoughtReader
 from snell.serve.calls import Call, CallReader
 from snell.serve.grammars import Grammar

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from snell import ModelError
-from snell.llm.authorship import joined, own
+from snell.llm.text.authorship import joined, own
 from snell.llm.tokenizer import Message, Tokenizer
 from snell.serve.calls import Tool
 from snell.serve.grammars import CLOSING, OPENING

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from snell.compiler.graph import rematerialise
 from snell.errors import ArgumentError, DTypeError, GraphError, ResourceError
 from snell.ir import dtypes
 from snell.ir.dtypes import DType
@@ -19,9 +20,9 @@ from snell.runtime import arrays, launch, settings
 from snell.runtime.arrays import Zeros, is_zero
 from snell.runtime.block import numbered
 from snell.runtime.program import Program
-from snell.tensor import keeping, slices
-from snell.tensor.arithmetic import RECORDING
+from snell.tensor import slices
 from snell.tensor.base import as_dtype, as_size, fail, valid_shape
+from snell.tensor.ops.arithmetic import RECORDING
 from snell.tensor.tensor import Tensor
 
 LARGEST_DIM = 1 << 40
@@ -196,7 +197,7 @@ class Graph:
         )
         if self._phases:
             phases = {new[x]: bisect.bisect(self._phases, x.serial) for x in reversed(ordered)}
-            function = keeping.planned(function, phases.__getitem__, pressure)
+            function = rematerialise.planned(function, phases.__getitem__, pressure)
         return slices.shared(function)
 
 
@@ -216,7 +217,9 @@ def compile(  # noqa: A001
     if not isinstance(memory_limit, int | float) or not memory_limit >= 0:
         raise ArgumentError(f"memory_limit is a number of bytes, not {memory_limit!r}")
     needs, quick = [], replace(chosen, budget=0)
-    for pressure in keeping.PRESSURES[: None if any(x._phases for x in named.values()) else 1]:
+    for pressure in rematerialise.PRESSURES[
+        : None if any(x._phases for x in named.values()) else 1
+    ]:
         need = launch.workspace(functions := _functions(named, pressure), quick)
         if need <= memory_limit and chosen.budget:  # a search may change the plans
             need = launch.workspace(functions, chosen)

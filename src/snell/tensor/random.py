@@ -12,8 +12,8 @@ from snell.errors import ArgumentError, DTypeError
 from snell.ir import dtypes
 from snell.ir.dtypes import DType
 from snell.ir.symbolic import product
-from snell.tensor.arithmetic import Operand
 from snell.tensor.base import as_dtype, as_shape, fail, valid_shape
+from snell.tensor.ops.arithmetic import Operand
 from snell.tensor.tensor import Tensor
 
 GOLDEN = 0x9E3779B97F4A7C15

@@ -13,7 +13,7 @@ import numpy as np
 
 from snell.ir.graph import REDUCTIONS, VIEWS, Function, Node, Op
 from snell.tensor.base import ORIGIN
-from snell.tensor.indexing import Indexing
+from snell.tensor.ops.indexing import Indexing
 
 FEW = 6  # kernels, that are worth compiling apart
 _STORED = {*REDUCTIONS, Op.SCAN, Op.SCATTER, Op.PAD}  # the last, as a part of a concatenation

@@ -11,16 +11,16 @@ from snell.errors import ArgumentError, DTypeError
 from snell.ir import dtypes
 from snell.ir.dtypes import DType
 from snell.ir.symbolic import Expr, ceil_div, maximum
-from snell.tensor.arithmetic import Operand
 from snell.tensor.base import as_dtype, as_shape, as_size, fail, valid_shape
-from snell.tensor.losses import Losses
-from snell.tensor.norms import Norms
-from snell.tensor.resampling import Resampling
-from snell.tensor.scans import Scans
-from snell.tensor.scatters import Scatters
-from snell.tensor.sorting import Sorting
-from snell.tensor.special import Special
-from snell.tensor.views import broadcast_shapes, with_size
+from snell.tensor.ops.arithmetic import Operand
+from snell.tensor.ops.losses import Losses
+from snell.tensor.ops.norms import Norms
+from snell.tensor.ops.resampling import Resampling
+from snell.tensor.ops.scans import Scans
+from snell.tensor.ops.scatters import Scatters
+from snell.tensor.ops.sorting import Sorting
+from snell.tensor.ops.views import broadcast_shapes, with_size
+from snell.tensor.special.normal import Special
 
 
 class Tensor(Resampling, Scans, Scatters, Sorting, Norms, Losses, Special):

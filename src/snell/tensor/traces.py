@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snell.compiler.terms import digest
+from snell.compiler.kernel.terms import digest
 from snell.errors import GraphError, SnellError
 from snell.ir.dtypes import Array
 from snell.ir.graph import SOURCES

@@ -8,10 +8,10 @@ from support.compiling import builder, problems
 from support.gpu import matmul, schedule_of
 
 import snell
+from snell.backends.cuda import builder as builders
 from snell.backends.cuda import printer, targets
-from snell.backends.gpu.hardware import Fragment
-from snell.runtime.cache import Cache
-from snell.runtime.cuda import builder as builders
+from snell.schedulers.gpu.hardware import Fragment
+from snell.store.cache import Cache
 
 AMPERE, HOPPER = "cuda:emulated:sm_80", "cuda:emulated"
 PRODUCT = 128, 64, 512

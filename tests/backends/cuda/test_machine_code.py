@@ -15,12 +15,12 @@ from support.random_graphs import random_candidate, random_graph
 
 import snell
 from snell.backends.cuda import nvrtc, printer
+from snell.backends.cuda.engine import launches
 from snell.backends.cuda.targets import EXAMPLES
 from snell.compiler.pipeline import compile_functions
-from snell.compiler.recipe import propose
-from snell.compiler.search import Tuning
+from snell.compiler.search.rounds import Tuning
 from snell.ir import dtypes
-from snell.runtime.cuda.engine import launches
+from snell.schedulers.cpu.recipe import propose
 
 
 def compiled(groups, architecture):

@@ -16,7 +16,7 @@ from support.gpu import attention, instructions, quantised
 from support.op_cases import assert_agrees
 
 import snell
-from snell.runtime.webgpu import adapters
+from snell.backends.webgpu import adapters
 
 pytestmark = pytest.mark.webgpu
 FULL, BARE = WEBGPU

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from snell.compiler.kernel import Kernel
-from snell.compiler.nest import Block, For, If
-from snell.compiler.terms import Axis, Reduce
+from snell.compiler.kernel.kernel import Kernel
+from snell.compiler.kernel.terms import Axis, Reduce
+from snell.schedulers.cpu.nest import Block, For, If
 
 UNWATCHED = 1 << 24  # statements that may run with no look: about a tenth of a second at worst
 INTERVAL = 1 << 16  # statements between two looks in a loop, which makes their cost nothing

@@ -8,9 +8,12 @@ from string import Template
 from snell.backends.cpu import polling
 from snell.backends.cpu.toolchain import SOURCES
 from snell.backends.cpu.values import Values, c_type, combine, literal, width_of
-from snell.compiler import nest, terms
-from snell.compiler.layout import Buffer, Role
-from snell.compiler.nest import (
+from snell.compiler.kernel import terms
+from snell.compiler.kernel.layout import Buffer, Role
+from snell.compiler.kernel.terms import Index, Store
+from snell.ir.graph import Combiner
+from snell.schedulers.cpu import nest
+from snell.schedulers.cpu.nest import (
     SCALAR,
     Accumulate,
     Declare,
@@ -23,8 +26,6 @@ from snell.compiler.nest import (
     Register,
     Write,
 )
-from snell.compiler.terms import Index, Store
-from snell.ir.graph import Combiner
 
 SIDE_BY_SIDE = 4  # steps of an unrolled loop
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
-from snell.compiler.hardware import Hardware, Instruction
 from snell.ir.dtypes import f32, f64, i8, i16, i32, u8
+from snell.schedulers.hardware import Hardware, Instruction
 
 I16_MAX = 32767
 USUAL_PRIVATE_CACHE = 512 * 1024  # where the system doesn't say

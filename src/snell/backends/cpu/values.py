@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from snell.compiler import terms
-from snell.compiler.layout import Role
-from snell.compiler.nest import SCALAR, Lanes, Register
-from snell.compiler.terms import Apply, Const, Index, Load, Loaded, Reduce, Term
+from snell.compiler.kernel import terms
+from snell.compiler.kernel.layout import Role
+from snell.compiler.kernel.terms import Apply, Const, Index, Load, Loaded, Reduce, Term
 from snell.ir import dtypes
 from snell.ir.dtypes import DType, Scalar
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Atom, Compound, Expr, Var
+from snell.schedulers.cpu.nest import SCALAR, Lanes, Register
 
 _STORED_AS = {dtypes.boolean: "u8", dtypes.f16: "u16", dtypes.bf16: "u16"}
 _OPERATORS: dict[object, str] = {Op.ADD: "+", Op.MUL: "*", Op.DIV: "/", Op.MOD: "%", Op.AND: "&"}

@@ -8,10 +8,10 @@ from ctypes import byref, c_float, c_int32, c_int64, c_uint64, c_void_p
 from typing import Any
 
 from snell.backends.cuda.device import Device
-from snell.backends.gpu.hardware import VECTOR
-from snell.backends.gpu.library import Gemm, Operand
 from snell.errors import DeviceError
 from snell.ir import dtypes
+from snell.schedulers.gpu.hardware import VECTOR
+from snell.schedulers.gpu.library import Gemm, Operand
 
 NAME = "cublaslt"
 WORKSPACE = 32 << 20  # bytes, as its manual advises for Hopper

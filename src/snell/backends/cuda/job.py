@@ -17,8 +17,8 @@ from snell.backends.cuda import blas
 from snell.backends.cuda.device import Device, Module
 from snell.backends.cuda.printer import Part
 from snell.backends.fault import Fault
-from snell.backends.gpu.boxes import Box
 from snell.ir.symbolic import Expr
+from snell.schedulers.gpu.emit.boxes import Box
 
 FAULT_WORDS, SCRATCH, DIMS = 4, 4, 5  # as in kernel.cuh
 BOX_WORDS = 16

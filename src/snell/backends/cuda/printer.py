@@ -7,15 +7,16 @@ from pathlib import Path
 from string import Template
 
 from snell.backends.cuda.values import Values, c_type, combined, index_type
-from snell.backends.gpu import library, nest
-from snell.backends.gpu.boxes import Box
-from snell.backends.gpu.emit import emit
-from snell.backends.gpu.library import Gemm
-from snell.backends.gpu.nest import Nest
-from snell.backends.gpu.schedule import BlockSchedule
-from snell.backends.gpu.storage import Space
-from snell.compiler.layout import Buffer, Role
-from snell.compiler.terms import Index, Load
+from snell.compiler.kernel.layout import Buffer, Role
+from snell.compiler.kernel.terms import Index, Load
+from snell.schedulers.gpu import library
+from snell.schedulers.gpu.emit import nest
+from snell.schedulers.gpu.emit.boxes import Box
+from snell.schedulers.gpu.emit.emitter import emit
+from snell.schedulers.gpu.emit.nest import Nest
+from snell.schedulers.gpu.library import Gemm
+from snell.schedulers.gpu.schedule import BlockSchedule
+from snell.schedulers.gpu.storage import Space
 
 SOURCES = Path(__file__).with_name("cu")
 

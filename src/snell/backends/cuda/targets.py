@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass
 
-from snell.backends.gpu.estimate import WAVE
-from snell.backends.gpu.hardware import Fragment, Gpu, Matrix
-from snell.backends.gpu.scheduler import BlockScheduler
-from snell.compiler.hardware import Instruction
 from snell.ir.dtypes import DType, bf16, f16, f32, f64, i8, i32
+from snell.schedulers.gpu.hardware import Fragment, Gpu, Matrix
+from snell.schedulers.gpu.scheduler import BlockScheduler
+from snell.schedulers.gpu.workload import WAVE
+from snell.schedulers.hardware import Instruction
 
 OLDEST = 80  # compute capability, times ten
 HOPPER = 90

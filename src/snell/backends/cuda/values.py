@@ -8,15 +8,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from snell.backends.gpu.nest import TRUE, Exchange, Sound, Word
-from snell.backends.gpu.storage import Home
-from snell.compiler import terms
-from snell.compiler.layout import Role
-from snell.compiler.terms import Apply, Const, Index, Load, Loaded, Term
+from snell.compiler.kernel import terms
+from snell.compiler.kernel.layout import Role
+from snell.compiler.kernel.terms import Apply, Const, Index, Load, Loaded, Term
 from snell.ir import dtypes
 from snell.ir.dtypes import DType, Scalar
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Atom, Compound, Expr
+from snell.schedulers.gpu.emit.nest import TRUE, Exchange, Sound, Word
+from snell.schedulers.gpu.storage import Home
 
 _STORED_AS = {dtypes.boolean: "u8", dtypes.f16: "u16", dtypes.bf16: "u16"}
 _OPERATORS: dict[object, str] = {Op.ADD: "+", Op.MUL: "*", Op.DIV: "/", Op.MOD: "%", Op.AND: "&"}

@@ -1,4 +1,1 @@
-"""What all GPUs share. A task is a block's work, and each stage's tile is spread over its threads.
-
-`recipe` turns decisions into a schedule, and `emit` writes that out as one thread's program.
-"""
+"""What the runtimes of all GPUs share. Each back end's device has the methods that these call."""

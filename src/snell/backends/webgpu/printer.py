@@ -1,14 +1,14 @@
 """Prints a thread's program as WGSL. Every loop in it comes from the nest."""
 
-from snell.backends.gpu import nest
-from snell.backends.gpu.emit import emit
-from snell.backends.gpu.schedule import BlockSchedule
-from snell.backends.gpu.storage import Space
 from snell.backends.webgpu.shaders import ATOMIC, INSIDE, VECTOR, Part, accessors
 from snell.backends.webgpu.values import Values
-from snell.compiler import terms
-from snell.compiler.layout import Role
-from snell.compiler.terms import Load
+from snell.compiler.kernel import terms
+from snell.compiler.kernel.layout import Role
+from snell.compiler.kernel.terms import Load
+from snell.schedulers.gpu.emit import nest
+from snell.schedulers.gpu.emit.emitter import emit
+from snell.schedulers.gpu.schedule import BlockSchedule
+from snell.schedulers.gpu.storage import Space
 
 MOST_UNROLLED = 12_000  # lines. Drivers unroll little themselves, and compile much code slowly
 PAIRS_LINES = 100  # that a function on pairs may well come to

@@ -6,7 +6,7 @@ from pathlib import Path
 from string import Template
 
 from snell.backends.webgpu.target import Target
-from snell.compiler.kernel import Kernel
+from snell.compiler.kernel.kernel import Kernel
 from snell.ir.symbolic import Expr
 
 SOURCES = {x.stem: x.read_text("utf-8") for x in Path(__file__).with_name("wgsl").glob("*.wgsl")}

@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass
 
-from snell.backends.gpu.estimate import WAVE
-from snell.backends.gpu.hardware import Gpu
-from snell.backends.gpu.scheduler import BlockScheduler
-from snell.compiler.hardware import Instruction
 from snell.ir.dtypes import f32, i8, i32
+from snell.schedulers.gpu.hardware import Gpu
+from snell.schedulers.gpu.scheduler import BlockScheduler
+from snell.schedulers.gpu.workload import WAVE
+from snell.schedulers.hardware import Instruction
 
 FEATURES = "subgroup", "timestamp-query"  # that are used where an adapter has them
 # WebGPU's defaults. snell asks for more of these, and of no others.

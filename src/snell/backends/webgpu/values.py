@@ -8,14 +8,14 @@ from functools import reduce
 
 import numpy as np
 
-from snell.backends.gpu.nest import Exchange, Sound, Word
-from snell.backends.gpu.storage import Home
-from snell.compiler import terms
-from snell.compiler.layout import Role
-from snell.compiler.terms import Apply, Const, Index, Load, Loaded, Term
+from snell.compiler.kernel import terms
+from snell.compiler.kernel.layout import Role
+from snell.compiler.kernel.terms import Apply, Const, Index, Load, Loaded, Term
 from snell.ir.dtypes import DType, boolean, f32, f64, i32, u32, u64
 from snell.ir.graph import Op, Rounding
 from snell.ir.symbolic import Atom, Compound, Expr
+from snell.schedulers.gpu.emit.nest import Exchange, Sound, Word
+from snell.schedulers.gpu.storage import Home
 
 _SIGNS: dict[object, str] = {Op.ADD: "+", Op.MUL: "*", Op.AND: "&"}
 

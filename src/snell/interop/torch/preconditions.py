@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from snell.tensor.losses import NO_PROBABILITY
+from snell.tensor.ops.losses import NO_PROBABILITY
 
 Conditions = Iterator[tuple[Any, str]]
 _Rule = TypeVar("_Rule", bound=Callable[..., Conditions])

@@ -10,14 +10,14 @@ from functorch.compile import min_cut_rematerialization_partition
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from snell.compiler.regions import swollen
+from snell.compiler.graph.regions import swollen
+from snell.compiler.graph.rematerialise import Price, keep_price, repeat_price, repeated
 from snell.interop.torch import draws, symbols
 from snell.interop.torch.kinds import dtype_of
 from snell.interop.torch.translate import RefusalError, Translator, is_assertion, is_view, traced
 from snell.ir import dtypes
 from snell.ir.graph import Node
 from snell.tensor.graph import Graph
-from snell.tensor.keeping import Price, keep_price, repeat_price, repeated
 from snell.tensor.tensor import Tensor
 
 

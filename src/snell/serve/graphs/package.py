@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snell import ArgumentError, Program, ProgramFileError
-from snell.compiler.executable import Executable
+from snell.compiler.link.executable import Executable
 from snell.errors import memory_size
 from snell.ir.graph import Node, Op
-from snell.llm.exported import is_language_model
+from snell.llm.sources.exported import is_language_model
 from snell.runtime import calls, launch
 from snell.runtime.engine import named
-from snell.runtime.saving import Saved
 from snell.runtime.settings import Settings
 from snell.serve.graphs.encoder import Encoder
 from snell.serve.graphs.interface import Interface
+from snell.store.saving import Saved
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from snell.runtime.cache import replacing
 from snell.serve.graphs.package import Declared, Deployment
 from snell.serve.replies import RefusedError, log
+from snell.store.cache import replacing
 
 FORMAT = 1
 _ID = re.compile("[0-9a-f]{32}")

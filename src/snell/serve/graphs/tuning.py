@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 
 from filelock import FileLock, Timeout
 
-from snell.compiler.terms import digest
-from snell.runtime import devices
+from snell.backends import registry
+from snell.compiler.kernel.terms import digest
 from snell.serve.device import Device
 from snell.serve.graphs import workshop
 from snell.serve.graphs.endpoint import Endpoint
@@ -34,7 +34,7 @@ class Tuner:
     async def run(self) -> None:
         if not self.options.idle_budget or self.device.settings.device == "reference":
             return
-        self.builder = await asyncio.to_thread(devices.builder, self.device.settings)
+        self.builder = await asyncio.to_thread(registry.builder, self.device.settings)
         while True:
             await asyncio.sleep(QUIET / 4)
             for endpoint in [x for x in self.endpoints() if not x.is_tuned and self.left.get(x, 1)]:

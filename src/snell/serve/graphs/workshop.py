@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from snell import ArgumentError, SnellError
-from snell.runtime.builder import PACKAGE
+from snell.backends.builder import PACKAGE
 from snell.runtime.settings import Settings
 from snell.serve.graphs.package import Deployment, Package
 

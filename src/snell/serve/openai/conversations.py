@@ -8,7 +8,7 @@ from typing import Any
 
 from snell import ArgumentError, ModelError
 from snell.llm import thoughts
-from snell.llm.authorship import own
+from snell.llm.text.authorship import own
 from snell.llm.tokenizer import Message, Tokenizer
 from snell.serve import tools
 from snell.serve.calls import Tool

@@ -13,7 +13,7 @@ from snell import ArgumentError
 from snell.llm import room, thoughts
 from snell.llm.engine import Text
 from snell.llm.generation import Answer
-from snell.llm.source import Source
+from snell.llm.sources.source import Source
 from snell.llm.thoughts import ThoughtReader
 from snell.llm.tokenizer import require_text
 from snell.serve.batcher import Batcher

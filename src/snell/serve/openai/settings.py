@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from snell.llm.defaults import Defaults
-from snell.llm.settings import IDLE_STEPS, OFF, ORDER, PENALTIES, STEPS, Sampling
+from snell.llm.decoding.defaults import Defaults
+from snell.llm.decoding.settings import IDLE_STEPS, OFF, ORDER, PENALTIES, STEPS, Sampling
 from snell.serve.openai import requests
 from snell.serve.replies import invalid
 

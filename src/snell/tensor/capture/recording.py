@@ -16,7 +16,6 @@ import numpy as np
 from snell.errors import GraphError
 from snell.ir import dtypes
 from snell.runtime import arrays, forks
-from snell.tensor.arithmetic import RECORDING
 from snell.tensor.base import fail
 from snell.tensor.capture import guards, kinds
 from snell.tensor.capture.guards import MISSING, Guards, Place
@@ -24,6 +23,7 @@ from snell.tensor.capture.reach import LOG, Reach
 from snell.tensor.capture.updates import Updates
 from snell.tensor.capture.watching import StandIn, View, unwrapped
 from snell.tensor.graph import Graph
+from snell.tensor.ops.arithmetic import RECORDING
 from snell.tensor.tensor import Tensor
 
 INSTEAD = "a jitted function can only return its results, so return the new value and assign it"

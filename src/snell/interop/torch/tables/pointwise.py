@@ -8,7 +8,7 @@ from typing import Any
 
 from snell.interop.torch.tables.registry import maps, table
 from snell.ir import dtypes
-from snell.tensor.arithmetic import result_type
+from snell.tensor.ops.arithmetic import result_type
 from snell.tensor.tensor import Tensor, where
 
 SAME = """

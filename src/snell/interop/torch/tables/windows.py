@@ -7,9 +7,9 @@ from typing import Any
 from snell.interop.torch.tables.registry import maps, table
 from snell.ir.dtypes import widened
 from snell.ir.symbolic import as_expr
-from snell.tensor.convolutions import each
-from snell.tensor.pooling import Pool, adaptive_places
-from snell.tensor.resampling import Resizing
+from snell.tensor.ops.convolutions import each
+from snell.tensor.ops.pooling import Pool, adaptive_places
+from snell.tensor.ops.resampling import Resizing
 from snell.tensor.tensor import Tensor, arange, zeros
 
 Ints = Sequence[int]

@@ -1,0 +1,88 @@
+"""Compiles kernels for this CPU, each to a library of its own."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from snell.backends.builder import Builder
+from snell.backends.cpu import printer, probe, toolchain
+from snell.backends.cpu.engine import CpuEngine
+from snell.backends.cpu.pool import Binary
+from snell.backends.cpu.targets import Target
+from snell.backends.cpu.worker import CpuWorker
+from snell.compiler.kernel.kernel import Kernel
+from snell.compiler.link.executable import Executable
+from snell.ir.graph import Data
+from snell.runtime import limits
+from snell.schedulers.cpu.emit import emit
+from snell.schedulers.schedule import Schedule
+from snell.store.cache import Cache
+from snell.store.packed import Origin
+
+
+def source(schedule: Schedule) -> tuple[str, int]:
+    """C for a schedule, and the scratch bytes that each thread needs to run it."""
+    nest = emit(schedule)
+    return printer.source(nest), nest.scratch_bytes
+
+
+class CpuBuilder(Builder[Binary]):
+    def __init__(self, target: Target, threads: int, cache: Cache) -> None:
+        self.target, system = target, f"{target.architecture} {target.system}"
+        super().__init__(target.hardware(threads), cache, f"zig {toolchain.version()}", system)
+
+    def source(self, schedule: Schedule) -> str:
+        return source(schedule)[0]
+
+    def kernels(self, kernels: Sequence[Kernel]) -> dict[Kernel, Binary]:
+        def write(kernel: Kernel) -> tuple[str, int]:
+            return source(self.schedule(kernel))
+
+        jobs = ((self.winner_key(x), functools.partial(write, x)) for x in kernels)
+        return dict(zip(kernels, self._build(jobs, self.cache), strict=True))
+
+    def candidates(self, schedules: Sequence[Schedule], cache: Cache) -> list[Binary]:
+        return self._build(
+            ((f"{x.kernel.key} {x.steps}", functools.partial(source, x)) for x in schedules), cache
+        )
+
+    def load(
+        self, executable: Executable, weights: Mapping[str, Data], origin: Origin | None
+    ) -> CpuEngine:
+        return CpuEngine(executable, weights, origin, self)
+
+    def worker(self, cold: bool) -> Callable[[], CpuWorker]:
+        return functools.partial(CpuWorker, self.pool(), self.hardware.threads, cold)
+
+    def probe(self) -> Binary:
+        return self.handwritten(probe.source(self.hardware))
+
+    def pool(self) -> Binary:
+        return self.handwritten('#include "pool.c"')
+
+    def handwritten(self, text: str, flags: Sequence[str] = ()) -> Binary:
+        return self._build([(text, lambda: (text, 0))], self.cache, flags)[0]
+
+    def _build(
+        self,
+        jobs: Iterable[tuple[str, Callable[[], tuple[str, int]]]],
+        cache: Cache,
+        flags: Sequence[str] = (),
+    ) -> list[Binary]:
+        def compile_one(name: str, text: str, scratch: int) -> Binary:
+            blob = cache.put_blob(toolchain.compile_library(text, self.target, flags))
+            cache.put(name, {"library": blob.checksum, "scratch": scratch})
+            return Binary.of(blob, scratch)
+
+        results: list[Callable[[], Binary]] = []
+        compilers = ThreadPoolExecutor(limits.cores())
+        try:
+            for key, write in jobs:
+                name = self.entry("kernels", key)
+                if (entry := cache.get(name)) and (blob := cache.get_blob(entry["library"])):
+                    results.append(functools.partial(Binary.of, blob, entry["scratch"]))
+                else:  # the next source is written while this one compiles
+                    results.append(compilers.submit(compile_one, name, *write()).result)
+            return [result() for result in results]
+        finally:
+            compilers.shutdown(cancel_futures=True)

@@ -1,0 +1,204 @@
+"""The `cpu` device: loads weights into their layouts, and runs compiled kernels."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from copy import copy
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+
+from snell.backends.cpu.pace import Pace
+from snell.backends.cpu.pool import Binary, Job, Pool
+from snell.compiler.kernel.kernel import Kernel
+from snell.compiler.link.assemble import Assembly, Named
+from snell.compiler.link.executable import Entry, Executable
+from snell.ir.dtypes import Array
+from snell.ir.graph import Data, Op
+from snell.runtime import calls, cancellation, forks, layouts, memory
+from snell.runtime.arrays import is_zero
+from snell.store import packed
+from snell.store.packed import Origin
+
+if TYPE_CHECKING:
+    from snell.backends.cpu.builder import CpuBuilder
+
+MOST_READY = 1024
+
+
+class CpuEngine:
+    def __init__(
+        self,
+        executable: Executable,
+        weights: Mapping[str, Data],
+        origin: Origin | None,
+        builder: CpuBuilder,
+    ) -> None:
+        self.executable, self.buffers, self.builder = executable, executable.buffers, builder
+        memory.require(calls.weight_bytes(executable), "the weights")
+        self.binaries: Mapping[Kernel, Binary] = builder.kernels(executable.kernels)
+        self.pool, self.threads = builder.pool(), builder.hardware.threads
+        self.stored: dict[Named, Array] = {}
+        self.blank: set[Named] = set()  # states that are known to be all zeros
+        self._forget_calls()
+        forks.in_child(self, CpuEngine._forget_calls)  # another thread may have been changing them
+        own = {key.name: x for key, x in self.buffers.items() if key.kind is Op.WEIGHT}
+        fill = functools.partial(self._pack, weights)
+        found = packed.load(own, fill, origin, builder.cache, builder.compiler)
+        self.stored = {Named(Op.WEIGHT, name): data for name, data in found.items()}
+
+    def _forget_calls(self) -> None:
+        self.calls: dict[int, BoundCall] = {}
+        self.ready: dict[tuple[int, tuple[int, ...]], _Ready] = {}
+        self.arena = self.scratch = np.empty(0, np.uint8)
+
+    def _pack(self, weights: Mapping[str, Data], into: Mapping[str, Array]) -> None:
+        def keep(name: str, array: Array) -> None:
+            layouts.pack(self.buffers[Named(Op.WEIGHT, name)].layout, array, into[name])
+
+        for step, inputs in calls.preparations(self.executable, weights):
+            results = self._run(step.entry, inputs, ())
+            inputs.clear()
+            for output, name in step.outputs.items():
+                keep(name, results.pop(output))
+        self._forget_calls()
+        for name in calls.plain_weights(self.executable, weights):
+            keep(name, np.asarray(weights[name]))
+
+    def launches(self, assembly: Assembly) -> None:
+        return None
+
+    def is_current(self) -> bool:
+        return self.builder.kernels(self.executable.kernels) == self.binaries
+
+    def adopt(self, value: Any, what: str) -> None:
+        return None
+
+    def run(self, entry: str, inputs: Mapping[str, Array], dims: Sequence[int]) -> dict[str, Array]:
+        self.blank.clear()
+        return self._run(self.executable.entries[entry], inputs, tuple(dims))
+
+    def _run(
+        self, entry: Entry, inputs: Mapping[str, Array], dims: tuple[int, ...]
+    ) -> dict[str, Array]:
+        ready = self.ready.get((id(entry), dims)) or self._prepare(entry, dims)
+        job, outputs = ready.call.job, {}
+        for name, slot in ready.inputs:
+            job.memory[slot] = memory.address(inputs[name])
+        for name, place, shape, dtype, nbytes in ready.outputs:
+            outputs[name], address = memory.new_array(shape, dtype, nbytes)
+            if place is not None:
+                job.memory[place] = address
+        job.dims[:] = dims
+        pool = Pool.shared(self.pool, self.threads)
+        if ready.is_brief:
+            fault = pool.run(job, ready.scratch, cancellation.check)
+        else:
+            state = [self.stored[x] for x in ready.call.updated]
+            fault = ready.call.pace.run(pool, job, ready.scratch, ready.operations, state)
+        if fault:
+            launches = [x for wave in ready.call.arena.assembly.waves for x in wave]
+            raise calls.explained(fault, launches, dict(zip(entry.dims, dims, strict=True)))
+        return outputs
+
+    def _prepare(self, entry: Entry, dims: tuple[int, ...]) -> _Ready:
+        assembly = calls.assembly_for(entry, dims)
+        if (call := self.calls.get(id(assembly))) is None:
+            call = self.calls[id(assembly)] = BoundCall(assembly, self.binaries, self.stored)
+        job, room = call.job, call.arena.room
+        grows = call.arena.grow(dims) > len(self.arena)
+        crowded = job.scratch_bytes * self.threads > len(self.scratch)
+        if grows or crowded or room != call.arena.room or len(self.ready) == MOST_READY:
+            self.ready.clear()
+        if grows:
+            self.arena = memory.reserve(call.arena.nbytes)
+        if crowded:
+            self.scratch = memory.reserve(job.scratch_bytes * self.threads)
+        for number, address in call.arena.moved(memory.address(self.arena)).items():
+            job.memory[number] = address
+        sizes, outputs = dict(zip(entry.dims, dims, strict=True)), []
+        slots = {named: number for number, named in call.passed}
+        for name, (symbolic, dtype) in entry.outputs.items():
+            shape = tuple(size.evaluate(sizes) for size in symbolic)
+            nbytes = math.prod(shape) * dtype.itemsize
+            outputs.append((name, slots.get(Named(None, name)), shape, dtype.numpy, nbytes))
+        passed = [(named.name, number) for named, number in slots.items() if named.kind]
+        operations, scratch = job.operations(dims), memory.address(self.scratch)
+        ready = _Ready(call, passed, outputs, scratch, operations, Pace.is_brief(operations))
+        return self.ready.setdefault((id(entry), dims), ready)
+
+    def read(self, state: str) -> Array:
+        return self._unpacked(Named(Op.STATE, state))
+
+    def weight(self, name: str) -> Array:
+        return self._unpacked(Named(Op.WEIGHT, name))
+
+    def _unpacked(self, key: Named) -> Array:
+        buffer = self.buffers[key]
+        return layouts.unpack(
+            buffer.layout, self.stored[key], [size.lo for size in buffer.shape], buffer.dtype
+        )
+
+    def write(self, state: str, value: Array) -> None:
+        buffer = self.buffers[key := Named(Op.STATE, state)]
+        data = memory.reserve(buffer.nbytes.hi)
+        if is_zero(value):
+            self.blank.add(key)
+        else:
+            self.blank.discard(key)
+            layouts.pack(buffer.layout, value, data)
+        self.stored[key] = data
+        self.calls.clear()
+        self.ready.clear()
+
+    def clone(self) -> Self:
+        twin = copy(self)
+        twin.stored = {
+            key: self._copy(key) if key.kind is Op.STATE else x for key, x in self.stored.items()
+        }
+        twin.blank = set(self.blank)
+        twin._forget_calls()
+        return forks.in_child(twin, CpuEngine._forget_calls)
+
+    def _copy(self, key: Named) -> Array:
+        data = self.stored[key]
+        return memory.reserve(len(data)) if key in self.blank else memory.sparse_copy(data)
+
+
+class _Ready(NamedTuple):
+    """All that is the same for each call of an entry at some dims."""
+
+    call: BoundCall
+    inputs: list[tuple[str, int]]  # and their slots
+    outputs: list[tuple[str, int | None, tuple[int, ...], np.dtype[Any], int]]  # last, the bytes
+    scratch: int
+    operations: float
+    is_brief: bool
+
+
+class BoundCall:
+    """An assembly, ready to run."""
+
+    def __init__(
+        self, assembly: Assembly, binaries: Mapping[Kernel, Binary], stored: Mapping[Named, Array]
+    ) -> None:
+        waves = [[(binaries[x.kernel], x.slots) for x in wave] for wave in assembly.waves]
+        self.job = Job(waves, len(assembly.slots), len(assembly.dims))
+        self.arena, self.passed = calls.Arena(assembly), list[tuple[int, Named]]()
+        self.assembly, self.pace = assembly, Pace()
+        for number, slot in enumerate(assembly.slots):
+            if isinstance(slot, Named) and slot in stored:
+                self.job.memory[number] = memory.address(stored[slot])
+            elif isinstance(slot, Named):
+                self.passed.append((number, slot))
+
+    @functools.cached_property
+    def updated(self) -> set[Named]:
+        """The states that it writes."""
+        launches = (x for wave in self.assembly.waves for x in wave)
+        # What a kernel writes comes first among its buffers.
+        written = {n for x in launches for n in x.slots[: len(set(x.kernel.writes))]}
+        slots = (self.assembly.slots[n] for n in written)
+        return {slot for slot in slots if isinstance(slot, Named) and slot.kind is Op.STATE}

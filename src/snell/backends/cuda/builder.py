@@ -1,0 +1,115 @@
+"""Compiles kernels for a GPU, or for its emulator."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from snell.backends.builder import Builder, code_version
+from snell.backends.cuda import blas, emulator, nvrtc, printer
+from snell.backends.cuda.device import Device
+from snell.backends.cuda.engine import CudaEngine
+from snell.backends.cuda.job import Binary
+from snell.backends.cuda.printer import Part
+from snell.backends.cuda.targets import EXAMPLES
+from snell.backends.cuda.worker import CudaWorker
+from snell.compiler.kernel.kernel import Kernel
+from snell.compiler.link.executable import Executable
+from snell.ir.graph import Data
+from snell.runtime import limits
+from snell.schedulers.gpu.schedule import BlockSchedule
+from snell.schedulers.schedule import Schedule
+from snell.store.cache import Cache
+from snell.store.packed import Origin
+
+_devices: dict[tuple[int, str], Device] = {}  # each is opened once in a process
+
+
+def open_device(name: str, cache: Cache) -> Device:
+    """`name` is cuda, cuda:N, cuda:emulated, or that and an architecture."""
+    kind, _, architecture = name.removeprefix("cuda").removeprefix(":").partition(":")
+    key = os.getpid(), (architecture or "sm_90a") if kind == "emulated" else kind or "0"
+    if key not in _devices and kind == "emulated":
+        entry = f"kernels/emulator-{code_version('backends/cuda/emulator')}-{emulator.host()}"
+        if not (blob := cache.get_blob(cache.get(entry))):
+            blob = cache.put_blob(emulator.compile_driver())
+            cache.put(entry, blob.checksum)
+        driver = emulator.Driver(blob, EXAMPLES[key[1]], limits.free_memory())
+        _devices.setdefault(key, Device(driver, 0, is_emulated=True))
+    return _devices.get(key) or _devices.setdefault(key, Device.real(int(key[1])))
+
+
+class CudaBuilder(Builder[Binary]):
+    def __init__(self, name: str, cache: Cache, tf32: bool = False, libraries: bool = True) -> None:
+        self.name, self.device, self.tf32 = name, open_device(name, cache), tf32
+        target = self.device.target
+        toolchain = emulator.host() if self.device.is_emulated else f"nvrtc {nvrtc.version()}"
+        hardware = target.hardware(tf32, blas.libraries(self.device) if libraries else ())
+        super().__init__(hardware, cache, toolchain, str(hardware.libraries))
+
+    def compile(self, text: str) -> nvrtc.Compiled:
+        if self.device.is_emulated:
+            return nvrtc.Compiled(emulator.compile_kernel(text, self.device.target))
+        return nvrtc.compile_kernel(text, self.device.target.architecture)
+
+    def source(self, schedule: Schedule) -> str:
+        return printer.source([_part(schedule)])
+
+    def parts(self, kernels: Iterable[Kernel]) -> dict[Kernel, Part]:
+        return self.printed(kernels, _part)
+
+    def kernels(self, kernels: Sequence[Kernel]) -> dict[Kernel, Binary]:
+        binaries = self.binaries([(x,) for x in self.parts(kernels).values()], self.cache)
+        return dict(zip(kernels, binaries, strict=True))
+
+    def candidates(self, schedules: Sequence[Schedule], cache: Cache) -> list[Binary | None]:
+        """One that spills registers is dropped, unless it is the kernel's present schedule."""
+        binaries = self.binaries([(_part(x),) for x in schedules], cache)
+        pairs = zip(schedules, binaries, strict=True)
+        return [
+            None if b.spilled_bytes and x.label != self.schedule(x.kernel).label else b
+            for x, b in pairs
+        ]
+
+    def binaries(self, launches: Sequence[tuple[Part, ...]], cache: Cache) -> list[Binary]:
+        """They compile side by side."""
+
+        def build(parts: tuple[Part, ...]) -> Binary:
+            if parts[0].gemm:
+                return Binary(None, parts)
+            name = self.entry("kernels", text := printer.source(parts))
+            entry = cache.get(name)
+            if not (blob := cache.get_blob(entry["library"] if entry else None)):
+                made = self.compile(text)
+                blob = cache.put_blob(made.image)
+                entry = {"library": blob.checksum, "spilled": made.spilled_bytes}
+                cache.put(name, entry)
+            return Binary(blob, parts, entry["spilled"])
+
+        compilers, distinct = ThreadPoolExecutor(limits.cores()), dict.fromkeys(launches)
+        try:
+            built = dict(zip(distinct, compilers.map(build, distinct), strict=True))
+        finally:
+            compilers.shutdown(cancel_futures=True)
+        return [built[x] for x in launches]
+
+    def load(
+        self, executable: Executable, weights: Mapping[str, Data], origin: Origin | None
+    ) -> CudaEngine:
+        return CudaEngine(executable, weights, self)
+
+    def worker(self, cold: bool) -> Callable[[], CudaWorker]:
+        return functools.partial(_worker, self.name, self.cache.folder, self.tf32, cold)
+
+    def probe(self) -> None:
+        return None
+
+
+def _part(schedule: Schedule) -> Part:
+    assert isinstance(schedule, BlockSchedule)
+    return printer.part(schedule)
+
+
+def _worker(name: str, cache: Path, tf32: bool, cold: bool) -> CudaWorker:
+    return CudaWorker(open_device(name, Cache(cache)), tf32, cold)

@@ -1,0 +1,193 @@
+"""Keeps a program's weights and state on a GPU, and runs each call as one CUDA graph."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from snell.backends.cuda.arrays import GpuArray
+from snell.backends.cuda.device import Device, Memory
+from snell.backends.cuda.job import Binary, Job
+from snell.backends.cuda.printer import Part
+from snell.backends.gpu.engine import GpuEngine, is_plain
+from snell.compiler.kernel.kernel import Kernel
+from snell.compiler.link.assemble import Assembly, Call, Named
+from snell.compiler.link.executable import Entry, Executable, Preparation
+from snell.errors import ArgumentError
+from snell.ir.dtypes import Array
+from snell.ir.graph import Data, Op
+from snell.runtime import arrays, calls, dlpack
+from snell.runtime.dlpack import Borrowed
+from snell.schedulers.gpu.hardware import VECTOR
+
+if TYPE_CHECKING:
+    from snell.backends.cuda.builder import CudaBuilder
+
+MOST_PARTS = 8  # in one launch
+
+
+def launches(assembly: Assembly, parts: Mapping[Kernel, Part]) -> list[list[Call]]:
+    """A wave's kernels share a launch if their blocks are alike."""
+    found: list[list[Call]] = []
+    for wave in assembly.waves:
+        groups: dict[object, list[Call]] = {}
+        for call in wave:
+            part = parts[call.kernel]
+            kind = (
+                object() if part.gemm or part.scratch_bytes else (part.threads, part.uses_matrices)
+            )
+            if kind not in groups or len(groups[kind]) == MOST_PARTS:
+                found.append([])
+                groups[kind] = found[-1]
+            groups[kind].append(call)
+    return found
+
+
+class CudaEngine(GpuEngine):
+    def __init__(
+        self, executable: Executable, weights: Mapping[str, Data], builder: CudaBuilder
+    ) -> None:
+        super().__init__(executable, builder.device)
+        self.builder = builder
+        self.parts = builder.parts(executable.kernels)
+        entries = (*executable.entries.values(), *(x.entry for x in executable.preparations))
+        assemblies = {id(x): x for entry in entries for x in entry.assemblies}.values()
+        groups = [self._parts(x) for assembly in assemblies for x in launches(assembly, self.parts)]
+        self.binaries = dict(zip(groups, builder.binaries(groups, builder.cache), strict=True))
+        self._load_weights(weights)
+
+    def _parts(self, group: Sequence[Call]) -> tuple[Part, ...]:
+        return tuple(self.parts[call.kernel] for call in group)
+
+    def launches(self, assembly: Assembly) -> int:
+        return len(launches(assembly, self.parts))
+
+    def is_current(self) -> bool:
+        return self.builder.parts(self.executable.kernels) == self.parts
+
+    def _forget_calls(self) -> None:
+        self.calls: dict[int, _Call] = {}
+        self.pools = {}
+        self.borrowed: deque[tuple[Any, object]] = deque()  # inputs, each kept until its event
+        weakref.finalize(self, _give_back, self.device, self.borrowed, wait=True).atexit = False
+
+    def _prepared(self, step: Preparation, inputs: Mapping[str, Array]) -> dict[str, Memory]:
+        found = {}
+        for output, result in self._run(step.entry, inputs, (), resident=True).items():
+            key = Named(Op.WEIGHT, step.outputs[output])
+            as_it_is = is_plain(self.buffers[key])
+            found[output] = result._memory if as_it_is else self._packed(key, np.asarray(result))
+        return found
+
+    def adopt(self, value: Any, what: str) -> Borrowed | None:
+        if not dlpack.is_on_gpu(value):
+            return None
+        found = arrays.borrow(value, int(self.device.stream), what)
+        if found.ordinal != self.device.ordinal:
+            raise ArgumentError(
+                f"{what} is on cuda:{found.ordinal}, and the program on cuda:{self.device.ordinal}"
+            )
+        if not found.is_contiguous:
+            raise ArgumentError(f"{what} is a strided view on the GPU; make it contiguous first")
+        return found
+
+    def run(self, entry: str, inputs: Mapping[str, Any], dims: Sequence[int]) -> dict[str, Any]:
+        """If any input is on the GPU, the results stay there."""
+        resident = any(isinstance(x, Borrowed) for x in inputs.values())
+        with self.device.current():
+            return self._run(self.executable.entries[entry], inputs, dims, resident)
+
+    def _address(self, slot: Named, value: Array | Borrowed) -> int:
+        """Kernels load vectors, so an input that isn't aligned for them is copied."""
+        if isinstance(value, Borrowed) and value.address % VECTOR == 0 and value.nbytes:
+            return value.address
+        address: int = self._pool(slot, value.nbytes, str(slot)).address
+        if isinstance(value, Borrowed):
+            self.device.copy(value.address, address, value.nbytes)
+        else:
+            self.device.upload(value, address)
+        return address
+
+    def _run(
+        self, entry: Entry, inputs: Mapping[str, Any], dims: Sequence[int], resident: bool
+    ) -> dict[str, Any]:
+        assembly, device = calls.assembly_for(entry, dims), self.device
+        if (call := self.calls.get(id(assembly))) is None:
+            call = self.calls[id(assembly)] = self._prepare(assembly)
+        job, sizes, outputs = call.job, dict(zip(entry.dims, dims, strict=True)), {}
+        arena = self._pool("arena", call.arena.grow(dims), "the values within a call")
+        for number, address in call.arena.moved(arena.address).items():
+            job.memory[number] = address
+        for name, (symbolic, dtype) in entry.outputs.items():
+            shape, slot = tuple(size.evaluate(sizes) for size in symbolic), Named(None, name)
+            nbytes = math.prod(shape) * dtype.itemsize
+            memory = (
+                device.allocate(nbytes, str(slot))
+                if resident
+                else self._pool(slot, nbytes, str(slot))
+            )
+            outputs[name] = GpuArray(device, memory, shape, dtype)
+        for number, slot in call.passed:
+            job.memory[number] = (
+                self._address(slot, inputs[slot.name])
+                if slot.kind
+                else outputs[slot.name]._memory.address
+            )
+        job.dims[:] = dims
+        job.run(self._pool("scratch", job.scratch_bytes, "the kernels' tiles").address)
+        lent = [x for x in inputs.values() if isinstance(x, Borrowed)]
+        if call.can_fail and (fault := job.fault()):
+            raise calls.explained(fault, call.order, sizes)
+        if lent and outputs and len(lent) == len(inputs):
+            self.borrowed.append((device.mark(), lent))
+        else:  # nothing else would tell the caller when its inputs are free
+            device.synchronise()
+        _give_back(device, self.borrowed, wait=False)
+        return outputs if resident else {name: np.asarray(x) for name, x in outputs.items()}
+
+    def _prepare(self, assembly: Assembly) -> _Call:
+        groups = launches(assembly, self.parts)
+        call = _Call(
+            assembly, groups, [self.binaries[self._parts(x)] for x in groups], self.builder
+        )
+        for number, slot in enumerate(assembly.slots):
+            if isinstance(slot, Named) and slot.kind in (Op.WEIGHT, Op.STATE):
+                call.job.memory[number] = self._held(slot).address
+            elif isinstance(slot, Named):
+                call.passed.append((number, slot))
+        return call
+
+
+class _Call:
+    """An assembly, ready to run."""
+
+    def __init__(
+        self,
+        assembly: Assembly,
+        groups: Sequence[Sequence[Call]],
+        binaries: Sequence[Binary],
+        builder: CudaBuilder,
+    ) -> None:
+        slots = [
+            (binary, [call.slots for call in group])
+            for binary, group in zip(binaries, groups, strict=True)
+        ]
+        self.job = Job(builder.device, slots, len(assembly.slots), len(assembly.dims), builder.tf32)
+        self.arena, self.passed = calls.Arena(assembly), list[tuple[int, Named]]()
+        self.order = [call for group in groups for call in group]
+        self.can_fail = any(call.kernel.can_fail for call in self.order)
+
+
+def _give_back(device: Device, borrowed: deque[tuple[Any, object]], wait: bool) -> None:
+    while borrowed:
+        with device.current():
+            event, api = borrowed[0][0], device.api
+            if not wait and api.cuEventQuery(event)[0]:
+                return
+            api.cuEventSynchronize(event)
+            api.cuEventDestroy(borrowed.popleft()[0])

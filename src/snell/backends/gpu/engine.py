@@ -1,0 +1,111 @@
+"""Keeps a program's weights and state on a GPU."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from copy import copy
+from typing import Any, Self
+
+import numpy as np
+
+from snell.compiler.kernel.layout import Buffer, Layout
+from snell.compiler.link.assemble import Named
+from snell.compiler.link.executable import Executable, Preparation
+from snell.ir.dtypes import Array
+from snell.ir.graph import Data, Op
+from snell.runtime import arrays, calls, layouts
+
+Memory = Any  # the back end's own, with an `address` and `nbytes`
+
+
+class GpuEngine(ABC):
+    pools: dict[object, Memory]  # for the values within a call, and those that pass through
+
+    def __init__(self, executable: Executable, device: Any) -> None:
+        self.executable, self.buffers = executable, executable.buffers
+        self.device, self.stored = device, dict[Named, Memory]()  # all but states of zeros
+        held = sum(x.nbytes.hi for x in self.buffers.values())
+        what = "the weights" + " and state" * (held > calls.weight_bytes(executable))
+        with device.current():
+            device.require(held, what)
+
+    @abstractmethod
+    def _forget_calls(self) -> None: ...
+
+    @abstractmethod
+    def _prepared(self, step: Preparation, inputs: Mapping[str, Array]) -> dict[str, Memory]:
+        """Each of its outputs, in its weight's layout."""
+
+    def _load_weights(self, weights: Mapping[str, Data]) -> None:
+        self._forget_calls()
+        with self.device.current():
+            for step, inputs in calls.preparations(self.executable, weights):
+                for output, memory in self._prepared(step, inputs).items():
+                    self.stored[Named(Op.WEIGHT, step.outputs[output])] = memory
+            self._forget_calls()
+            for name in calls.plain_weights(self.executable, weights):
+                key = Named(Op.WEIGHT, name)
+                self.stored[key] = self._packed(key, np.asarray(weights[name]))
+
+    def _packed(self, key: Named, array: Array) -> Memory:
+        buffer = self.buffers[key]
+        if not is_plain(buffer):
+            layouts.pack(buffer.layout, array, data := np.zeros(buffer.nbytes.hi, np.uint8))
+        memory = self.device.allocate(buffer.nbytes.hi, str(key))
+        self.device.upload(
+            np.ascontiguousarray(array) if is_plain(buffer) else data, memory.address
+        )
+        self.device.synchronise()  # the caller may change its array
+        return memory
+
+    def _pool(self, key: object, nbytes: int, what: str) -> Memory:
+        if key not in self.pools or self.pools[key].nbytes < nbytes:
+            self.pools.pop(key, None)
+            self.pools[key] = self.device.allocate(nbytes, what)
+        return self.pools[key]
+
+    def _held(self, key: Named) -> Memory:
+        if key not in self.stored:
+            self.stored[key] = self.device.zeros(self.buffers[key].nbytes.hi, str(key))
+        return self.stored[key]
+
+    def read(self, state: str) -> Array:
+        return self._unpacked(Named(Op.STATE, state))
+
+    def weight(self, name: str) -> Array:
+        return self._unpacked(Named(Op.WEIGHT, name))
+
+    def _unpacked(self, key: Named) -> Array:
+        buffer = self.buffers[key]
+        shape = [size.lo for size in buffer.shape]
+        if key not in self.stored:
+            return np.zeros(shape, buffer.dtype.numpy)
+        with self.device.current():
+            data = self.device.download(self.stored[key].address, buffer.nbytes.hi)
+        return layouts.unpack(buffer.layout, data, shape, buffer.dtype)
+
+    def write(self, state: str, value: Array) -> None:
+        """A state of zeros takes no memory until a call needs it."""
+        key = Named(Op.STATE, state)
+        with self.device.current():
+            if key not in self.stored:
+                self.stored |= {} if arrays.is_zero(value) else {key: self._packed(key, value)}
+            elif arrays.is_zero(value):
+                self.device.clear(self.stored[key])
+            else:
+                fresh = self._packed(key, value)
+                self.device.copy(fresh.address, self.stored[key].address, fresh.nbytes)
+
+    def clone(self) -> Self:
+        twin = copy(self)
+        twin.stored = dict(self.stored)
+        with self.device.current():
+            for key, memory in self.stored.items():
+                if key.kind is Op.STATE:
+                    twin.stored[key] = self.device.allocate(memory.nbytes, f"a copy of {key}")
+                    self.device.copy(memory.address, twin.stored[key].address, memory.nbytes)
+        twin._forget_calls()
+        return twin
+
+
+def is_plain(buffer: Buffer) -> bool:
+    return buffer.layout == Layout.ordered(range(len(buffer.shape)))

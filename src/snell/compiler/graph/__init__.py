@@ -1,0 +1,1 @@
+"""Passes from graph to graph: fold constants, rematerialise, and cut into regions."""

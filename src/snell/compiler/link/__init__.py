@@ -1,0 +1,1 @@
+"""From kernels to an executable: in-place updates, waves, and the arena."""

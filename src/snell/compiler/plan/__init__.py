@@ -1,0 +1,1 @@
+"""From definitions to kernels: what is fused, what is split among threads, and the layouts."""

@@ -1,0 +1,1 @@
+"""The measured search over decisions: the tree, the cost model, and the oracle."""

@@ -1,0 +1,193 @@
+"""Checks that graphs which anyone may have written are safe to compile and run.
+
+Kernels check only the indices that they load. For the rest the compiler relies on each node's shape
+following from its arguments, and on each view staying inside its source. A condition that the dims'
+ranges don't settle becomes a guard, so safety never rests on the guards that a file brings.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+
+from snell.compiler.graph.fold import fold
+from snell.errors import CompilerError
+from snell.ir import dtypes
+from snell.ir.graph import (
+    ELEMENTWISE,
+    FLOAT_FUNCTIONS,
+    REDUCTIONS,
+    SOURCES,
+    VIEWS,
+    Combiner,
+    Function,
+    Guard,
+    Node,
+    Op,
+    verify,
+)
+from snell.ir.symbolic import Expr, Shape, at_most, maximum, minimum, product
+from snell.tuning.validation import expect
+
+MOST_ELEMENTS = 1 << 62  # of any node, so that addresses fit in 64 bits
+MOST_STORED = 1 << 40  # elements of a weight or a state
+MOST_FOLDED = 1 << 36  # elements of a node that is computed while the program loads
+UNSAFE = "the program's file has a size or a view that is out of range"
+_ARGUMENTS = {
+    **dict.fromkeys((*SOURCES, Op.CONST, Op.IOTA), 0),
+    **dict.fromkeys((*FLOAT_FUNCTIONS, *VIEWS, *REDUCTIONS, Op.SCAN, Op.CAST, Op.BITCAST), 1),
+    **dict.fromkeys((Op.ADD, Op.MUL, Op.DIV, Op.MOD, Op.AND, Op.LESS_THAN), 2),
+    Op.SELECT: 3,
+}
+
+
+def guarded(function: Function) -> Function:
+    """The function with the guards that make it safe. Raises ValueError if none could."""
+    expect(function.results, "an output or an update", [])
+    names = [node.name for node in function.nodes if node.op in SOURCES]
+    names += [dim.name for dim in function.dims]
+    expect(len(set(names)) == len(names), "sources and dims with names of their own", names)
+    slacks: dict[Expr, None] = {}
+    for number, node in enumerate(function.nodes):
+        if not (_takes_its_arguments(node) and _has_its_shape(node) and _has_its_dtype(node)):
+            raise ValueError(f"node {number}, {_described(node)}, is ill-formed")
+        for slack in (x for x in _slacks(node) if x.lo < 0):
+            if slack.is_constant:
+                raise ValueError(f"node {number}, {_described(node)}, is out of range or too large")
+            slacks[slack] = None
+    try:
+        verify(function)
+    except CompilerError as error:
+        raise ValueError(f"there is an {error}") from None
+    for old, new in function.updates.items():
+        if (old.op, old.shape, old.dtype) != (Op.STATE, new.shape, new.dtype):
+            raise ValueError(f"{_described(new)} can't be the update of {_described(old)}")
+    known = {guard.slack for guard in function.guards}
+    added = (Guard(slack, UNSAFE) for slack in slacks if slack not in known)
+    return replace(function, guards=(*function.guards, *added))
+
+
+def unguarded(function: Function) -> Function:
+    """Without the guards that `guarded` added."""
+    return replace(function, guards=tuple(x for x in function.guards if x.message != UNSAFE))
+
+
+def require_agreement(functions: Mapping[str, Function]) -> None:
+    """A name has one buffer in all entry points, and folding names weights too."""
+    folded = [fold(function) for function in functions.values()]
+    forms: dict[str, object] = {}
+    for function in (*functions.values(), *(rest for rest, _ in folded)):
+        for node in (x for x in function.nodes if x.op in (Op.WEIGHT, Op.STATE)):
+            form = node.op, node.shape, node.dtype
+            same = forms.setdefault(node.name, form) == form
+            expect(same, "one kind, shape and dtype for each weight or state", node.name)
+    for node in (x for _, folds in folded for one in folds for x in one.function.nodes):
+        if product(node.shape).hi > MOST_FOLDED:
+            raise ValueError(f"{_described(node)} is too large to compute while loading")
+
+
+def _described(node: Node) -> str:
+    args = ", ".join(f"{arg.dtype}{list(arg.shape)}" for arg in node.args)
+    return ascii(f"{node.dtype}{list(node.shape)} = {node.op.name}({args})"[:200])
+
+
+def _takes_its_arguments(node: Node) -> bool:
+    if node.op in (Op.GATHER, Op.SCATTER):
+        first_index = 1 if node.op is Op.GATHER else 2
+        indices = node.args[first_index:]
+        return bool(indices) and all(index.dtype.is_integer for index in indices)
+    return len(node.args) == _ARGUMENTS.get(node.op)
+
+
+def _has_its_shape(node: Node) -> bool:
+    """`verify` looks at element-wise ops, at reshapes, and at the shapes of indices."""
+    shape, source = node.shape, node.args[0].shape if node.args else ()
+    axes = range(len(source))
+    match node.op, node.attrs:
+        case Op.IOTA, _:
+            return len(shape) == 1
+        case Op.SUM_REDUCE | Op.MAX_REDUCE, dims:
+            in_order = list(dims) == [dim for dim in axes if dim in dims]
+            return bool(dims) and in_order and shape == _without(source, dims)
+        case Op.SCAN, (dim, _):
+            return dim in axes and shape == source
+        case Op.SCATTER, _:
+            return shape == source
+        case Op.PERMUTE, order:
+            return sorted(order) == list(axes) and shape == tuple(source[dim] for dim in order)
+        case Op.EXPAND, _:
+            pairs = zip(source, shape, strict=False)
+            return len(shape) == len(source) and all(old in (1, new) for old, new in pairs)
+        case Op.SLICE, (dim, _, step):
+            return step != 0 and _differ_only_in(dim, shape, source)
+        case Op.PAD, (dim, _, _):
+            return _differ_only_in(dim, shape, source)
+        case Op.WINDOW, (dim, step):
+            return step > 0 and _differ_only_in(dim, shape[:-1], source)
+    return node.op in {*SOURCES, *ELEMENTWISE, Op.CONST, Op.GATHER, Op.RESHAPE}
+
+
+def _without(shape: Shape, dims: Sequence[int]) -> Shape:
+    return tuple(size for dim, size in enumerate(shape) if dim not in dims)
+
+
+def _differ_only_in(dim: int, a: Shape, b: Shape) -> bool:
+    return 0 <= dim < len(a) == len(b) and _without(a, [dim]) == _without(b, [dim])
+
+
+def _has_its_dtype(node: Node) -> bool:
+    """What `verify` leaves open, and no back end has code for."""
+    is_bool = node.dtype == dtypes.boolean
+    match node.op, node.attrs:
+        case Op.IOTA, _:
+            return node.dtype == dtypes.i64
+        case Op.SIN, (turns,):
+            return turns in range(4)
+        case Op.AND, _:
+            return not node.dtype.is_float
+        case Op.DIV | Op.MOD | Op.SUM_REDUCE, _:
+            return not is_bool
+        case Op.SCAN, (_, None):
+            return False
+        case Op.SCAN | Op.SCATTER, (*_, Combiner() as combiner):
+            is_wide = node.op is Op.SCAN or node.dtype == dtypes.widened(node.dtype)
+            return is_wide and (combiner is Combiner.MAX or not is_bool)
+    return True
+
+
+def _slacks(node: Node) -> Iterator[Expr]:
+    """What may not be negative, if the node is to stay within its arguments and its addresses."""
+    shape, source = node.shape, node.args[0].shape if node.args else ()
+    for size in (*shape, *(x for x in node.attrs if isinstance(x, Expr))):
+        yield from (divisor - 1 for divisor in _divisors(size))
+    yield from shape
+    most = MOST_STORED if node.op in (Op.WEIGHT, Op.STATE) else MOST_ELEMENTS
+    if math.prod(max(size.hi, 1) for size in shape) > most:
+        yield most - product(maximum(size, 1) for size in shape)
+    match node.op, node.attrs:
+        case Op.IOTA, (start,):
+            yield dtypes.i64.range[1] - (start + shape[0] - 1)
+        case Op.SLICE, (dim, start, step):
+            ends = start, start + (shape[dim] - 1) * step
+            low, high = ends if step > 0 else ends[::-1]
+            yield from _unless_empty([shape[dim]], low, source[dim] - 1 - high)
+        case Op.PAD, (dim, before, _):
+            yield from (before, shape[dim] - before - source[dim])
+        case Op.WINDOW, (dim, step):
+            end = (shape[dim] - 1) * step + shape[-1]
+            yield from _unless_empty([shape[dim], shape[-1]], source[dim] - end)
+        case Op.GATHER | Op.SCATTER, _:  # a GPU reads at 0 in place of a bad index
+            yield from _unless_empty(node.args[-1].shape, *(size - 1 for size in source))
+
+
+def _unless_empty(sizes: Sequence[Expr], *slacks: Expr) -> Iterator[Expr]:
+    for slack in (x for x in slacks if not at_most(0, x)):
+        may_be_zero = [size for size in sizes if size.lo < 1]
+        yield maximum(slack, -reduce(minimum, may_be_zero)) if may_be_zero else slack
+
+
+def _divisors(size: Expr) -> Iterator[Expr]:
+    for part in size.compounds:
+        yield from (*_divisors(part.a), *_divisors(part.b))
+        if part.op in ("//", "%"):
+            yield part.b

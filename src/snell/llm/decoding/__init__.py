@@ -1,0 +1,1 @@
+"""The settings of an answer, and what they do to the logits."""

@@ -1,0 +1,36 @@
+"""A model in a GGUF file. Only those who have one wait to import the `gguf` package."""
+
+from snell.llm import gguf_tokenizer
+from snell.llm.decoding.defaults import Defaults
+from snell.llm.sources.source import Traced, default_kv_dtype
+from snell.llm.tokenizer import Tokenizer
+from snell.models.files import Files
+from snell.models.gguf import model, reader
+from snell.models.stored import Checkpoint
+
+
+class Gguf(Traced):
+    def __init__(
+        self,
+        files: Files,
+        quant: str,
+        context: int | None,
+        kv_dtype: str | None,
+        device: str | None,
+    ) -> None:
+        self.header = reader.read(str(files.single), files.shard)
+        tensors = self.header.tensors.values()
+        is_quantised = quant == "auto" and any(x.kind for x in tensors)
+        usual = "f16" if is_quantised else default_kv_dtype(quant)
+        form = quant, context, kv_dtype or usual, device
+        stored = sum(x.nbytes for x in tensors)
+        super().__init__(files.model, model.family(self.header), stored, *form)
+
+    def read_tokenizer(self) -> Tokenizer:
+        return gguf_tokenizer.tokenizer(self.header)
+
+    def read_defaults(self) -> Defaults:
+        return Defaults.parse(gguf_tokenizer.generation_config(self.header))
+
+    def checkpoint(self) -> Checkpoint:
+        return model.checkpoint(self.header, self.model)

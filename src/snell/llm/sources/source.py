@@ -1,0 +1,195 @@
+"""A model before it is compiled: all that can be known, or refused, without reading its weights."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
+from typing import Self
+
+import snell
+from snell import ArgumentError, ModelError, Program
+from snell.backends import registry
+from snell.errors import memory_size
+from snell.llm import end_tokens, graphs, tokenizer
+from snell.llm.decoding.defaults import Defaults, checkpoint_settings
+from snell.llm.graphs import CHUNK, Capacity
+from snell.llm.tokenizer import Tokenizer
+from snell.models import checkpoint, families
+from snell.models.families.llama import Llama
+from snell.models.files import Files
+from snell.models.stored import Checkpoint
+from snell.models.weights import FLOATS, Weights
+from snell.nn.formats import FORMATS
+from snell.runtime import launch, settings
+from snell.store.packed import Origin
+
+KV_DTYPES = {"f32": snell.f32, "f16": snell.f16, "bf16": snell.bf16}
+LONGEST_CONTEXT = 1 << 20  # a plan with several passes keeps rows of scores for each thread
+SHARED_TOKENS = 16_384  # in a cache that several texts share, unless one may be longer
+_BITS = {x: y.bits for x, y in FLOATS.items()} | {x: y.bits for x, y in FORMATS.items()}
+
+
+class Source(ABC):
+    name: str
+    quant: str
+    kv_dtype: str
+    capacity: Capacity
+    vocabulary: int
+    short: int | None  # the length past which keys turn at other frequencies,
+    rereads: bool  # which are then fixed, and else depend on the length
+
+    @property
+    def context(self) -> int:
+        return self.capacity.context
+
+    def variant(self, length: int) -> int:
+        """It is the same for two texts whose keys turn alike."""
+        return 0 if length <= (self.short or length) else 1 if self.rereads else length
+
+    def shared(self, cache_tokens: int | None = None, batch: int | None = None) -> Self:
+        """The same model, with room for several texts at once."""
+        if cache_tokens is not None and cache_tokens < self.context:
+            raise ArgumentError(
+                f"a cache of {cache_tokens} tokens can't hold a context of {self.context}"
+            )
+        if batch is not None and not 1 <= batch <= CHUNK:
+            raise ArgumentError(f"a batch has from 1 to {CHUNK} texts, not {batch}")
+        twin = copy(self)
+        twin.capacity = self.widened(cache_tokens, batch)
+        return twin
+
+    @abstractmethod
+    def widened(self, cache_tokens: int | None, batch: int | None) -> Capacity: ...
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self.read_tokenizer()
+
+    @cached_property
+    def defaults(self) -> Defaults:
+        return self.read_defaults()
+
+    @abstractmethod
+    def read_tokenizer(self) -> Tokenizer: ...
+
+    @abstractmethod
+    def read_defaults(self) -> Defaults: ...
+
+    @abstractmethod
+    def program(
+        self, entries: Sequence[str], budget: float | None, threads: int | None
+    ) -> Program: ...
+
+    def vetted(self, tokens: list[int]) -> list[int]:
+        if (last := max(tokens, default=0)) >= self.vocabulary:
+            raise ModelError(
+                f"the tokenizer gives id {last}, but the model has {self.vocabulary} tokens"
+            )
+        return tokens
+
+
+class Traced(Source):
+    """One whose graphs are built from its family's code. `stored` is the bytes of its weights."""
+
+    def __init__(
+        self,
+        name: str,
+        model: Llama,
+        stored: int,
+        quant: str,
+        context: int | None,
+        kv_dtype: str,
+        device: str | None,
+    ) -> None:
+        self.name, self.model, self.quant, self.kv_dtype = name, model, quant, kv_dtype
+        self.device, self.vocabulary = device, model.vocabulary
+        self.short = next((x.short for x in model.ropes if x.short), None)
+        self.rereads = any(x.long is not None for x in model.ropes)
+        weights = int(model.parameters * _BITS[quant] / 8) if quant in _BITS else stored
+        least = int(model.parameters * _BITS["q4_0"] / 8)
+        advice = f"; with --quant q4_0 they take {memory_size(least)}" * (least < weights * 0.9)
+        free = registry.require_memory(device, weights, f"the weights of {name}", advice)
+        per_token = 2 * model.layers * model.kv_heads * model.head_dim
+        self._weights, self._per_token = weights, per_token * KV_DTYPES[kv_dtype].itemsize
+        # A power of two, so that tuned kernels still fit when a little less memory is free.
+        self._fits = 1 << max((free - weights) * 3 // 4 // self._per_token, 1).bit_length() - 1
+        context = self._context(context)
+        self.capacity = Capacity(context, context)
+
+    def _context(self, asked: int | None) -> int:
+        trained = min(max(x.positions for x in self.model.ropes), LONGEST_CONTEXT)
+        if asked is None:
+            return min(trained, self._fits)
+        if not isinstance(asked, int) or not 1 <= asked <= trained:
+            raise ArgumentError(
+                f"the context must be from 1 to {trained} for this model, not {asked}"
+            )
+        return self._affordable(asked, "context")
+
+    def _affordable(self, tokens: int, kind: str) -> int:
+        what = f"the weights and a {kind} of {tokens} tokens"
+        registry.require_memory(self.device, self._weights + tokens * self._per_token, what)
+        return tokens
+
+    def widened(self, cache_tokens: int | None, batch: int | None) -> Capacity:
+        usual = max(self.context, min(SHARED_TOKENS, self._fits))
+        tokens = self._affordable(cache_tokens, "cache") if cache_tokens else usual
+        # A CPU's arithmetic is its limit long before a GPU's.
+        is_gpu = settings.resolve(self.device).device not in ("cpu", "reference")
+        return replace(self.capacity, cache_tokens=tokens, batch=batch or (64 if is_gpu else 16))
+
+    @abstractmethod
+    def checkpoint(self) -> Checkpoint: ...
+
+    def program(self, entries: Sequence[str], budget: float | None, threads: int | None) -> Program:
+        chosen, stored = settings.resolve(self.device, budget, threads), self.checkpoint()
+
+        def trace() -> launch.Functions:
+            functions = {}
+            for entry in entries:
+                weights = Weights(snell.Graph(), stored, self.quant)
+                form = self.capacity, KV_DTYPES[self.kv_dtype]
+                functions[entry] = graphs.traced(entry, self.model, weights, *form)._function()
+                weights.require_all_taken()
+            return functions
+
+        family, tensors = (type(self.model), self.model.config.raw), repr(stored.tensors)
+        identity = repr((*family, *entries, self.quant, self.capacity, self.kv_dtype, tensors))
+        return launch.build_known(identity, trace, chosen, Origin(stored.files, self.quant))
+
+
+def default_kv_dtype(quant: str) -> str:
+    return "f16" if quant in FORMATS else "f32"
+
+
+class Folder(Traced):
+    """A config.json, a tokenizer.json and safetensors files, which are fetched last."""
+
+    def __init__(
+        self,
+        files: Files,
+        quant: str,
+        context: int | None,
+        kv_dtype: str | None,
+        device: str | None,
+    ) -> None:
+        self.files, self.raw = files, files.json("config.json", required=True)
+        model = families.parse(self.raw)
+        width = 4 if (self.raw.get("dtype") or self.raw.get("torch_dtype")) == "float32" else 2
+        form = quant, context, kv_dtype or default_kv_dtype(quant), device
+        super().__init__(files.model, model, model.parameters * width, *form)
+
+    def read_tokenizer(self) -> Tokenizer:
+        return tokenizer.read(self.files)
+
+    def read_defaults(self) -> Defaults:
+        stored = self.files.json("generation_config.json")
+        found = (x.get("eos_token_id") for x in (stored, self.raw, self.model.config.raw))
+        settings = checkpoint_settings(stored, self.raw)
+        settings["eos_token_id"] = next((x for x in found if x is not None), [])
+        ends = end_tokens.of_tokenizer(self.tokenizer)
+        return Defaults.parse(end_tokens.added_to(settings, ends))
+
+    def checkpoint(self) -> Checkpoint:
+        return checkpoint.read(self.files)

@@ -1,0 +1,95 @@
+"""A model's chat templates: from messages and tools to the text of a prompt."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from snell import ArgumentError, ModelError
+from snell.llm.text.authorship import own
+
+if TYPE_CHECKING:
+    import jinja2
+
+Message = dict[str, Any]  # a role, its content, and whatever else a template reads
+
+# Some templates spell a control token from a role, as "<|" + role + "|>".
+_ROLES = "system", "developer", "user", "assistant", "tool", "function", "ipython", "model"
+_OPEN_END = "CONTINUE_FINAL_MESSAGE_TAG"
+
+
+def by_name(stored: object) -> dict[str, str]:
+    """A model stores one template, a mapping from names, or a list of names and templates."""
+    if isinstance(stored, list):
+        entries = (x for x in stored if isinstance(x, dict))
+        stored = {str(x.get("name")): x.get("template") for x in entries}
+    named = stored if isinstance(stored, dict) else {"default": stored}
+    return {name: source for name, source in named.items() if isinstance(source, str)}
+
+
+def as_stored(named: Mapping[str, Any]) -> object:
+    """The reverse, for templates of which some may be missing."""
+    found = {name: source for name, source in named.items() if source}
+    return found["default"] if found.keys() == {"default"} else found or None
+
+
+class ChatTemplates:
+    def __init__(self, model: str, stored: object, special: Mapping[str, str]) -> None:
+        self.model, self.sources = model, by_name(stored)
+        self.special = {name: own(x) for name, x in special.items()}
+        self._compiled: dict[str, jinja2.Template] = {}
+
+    def source(self, with_tools: bool = False) -> str | None:
+        name = "tool_use" if with_tools and "tool_use" in self.sources else "default"
+        return self.sources.get(name)
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        advice: str,
+        tools: object,
+        variables: Mapping[str, Any],
+        continues: bool,
+    ) -> str:
+        if (source := self.source(tools is not None)) is None:
+            raise ModelError(f"{self.model} has no default chat template{advice}")
+        for name in variables.keys() & {"messages", "tools"}:
+            raise ArgumentError(f"a chat template's variable can't be named {name}")
+        said = [_with_own_role(x) for x in messages]
+        if continues:
+            said[-1:] = [_tagged(said)]
+        usual = {**self.special, "documents": None, "add_generation_prompt": not continues}
+        given = {**usual, **variables, "messages": said, "tools": tools}
+        try:
+            text = self._template(source).render(given)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise ModelError(f"the chat template of {self.model} failed: {error}{advice}") from None
+        return self._left_open(text) if continues else text
+
+    def _template(self, source: str) -> "jinja2.Template":
+        from snell.llm.text import template_sandbox  # only a chat waits to import Jinja
+
+        if source not in self._compiled:
+            self._compiled[source] = template_sandbox.compiled(source)
+        return self._compiled[source]
+
+    def _left_open(self, text: str) -> str:
+        before, found, after = text.rpartition(_OPEN_END)
+        if not found:
+            raise ModelError(
+                f"the chat template of {self.model} drops the end of the last message, "
+                "so it can't be continued"
+            )
+        is_trimmed = not after.startswith(" ")
+        return before.rstrip() if is_trimmed else before
+
+
+def _with_own_role(message: Message) -> Message:
+    role = message.get("role")
+    return {**message, "role": own(role)} if role in _ROLES else message
+
+
+def _tagged(messages: Sequence[Message]) -> Message:
+    """The last message, with a tag that shows where it ends and whether the template trims it."""
+    content = messages[-1].get("content") if messages else None
+    if not isinstance(content, str):
+        raise ArgumentError("only a last message that has text can be continued")
+    return {**messages[-1], "content": content + f"{_OPEN_END} "}

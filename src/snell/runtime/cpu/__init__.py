@@ -1,1 +1,0 @@
-"""The `cpu` device: how its kernels are built, run and timed."""

@@ -1,1 +1,0 @@
-"""The `cuda` devices: how their kernels are built, run and timed."""

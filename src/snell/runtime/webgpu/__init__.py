@@ -1,1 +1,0 @@
-"""The `webgpu` device."""

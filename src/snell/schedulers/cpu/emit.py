@@ -1,0 +1,464 @@
+"""Writes a schedule out as a loop nest. No choices are left.
+
+Each loop narrows a window on its axis. Where a step may not fill its window, the loop around a
+register tile is peeled, so that whole tiles test nothing, and the last one tests each copy.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+from snell.compiler.kernel import masks, terms
+from snell.compiler.kernel.layout import CACHE_LINE, SLACK, Buffer, Layout, Role
+from snell.compiler.kernel.online import Carry
+from snell.compiler.kernel.terms import (
+    Axis,
+    Const,
+    Load,
+    Loaded,
+    Reduce,
+    Store,
+    Term,
+    binary,
+    index_value,
+)
+from snell.ir import dtypes
+from snell.ir.graph import Combiner, Op
+from snell.ir.symbolic import Expr, Shape, Var, as_expr, ceil_div, maximum, minimum, product
+from snell.schedulers.cpu.nest import (
+    SCALAR,
+    Accumulate,
+    Declare,
+    For,
+    If,
+    Lanes,
+    Let,
+    Local,
+    Nest,
+    Prefetch,
+    Register,
+    Statement,
+    Write,
+    element,
+)
+from snell.schedulers.rewrites import factors
+from snell.schedulers.schedule import Schedule
+from snell.schedulers.stages import LONGEST_SUM, ROOT, RUN, Kind, Loop, Stage
+
+LARGEST_ON_STACK = 2048  # bytes in a tile that the C compiler may keep in registers
+MOST_RUNS = 512  # of a sum, that are added up in f32
+
+
+@dataclass(frozen=True)
+class Window:
+    start: Expr
+    size: Expr
+
+
+@dataclass(frozen=True)
+class Scope:
+    windows: dict[Axis, Window]
+    tiles: dict[Buffer, tuple[Buffer, Shape]]  # the memory of each tile in sight, and its origin
+    stops: dict[Axis, Expr]  # where the loops over each axis end, which a mask may bring forward
+    copy: tuple[tuple[Loop, int], ...] = ()  # which step of each unrolled loop this is
+
+    def narrowed(self, axis: Axis, start: Expr, size: Expr | int) -> "Scope":
+        return replace(self, windows=self.windows | {axis: Window(start, as_expr(size))})
+
+
+Code = list[Statement]
+Body = Callable[[Scope], Code]
+Registers = dict[tuple[object, ...], dict[object, Register]]  # by element, then by partial sum
+
+
+def emit(schedule: Schedule) -> Nest:
+    return _Emitter(schedule).nest()
+
+
+class _Emitter:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.numbers = defaultdict[str, "itertools.count[int]"](itertools.count)
+        self.scratch: dict[Buffer, int] = {}
+        self.scratch_bytes = 0
+        self.placed: dict[object, Term] = {}
+        self.walk = cache(lambda term: terms.walk([term]))
+
+    def name(self, stem: str) -> str:
+        return f"{stem}_{next(self.numbers[stem])}"
+
+    def let(self, stem: str, value: Expr, code: Code, lo: int | None = None) -> Expr:
+        if value.is_constant:
+            return value
+        unit = math.gcd(*value.terms.values()) if lo is None else 1
+        lo = value.lo // unit if lo is None else max(lo, value.lo)
+        local = Local(self.name(stem), lo, value.hi // unit)
+        code.append(Let(local, index_value(value // unit)))
+        return local.expr * unit
+
+    def nest(self) -> Nest:
+        root = self.schedule[ROOT]
+        scope = Scope({axis: Window(as_expr(0), axis.extent) for axis in root.axes}, {}, {})
+        parallel = [loop for loop in root.loops if loop.kind is Kind.PARALLEL]
+        counts = [ceil_div(loop.axis.extent, loop.step) for loop in parallel]
+        task = Local("task", 0, product(counts).hi - 1)
+        once = self.checks(scope)
+        if parallel:
+            scope = self.children(root, 0, scope, once, lasting=True)
+
+        def tasks(depth: int, scope: Scope) -> Code:
+            if depth == len(parallel):
+                return self.descend(root, depth, scope, None)
+            code: Code = []
+            loop, extent = parallel[depth], parallel[depth].axis.extent
+            step = task.expr // product(counts[depth + 1 :])
+            step = step % counts[depth] if depth else step
+            start = self.let(str(loop.axis), step, code) * loop.step
+            whole = scope.narrowed(loop.axis, start, loop.step)
+            if extent % loop.step == 0:
+                return code + tasks(depth + 1, whole)
+            size = self.let("size", minimum(extent - start, loop.step), code, lo=1)
+            if not self.peels(root, loop):
+                return code + tasks(depth + 1, scope.narrowed(loop.axis, start, size))
+            rest = extent % loop.step if extent.is_constant else minimum(size, loop.step - 1)
+            tail = tasks(depth + 1, scope.narrowed(loop.axis, start, rest))
+            return [*code, If(size - loop.step + 1, tasks(depth + 1, whole), tail)]
+
+        body = tasks(0, scope)
+        return Nest(
+            self.schedule, task, product(counts), once, body, self.scratch, self.scratch_bytes
+        )
+
+    def checks(self, scope: Scope) -> Code:
+        """State is written in place, so all its indices are checked before any is used."""
+        main, code = self.schedule.kernel.stores[0], Code()
+        for index in terms.leaves(main) if main.buffer.role is Role.STATE else ():
+            if isinstance(index, Loaded) and not any(
+                isinstance(x, Reduce) for x in self.walk(index.value)
+            ):
+                loops = [Loop(axis) for axis in sorted(index.value.free)]
+                code += self.across(None, loops, scope, partial(self.check, index))
+        return code
+
+    def check(self, index: Loaded, scope: Scope) -> Code:
+        local = Local(self.name("index"), 0, index.hi)
+        return [Let(local, self.at(index_value(index.expr), scope))]
+
+    def children(
+        self, owner: Stage, depth: int, scope: Scope, code: Code, lasting: bool = False
+    ) -> Scope:
+        """Compute the stages that are placed here, and return a scope that sees their tiles."""
+        for stage in self.schedule.children.get((owner.name, depth), ()):
+            inner = replace(scope, copy=())
+            for axis in (*sorted(self.schedule.placements[stage.name].whole), *stage.walked):
+                # A tile must reach as far as the stage around it, which may serve more rows.
+                stop = None if axis in stage.reduced else scope.stops.get(axis)
+                stop = stop or self.extent(axis, scope, code)
+                start = self.start(stage, axis, stop, scope, code)
+                inner = inner.narrowed(axis, start, minimum(stop - start, axis.extent.hi))
+                inner = replace(inner, stops=inner.stops | {axis: stop})
+            carries = [x for x in self.schedule.stages if x.carry and x.carry.name == stage.name]
+            for maker in () if stage.carry else carries or [stage]:
+                origin = tuple(inner.windows[axis].start for axis in maker.axes)
+                tiles = {
+                    x: (self.allocate(maker, x, inner, code, lasting), origin) for x in maker.tiles
+                }
+                tiles |= {maker.carry.finished: tiles[maker.tiles[0]]} if maker.carry else {}
+                scope, inner = (replace(x, tiles=x.tiles | tiles) for x in (scope, inner))
+                if maker.carry or (maker.reduced and self.revisits(maker)):
+                    spatial = [loop for loop in maker.loops if loop.axis in maker.axes]
+                    code += self.across(maker, spatial, inner, partial(self.clear, maker))
+            code += self.descend(stage, 0, inner, None)
+        return scope
+
+    def largest(self, value: Term, least: Term, scope: Scope, code: Code) -> Term:
+        """Over the elements in scope."""
+        found = Register(dtypes.i64, self.name("largest"), Combiner.MAX)
+        code += [Declare(found), Accumulate(found, (least,))]
+        loops = [Loop(x) for x in sorted(value.free)]
+        code += self.across(None, loops, scope, lambda x: [Accumulate(found, (self.at(value, x),))])
+        return found
+
+    def extent(self, axis: Axis, scope: Scope, code: Code) -> Expr:
+        """An axis's extent, or else the furthest that a mask lets any element in scope go."""
+        if (limit := masks.limits(self.schedule.kernel).get(axis)) is None:
+            return axis.extent
+        furthest = self.largest(limit, Const(dtypes.i64, 1), scope, code)
+        extent = index_value(axis.extent)
+        stop = Local(self.name(f"{axis}_stop"), min(axis.extent.lo, 1), axis.extent.hi)
+        code.append(Let(stop, terms.select(terms.less(furthest, extent), furthest, extent)))
+        return stop.expr
+
+    def start(self, stage: Stage, axis: Axis, stop: Expr, scope: Scope, code: Code) -> Expr:
+        """A pass skips the whole vectors at its start that a mask hides from all in scope."""
+        first = masks.starts(self.schedule.kernel).get(axis) if axis in stage.over else None
+        if first is None or axis.extent.hi <= (unit := self.schedule.hardware.panel):
+            return as_expr(0)
+        back = self.largest(binary(Op.MUL, first, -1), index_value(1 - stop), scope, code)
+        skipped, zero = binary(Op.DIV, back, -unit), Const(dtypes.i64, 0)
+        local = Local(self.name(f"{axis}_start"), 0, axis.extent.hi // unit)
+        code.append(Let(local, terms.select(terms.less(skipped, zero), zero, skipped)))
+        return local.expr * unit
+
+    def allocate(
+        self, stage: Stage, tile: Buffer, scope: Scope, code: Code, lasting: bool
+    ) -> Buffer:
+        sizes = [max(scope.windows[axis].size.hi, 1) for axis in stage.axes]
+        layout = self.tile_layout(stage)
+        if len(layout.digits) == len(sizes) > 0:
+            unit = stage.vector.lanes if stage.vector and self.writes_whole_vectors(stage) else 1
+            last = layout.digits[-1][0]
+            sizes[last] = math.ceil(sizes[last] / unit) * unit
+            if sizes[last] * tile.dtype.itemsize % 1024 == 0:  # else all rows share a cache set
+                sizes[last] += CACHE_LINE // tile.dtype.itemsize
+        shape = tuple(map(as_expr, sizes))
+        dtype = dtypes.f64 if tile.dtype == dtypes.f32 and _adds_many_runs(stage) else tile.dtype
+        buffer = replace(tile, name=self.name(tile.name), shape=shape, dtype=dtype, layout=layout)
+        if lasting or buffer.nbytes.hi > LARGEST_ON_STACK:
+            self.scratch[buffer] = self.scratch_bytes
+            self.scratch_bytes += math.ceil(buffer.nbytes.hi / CACHE_LINE) * CACHE_LINE + SLACK
+        else:
+            code.append(Declare(buffer))
+        return buffer
+
+    def tile_layout(self, stage: Stage) -> Layout:
+        """A tile is laid out for its reader's vectors, or else for its own."""
+        dims = {axis: dim for dim, axis in enumerate(stage.axes)}
+        for vector in (x.vector for x in (*self.schedule.readers[stage.name], stage) if x.vector):
+            lane, deep = dims.get(vector.axis), dims.get(vector.depth) if vector.depth else None
+            if vector.instruction and lane is not None and deep is not None:
+                order = sorted(dims.values(), key=lambda dim: (dim != lane, dim == deep))
+                depth = deep, vector.instruction.depth
+                return Layout.panels(order, lane, vector.lanes, depth, False)
+            if (last := deep if lane is None else lane) is not None:
+                return Layout.ordered(sorted(dims.values(), key=lambda dim: dim == last))
+        return Layout.ordered(range(len(dims)))
+
+    def writes_whole_vectors(self, stage: Stage) -> bool:
+        """A tile's rows are padded, so the lanes past its end can be written with the others."""
+        digits = self.tile_layout(stage).digits
+        plain = bool(stage.tiles) and len(digits) == len(stage.axes) > 0
+        return plain and stage.vector is not None and stage.axes[digits[-1][0]] == stage.vector.axis
+
+    # Loops
+
+    def peels(self, stage: Stage | None, loop: Loop) -> bool:
+        inner = stage.loops[stage.loops.index(loop) + 1 :] if stage and loop in stage.loops else ()
+        return not any(x.axis == loop.axis and x.rolled for x in inner)
+
+    def across(self, stage: Stage | None, loops: Sequence[Loop], scope: Scope, body: Body) -> Code:
+        if not loops:
+            return body(scope)
+        return self.loop(stage, loops[0], scope, lambda x: self.across(stage, loops[1:], x, body))
+
+    def loop(self, stage: Stage | None, loop: Loop, scope: Scope, body: Body) -> Code:
+        axis, step, code = loop.axis, loop.step, Code()
+        start, size = scope.windows[axis].start, scope.windows[axis].size
+
+        def guarded(scope: Scope, start: Expr, left: Expr) -> Code:
+            inner = body(scope.narrowed(axis, start, maximum(minimum(left, step), 1)))
+            return inner if left.lo > 0 else [If(left, inner)]
+
+        if not loop.rolled:
+            for n in range(math.ceil(size.hi / step)):
+                copy = replace(scope, copy=(*scope.copy, (loop, n)))
+                code += guarded(copy, start + n * step, size - n * step)
+            return code
+        if size.hi < step or size == step:
+            return guarded(scope, start, size)
+        # Never a constant: what a loop that may be empty reads must stay inside it.
+        counter = Local(self.name(str(axis)), 0, max(math.ceil(size.hi / step) - 1, 1))
+        here = start + counter.expr * step
+        if size % step != 0 and not self.peels(stage, loop):
+            left = self.let("size", minimum(size - counter.expr * step, step), code, lo=1)
+            code += body(scope.narrowed(axis, here, left))
+            return [For(counter, ceil_div(size, step), code)]
+        whole = self.let("steps", size // step, code) if size % step != 0 else size // step
+        code.append(For(counter, whole, body(scope.narrowed(axis, here, step))))
+        if size % step != 0:
+            code += guarded(scope, start + whole * step, self.let("rest", size % step, code, lo=0))
+        return code
+
+    def descend(self, stage: Stage, depth: int, scope: Scope, registers: Registers | None) -> Code:
+        """A stage from its loop at `depth` inwards."""
+        code: Code = []
+        scope = self.children(stage, depth, scope, code)
+
+        def proceed(registers: Registers | None) -> Code:
+            if depth == len(stage.loops):
+                return self.innermost(stage, scope, registers)
+            loop = stage.loops[depth]
+            inner = partial(self.descend, stage, depth + 1, registers=registers)
+            return self.loop(stage, loop, scope, inner)
+
+        if stage.over or not stage.reduced or depth != _register_depth(stage):
+            return code + proceed(registers)
+        inner = proceed(registers := {})
+        code += [Declare(x) for parts in registers.values() for x in parts.values()]
+        spatial = [loop for loop in stage.loops[depth:] if loop.axis in stage.axes]
+        drained = self.across(stage, spatial, scope, lambda x: self.drain(stage, x, registers))
+        return code + inner + drained
+
+    def revisits(self, stage: Stage) -> bool:
+        """Whether a reduction comes back to each element of its tile after draining it."""
+        return any(loop.axis in stage.reduced for loop in stage.loops[: _register_depth(stage)])
+
+    # Statements
+
+    def lanes(
+        self, stage: Stage, scope: Scope, deep: bool = False
+    ) -> tuple[Lanes, dict[Axis, Expr]]:
+        """A statement's lanes, and what each adds to the start of its axis's window."""
+        if (vector := stage.vector) is None:
+            return SCALAR, {}
+        own = {vector.axis: Axis("lane", vector.lanes)}
+        if deep and vector.instruction and vector.depth:
+            own[vector.depth] = Axis("depth", vector.instruction.depth)
+        lanes = Lanes(tuple(own.values()), scope.windows[vector.axis].size)
+        return lanes, {axis: lane.expr for axis, lane in own.items()}
+
+    def at(self, root: Term, scope: Scope, lanes: Mapping[Axis, Expr] = {}) -> Term:
+        """A term at the current step of the loops, with flat addresses."""
+        values: dict[Var, Expr] = {a: scope.windows[a].start + lanes.get(a, 0) for a in root.free}
+        new: dict[Term, Term] = {}
+        for term in self.walk(root):
+            tile = scope.tiles.get(term.buffer) if isinstance(term, Load) else None
+            own = {var: values[var] for var in terms.leaves(term) if var in values}
+            key = term, tile, *own.values(), *map(new.get, term.children)
+            if key not in self.placed:  # unrolled copies have most of their loads in common
+                moved = terms.rebuild(term, new, own)
+                is_access = isinstance(term, Load | Store)
+                self.placed[key] = _flatten(moved, tile) if is_access else moved
+            new[term] = self.placed[key]
+        return new[root]
+
+    def write(
+        self, stage: Stage, slot: int, value: Term, scope: Scope, combiner: Combiner | None = None
+    ) -> Write:
+        """Store a value, which is already in terms of the loops, to one of the stage's tiles."""
+        spatial = stage.vector is not None and stage.vector.axis in stage.axes
+        lanes, offsets = self.lanes(stage, scope) if spatial else (SCALAR, {})
+        tile = stage.tiles[slot]
+        target = self.at(terms.load(tile, (axis.expr for axis in stage.axes)), scope, offsets)
+        (address,) = terms.loads([target])
+        held = terms.cast(value, address.dtype)
+        store = Store(address.dtype, address.buffer, address.index, held, combiner)
+        return Write(store, lanes, self.writes_whole_vectors(stage))
+
+    def clear(self, stage: Stage, scope: Scope) -> Code:
+        folds = (x for x in (stage.carry, *stage.values) if isinstance(x, Reduce | Carry))
+        pairs = zip(stage.tiles, folds, strict=True)
+        starts = (Const(tile.dtype, x.combiner.identity(tile.dtype)) for tile, x in pairs)
+        return [self.write(stage, slot, start, scope) for slot, start in enumerate(starts)]
+
+    def innermost(self, stage: Stage, scope: Scope, registers: Registers | None) -> Code:
+        code: Code = []
+        lanes, offsets = self.lanes(stage, scope, deep=True)
+        for slot, value in enumerate(stage.values):
+            if isinstance(value, Reduce) and registers is not None:
+                code += self.accumulate(stage, slot, value, scope, registers)
+            elif isinstance(placed := self.at(value, scope, offsets), Store):
+                code.append(Write(placed, lanes))
+            else:
+                code.append(self.write(stage, slot, placed, scope))
+        return code
+
+    def accumulate(
+        self, stage: Stage, slot: int, value: Reduce, scope: Scope, registers: Registers
+    ) -> Code:
+        lanes, offsets = self.lanes(stage, scope, deep=True)
+        vector, operands = stage.vector, [value.body]
+        row = vector.instruction if vector else None
+        if vector and row:
+            pair = factors(value)[:: -1 if vector.swapped else 1]
+            operands = [terms.cast(x, dtype) for x, dtype in zip(pair, row.operands, strict=True)]
+        parts = registers.setdefault(_element(stage, slot, scope), {})
+        part = tuple(n for loop, n in scope.copy if loop.kind is Kind.PARTIAL)
+        if part not in parts:
+            name = self.name("acc")
+            parts[part] = Register(value.dtype, name, value.combiner, lanes.axes[:1], row)
+        placed = tuple(self.at(operand, scope, offsets) for operand in operands)
+        masked = vector is not None and vector.axis in stage.reduced and lanes.is_partial
+        code: Code = []
+        for name, distance in stage.prefetch:
+            for load in (x for x in terms.loads(placed) if x.buffer.name == name):
+                first = load.index[0].substitute(dict.fromkeys(lanes.axes, 0))
+                offset = first * load.dtype.itemsize
+                is_scattered = any(x.free.intersection(lanes.axes) for x in load.children)
+                if offset.terms.get((), 0) % CACHE_LINE == 0 and not is_scattered:
+                    code.append(Prefetch(load.buffer, offset + distance))
+        return [*code, Accumulate(parts[part], placed, lanes, masked)]
+
+    def drain(self, stage: Stage, scope: Scope, registers: Registers) -> Code:
+        """Merge the partial sums and lanes that belong to one element, and store it."""
+        code: Code = []
+        for slot, value in enumerate(x for x in stage.values if isinstance(x, Reduce)):
+            parts = list(registers.get(_element(stage, slot, scope), {}).values())
+            nothing = Const(value.dtype, value.combiner.identity(value.dtype))
+            result: Term = parts[0] if parts else nothing
+            if len(parts) > 1:
+                result = merged = replace(parts[0], name=self.name("acc"), instruction=None)
+                lanes = Lanes(merged.lanes, product(axis.extent for axis in merged.lanes))
+                code += [Declare(merged), *(Accumulate(merged, (part,), lanes) for part in parts)]
+            if parts and stage.vector and stage.vector.axis in stage.reduced:
+                result = Reduce(value.dtype, value.combiner, parts[0].lanes, result)
+            combiner = value.combiner if self.revisits(stage) else None
+            code.append(self.write(stage, slot, result, scope, combiner))
+        return code
+
+
+def _flatten(term: Term, tile: tuple[Buffer, Shape] | None) -> Term:
+    if not isinstance(term, Load | Store):
+        return term
+    buffer, origin = tile or (term.buffer, (as_expr(0),) * len(term.index))
+    index = [at - start for at, start in zip(term.index, origin, strict=True)]
+    offset, field = buffer.layout.locate(buffer.shape, index)
+    if isinstance(term, Store):
+        return replace(term, index=(offset,))
+    return terms.cast(element(buffer, offset, field, buffer.layout.packed), term.dtype)
+
+
+def _element(stage: Stage, slot: int, scope: Scope) -> tuple[object, ...]:
+    return slot, *(n for loop, n in scope.copy if loop.axis in stage.axes)
+
+
+def _register_depth(stage: Stage) -> int:
+    """The outermost point below which the stage touches only a fixed set of elements.
+
+    It stops at a second loop over the same axis, so splitting a long sum makes it a sum of sums.
+    Whatever the schedule, in a long sum it also stops at a loop that would make too long a run.
+    """
+    seen: set[Axis] = set()
+    trips = _trips(stage)
+    longest = RUN if _rounds(stage) and math.prod(trips) > LONGEST_SUM else math.inf
+    for depth in reversed(range(len(stage.loops))):
+        if (loop := stage.loops[depth]).rolled:
+            is_long = seen and math.prod(trips[depth:]) > longest
+            if loop.axis in stage.axes or loop.axis in seen or is_long:
+                return depth + 1
+            seen.add(loop.axis)
+    return 0
+
+
+def _trips(stage: Stage) -> list[int]:
+    """The most times that each loop adds to one accumulator."""
+    left, found = {axis: axis.extent.hi for axis in stage.span}, []
+    for loop in stage.loops:
+        adds = loop.axis in stage.walked and loop.kind is not Kind.PARTIAL
+        found.append(math.ceil(left[loop.axis] / loop.step) if adds else 1)
+        left[loop.axis] = min(left[loop.axis], loop.step)
+    return found
+
+
+def _rounds(stage: Stage) -> bool:
+    """Whether it takes a sum in f32."""
+    sums = (x for x in stage.values if isinstance(x, Reduce) and x.combiner is Combiner.SUM)
+    return any(x.dtype == dtypes.f32 for x in sums)
+
+
+def _adds_many_runs(stage: Stage) -> bool:
+    """Whether its tile takes so many partial sums that it would drift in turn, were it f32."""
+    return _rounds(stage) and math.prod(_trips(stage)[: _register_depth(stage)]) > MOST_RUNS

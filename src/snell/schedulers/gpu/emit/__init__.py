@@ -1,0 +1,1 @@
+"""Writes a block's schedule out as one thread's program."""

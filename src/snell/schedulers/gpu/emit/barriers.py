@@ -1,0 +1,67 @@
+"""Puts a barrier wherever one thread may touch a tile that another has touched since the last.
+
+An element is always written by the same thread, so only a read and a write can conflict.
+"""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, replace
+
+from snell.compiler.kernel import terms
+from snell.compiler.kernel.terms import Load, Store, Term
+from snell.schedulers.gpu.emit import nest
+from snell.schedulers.gpu.emit.nest import Barrier, Block, Code, For, If, Operand, Statement
+
+
+@dataclass(frozen=True)
+class Touched:
+    read: frozenset[str] = frozenset()
+    written: frozenset[str] = frozenset()
+
+    def __or__(self, other: "Touched") -> "Touched":
+        return Touched(self.read | other.read, self.written | other.written)
+
+
+def insert(block: Block, tiles: Container[str]) -> Code:
+    return _visit(block, tiles, Touched())[0]
+
+
+def _visit(block: Block, tiles: Container[str], since: Touched) -> tuple[Code, Touched]:
+    code: Code = []
+    for statement in block:
+        if isinstance(statement, For | If):
+            body, after = _visit(statement.body, tiles, since)
+            if isinstance(statement, For):  # a step also follows the one before it
+                body, after = _visit(body, tiles, since | after)
+            else:
+                otherwise, besides = _visit(statement.otherwise, tiles, since)
+                statement, after = replace(statement, otherwise=otherwise), after | besides
+            code.append(replace(statement, body=body))
+            since |= after
+            continue
+        own = _touched(statement, tiles)
+        if isinstance(statement, Barrier):
+            since = Touched()
+        elif own.read & since.written or own.written & since.read:
+            code.append(Barrier())
+            since = Touched()
+        code.append(statement)
+        since |= own
+    return code, since
+
+
+def _touched(statement: Statement, tiles: Container[str]) -> Touched:
+    read, written = set[str](), set[str]()
+    for inner in nest.flattened([statement]):
+        for role, term in _terms(inner):
+            if isinstance(term, Store) or (isinstance(term, Load) and role == "target"):
+                written.add(term.buffer.name)
+            sources = term.children if role == "target" else [term]
+            read.update(x.buffer.name for x in terms.loads(sources))
+    return Touched(*(frozenset(x for x in names if x in tiles) for names in (read, written)))
+
+
+def _terms(statement: Statement) -> Iterator[tuple[str, Term]]:
+    for role, value in vars(statement).items():
+        for part in value if isinstance(value, tuple) else [value]:
+            if isinstance(part := part.first if isinstance(part, Operand) else part, Term):
+                yield role, part

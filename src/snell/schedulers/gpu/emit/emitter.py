@@ -1,0 +1,136 @@
+"""Writes a block's schedule out as one thread's program. No choices are left."""
+
+from dataclasses import replace
+from functools import partial
+
+from snell.compiler.kernel.terms import Const
+from snell.schedulers.gpu.emit import barriers, bounds, loops, reductions
+from snell.schedulers.gpu.emit.boxes import Box
+from snell.schedulers.gpu.emit.nest import AwaitEarlier, AwaitProducts, Barrier, Code, Nest
+from snell.schedulers.gpu.emit.places import Array, Places, Scope
+from snell.schedulers.gpu.emit.pointwise import Pointwise
+from snell.schedulers.gpu.emit.products import Products, accumulators
+from snell.schedulers.gpu.emit.rings import Pipeline
+from snell.schedulers.gpu.emit.tasks import Grid
+from snell.schedulers.gpu.schedule import BlockSchedule, BlockStage
+from snell.schedulers.stages import ROOT
+
+
+def emit(schedule: BlockSchedule) -> Nest:
+    return _Emitter(schedule).nest()
+
+
+class _Emitter:
+    def __init__(self, schedule: BlockSchedule) -> None:
+        self.schedule, self.places, self.boxes = schedule, Places(schedule), list[Box]()
+        self.bulk: set[str] = set()  # the copies that no thread makes
+        self.pending: dict[str, int] = {}  # steps by which a stage's instructions lag its loop
+
+    def nest(self) -> Nest:
+        schedule, places, root = self.schedule, self.places, self.schedule[ROOT]
+        grid = Grid(places)
+        body = grid.checks()
+        scope = self.children(root, 0, grid.whole, body) if grid.loops else grid.whole
+        body += grid.each(scope, lambda x: self.descend(root, len(grid.loops), x, None))
+        code = [*grid.prefetches(), AwaitEarlier(), *grid.if_busy(body)]
+        rings = {x.name for x in schedule.stages if schedule.ring_of(x)}
+        code = places.preamble + barriers.insert(code, places.storage.homes.keys() - rings)
+        sizes = places.thread, grid.block, grid.blocks, grid.tasks
+        return Nest(schedule, *sizes, code, places.storage, self.boxes, self.publishes())
+
+    def publishes(self) -> bool:
+        schedule = self.schedule
+        readers = (x for x in schedule.stages if x.product and x.product.row.is_asynchronous)
+        makers = (schedule.makers[x.buffer] for reader in readers for x in reader.loads)
+        return any(x.panels and x.name not in self.bulk | schedule.in_registers for x in makers)
+
+    def carries(self, stage: BlockStage) -> list[BlockStage]:
+        return [x for x in self.schedule.stages if x.carry and x.carry.name == stage.name]
+
+    def enter(self, stage: BlockStage, scope: Scope, code: Code) -> Scope:
+        """The scope of a stage that is placed here: it starts some axes anew."""
+        inner = scope
+        for axis in (*sorted(self.schedule.placements[stage.name].whole), *stage.walked):
+            # A tile must reach as far as the stage around it, which may serve more rows.
+            stop = None if axis in stage.reduced else scope.stops.get(axis)
+            stop = stop or bounds.stop(self.places, axis, scope, code)
+            start = bounds.start(self.places, stage, axis, stop, scope, code)
+            inner = replace(inner.narrowed(axis, start, None), stops={**inner.stops, axis: stop})
+        names = [] if stage.carry else [x.name for x in self.carries(stage) or [stage]]
+        return replace(inner, origins={**inner.origins, **dict.fromkeys(names, inner.starts)})
+
+    def children(self, owner: BlockStage, depth: int, scope: Scope, code: Code) -> Scope:
+        """Compute the stages that are placed here, and return a scope that sees their tiles."""
+        schedule, places = self.schedule, self.places
+        for stage in (schedule[x.name] for x in schedule.children.get((owner.name, depth), ())):
+            inner = self.enter(stage, scope, code)
+            scope = replace(scope, origins=inner.origins)
+            if schedule.ring_of(stage):
+                continue
+            for maker in [] if stage.carry else self.carries(stage) or [stage]:
+                for x in maker.tiles if maker.name in schedule.in_registers else ():
+                    places.arrays[x.name] = places.declare(
+                        x.name, x.dtype, accumulators(maker), code
+                    )
+                code += self.clear(maker, inner)
+            code += self.descend(stage, 0, inner, None)
+        return scope
+
+    def clear(self, stage: BlockStage, scope: Scope) -> Code:
+        if not stage.carry:
+            return []
+        dtype = stage.tiles[0].dtype
+        first = Const(dtype, stage.carry.combiner.identity(dtype))
+        return loops.nested(
+            self.places,
+            stage.loops,
+            scope,
+            lambda x: Pointwise(self.places, stage, x).compute([first]),
+        )
+
+    def descend(self, stage: BlockStage, depth: int, scope: Scope, sums: Array | None) -> Code:
+        """A stage from its loop at `depth` inwards."""
+        code, places = Code(), self.places
+        scope = self.children(stage, depth, scope, code)
+        reduces = bool(stage.reduced and stage.values)
+        begins = reduces and sums is None and stage.loops[depth].axis in stage.reduced
+        sums = reductions.begin(places, stage, scope, code) if begins else sums
+        if depth == len(stage.loops):
+            code += self.innermost(stage, scope, sums)
+        elif any(x.loop == stage.loops[depth].name for x in stage.rings):
+            code += self.pipelined(stage, depth, scope, sums)
+        elif sums and (length := reductions.run_length(stage, depth, scope)):
+            body = partial(self.descend, stage, depth + 1)
+            code += reductions.in_runs(places, stage, depth, scope, sums, length, body)
+        else:
+            loop = stage.loops[depth]
+            code += loops.nested(
+                places, [loop], scope, lambda x: self.descend(stage, depth + 1, x, sums)
+            )
+        return code + (reductions.finish(places, stage, scope, sums) if begins and sums else [])
+
+    def pipelined(self, stage: BlockStage, depth: int, scope: Scope, sums: Array | None) -> Code:
+        schedule, loop = self.schedule, stage.loops[depth]
+        ring = next(x for x in stage.rings if x.loop == loop.name)
+        inside = (schedule[x.name] for x in schedule.children[stage.name, depth + 1])
+        copies = [x for x in inside if x.is_copy]
+        pipeline = Pipeline(self.places, stage, ring, copies, self.boxes)
+        self.bulk.update(pipeline.boxes)
+        # An asynchronous instruction that reads nothing but the ring can run on into the next step.
+        product, is_last = stage.product, depth + 1 == len(stage.loops)
+        operands = (
+            {schedule.makers[x.buffer] for pair in product.pairs for x in pair} if product else None
+        )
+        lags = product and product.row.is_asynchronous and is_last and operands == set(copies)
+        lag = self.pending[stage.name] = int(bool(lags and ring.slots > 2))
+        code = pipeline.write(
+            loop, scope, self.enter, lambda x: self.descend(stage, depth + 1, x, sums), lag
+        )
+        return code + ([AwaitProducts((sums.buffer,), 0), Barrier()] if lag and sums else [])
+
+    def innermost(self, stage: BlockStage, scope: Scope, sums: Array | None) -> Code:
+        if sums and stage.product:
+            return Products(self.places, stage, scope).write(sums, self.pending.get(stage.name, 0))
+        if sums:
+            return Pointwise(self.places, stage, scope).accumulate(sums)
+        return Pointwise(self.places, stage, scope).unswitched() if stage.values else []

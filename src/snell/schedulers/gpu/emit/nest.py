@@ -1,0 +1,262 @@
+"""One thread's program: the form that a GPU's back end prints.
+
+Terms here are scalars, which load and store at one offset. A tile in memory has two, to be added:
+the part that differs between threads, and the rest. A `For` or an `If` is taken by a whole block
+together, so only they may hold a barrier.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from snell.compiler.kernel.layout import Buffer
+from snell.compiler.kernel.terms import Const, Load, Store, Term
+from snell.ir import dtypes
+from snell.ir.symbolic import Expr
+from snell.schedulers.cpu.nest import Local
+from snell.schedulers.gpu.emit.boxes import Box
+from snell.schedulers.gpu.hardware import Matrix
+from snell.schedulers.gpu.schedule import BlockSchedule
+from snell.schedulers.gpu.storage import Storage
+from snell.schedulers.hardware import Instruction
+
+TRUE = Const(dtypes.boolean, True)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Word(Term):
+    """The four bytes of a thread's own array that begin at an element."""
+
+    first: Load
+
+    def __post_init__(self) -> None:
+        self._seal(f"word {self.first.key}")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Exchange(Term):
+    """A value as another lane has it: the one whose number differs in the bits of `mask`."""
+
+    value: Term
+    mask: int
+
+    def __post_init__(self) -> None:
+        self._seal(f"exchange {self.mask}", [self.value])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sound(Term):
+    """Whether no check has failed so far in this call."""
+
+    def __post_init__(self) -> None:
+        self._seal("sound")
+
+
+@dataclass(frozen=True)
+class For:
+    counter: Local
+    count: Expr
+    body: Block
+
+
+@dataclass(frozen=True)
+class If:
+    positive: Expr
+    body: Block
+    otherwise: Block = ()
+
+
+@dataclass(frozen=True)
+class Unrolled:
+    counter: Local
+    body: Block
+
+
+@dataclass(frozen=True)
+class When:
+    """For the threads in which a test holds."""
+
+    test: Term
+    body: Block
+
+
+@dataclass(frozen=True)
+class Let:
+    local: Local
+    value: Term
+
+
+@dataclass(frozen=True)
+class Declare:
+    """An array of the thread's own. Only unrolled loops index it, so it can be in registers."""
+
+    array: Buffer
+
+
+@dataclass(frozen=True)
+class Assign:
+    store: Store
+    real: Term = TRUE  # a check that fails counts only for an element that isn't padding
+
+
+@dataclass(frozen=True)
+class Accumulate:
+    target: Load
+    row: Instruction
+    operands: tuple[Term, Term]
+    real: Term = TRUE
+
+
+@dataclass(frozen=True)
+class Move:
+    """So many aligned bytes at once, between a thread's own array and memory."""
+
+    target: Load
+    source: Load
+    nbytes: int
+    real: Term = TRUE
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Starts to move bytes from global to shared memory; or zeros, if they aren't `real`."""
+
+    target: Load
+    source: Load
+    nbytes: int
+    real: Term
+
+
+@dataclass(frozen=True)
+class CommitCopies:
+    """Closes a group of the thread's copies."""
+
+
+@dataclass(frozen=True)
+class AwaitCopies:
+    pending: int  # of the latest groups may still be on their way
+
+
+@dataclass(frozen=True)
+class Signal:
+    """Sets up a counter in shared memory, at which bulk copies report."""
+
+    counter: Load
+
+
+@dataclass(frozen=True)
+class Expect:
+    counter: Load
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class CopyBox:
+    target: Load
+    box: int
+    coordinates: tuple[Expr, ...]
+    counter: Load
+
+
+@dataclass(frozen=True)
+class AwaitBoxes:
+    counter: Load
+    parity: Expr  # of the round that the counter is to finish
+
+
+@dataclass(frozen=True)
+class Barrier:
+    pass
+
+
+@dataclass(frozen=True)
+class LoadMatrices:
+    """A warp reads `count` matrices of 8 rows by 16 bytes. Each lane gives one row's address."""
+
+    target: Load
+    source: Load
+    count: int
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A matrix that an instruction reads from shared memory by itself. Distances are in bytes."""
+
+    first: Load
+    panel_stride: int
+    group_stride: int  # from eight rows to the next eight
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class Multiply:
+    row: Matrix
+    c: Load
+    a: Load | Operand
+    b: Load | Operand
+
+
+@dataclass(frozen=True)
+class BeginProducts:
+    """Hands arrays over to asynchronous instructions."""
+
+    arrays: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class CommitProducts:
+    """Closes a group of those instructions."""
+
+
+@dataclass(frozen=True)
+class AwaitProducts:
+    """Waits until at most `pending` groups are left."""
+
+    arrays: tuple[Buffer, ...]
+    pending: int
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """Asks for aligned bytes to be brought into the cache that all blocks share."""
+
+    first: Load
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class AwaitEarlier:
+    """A kernel may start before the one ahead of it ends. Until here, it only prefetches."""
+
+
+Statement = (
+    For | If | Unrolled | When | Let | Declare | Assign | Accumulate | Move | Copy | CommitCopies
+    | AwaitCopies | Signal | Expect | CopyBox | AwaitBoxes | Barrier | LoadMatrices | Multiply
+    | BeginProducts | CommitProducts | AwaitProducts | Prefetch | AwaitEarlier
+)  # fmt: skip
+Block = Sequence[Statement]
+Code = list[Statement]
+
+
+@dataclass(frozen=True)
+class Nest:
+    schedule: BlockSchedule
+    thread: Local
+    block: Local
+    blocks: int  # that are launched. Each takes every so many tasks
+    tasks: Expr
+    body: Block
+    storage: Storage
+    boxes: Sequence[Box]
+    publishes: bool  # threads write to shared memory that an asynchronous instruction reads
+
+
+def flattened(block: Block) -> Iterator[Statement]:
+    for statement in block:
+        yield statement
+        if isinstance(statement, For | If | Unrolled | When):
+            yield from flattened(statement.body)
+        if isinstance(statement, If):
+            yield from flattened(statement.otherwise)

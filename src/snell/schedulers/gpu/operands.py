@@ -1,0 +1,90 @@
+"""Brings the factors of a sum into the types that a matrix instruction takes, losing nothing."""
+
+from collections.abc import Sequence
+
+from snell.compiler.kernel import terms
+from snell.compiler.kernel.layout import Role
+from snell.compiler.kernel.terms import Apply, Axis, Const, Load, Term, binary
+from snell.ir import dtypes
+from snell.ir.dtypes import DType
+from snell.ir.graph import Op
+from snell.schedulers import rewrites
+from snell.schedulers.gpu.access import accesses, address_order
+from snell.schedulers.gpu.hardware import Matrix
+from snell.schedulers.gpu.schedule import BlockSchedule
+from snell.schedulers.stages import Stage
+
+PIECES = {dtypes.bf16: 1, dtypes.f16: 2, dtypes.f32: 3}  # of bf16, that hold all of a type's bits
+
+
+def by_side(value: Term, rows: Sequence[Axis]) -> tuple[Term, Term]:
+    a, b = rewrites.factors(value)
+    return (a, b) if rows[0] in a.free else (b, a)
+
+
+def _narrowed(term: Term) -> Term:
+    match term:
+        case Apply(op=Op.CAST, args=(x,), attrs=(None,)) if x.dtype.is_float and x.dtype.bits == 16:
+            return x
+    return term
+
+
+def precision(term: Term, stages: Sequence[Stage]) -> DType:
+    """The narrowest type that holds every value of a float term."""
+    while isinstance(term, Load) and term.buffer.role is Role.TILE and term.dtype == dtypes.f32:
+        makers = (x for x in stages if term.buffer in x.tiles and not (x.over or x.carry))
+        if (maker := next(makers, None)) is None:
+            break
+        term = maker.values[maker.tiles.index(term.buffer)]
+    return _narrowed(term).dtype
+
+
+def pieces(factor: Term, dtype: DType, stages: Sequence[Stage]) -> list[Term]:
+    """Terms of `dtype` that add up to the factor, the largest first, if there are any."""
+    if not dtype.is_float:
+        return [terms.cast(factor, dtype)] * dtype.holds(factor.range)
+    have = precision(factor, stages)
+    if have == dtype == dtypes.bf16 and isinstance(factor, Load) and factor.dtype != dtype:
+        word = terms.apply(Op.BITCAST, dtypes.u32, (factor,))  # it is rounded already
+        return [
+            terms.apply(Op.BITCAST, dtype, (terms.cast(binary(Op.DIV, word, 1 << 16), dtypes.u16),))
+        ]
+    if dtype in (have, dtypes.f32):
+        return [
+            _narrowed(factor) if _narrowed(factor).dtype == dtype else terms.cast(factor, dtype)
+        ]
+    if dtype != dtypes.bf16 or have not in PIECES:
+        return []
+    # Shrunk by under half a step, a float that fits still rounds to itself, and none to infinity.
+    found, rest = list[Term](), factor
+    for n in range(PIECES[have]):
+        near = (
+            rest if n or have == dtypes.f16 else binary(Op.MUL, rest, Const(rest.dtype, 1 - 2**-9))
+        )
+        found.append(terms.cast(near, dtype))
+        rest = binary(Op.ADD, rest, binary(Op.MUL, terms.cast(found[-1], rest.dtype), -1))
+    return found
+
+
+def pairs(a: Sequence[Load], b: Sequence[Load]) -> tuple[tuple[Load, Load], ...]:
+    """The products that reach an f32's last bits, the largest last."""
+    ranked = [(m + n, x, y) for m, x in enumerate(a) for n, y in enumerate(b) if m + n < 3]
+    return tuple((x, y) for _, x, y in sorted(ranked, key=lambda pair: -pair[0]))
+
+
+def products(row: Matrix, value: Term, stages: Sequence[Stage]) -> int:
+    """How many times a row must run for each product of a sum. Zero if it can't compute it."""
+    factors = rewrites.factors(value)
+    if not factors or not rewrites.computes(row, value, factors):
+        return 0
+    a, b = (len(pieces(x, row.operands[0], stages)) for x in factors)
+    return sum(m + n < 3 for m in range(a) for n in range(b))
+
+
+def leading_axis(factor: Term, schedule: BlockSchedule) -> Axis | None:
+    """The axis along which most of what a factor reads lies side by side."""
+    for access in sorted(accesses([factor]), key=lambda x: -len(x.free))[:1]:
+        if (maker := schedule.makers.get(access.buffer)) is None:
+            return next(iter(address_order(access)), None)
+        return maker.panels.columns[0] if maker.panels else None
+    return None

@@ -1,0 +1,280 @@
+"""A schedule for a block of threads.
+
+The whole block walks a stage's loops together. What the innermost leave is the stage's tile, a
+power of two along each axis, and each bit of an element's place in it belongs either to the number
+of the thread that has the element or to the number of its register there.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import cast
+
+from snell.compiler.kernel import terms
+from snell.compiler.kernel.layout import Buffer
+from snell.compiler.kernel.terms import Axis, Load, Term
+from snell.schedulers.gpu.access import ceil_power, log2
+from snell.schedulers.gpu.hardware import Fragment, Gpu, Matrix
+from snell.schedulers.hardware import Instruction
+from snell.schedulers.schedule import Placement, Schedule, require
+from snell.schedulers.stages import ROOT, Kind, Loop, Stage
+
+Bit = tuple[Axis, int]
+Spread = tuple[Bit | None, ...]  # for each bit of a thread's number. None: both do the same work
+
+
+@dataclass(frozen=True)
+class Product:
+    """How a matrix instruction computes a stage. Each side lists its axes from the fastest."""
+
+    row: Matrix
+    m: tuple[Axis, ...]
+    n: tuple[Axis, ...]
+    k: Axis
+    pairs: tuple[tuple[Load, Load], ...]  # of tiles, whose products are all added up
+
+
+@dataclass(frozen=True)
+class Panels:
+    """A tile in shared memory as a matrix, whose rows and columns list their axes from the fastest.
+    What lies past the end of an axis is zero."""
+
+    rows: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class Ring:
+    """The copies in one of a stage's loops run ahead of it, through `slots` buffers."""
+
+    loop: str
+    slots: int
+    bulk: bool
+
+
+@dataclass(frozen=True)
+class BlockStage(Stage):
+    spread: Spread = ()
+    instruction: tuple[Instruction, Axis] | None = None  # a lane's own, and the axis of its depth
+    product: Product | None = None
+    seed: Term | None = None  # what its sum starts from
+    panels: Panels | None = None
+    is_copy: bool = False  # of global memory, which nothing has to be done to
+    rings: tuple[Ring, ...] = ()
+
+    __hash__ = Stage.__hash__
+
+    @staticmethod
+    def of(stage: Stage) -> BlockStage:
+        return BlockStage(**{x.name: getattr(stage, x.name) for x in fields(stage)})
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        operands = itertools.chain(*self.product.pairs) if self.product else self.values
+        return terms.loads([*operands, *filter(None, [self.seed])])
+
+    @cached_property
+    def steps(self) -> dict[Axis, int]:
+        """The size of its tile."""
+        return {loop.axis: loop.step for loop in self.loops}
+
+    def bits(self, axes: Sequence[Axis]) -> list[Bit]:
+        return [(axis, n) for axis in axes for n in range(log2(self.steps[axis]))]
+
+    def registers(self, axes: Sequence[Axis]) -> list[Bit]:
+        return [bit for bit in self.bits(axes) if bit not in self.spread]
+
+    def named(self, names: str) -> list[Bit]:
+        """The bits that a fragment's names stand for."""
+        assert self.product
+        sides = {"m": self.product.m, "n": self.product.n, "k": (self.product.k,)}
+        return [self.bits(sides[name[0]])[int(name[1:])] for name in names.split()]
+
+    def holders(self, tile: Load) -> Spread:
+        """Which threads need each element of a tile that it reads."""
+        spread = self.spread
+        if self.product and (fragment := self.fragment(tile)):
+            own = self.named(fragment.threads)
+            spread = (*own, *spread[len(own) :])
+        return restricted(spread, tile.free)
+
+    def fragment(self, tile: Load) -> Fragment | None:
+        assert self.product
+        a, b = zip(*self.product.pairs, strict=True)
+        return self.product.row.a if tile in a else self.product.row.b if tile in b else None
+
+
+def restricted(spread: Spread, axes: Sequence[Axis] | frozenset[Axis]) -> Spread:
+    return tuple(bit if bit and bit[0] in axes else None for bit in spread)
+
+
+@dataclass(frozen=True)
+class BlockSchedule(Schedule):
+    hardware: Gpu
+    stages: tuple[BlockStage, ...]
+    threads: int = 0  # in a block
+    blocks: int = 0  # at most, if there is a limit: each then takes several tasks
+    prefetch: int = 0  # bytes of the weights that a block asks for before the kernel ahead is done
+    library: str = ""  # that computes the whole kernel in its place
+
+    def __getitem__(self, name: str) -> BlockStage:
+        return cast(BlockStage, super().__getitem__(name))
+
+    @cached_property
+    def makers(self) -> dict[Buffer, BlockStage]:
+        found = {tile: x for x in self.stages if not x.over for tile in x.tiles}
+        return found | {x.carry.finished: x for x in self.stages if x.carry}
+
+    @cached_property
+    def users(self) -> dict[str, list[tuple[BlockStage, Load]]]:
+        """Every read of each stage's tiles."""
+        found: dict[str, list[tuple[BlockStage, Load]]] = {x.name: [] for x in self.stages}
+        for stage in self.stages:
+            for load in (x for x in stage.loads if x.buffer in self.makers):
+                found[self.makers[load.buffer].name].append((stage, load))
+        return found
+
+    def options(self, stage: Stage, placed: dict[str, Placement]) -> list[Placement]:
+        """What a sum starts from is needed before that sum's loops."""
+        seeded = (x for x in self.stages if x.seed)
+        late = {
+            (x.name, len(x.axes) + 1)
+            for x in seeded
+            if any(load.buffer in stage.tiles for load in terms.loads(filter(None, [x.seed])))
+        }
+        return [x for x in super().options(stage, placed) if late.isdisjoint(x.path)]
+
+    def room(self, stage: Stage) -> dict[Axis, int]:
+        """The most that is left of each axis where a stage is placed."""
+        full = {axis: axis.extent.hi for axis in self.kernel.all_axes}
+        left = self.windows(self.placements[stage.name], full)[1]
+        return left | {axis: full[axis] for axis in stage.walked}
+
+    def kept(self, stage: Stage) -> dict[Axis, int]:
+        """The size of what a stage keeps for its readers. A carry lasts for its whole pass."""
+        room = self.room(self[stage.carry.name] if stage.carry else stage)
+        return {axis: room[axis] for axis in stage.axes}
+
+    def aligned(self, maker: BlockStage, reader: BlockStage) -> bool:
+        """Whether a reader takes all of a tile in one step, which is as large as its maker's."""
+        kept = self.kept(maker).items()
+        return all(n <= maker.steps[axis] == reader.steps[axis] for axis, n in kept)
+
+    @cached_property
+    def in_registers(self) -> frozenset[str]:
+        """The stages whose every element is read only by threads that computed it."""
+
+        def stays(maker: BlockStage, reader: BlockStage, load: Load) -> bool:
+            if reader.product and load in (b for _, b in reader.product.pairs):
+                return False
+            own = restricted(maker.spread, maker.axes)
+            return self.aligned(maker, reader) and reader.holders(load) == own
+
+        return frozenset(
+            x.name
+            for x in self.stages
+            if x.tiles and not (x.over or x.is_copy)
+            if all(stays(x, *use) for use in self.users[x.name])
+        )
+
+    def ring_of(self, stage: BlockStage) -> Ring | None:
+        if not stage.is_copy:
+            return None
+        owner, loop = self.spot(self.placements[stage.name].path[-1])
+        return next((x for x in self[owner].rings if x.loop == loop), None)
+
+    def verify(self) -> None:
+        for stage in self.stages:
+            left = {a: n for a, n in self.room(stage).items() if n < a.extent.hi}
+            for loop in stage.loops:
+                nests = loop.step == ceil_power(loop.step) <= left.get(loop.axis, loop.step)
+                require(nests, f"{loop.name} must divide the step of the loop around it")
+                require(loop.kind is Kind.SERIAL or stage.name == ROOT, "only the root has tasks")
+                left[loop.axis] = loop.step
+            if not stage.over:
+                taken = [bit for bit in stage.spread if bit]
+                valid = len(set(taken)) == len(taken) and set(taken) <= set(stage.bits(stage.span))
+                require(
+                    valid and 1 << len(stage.spread) == self.threads, "elements would be missed"
+                )
+        root, ordered = self[ROOT], self.kernel.ordered
+        loops = [loop for loop in root.loops if loop.axis in ordered]
+        keeps = [x.axis for x in loops] == list(ordered) and all(x.step == 1 for x in loops[:-1])
+        alone = all(x.kind is Kind.SERIAL for x in loops) and not any(
+            restricted(root.spread, ordered)
+        )
+        require(keeps and alone, "steps that touch the same element must keep their order")
+
+    @property
+    def heading(self) -> list[str]:
+        """The lines of the comment above its code."""
+        return [
+            *map(str, self.kernel.buffers),
+            *(f"{dim} is {dim.lo} to {dim.hi}" for dim in self.kernel.dims),
+            "",
+            *(" ".join(map(str, step)) for step in self.steps),
+            "",
+            *str(self).splitlines(),
+        ]
+
+    def __str__(self) -> str:
+        if self.library:
+            return f"{self.library}: {self.kernel.stores[0]}"
+        return "\n".join(self._lines(self[ROOT], "", {}))
+
+    def _lines(self, stage: Stage, indent: str, steps: dict[Axis, int]) -> Iterator[str]:
+        """Loops with a single step aren't shown."""
+        stage = self[stage.name]
+        left = self.room(stage)
+        for depth in range(len(stage.loops) + 1):
+            for child in self.children.get((stage.name, depth), ()):
+                yield f"{indent}{child.name}:{self._home(self[child.name])}"
+                yield from self._lines(child, indent + "  ", steps)
+            for loop in stage.loops[depth : depth + 1]:
+                if loop.step < left[loop.axis]:
+                    yield f"{indent}for {loop.name}{_remark(stage, loop)}"
+                    left[loop.axis], indent = loop.step, indent + "  "
+        for line in self._spread(stage) if stage.values else ():
+            yield indent + line
+            indent += "  "
+        row = stage.product.row if stage.product else stage.instruction and stage.instruction[0]
+        for n, value in enumerate(stage.values):
+            target = f"{stage.tiles[n].name} = " if stage.tiles else ""
+            start = f"{stage.seed} + " if stage.seed else ""
+            yield f"{indent}{target}{start}{value}" + (f"  # {row.name}" if row else "")
+
+    def _home(self, stage: BlockStage) -> str:
+        if stage.over or not stage.tiles:
+            return ""
+        return "  # in registers" if stage.name in self.in_registers else "  # shared"
+
+    def _spread(self, stage: BlockStage) -> Iterator[str]:
+        lanes = log2(self.hardware.lanes)
+        groups = {
+            "warps": list(filter(None, stage.spread[lanes:])),
+            "lanes": list(filter(None, stage.spread[:lanes])),
+            "registers": stage.registers(stage.span),
+        }
+        for who, bits in groups.items():
+            if bits:
+                parts = (f"{axis}/{1 << low} x{1 << count}" for axis, low, count in runs(bits))
+                yield f"for {', '.join(parts)} in {who}"
+
+
+def _remark(stage: BlockStage, loop: Loop) -> str:
+    rings = (f" pipelined through {x.slots} slots" for x in stage.rings if x.loop == loop.name)
+    return " in blocks" if loop.kind is Kind.PARALLEL else next(rings, "")
+
+
+def runs(bits: Sequence[Bit]) -> list[tuple[Axis, int, int]]:
+    """Stretches of consecutive bits: each one's axis, lowest bit and length."""
+    found: list[tuple[Axis, int, int]] = []
+    for axis, n in bits:
+        if found and found[-1][0] == axis and sum(found[-1][1:]) == n:
+            found[-1] = axis, found[-1][1], found[-1][2] + 1
+        else:
+            found.append((axis, n, 1))
+    return found

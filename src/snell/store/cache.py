@@ -1,0 +1,173 @@
+"""What is kept on disk between runs: compiled kernels and tuning records.
+
+Entries are written whole or not at all, so processes can share a cache. One that fails its checksum
+is a miss. Where the folder can't be written, or holds the entry in a newer format, what is put
+lasts as long as the process.
+"""
+
+import atexit
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import pickle
+import re
+import shutil
+import tempfile
+import uuid
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from snell.backends.blob import Blob
+from snell.compiler.kernel.terms import digest
+from snell.errors import CacheWarning
+from snell.store import sharing
+
+FORMAT = 1
+PARTIAL = r"\.[0-9a-f]{32}"  # the name of a file while it is being written
+DEFAULT_LIMIT = 32 << 30  # bytes
+
+ENTRY = r"[0-9a-f]{32}\.json"
+WEIGHTS = "weights"  # the folder
+# The folders of compiled code, and the names that snell gives the files in each.
+CODE = dict.fromkeys(["kernels", "programs", "outlines"], ENTRY) | {"blobs": r"[0-9a-f]{64}\.bin"}
+# This file grows by a byte for each block of code that is written, so one `stat` tells the total.
+LEDGER, BLOCK = "snell-ledger", 4096
+
+
+def blocks(nbytes: int) -> int:
+    return -(-nbytes // BLOCK)
+
+
+@functools.cache
+def _spare_folder() -> Path:
+    folder, owner = Path(tempfile.mkdtemp(prefix="snell-")), os.getpid()
+    atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == owner else None)
+    return folder
+
+
+class Cache:
+    def __init__(self, folder: Path, must_last: bool = False, limit: int = DEFAULT_LIMIT) -> None:
+        """With `must_last`, a folder that can't be written raises OSError."""
+        self.folder, self.must_last, self.limit = folder, must_last, limit
+        self._named: set[Path] = set()  # in a warning
+
+    def _places(self, name: str) -> list[Path]:
+        """What couldn't go to the folder is newer than anything that is there."""
+        spare = [self._spare(name)] if _spare_folder.cache_info().currsize else []
+        return [*spare, self.folder / name]
+
+    def _spare(self, name: str) -> Path:
+        return _spare_folder() / digest(str(self.folder)) / name
+
+    def _write(self, name: str, data: bytes) -> Path:
+        try:
+            path = write_whole(self.folder / name, data)
+        except OSError:
+            if self.must_last:
+                raise
+            return write_whole(self._spare(name), data)
+        if path.parent.name in CODE:
+            self.account(len(data))
+        return path
+
+    def account(self, nbytes: int) -> None:
+        """Enter code in the ledger. Only a survey of all the code starts one."""
+        with contextlib.suppress(OSError):
+            descriptor = os.open(self.folder / LEDGER, os.O_WRONLY | os.O_APPEND)
+            with os.fdopen(descriptor, "ab") as ledger:
+                ledger.write(bytes(blocks(nbytes)))
+
+    def _read(self, path: Path) -> tuple[bool, Any]:
+        """Whether an entry is of a newer format, and else its value, if it is whole."""
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+            entry = json.loads(path.read_bytes())
+            if type(entry["format"]) is int and entry["format"] > FORMAT:
+                return True, None
+            if (entry["format"], entry["checksum"]) == (FORMAT, digest(json.dumps(entry["value"]))):
+                return False, entry["value"]
+        return False, None
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self.folder / folder)  # noqa: PTH208 - thousands of paths are slow
+        except OSError:
+            return []
+
+    def files(self, folder: str, pattern: str) -> list[Path]:
+        matches = filter(re.compile(pattern).fullmatch, self.names(folder))
+        return [self.folder / folder / name for name in matches]
+
+    def peek(self, path: Path) -> Any:
+        """An entry's value, if it is whole and of this format."""
+        return self._read(path)[1]
+
+    def is_newer(self, name: str) -> bool:
+        newer, _ = self._read(path := self.folder / f"{name}.json")
+        if newer:
+            self._warn(path)
+        return newer
+
+    def _warn(self, path: Path) -> None:
+        if path not in self._named:
+            self._named.add(path)
+            message = f"{path} is in a newer snell's format, so it is neither used nor changed"
+            warnings.warn(message, CacheWarning, stacklevel=1)
+
+    def get(self, name: str) -> Any:
+        for path in self._places(f"{name}.json"):
+            newer, value = self._read(path)
+            if newer:
+                self._warn(path)
+            elif value is not None:
+                return value
+        return None
+
+    def put(self, name: str, value: object) -> None:
+        entry = {"format": FORMAT, "checksum": digest(json.dumps(value)), "value": value}
+        if self.is_newer(name):
+            write_whole(self._spare(f"{name}.json"), json.dumps(entry).encode())
+        else:
+            self._write(f"{name}.json", json.dumps(entry).encode())
+
+    def get_blob(self, checksum: str | None) -> Blob | None:
+        for path in self._places(f"blobs/{checksum}.bin") if checksum else ():
+            with contextlib.suppress(OSError):
+                data = path.read_bytes()
+                if hashlib.sha256(data).hexdigest() == checksum:
+                    return Blob(checksum, data, path)
+        return None
+
+    def put_blob(self, data: bytes) -> Blob:
+        checksum = hashlib.sha256(data).hexdigest()
+        found = self.get_blob(checksum)
+        return found or Blob(checksum, data, self._write(f"blobs/{checksum}.bin", data))
+
+    def get_object(self, name: str) -> Any:
+        """The cache holds machine code, so a pickle asks for no more trust than it already has."""
+        blob = self.get_blob(self.get(name))
+        return pickle.loads(blob.data) if blob else None
+
+    def put_object(self, name: str, value: object) -> None:
+        self.put(name, self.put_blob(pickle.dumps(value)).checksum)
+
+
+def write_whole(path: Path, data: bytes) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as partial:
+        partial.write_bytes(data)
+    return path
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` unless something is raised."""
+    partial = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        yield partial
+        sharing.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)

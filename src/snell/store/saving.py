@@ -1,0 +1,228 @@
+"""Saves a program as a `.snell` file, and loads one. docs/format.md specifies the file.
+
+Weights are read back from the device, and so saved as the program computes with them: folded, and
+whatever has become of the arrays that they were copied from.
+"""
+
+import contextlib
+import functools
+import json
+import math
+import os
+import shutil
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from snell.compiler.graph.fold import fold
+from snell.compiler.kernel.layout import Buffer, Layout, Role
+from snell.errors import ArgumentError, ProgramFileError
+from snell.ir import dtypes, verifier
+from snell.ir.dtypes import Array, DType
+from snell.ir.graph import Data, Function, Node, Op
+from snell.ir.symbolic import as_expr
+from snell.runtime import launch, layouts, memory, settings
+from snell.runtime.arrays import Zeros, is_zero
+from snell.runtime.engine import named
+from snell.runtime.program import Program
+from snell.store import container, notation, sharing
+from snell.store.cache import replacing
+from snell.store.container import Entry
+from snell.store.packed import Origin
+from snell.tuning import exchange
+from snell.tuning.records import Winners
+from snell.tuning.validation import expect, fields
+
+PROGRAM, ARRAYS, EXTRAS = "program", "arrays/", "extras/"  # how the names of entries start
+LARGEST_DESCRIPTION = 128 << 20  # bytes: some millions of nodes
+
+
+def save(program: Program, path: str | os.PathLike[str], extras: Mapping[str, bytes] = {}) -> None:
+    target, functions = _as_path(path), program._functions()
+    if program.device != "reference":
+        functions = {name: fold(function)[0] for name, function in functions.items()}
+    with _failing(f"{target} can't be saved"):
+        entries = _arrays(program, functions)
+        entries[PROGRAM] = Entry.of_bytes(_description(functions, program._winners))
+        entries |= {EXTRAS + name: Entry.of_bytes(data) for name, data in extras.items()}
+        _parsed(entries)  # better to refuse now than on the machine that it is meant for
+        if target.exists() and not target.is_file():
+            raise ValueError("it isn't a regular file")
+        with replacing(Path(os.path.realpath(target))) as partial, partial.open("x+b") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
+            container.write(file, entries)
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str | None = None,
+    budget: float | None = None,
+    threads: int | None = None,
+) -> Program:
+    """The program that `Program.save` wrote. The options are those of `Graph.compile`.
+
+    A budget is spent only on what the file has no winner for, on this hardware.
+    """
+    source, chosen = _as_path(path), settings.resolve(device, budget, threads)
+    saved = Saved(source)
+    try:
+        return saved.program(chosen, list(saved.functions))
+    finally:
+        saved.close()
+
+
+class Saved:
+    """A file that has been checked. It stays open, so replacing it changes nothing here."""
+
+    def __init__(self, source: Path) -> None:
+        with _failing(f"{source} can't be loaded"), contextlib.ExitStack() as on_failure:
+            if source.exists() and not source.is_file():
+                raise ValueError("it isn't a regular file")
+            file = sharing.open_shared(source)
+            self.close = weakref.finalize(self, file.close)
+            on_failure.callback(self.close)
+            entries = container.read(file, source)
+            # `reset` needs the first values long after the file is closed.
+            self.functions, self.winners = _parsed(entries, keep=np.array)
+            self.checksum = container.stated_checksum(file).hex()
+            self.origin = Origin((source.resolve(),), checksum=self.checksum)
+            on_failure.pop_all()
+        own = (x for x in entries.items() if x[0].startswith(EXTRAS))
+        self.extras = {name.removeprefix(EXTRAS): entry for name, entry in own}
+
+    def program(self, chosen: settings.Settings, entries: Sequence[str]) -> Program:
+        functions = {name: self.functions[name] for name in entries}
+        if chosen.device == "reference":  # other devices commit memory only as it is written
+            states = named(functions, Op.STATE).values()
+            memory.require(sum(node.bits for node in states) // 8, "the state")
+        return launch.build_saved(functions, self.winners, self.origin, chosen)
+
+
+def _as_path(path: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(path)
+    except TypeError:
+        raise ArgumentError(f"a path is a string or a Path, not {type(path).__name__}") from None
+
+
+@contextlib.contextmanager
+def _failing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ProgramFileError(f"{what}: {error.strerror or error}") from None
+    except RecursionError:
+        raise ProgramFileError(f"{what}: it is nested too deeply") from None
+    except ValueError as error:
+        raise ProgramFileError(f"{what}: {error}") from None
+
+
+def _description(functions: Mapping[str, Function], winners: Winners) -> bytes:
+    graphs = [[name, notation.to_json(verifier.unguarded(x))] for name, x in functions.items()]
+    whole = {"graphs": graphs, "winners": exchange.winners_to_json(winners)}
+    return json.dumps(whole, separators=(",", ":"), sort_keys=True).encode()
+
+
+def _arrays(program: Program, functions: Mapping[str, Function]) -> dict[str, Entry]:
+    def weight(name: str) -> Array:
+        with program._lock:
+            return program._engine.weight(name)
+
+    entries = {
+        ARRAYS + name: _entry(node, functools.partial(weight, name))
+        for name, node in named(functions, Op.WEIGHT).items()
+    }
+    for name, node in program._states.items():
+        if not is_zero(np.asarray(first := node.attrs[1])):
+            entries[ARRAYS + name] = _entry(node, functools.partial(np.asarray, first))
+    return entries
+
+
+def _entry(node: Node, read: Callable[[], Array]) -> Entry:
+    shape = tuple(size.lo for size in node.shape)
+    if not node.dtype.is_field:
+        return Entry(node.dtype, shape, read)
+    nbytes = (flat := _flat(shape, node.dtype)).nbytes.lo if all(shape) else 0
+
+    def packed() -> Array:
+        layouts.pack(flat.layout, np.ravel(read()), data := np.empty(nbytes, np.uint8))
+        return data
+
+    return Entry(dtypes.u8, (nbytes,), packed)
+
+
+def _flat(shape: tuple[int, ...], dtype: DType) -> Buffer:
+    """How the file holds fields that are smaller than a byte."""
+    layout = Layout.ordered([0]).packing(dtype.bits)
+    return Buffer("", (as_expr(math.prod(shape)),), dtype, Role.WEIGHT, layout)
+
+
+@dataclass(frozen=True)
+class _Saved:
+    """The value of a weight or a state, which is read from its entry on demand."""
+
+    read: Callable[[], Array]
+    shape: tuple[int, ...]
+    element: DType
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.element.numpy
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Array:
+        array, count = self.read(), math.prod(self.shape)
+        if self.element.is_field and count:
+            layout = _flat(self.shape, self.element).layout
+            return layouts.unpack(layout, array, [count], self.element).reshape(self.shape)
+        if self.dtype == np.bool_:  # kernels take its byte to be 0 or 1
+            return np.asarray(array.view(np.uint8) != 0)
+        array = array.view(self.dtype).reshape(self.shape)
+        return array.copy() if copy else array
+
+
+def _parsed(
+    entries: Mapping[str, Entry], keep: Callable[[Data], Data] = lambda first: first
+) -> tuple[dict[str, Function], Winners]:
+    """All that the entries say, checked. `keep` is applied to each state's first value."""
+    unused = {name for name in entries if name != PROGRAM and not name.startswith(EXTRAS)}
+    first_value = functools.cache(keep)  # entry points share a state
+
+    def data(node: Node) -> Data:
+        shape, entry = tuple(size.lo for size in node.shape), entries.get(ARRAYS + node.name)
+        unused.discard(ARRAYS + node.name)
+        if entry is None:
+            expect(node.op is Op.STATE, "an array for each weight", node.name)
+            return Zeros(shape, node.dtype.numpy)
+        wanted, found = ((x.dtype, x.shape) for x in (_entry(node, entry.read), entry))
+        expect(found == wanted, f"the array {node.name!r:.80} to be {wanted}", found)
+        value = _Saved(entry.read, shape, node.dtype)
+        return first_value(value) if node.op is Op.STATE else value
+
+    graphs, winners = fields(_json(entries), "graphs", "winners")
+    functions = {}
+    for name, graph in notation.rows(graphs, 2, "an entry point"):
+        expect(notation.text(name) not in functions, "entry points with names of their own", name)
+        try:
+            functions[name] = verifier.guarded(notation.from_json(graph, data))
+        except ValueError as error:
+            raise ValueError(f"in entry point {name!r:.80}, {error}") from None
+    expect(functions, "an entry point", graphs)
+    expect(not unused, "only the entries that the program uses", sorted(unused))
+    verifier.require_agreement(functions)
+    return functions, exchange.winners_from_json(winners)
+
+
+def _json(entries: Mapping[str, Entry]) -> Any:
+    expect(PROGRAM in entries, f"an entry named {PROGRAM}", list(entries))
+    if entries[PROGRAM].nbytes > LARGEST_DESCRIPTION:
+        raise ValueError(f"its graphs take over {LARGEST_DESCRIPTION >> 20} MiB")
+    try:
+        return json.loads(entries[PROGRAM].read().tobytes())
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"its graphs aren't JSON ({error})") from None

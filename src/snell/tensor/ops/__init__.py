@@ -1,0 +1,1 @@
+"""PyTorch's operations, written in the primitives. Each file adds methods to `Tensor`."""

@@ -1,0 +1,461 @@
+"""Casts, type promotion, operators and comparisons, with PyTorch's rules."""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import reduce
+from typing import Any, NoReturn, Protocol, Self
+
+import numpy as np
+
+from snell.errors import ArgumentError, DTypeError, GraphError
+from snell.ir import dtypes
+from snell.ir.dtypes import DType, boolean, f32, i64, widened
+from snell.ir.graph import Op, Rounding
+from snell.ir.symbolic import Expr, Shape, as_expr
+from snell.runtime import arrays
+from snell.tensor.base import Base, as_dtype, fail
+from snell.tensor.ops.views import ONE, Views, broadcast_shapes
+
+Operand = Any  # a tensor, a number, an array, or an expression in the graph's dims
+_CATEGORIES = {"bool": 0, "uint": 1, "int": 1, "float": 2}
+_NUMBERS: dict[type, DType] = {bool: boolean, int: i64, float: f32, Expr: i64}
+
+
+class Recorder(Protocol):
+    """What `jit` has to know of the function that it is tracing."""
+
+    has_other_graph: bool
+
+    def operand(self, value: Any) -> Any:
+        """The tensor for an array, or None if it is a constant."""
+
+    @property
+    def updates(self) -> Any: ...
+
+
+RECORDING = ContextVar[Recorder | None]("recording", default=None)
+
+
+def promote(a: DType, b: DType) -> DType:
+    if a == b or _CATEGORIES[a.kind] != _CATEGORIES[b.kind]:
+        return max(a, b, key=lambda x: _CATEGORIES[x.kind])
+    if a.is_float:
+        return max(a, b, key=lambda x: x.bits) if a.bits != b.bits else f32
+    holders = [x for x in dtypes.DTYPES if x.holds(a.range) and x.holds(b.range)]
+    return (
+        min(holders, key=lambda x: x.bits)
+        if holders
+        else fail(f"no dtype holds both {a} and {b}", DTypeError)
+    )
+
+
+def result_type(operands: Sequence[Operand]) -> DType:
+    """Tensors outrank 0-d tensors, which outrank numbers, unless those are of a higher category."""
+    ranks: list[list[DType]] = [[], [], []]
+    for x in operands:
+        ranks[2 if not isinstance(x, Base) else 0 if x.ndim else 1].append(
+            _NUMBERS.get(type(x)) or x.dtype
+        )
+    found = max(
+        (reduce(promote, rank) for rank in ranks if rank), key=lambda x: _CATEGORIES[x.kind]
+    )
+    return dtypes.u8 if found.is_field else found
+
+
+def _augmented(operation: Callable[[Any, Any], Any]) -> Any:
+    """A tensor never changes, so `x += y` is `x = x + y`. `jit` refuses it where that shows."""
+
+    def method(self: Base, other: Operand) -> Any:
+        recording = RECORDING.get()
+        if not recording or not recording.updates.begin():
+            return NotImplemented
+        result = operation(self, other)
+        recording.updates.add(self, result)
+        return result
+
+    return method
+
+
+class Arithmetic(Views):
+    __slots__ = ()
+
+    @classmethod
+    def _operand(cls, x: Operand) -> Operand:
+        """A tensor, or else a Python number or an expression. An array becomes a weight.
+
+        Under `jit`, it may become a hidden input instead.
+        """
+        if isinstance(x, Base) or type(x) in _NUMBERS:
+            return x
+        if isinstance(x, np.generic | int | float):
+            return np.asarray(x).item()
+        if not arrays.is_array(x):
+            fail(f"expected a tensor, an array or a number, not {type(x).__name__}", DTypeError)
+        recording = RECORDING.get()
+        if recording and (tensor := recording.operand(x)) is not None:
+            return tensor
+        array = np.array(arrays.to_numpy(x, "an operand"), order="C")
+        name = f"constant {array.dtype} {array.shape} {hashlib.sha256(array.tobytes()).hexdigest()}"
+        return cls._make(
+            Op.WEIGHT,
+            (),
+            tuple(map(as_expr, array.shape)),
+            dtypes.from_numpy(array.dtype),
+            [name, array],
+        )
+
+    @classmethod
+    def _tensor(cls, x: Operand, dtype: DType | None = None) -> Self:
+        x = cls._operand(x)
+        dtype = dtype or _NUMBERS.get(type(x)) or x.dtype
+        if isinstance(x, Expr):
+            x = cls._iota(ONE, x).reshape(())
+        return x.to(dtype) if isinstance(x, cls) else cls._const(x, dtype)
+
+    @classmethod
+    def _spread(cls, x: Operand, dtype: DType, shape: Shape) -> Self:
+        if type(x) in (bool, int, float):
+            return cls._const(x, dtype, shape)
+        return cls._tensor(x, dtype)._broadcast(shape)
+
+    @classmethod
+    def _apply(
+        cls,
+        op: Op,
+        operands: Sequence[Operand],
+        dtype: DType,
+        result: DType | None = None,
+        *attrs: Any,
+    ) -> Self:
+        shape = broadcast_shapes(*(x._shape for x in operands if isinstance(x, Base)), ())
+        args = [cls._spread(x, dtype, shape) for x in operands]
+        return cls._make(op, args, shape, result or dtype, attrs)
+
+    @classmethod
+    def _common(cls, *operands: Operand) -> tuple[list[Operand], DType]:
+        found = [cls._operand(x) for x in operands]
+        return found, result_type(found)
+
+    @classmethod
+    def _binary(cls, op: Op, a: Operand, b: Operand, floating: bool = False) -> Self:
+        operands, dtype = cls._common(a, b)
+        dtype = f32 if floating and not dtype.is_float else dtype
+        a, b = operands
+        is_factor = not isinstance(b, Base) or (not b.ndim and b.dtype != dtype)
+        if op in (Op.MUL, Op.DIV) and (is_factor or not isinstance(a, Base)):
+            return cls._apply(op, operands, widened(dtype)).to(dtype)  # it isn't rounded first
+        return cls._apply(op, operands, dtype)
+
+    @classmethod
+    def _select(cls, condition: Operand, a: Operand, b: Operand) -> Self:
+        test, (values, dtype) = cls._tensor(condition), cls._common(a, b)
+        if test.dtype != boolean:
+            fail(f"a condition must be bool, not {test.dtype}", DTypeError)
+        shape = broadcast_shapes(*(x._shape for x in (test, *values) if isinstance(x, Base)))
+        args = [test._broadcast(shape), *(cls._spread(x, dtype, shape) for x in values)]
+        return cls._make(Op.SELECT, args, shape, dtype)
+
+    # Casts
+
+    def to(self, dtype: DType) -> Self:
+        return (
+            self
+            if as_dtype(dtype) == self.dtype
+            else self._make(Op.CAST, [self], self._shape, dtype, [None])
+        )
+
+    def type_as(self, other: Base) -> Self:
+        return self.to(other.dtype)
+
+    def view(self, *shape_or_dtype: Any) -> Self:
+        """The same elements in another shape, or the same bits as another dtype."""
+        match shape_or_dtype:
+            case (DType() as dtype,):
+                if dtype.bits != self.dtype.bits:
+                    fail(f"can't view {self.dtype} as {dtype}: their sizes differ", DTypeError)
+                return self._make(Op.BITCAST, [self], self._shape, dtype)
+        return self.reshape(*shape_or_dtype)
+
+    def _rounded(self, rounding: Rounding) -> Self:
+        return self._unary(Op.CAST, rounding) if self.dtype.is_float else self
+
+    def round(self) -> Self:
+        return self._rounded(Rounding.EVEN)
+
+    def floor(self) -> Self:
+        return self._rounded(Rounding.FLOOR)
+
+    def trunc(self) -> Self:
+        return self._rounded(Rounding.TRUNC)
+
+    def ceil(self) -> Self:
+        return -(-self).floor()
+
+    # Arithmetic
+
+    def __add__(self, other: Operand) -> Self:
+        return self._binary(Op.ADD, self, other)
+
+    def __mul__(self, other: Operand) -> Self:
+        return self._binary(Op.MUL, self, other)
+
+    __iadd__, __isub__, __imul__ = map(_augmented, (operator.add, operator.sub, operator.mul))
+    __itruediv__, __ifloordiv__ = map(_augmented, (operator.truediv, operator.floordiv))
+    __imod__, __ipow__, __imatmul__ = map(_augmented, (operator.mod, operator.pow, operator.matmul))
+    __iand__, __ior__, __ixor__ = map(_augmented, (operator.and_, operator.or_, operator.xor))
+    __ilshift__, __irshift__ = map(_augmented, (operator.lshift, operator.rshift))
+
+    def __setitem__(self, *_: Any, **__: Any) -> NoReturn:
+        fail(
+            "a tensor can't be changed in place: make a new one, as snell.where, index_put and"
+            " slice_scatter do",
+            GraphError,
+        )
+
+    add_ = sub_ = mul_ = div_ = clamp_ = copy_ = fill_ = zero_ = __setitem__
+
+    def __neg__(self) -> Self:
+        if self.dtype == boolean:
+            fail("bool tensors can't be negated or subtracted: use ~ or ^", DTypeError)
+        return self._apply(Op.MUL, [self, -1], result_type([self]))
+
+    def __sub__(self, other: Operand) -> Self:
+        (_, b), dtype = self._common(self, other)
+        b = float(b) if dtype.is_float and isinstance(b, int) else b  # so that 0 negates to -0.0
+        return self._apply(
+            Op.ADD, [self, -self._tensor(b, dtype) if isinstance(b, Base) else -b], dtype
+        )
+
+    def __rsub__(self, other: Operand) -> Self:
+        b, a = self._pair(other)
+        return a - b
+
+    def __truediv__(self, other: Operand) -> Self:
+        return self._binary(Op.DIV, self, other, floating=True)
+
+    def __rtruediv__(self, other: Operand) -> Self:
+        return self._binary(Op.DIV, other, self, floating=True)
+
+    def _pair(self, other: Operand) -> tuple[Self, Self]:
+        _, dtype = self._common(self, other)
+        return self.to(dtype), self._tensor(other, dtype)
+
+    def _divisible(self, other: Operand) -> tuple[Self, Self]:
+        a, b = self._pair(other)
+        if a.dtype == boolean:
+            fail("bool tensors have no quotient or remainder: cast them first", DTypeError)
+        return a, b
+
+    def fmod(self, other: Operand) -> Self:
+        return self._binary(Op.MOD, *self._divisible(other))
+
+    def _overshoots(self, divisor: Self) -> Self:
+        """Whether this remainder of a truncated division is on the wrong side for a floored one."""
+        return self.ne(0) & (self < 0).ne(divisor < 0)
+
+    def __mod__(self, other: Operand) -> Self:
+        a, b = self._divisible(other)
+        rest = a.fmod(b)
+        return self._select(rest._overshoots(b), rest + b, rest)
+
+    def __floordiv__(self, other: Operand) -> Self:
+        a, b = self._divisible(other)
+        dtype = a.dtype
+        a, b = a.to(widened(dtype)), b.to(widened(dtype))
+        rest = a.fmod(b)
+        if not dtype.is_float:
+            return self._binary(Op.DIV, a, b) - rest._overshoots(b).to(dtype)
+        quotient = (((a - rest) / b) - rest._overshoots(b).to(a.dtype)).round()
+        return self._select(b.eq(0), a / b, quotient).to(dtype)
+
+    def __rmod__(self, other: Operand) -> Self:
+        b, a = self._pair(other)
+        return a % b
+
+    def __rfloordiv__(self, other: Operand) -> Self:
+        b, a = self._pair(other)
+        return a // b
+
+    def div(self, other: Operand, *, rounding_mode: str | None = None) -> Self:
+        if rounding_mode == "trunc":
+            return self._binary(Op.DIV, *self._divisible(other)).trunc()
+        if rounding_mode not in (None, "floor"):
+            fail(f"rounding_mode is None, 'trunc' or 'floor', not {rounding_mode!r}", ArgumentError)
+        return self.__floordiv__(other) if rounding_mode else self.__truediv__(other)
+
+    def _flat(self, where: Callable[[], Self]) -> Self:
+        """With a slope of zero at a corner, which is PyTorch's choice."""
+        return self._as_if(lambda: self.masked_fill(where(), 0))
+
+    def __abs__(self) -> Self:
+        return self._magnitude()._flat(lambda: self.eq(0))
+
+    def _magnitude(self) -> Self:
+        """For smooth functions that take `x < 0` apart: its slope at zero is one."""
+        if self.dtype.kind in ("bool", "uint"):
+            return self
+        return self._select(self < 0, -self, self + 0)  # adding zero clears a zero's sign
+
+    def sign(self) -> Self:
+        return (
+            self if self.dtype == boolean else (self > 0).to(self.dtype) - (self < 0).to(self.dtype)
+        )
+
+    def maximum(self, other: Operand) -> Self:
+        return self.clamp_min(other)._sharing_ties(self, other)
+
+    def minimum(self, other: Operand) -> Self:
+        return self.clamp_max(other)._sharing_ties(self, other)
+
+    def _sharing_ties(self, first: Self, second: Operand) -> Self:
+        second = self._operand(second)  # now, while an array can still become a hidden input
+
+        def formula() -> Any:
+            a, b = first._pair(second)
+            return self._select(a.eq(b), (a + b) * 0.5, self)
+
+        return self._as_if(formula)
+
+    def _or_nan(self, given: Operand, operand: Self) -> Self:
+        is_number = isinstance(given, int | float) and given == given
+        return (
+            self
+            if is_number or not self.dtype.is_float
+            else self._select(operand <= operand, self, operand)
+        )
+
+    def clamp(self, min: Operand = None, max: Operand = None) -> Self:  # noqa: A002
+        self = self if min is None else self.clamp_min(min)
+        return self if max is None else self.clamp_max(max)
+
+    def clamp_min(self, min: Operand) -> Self:  # noqa: A002
+        a, b = self._pair(min)
+        return self._select(a < b, b, a)._or_nan(min, b)
+
+    def clamp_max(self, max: Operand) -> Self:  # noqa: A002
+        a, b = self._pair(max)
+        return self._select(b < a, b, a)._or_nan(max, b)
+
+    def where(self, condition: Operand, other: Operand) -> Self:
+        return self._select(condition, self, other)
+
+    def masked_fill(self, mask: Operand, value: Operand) -> Self:
+        return self._select(mask, self._tensor(value, self.dtype), self)
+
+    # Comparisons
+
+    @classmethod
+    def _less(cls, a: Operand, b: Operand, or_equal: bool) -> Self:
+        operands, dtype = cls._common(a, b)
+        if dtype.is_integer:  # a number that the dtype can't hold must not wrap
+            bounds = [as_expr(x) for x in operands if not isinstance(x, Base)]
+            if not all(dtype.holds((x.lo, x.hi)) for x in bounds):
+                dtype = (
+                    i64
+                    if all(i64.holds(r) for r in (dtype.range, *((x.lo, x.hi) for x in bounds)))
+                    else dtypes.f64
+                )
+        return cls._apply(Op.LESS_THAN, operands, dtype, boolean, or_equal)
+
+    def __lt__(self, other: Operand) -> Self:
+        return self._less(self, other, False)
+
+    def __le__(self, other: Operand) -> Self:
+        return self._less(self, other, True)
+
+    def __gt__(self, other: Operand) -> Self:
+        return self._less(other, self, False)
+
+    def __ge__(self, other: Operand) -> Self:
+        return self._less(other, self, True)
+
+    def __eq__(self, other: Operand) -> Self:  # type: ignore[override]
+        return NotImplemented if other is None else (self <= other) & (self >= other)
+
+    def __ne__(self, other: Operand) -> Self:  # type: ignore[override]
+        return NotImplemented if other is None else ~(self == other)
+
+    __hash__ = Views.__hash__
+
+    def isnan(self) -> Self:
+        return ~(self <= self)
+
+    def isinf(self) -> Self:
+        return self.__abs__() >= np.inf
+
+    def isfinite(self) -> Self:
+        return self.__abs__() < np.inf
+
+    # Bits
+
+    def _bits(self, other: Operand) -> tuple[Self, Self]:
+        a, b = self._pair(other)
+        if a.dtype.is_float:
+            fail(f"bitwise operations need integers or bools, not {a.dtype}", DTypeError)
+        return a, b
+
+    def __and__(self, other: Operand) -> Self:
+        return self._binary(Op.AND, *self._bits(other))
+
+    def __invert__(self) -> Self:
+        x, _ = self._bits(False)
+        return x._less(x, True, False) if x.dtype == boolean else -x - 1
+
+    def __or__(self, other: Operand) -> Self:
+        a, b = self._bits(other)
+        return a + b if a.dtype == boolean else a + b - (a & b)
+
+    def __xor__(self, other: Operand) -> Self:
+        a, b = self._bits(other)
+        return a != b if a.dtype == boolean else a + b - (a & b) * 2
+
+    def logical_not(self) -> Self:
+        return ~self.to(boolean)
+
+    def logical_and(self, other: Operand) -> Self:
+        return self.to(boolean) & self._tensor(other, boolean)
+
+    def logical_or(self, other: Operand) -> Self:
+        return self.to(boolean) | self._tensor(other, boolean)
+
+    def _shift(self, count: Operand) -> tuple[Self, Any, Any]:
+        """With 2 ** count, wrapped, and whether that is past the type's largest value."""
+        if isinstance(count, int) and count < 0:
+            fail(f"a shift takes a number of bits, zero or more, not {count!r}", ArgumentError)
+        x, counts = self._bits(count)
+        bits, largest = x.dtype.bits, x.dtype.range[1].bit_length()
+        if isinstance(count, int):
+            return x, 1 << min(count, bits), count >= largest
+        inside, powers = (
+            (counts >= 0) & (counts < bits),
+            [x.dtype.convert(1 << n) for n in range(bits + 1)],
+        )
+        table, at = (
+            self._tensor(np.array(powers, x.dtype.numpy)),
+            self._select(inside, counts, bits),
+        )
+        power = self._make(Op.GATHER, [table, at], at._shape, x.dtype)
+        return x, power, ~inside | (counts >= largest)
+
+    def __lshift__(self, count: Operand) -> Self:
+        x, power, _ = self._shift(count)
+        return self._binary(Op.MUL, x, power)
+
+    def __rshift__(self, count: Operand) -> Self:
+        x, power, is_past = self._shift(count)
+        signs = -(x < 0).to(x.dtype)
+        if is_past is True:
+            return signs
+        power = power if is_past is False else self._select(is_past, 1, power)
+        quotient = self._binary(Op.DIV, x if x.dtype.kind == "uint" else x & -power, power)
+        return quotient if is_past is False else self._select(is_past, signs, quotient)
+
+    add = __radd__ = __add__
+    mul = __rmul__ = __mul__
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+    sub, neg, abs, remainder, floor_divide = __sub__, __neg__, __abs__, __mod__, __floordiv__
+    lt, le, gt, ge, eq, ne = __lt__, __le__, __gt__, __ge__, __eq__, __ne__

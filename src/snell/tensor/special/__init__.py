@@ -1,0 +1,1 @@
+"""`torch.special`, written in the primitives."""

@@ -1,0 +1,1 @@
+"""Trials of candidates on this machine, and the records of what won."""

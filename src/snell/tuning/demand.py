@@ -1,0 +1,123 @@
+"""What a kernel asks of the machine whatever its schedule: bytes to move, instructions to issue."""
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from snell.compiler.kernel import masks, online, terms
+from snell.compiler.kernel.kernel import Kernel
+from snell.compiler.kernel.layout import Buffer, Layout, Role
+from snell.compiler.kernel.terms import Apply, Axis, Load, Reduce, Store, Term
+from snell.compiler.search.oracle import Oracle
+from snell.errors import SnellError
+from snell.ir.dtypes import Array
+from snell.ir.graph import Op
+from snell.schedulers import rewrites, stages
+from snell.schedulers.hardware import Hardware, Instruction
+from snell.tuning.fixtures import Scene, is_resident
+
+
+@dataclass(frozen=True)
+class Demand:
+    instructions: float  # vector instructions, besides loads and stores
+    nbytes: int  # read or written, each counted once
+    resident_bytes: int  # of those, in weights and state
+    resident_room: int  # the whole size of those weights and that state
+    sizes: Mapping[Axis, int]  # how far each axis runs: where a mask limits it, at the furthest
+
+
+def demand(kernel: Kernel, hardware: Hardware, scene: Scene) -> Demand:
+    furthest = {axis: max(axis.extent.evaluate(scene.dims), 0) for axis in kernel.all_axes}
+    mean, spans = dict[Axis, float](furthest), dict(furthest)
+    for axis, limit in masks.limits(kernel).items():
+        size, start = furthest[axis], masks.starts(kernel).get(axis)
+        with contextlib.suppress(SnellError, IndexError):  # an index in it can't be made up
+            ends = np.clip(_values(kernel, limit, scene), 0, size)
+            starts = np.clip(_values(kernel, start, scene) if start else 0, 0, size)
+            if ends.size and starts.size:
+                mean[axis], furthest[axis] = (
+                    float(max(ends.mean() - starts.mean(), 0)),
+                    int(ends.max()),
+                )
+                spans[axis] = max(furthest[axis] - int(starts.min()), 0)
+
+    touched = Counter[Buffer]()
+    for access in kernel.terms:
+        if isinstance(access, Load | Store):
+            touched[access.buffer] += math.prod(spans[axis] for axis in access.free)
+    moved = {}
+    for buffer, count in touched.items():
+        elements = math.prod(max(size.evaluate(scene.dims), 0) for size in buffer.shape)
+        moved[buffer] = min(count, elements) * (buffer.layout.packed or 8) // 8
+        moved[buffer] *= buffer.dtype.itemsize
+    resident = [buffer for buffer in moved if is_resident(buffer)]
+    return Demand(
+        _instructions(kernel, hardware, mean),
+        sum(moved.values()),
+        sum(moved[buffer] for buffer in resident),
+        sum(buffer.nbytes.evaluate(scene.dims) for buffer in resident),
+        furthest,
+    )
+
+
+def _values(kernel: Kernel, bound: Term, scene: Scene) -> Array:
+    """Where a masked loop starts or stops, each time that it runs."""
+    axes = tuple(sorted(bound.free))
+    shape, layout = tuple(axis.extent for axis in axes), Layout.ordered(range(len(axes)))
+    result = Buffer("bound", shape, bound.dtype, Role.TILE, layout)
+    alone = Kernel(axes, (terms.store(result, (axis.expr for axis in axes), bound),))
+    ((_, (values, _)),) = Oracle(alone, scene.draw(kernel, alone.reads), scene.dims, 0).expected
+    return values
+
+
+def _instructions(kernel: Kernel, hardware: Hardware, sizes: Mapping[Axis, float]) -> float:
+    """Each distinct value is computed once, in full vectors, and each sum of products by the
+    cheapest row of the instruction table that is exact for it."""
+
+    def vectors(term: Term, over: Iterable[Axis] = ()) -> float:
+        return math.prod(sizes[axis] for axis in term.free.union(over)) / hardware.lanes
+
+    # How often a pass rescales its sums is up to the schedule, so that isn't counted.
+    plain = terms.transform(
+        kernel.stores, lambda x: online.plain(x) if isinstance(x, Reduce) else x
+    )
+    order, total, absorbed = terms.walk(plain), 0.0, set[Term]()
+    for term in order:
+        if isinstance(term, Reduce):
+            costs = [row.cost / row.depth for row in hardware.instructions if _fits(row, term)]
+            total += vectors(term, term.axes) * _width(term) * min(costs, default=1)
+            absorbed.update([term.body] if costs else [])
+    for term in order:
+        if isinstance(term, Apply) and term not in absorbed and not _is_free(term):
+            total += vectors(term) * _width(term) * stages.cost(term)
+    return total
+
+
+def _fits(row: Instruction, reduction: Reduce) -> bool:
+    factors = rewrites.factors(reduction)
+    if not factors or reduction.dtype != row.result or reduction.dtype.is_float:
+        return bool(factors) and reduction.dtype == row.result
+    count = math.prod(axis.extent.hi for axis in reduction.axes)
+    return any(
+        row.exact((a.range[0] + offset, a.range[1] + offset), b.range, count)
+        for a, b in (factors, factors[::-1])
+        for offset in (0, -a.range[0])
+    )
+
+
+def _width(term: Term) -> float:
+    """The registers that a vector of this term takes. Small integers may be worked on as bytes."""
+    if term.dtype.is_float or isinstance(term, Reduce):
+        return max(term.dtype.bits / 32, 1)
+    return 1 / 4 if term.range[1] - term.range[0] < 256 else 1
+
+
+def _is_free(term: Apply) -> bool:
+    """Widening an integer, or taking its zero point off: a dot product takes the plain bytes."""
+    exact = term.dtype.is_integer and term.args[0].dtype.is_integer
+    offsets = term.op is Op.ADD and isinstance(term.args[1], terms.Const) and _width(term) < 1
+    return exact and (term.op is Op.CAST or offsets)
