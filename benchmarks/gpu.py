@@ -20,7 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import snell
 from snell.backends import registry
-from snell.compiler.search.rounds import Record
+from snell.compiler.search.records import Record
 from snell.llm import benchmark, synthetic
 from snell.runtime import arrays, calls, settings
 

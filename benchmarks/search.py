@@ -19,13 +19,15 @@ import snell
 from snell import nn
 from snell.backends.cpu.builder import CpuBuilder
 from snell.backends.cpu.targets import usable_targets
+from snell.compiler.decisions import IllegalError, Options
 from snell.compiler.pipeline import compile_functions
 from snell.compiler.search import cost_model
-from snell.compiler.search.rounds import BATCH, Record, Subject, Tuning
+from snell.compiler.search.candidates import Candidate, propose
+from snell.compiler.search.heuristics import BATCH
+from snell.compiler.search.records import Record
+from snell.compiler.search.rounds import Subject, Tuning
 from snell.runtime import settings
-from snell.schedulers.cpu.recipe import Candidate, propose
-from snell.schedulers.schedule import IllegalError, Schedule
-from snell.schedulers.workload import workload
+from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.store.cache import Cache
 from snell.tuning.bench import Bench
 
@@ -64,43 +66,42 @@ class Memory(dict):
     put = dict.__setitem__
 
 
-def heaviest(build, hardware):
+def heaviest(build, scheduler):
     graph = snell.Graph()
     graph.output("y", build(graph))
-    found = compile_functions({"main": graph._function()}, hardware, Tuning(Memory(), None))
-    return max(found.tunable, key=lambda kernel: workload(kernel, hardware).serial)
+    found = compile_functions({"main": graph._function()}, scheduler, Tuning(Memory(), None))
+    return max(found.tunable, key=lambda kernel: scheduler.workload(kernel).serial)
 
 
-def unordered(kernel, hardware, seed):
-    """The space with its options shuffled, and the naive loop nest at its root."""
-    rng, start = random.Random(seed), {"start": ["naive", "rewritten"]}
+def unordered(kernel, scheduler, seed):
+    """The space with a shuffle in place of the heuristics, and the naive loop nest at its root."""
+    start = {"start": Options(("naive", "rewritten"), likely=2)}
 
-    def build(wishes):
-        if wishes.get("start") != "rewritten":
-            return Candidate((Schedule.naive(kernel, hardware),), {"start": "naive"}, start, ())
-        found = propose(kernel, hardware, wishes, rng.choice)
-        space = {
-            name: random.Random(f"{seed} {name}").sample(options, len(options))
-            for name, options in found.space.items()
-        }
-        choices = {"start": "rewritten", **found.choices}
-        return Candidate(found.schedules, choices, start | space, found.steps)
+    def build(choices):
+        if choices.get("start") != "rewritten":
+            naive = CpuSchedule.naive(kernel, scheduler.hardware)
+            return Candidate((naive,), {"start": "naive"}, start)
+        found = propose(kernel, scheduler, choices, shuffled=seed)
+        taken = {"start": "rewritten", **found.choices}
+        return Candidate(found.schedules, taken, start | found.space)
 
     return build
 
 
 def tree_search(subject):
     """Each candidate in turn, with its seconds."""
-    while batch := subject.challengers(cost_model.fit_costs([subject.history()])):
+    kinds = len(subject.sample(subject.best).counts)
+    while batch := subject.challengers(cost_model.fit_costs([subject.history(kinds)], kinds)):
         subject.round(batch)
         yield from ((x.schedule, subject.record.trials[x.label].seconds or math.inf) for x in batch)
 
 
-def random_search(build):
-    seen = set()
+def random_search(kernel, scheduler, seed):
+    rng, seen = random.Random(seed), set()
     while True:
         with suppress(IllegalError):
-            if (schedule := build({"start": "rewritten"}).schedule).label not in seen:
+            schedule = propose(kernel, scheduler, shuffled=rng.random()).schedule
+            if schedule.label not in seen:
                 seen.add(schedule.label)
                 yield schedule
 
@@ -138,14 +139,17 @@ def trials_needed(ratios):
     return next((n for n, x in enumerate(ratios, 1) if x <= NEAR), MOST + 1)
 
 
-def contest(kernel, hardware, bench):
-    builds = [unordered(kernel, hardware, x) for x in SEEDS]
-    builds.append(lambda wishes: propose(kernel, hardware, wishes))  # only to find the best time
-    searches = [tree_search(Subject(kernel.record, x, 1, Tuning(Memory(), bench))) for x in builds]
+def contest(kernel, scheduler, bench):
+    builds = [unordered(kernel, scheduler, x) for x in SEEDS]
+    builds.append(lambda choices: propose(kernel, scheduler, choices))  # only to find the best time
+    searches = [
+        tree_search(Subject(kernel.record, x, scheduler, 1, Tuning(Memory(), bench)))
+        for x in builds
+    ]
     starts = [list(islice(x, FEWEST)) for x in searches]
     judge = Judge(bench, starts)
     tree = [judge.follow(x for x, _ in chain(starts[seed], searches[seed])) for seed in SEEDS]
-    sampled = [judge.follow(random_search(unordered(kernel, hardware, x))) for x in SEEDS]
+    sampled = [judge.follow(random_search(kernel, scheduler, x)) for x in SEEDS]
     return judge.seconds, {"tree search": tree, "random sampling": sampled}
 
 
@@ -175,7 +179,7 @@ def main():
     builder = CpuBuilder(usable_targets()[0], chosen.threads, Cache(chosen.cache))
     for name, build in KERNELS.items():
         with Bench(builder, cold=False) as bench:
-            results[name] = contest(heaviest(build, builder.hardware), builder.hardware, bench)
+            results[name] = contest(heaviest(build, builder.scheduler), builder.scheduler, bench)
         needed = {x: list(map(trials_needed, runs)) for x, runs in results[name][1].items()}
         print(f"{name:20}{needed}", flush=True)
     plot(results, path)

@@ -5,13 +5,13 @@ import math
 from steps import Lab, arguments
 
 import snell
-from snell.compiler.algebra import forms
+from snell.compiler.algebra.forms import forms
 from snell.compiler.graph.regions import partition
 from snell.compiler.kernel.lower import lower
-from snell.compiler.plan.fusion import plan
+from snell.compiler.plan.planner import plan
+from snell.compiler.search.candidates import propose
 from snell.schedulers import stages
-from snell.schedulers.cpu.recipe import propose
-from snell.schedulers.schedule import Schedule
+from snell.schedulers.cpu.schedule import CpuSchedule
 
 options = arguments(__doc__, size=1024)
 graph, tokens = snell.Graph(), options.size
@@ -32,14 +32,14 @@ with Lab() as lab:
     print("As written:", *definitions, sep="\n")
     print("\nPlans, each with its first schedules:")
     plans = {"every value stored": definitions}
-    for name, form in forms.forms(definitions).items():
-        kernels = plan({name: form}, lab.hardware, {"form": name}).kernels
+    for name, form in forms(definitions).items():
+        kernels = plan({name: form}, lab.scheduler, {"form": name}).kernels
         rules = ", ".join(sorted({rule for kernel in kernels for rule in kernel.rules}))
         plans[f"{name}, by {rules}" if rules else f"{name}, fused"] = kernels
-    naive = [Schedule.naive(x.canonical()[0], lab.hardware) for x in definitions]
+    naive = [CpuSchedule.naive(x.canonical()[0], lab.hardware) for x in definitions]
     lab.show("every value stored, by naive loops", naive)
     for name, kernels in plans.items():
-        schedules = [propose(x.canonical()[0], lab.hardware).schedule for x in kernels]
+        schedules = [propose(x.canonical()[0], lab.scheduler).schedule for x in kernels]
         lab.show(f"{name} ({describe(kernels)})", schedules)
 
     kernels = lab.kernels(graph, options.budget)
@@ -48,4 +48,4 @@ with Lab() as lab:
         print(kernel)
         lab.gains(kernel)
         print("\nThe winner, with the time after each stage's rewrites:")
-        lab.replay(kernel, together=lambda step: step[1])
+        lab.replay(kernel, together=lambda step: step.stage)

@@ -8,14 +8,17 @@ import snell
 from snell.backends.cpu import printer
 from snell.backends.cpu.targets import INSTRUCTION_SETS, Target
 from snell.compiler.algebra.forms import forms
+from snell.compiler.buckets import buckets
 from snell.compiler.graph.regions import partition
 from snell.compiler.kernel.lower import lower
-from snell.compiler.pipeline import buckets, compile_functions
-from snell.compiler.plan.fusion import plan
-from snell.compiler.search.rounds import Record, Tuning
+from snell.compiler.pipeline import compile_functions
+from snell.compiler.plan.planner import plan
+from snell.compiler.search.candidates import propose
+from snell.compiler.search.records import Record
+from snell.compiler.search.rounds import Tuning
 from snell.schedulers.cpu.emit import emit
-from snell.schedulers.cpu.recipe import propose
-from snell.schedulers.schedule import Schedule
+from snell.schedulers.cpu.schedule import CpuSchedule
+from snell.schedulers.cpu.scheduler import CpuScheduler
 
 graph = snell.Graph()
 x = graph.input("x", (graph.dim("s", max=512), 576))
@@ -32,27 +35,36 @@ def lines(items):
     return "\n".join(map(str, items))
 
 
+def described(decision):
+    name, options = decision
+    others = len(options.ranked) - options.likely
+    return f"{name}: {' '.join(options.ranked[: options.likely])}" + (
+        f", and {others} more" if others else ""
+    )
+
+
 def stages():
     avx2 = next(isa for isa in INSTRUCTION_SETS if isa.name == "avx2")
     hardware = replace(Target(avx2, "x86_64", "linux").hardware(2), private_cache=512 * 1024)
+    scheduler = CpuScheduler(hardware)
     function = graph._function()
     yield "graph", str(function)
 
     (region,), (largest,) = partition(function).regions, buckets(function.dims)[0]
     definitions = lower(region, {function.dims[0]: largest.expr})
     yield "lower", lines(definitions)
-    yield "plan", str(plan(forms(definitions), hardware))
+    yield "plan", str(plan(forms(definitions), scheduler))
 
-    executable = compile_functions({"main": function}, hardware, Tuning(NoRecords(), None))
+    executable = compile_functions({"main": function}, scheduler, Tuning(NoRecords(), None))
     assembly = executable.entries["main"].assemblies[0]
     kernel = assembly.waves[0][0].kernel
     yield "layouts", lines([*kernel.buffers, kernel])
 
-    candidate = propose(kernel, hardware)
-    yield "naive schedule", str(Schedule.naive(kernel, hardware))
-    yield "steps", lines(" ".join(map(str, step)) for step in candidate.schedule.steps)
+    candidate = propose(kernel, scheduler)
+    yield "naive schedule", str(CpuSchedule.naive(kernel, hardware))
+    yield "steps", lines(candidate.schedule.steps)
     yield "first schedule", str(candidate.schedule)
-    yield "search space", lines(f"{name}: {' '.join(x)}" for name, x in candidate.space.items())
+    yield "search space", lines(map(described, candidate.space.items()))
     yield "source", printer.source(emit(candidate.schedule))
     yield "assembly", str(assembly)
 

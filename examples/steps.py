@@ -8,8 +8,7 @@ from snell.backends.cpu.targets import usable_targets
 from snell.compiler.pipeline import compile_functions
 from snell.compiler.search.rounds import Tuning
 from snell.runtime import settings
-from snell.schedulers import rewrites
-from snell.schedulers.schedule import Schedule
+from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.store.cache import Cache
 from snell.tuning.bench import Bench
 
@@ -25,7 +24,8 @@ class Lab:
     def __init__(self):
         chosen = settings.resolve()
         self.builder = CpuBuilder(usable_targets()[0], chosen.threads, Cache(chosen.cache))
-        self.hardware, self.bench = self.builder.hardware, Bench(self.builder, cold=False)
+        self.scheduler, self.hardware = self.builder.scheduler, self.builder.hardware
+        self.bench = Bench(self.builder, cold=False)
 
     def __enter__(self):
         return self
@@ -37,8 +37,8 @@ class Lab:
         """What a call of the graph runs, after a search."""
         graph.compile(budget=budget)
         tuning = Tuning(self.builder.records, self.bench)
-        found = compile_functions({"main": graph._function()}, self.hardware, tuning)
-        return [x.kernel for wave in found.entries["main"].assemblies[0].waves for x in wave]
+        found = compile_functions({"main": graph._function()}, self.scheduler, tuning)
+        return [call.kernel for call in found.entries["main"].assemblies[0].calls]
 
     def show(self, what, schedules):
         """Each schedule is compiled, checked and timed."""
@@ -46,11 +46,12 @@ class Lab:
 
     def replay(self, kernel, together):
         """From the naive loop nest to the winner. `together` says which steps share a line."""
-        schedule = Schedule.naive(kernel, self.hardware)
+        schedule = CpuSchedule.naive(kernel, self.hardware)
         self.show("the naive loop nest", [schedule])
         for _, group in itertools.groupby(self.builder.schedule(kernel).steps, together):
-            schedule = rewrites.replay(schedule, steps := list(group))
-            self.show("; ".join(" ".join(map(str, step)) for step in steps), [schedule])
+            steps = list(group)
+            schedule = schedule.replayed(steps)
+            self.show("; ".join(map(str, steps)), [schedule])
         print(f"\n{schedule}")
 
     def gains(self, kernel):

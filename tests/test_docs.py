@@ -1,3 +1,4 @@
+import inspect
 import math
 import re
 import runpy
@@ -14,10 +15,18 @@ from support.gpu import matmul, schedule_of
 import snell.llm
 from snell.compiler.algebra import forms
 from snell.models.families import FAMILIES
+from snell.schedulers import rewrites as shared_rewrites
+from snell.schedulers.cpu import rewrites as cpu_rewrites
 from snell.schedulers.gpu import rewrites as gpu_rewrites
-from snell.schedulers.rewrites import REWRITES
 
 ROOT = Path(__file__).parents[1]
+
+
+def rewrites(module):
+    """Its public functions that take a schedule and then a stage."""
+    functions = inspect.getmembers(module, inspect.isfunction)
+    own = {name: x for name, x in functions if x.__module__ == module.__name__ and name[0] != "_"}
+    return {name for name, x in own.items() if x.__code__.co_varnames[0] in ("schedule", "_")}
 
 
 def test_the_architecture_page_shows_each_stages_real_output():
@@ -49,7 +58,13 @@ def test_the_rules_page_lists_every_rule():
     listed = {
         x for row in re.findall(r"^\| (`.*?) \|", page, re.M) for x in re.findall(r"\w+", row)
     }
-    assert listed == {*forms.RULES, *REWRITES, "divide", "repack"}
+    assert listed == {
+        *forms.RULES,
+        *rewrites(shared_rewrites),
+        *rewrites(cpu_rewrites),
+        "split_k",
+        "repack",
+    }
 
 
 def test_the_rule_that_the_rules_page_adds_works(monkeypatch, cache):
@@ -58,7 +73,7 @@ def test_the_rule_that_the_rules_page_adds_works(monkeypatch, cache):
     graph, x = snell.Graph(), np.random.default_rng(0).standard_normal((64, 900), np.float32)
     tensor = graph.input("x", x.shape)
     graph.output("y", (tensor.amax(-1, keepdim=True) - tensor).exp().reciprocal().sum(-1))
-    assert any("transport" in kernel.rules for kernel in calls(graph))
+    assert any("rescale" in kernel.rules for kernel in calls(graph))
     expected = np.exp(x - x.max(-1, keepdims=True)).sum(-1)
     np.testing.assert_allclose(graph.compile()(x=x)["y"], expected, rtol=1e-5)
 
@@ -68,7 +83,7 @@ def test_the_rule_that_the_rules_page_adds_works(monkeypatch, cache):
     ("name", "words"),
     [
         ("matmul", "parallelise out"),
-        ("flash_attention", "transport (kernels: 1, passes over the keys: 1)"),
+        ("flash_attention", "rescale (kernels: 1, passes over the keys: 1)"),
     ],
 )
 def test_an_example_times_each_step_that_it_prints(name, words):
@@ -84,7 +99,7 @@ def test_the_gpu_page_shows_a_real_schedule_and_every_rewrite():
     page = (ROOT / "docs" / "gpu.md").read_text(encoding="utf-8")
     assert f"```\n{schedule_of(matmul(4096, 4096, 4096), 'cuda:emulated')}\n```" in page
     table = page.split("| Rewrite |")[1].split("\n\n")[0]
-    assert set(re.findall(r"^\| `(\w+)`", table, re.M)) == set(gpu_rewrites.REWRITES)
+    assert set(re.findall(r"^\| `(\w+)`", table, re.M)) == rewrites(gpu_rewrites)
 
 
 def test_the_family_that_the_families_page_adds_agrees_with_transformers(monkeypatch, tmp_path):

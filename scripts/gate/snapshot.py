@@ -25,25 +25,30 @@ from snell.backends.webgpu import printer as wgsl_printer
 from snell.backends.webgpu.shaders import shader
 from snell.backends.webgpu.target import Target as Adapter
 from snell.compiler.algebra.forms import forms
+from snell.compiler.buckets import buckets
+from snell.compiler.decisions import IllegalError
 from snell.compiler.graph.fold import fold
 from snell.compiler.graph.regions import partition
 from snell.compiler.kernel.lower import lower
-from snell.compiler.pipeline import buckets, compile_functions
-from snell.compiler.plan.fusion import plan
-from snell.compiler.search.cost_model import counts
-from snell.compiler.search.rounds import Record, Tuning
+from snell.compiler.pipeline import compile_functions
+from snell.compiler.plan.planner import plan
+from snell.compiler.search.candidates import propose
+from snell.compiler.search.records import Record
+from snell.compiler.search.rounds import Tuning
 from snell.schedulers.cpu.emit import emit
-from snell.schedulers.cpu.recipe import propose
-from snell.schedulers.schedule import IllegalError
+from snell.schedulers.cpu.scheduler import CpuScheduler
+from snell.schedulers.gpu.scheduler import GpuScheduler
 
 OTHER_PLANS, OTHER_SCHEDULES = 2, 3  # of each region, and of each kernel that is worth a search
 
 
 def open_device(name):
-    """Its hardware, and the function that prints a schedule."""
+    """Its scheduler, and the function that prints a schedule."""
     if name in EXAMPLES:
         hardware = EXAMPLES[name].hardware(libraries=("cublaslt",))
-        return hardware, lambda schedule: cuda_printer.source([cuda_printer.part(schedule)])
+        return GpuScheduler(hardware), lambda schedule: cuda_printer.source(
+            [cuda_printer.part(schedule)]
+        )
     if name == "webgpu":
         adapter = Adapter("gate", "DiscreteGPU", ("subgroup",), 32 << 10)
 
@@ -51,10 +56,10 @@ def open_device(name):
             part = wgsl_printer.part(schedule)
             return shader(part, [({buffer: 0}, 1) for buffer in part.names], 0, adapter)[0]
 
-        return adapter.hardware(), wgsl
+        return GpuScheduler(adapter.hardware()), wgsl
     isa = next(isa for isa in INSTRUCTION_SETS if isa.name == name)
     hardware = replace(Target(isa, "", "linux").hardware(4), private_cache=512 << 10)
-    return hardware, lambda schedule: c_printer.source(emit(schedule))
+    return CpuScheduler(hardware), lambda schedule: c_printer.source(emit(schedule))
 
 
 class NoRecords:
@@ -73,17 +78,21 @@ def code(source):
 
 class Snapshot:
     def __init__(self, device, decisions):
-        self.hardware, self.source = open_device(device)
+        self.scheduler, self.source = open_device(device)
         self.decisions, self.texts, self.seen = decisions, {}, set()
 
     def others(self, title, space, count):
         """Sets of decisions that differ from the first candidate's."""
         rng = random.Random(title)
-        drawn = [{name: rng.choice(x[:4]) for name, x in space.items()} for _ in range(count)]
+        drawn = [
+            {name: rng.choice(x.ranked[:4]) for name, x in space.items()} for _ in range(count)
+        ]
         return enumerate(self.decisions.setdefault(title, drawn if space else []))
 
     def add_program(self, name, function):
-        executable = compile_functions({"main": function}, self.hardware, Tuning(NoRecords(), None))
+        executable = compile_functions(
+            {"main": function}, self.scheduler, Tuning(NoRecords(), None)
+        )
         self.texts[f"{name}: keys"] = lines(
             [*executable.plans, *(x.record for x in executable.tunable)]
         )
@@ -98,21 +107,21 @@ class Snapshot:
     def add_plans(self, name, function):
         largest = zip(function.dims, buckets(function.dims)[0], strict=True)
         dims = {dim: bucket.expr for dim, bucket in largest}
-        for number, region in enumerate(dict.fromkeys(partition(fold(function)[0]).regions)):
+        for number, region in enumerate(dict.fromkeys(partition(fold(function).function).regions)):
             title, found = f"{name}: region {number}", forms(lower(region, dims))
-            first = plan(found, self.hardware)
+            first = plan(found, self.scheduler)
             self.texts[f"{title}, first plan"] = str(first)
             for other, choices in self.others(title, first.space, OTHER_PLANS):
-                self.texts[f"{title}, plan {other}"] = str(plan(found, self.hardware, choices))
+                self.texts[f"{title}, plan {other}"] = str(plan(found, self.scheduler, choices))
 
     def add_kernel(self, title, kernel, is_tunable):
-        first = propose(kernel, self.hardware)
+        first = propose(kernel, self.scheduler)
         self.texts[title] = lines([kernel.record, *kernel.buffers, kernel])
         self.texts[f"{title}, first schedule"] = self.described(first.schedule)
         self.texts[f"{title}, source"] = code(self.source(first.schedule))
         for other, choices in self.others(title, first.space, OTHER_SCHEDULES * is_tunable):
             try:
-                candidate = propose(kernel, self.hardware, choices)
+                candidate = propose(kernel, self.scheduler, choices)
             except IllegalError:
                 self.texts[f"{title}, schedule {other}"] = "illegal"
                 continue
@@ -120,8 +129,13 @@ class Snapshot:
             self.decisions[title][other] = candidate.choices  # as a record would have them
 
     def described(self, schedule):
-        steps = (" ".join(map(str, step)) for step in schedule.steps)
-        return lines([*steps, schedule, [round(cycles) for cycles in counts(schedule)]])
+        return lines(
+            [
+                *schedule.steps,
+                schedule,
+                [round(cycles) for cycles in self.scheduler.counts(schedule)],
+            ]
+        )
 
 
 def main(device, output, decisions=None):

@@ -11,7 +11,6 @@ import snell
 from snell import nn
 from snell.autograd import grad, vjp
 from snell.autograd.rules import RULES
-from snell.schedulers.workload import Workload
 
 EXTREMES = np.float32([-3e38, -1e4, -104, -89, -20, 0, 20, 89, 104, 1e4, 3e38])
 
@@ -112,11 +111,8 @@ def test_an_embeddings_gradient_costs_its_rows_and_one_pass_over_the_table():
     graph = snell.Graph()
     table, tokens = graph.input("table", (rows, width)), graph.input("tokens", (used,), snell.i64)
     graph.output("grad", grad(nn.Embedding(table)(tokens).square().sum(), table))
-    hardware = builder().hardware
-    steps = (
-        max(Workload(kernel, hardware).volume(x.free) for x in kernel.terms)
-        for kernel in calls(graph)
-    )
+    workload = builder().scheduler.workload
+    steps = (max(workload(kernel).volume(x.free) for x in kernel.terms) for kernel in calls(graph))
     assert sum(steps) <= (rows + 4 * used) * width
     table, tokens = normal(rows, width), np.arange(used) % 100 * 7
     expected = np.zeros_like(table)

@@ -15,8 +15,9 @@ import snell
 from snell.backends.cpu import toolchain
 from snell.backends.cpu.builder import source
 from snell.backends.cpu.targets import INSTRUCTION_SETS, Target, usable_targets
+from snell.compiler.search.candidates import propose
 from snell.runtime import layouts
-from snell.schedulers.cpu.recipe import propose
+from snell.schedulers.cpu.scheduler import CpuScheduler
 from snell.tuning.fixtures import Fixture
 
 HERE = Path(__file__).parent
@@ -38,27 +39,35 @@ def every_primitive():
 
 def dot_schedules(target):
     """A quantised matmul by each row of the table that is exact for it."""
-    hardware = target.hardware(2)
+    scheduler = CpuScheduler(target.hardware(2))
     for quant in ("q8_0", "q4_0"):
         kernel = calls(linear(quant, 64, 40), target)[-1]
-        yield (first := propose(kernel, hardware)).schedule
-        for name, (_, *others) in first.space.items():
+        yield (first := propose(kernel, scheduler)).schedule
+        for name, options in first.space.items():
             if name.startswith("instruction"):
-                yield from (propose(kernel, hardware, {name: row}).schedule for row in others)
+                yield from (
+                    propose(kernel, scheduler, {name: row}).schedule for row in options.ranked[1:]
+                )
 
 
 def schedules(target):
     kernels = [*calls(every_primitive(), target), heaviest(cached_attention(), target)]
     kernels += calls(linear("q8_0", 64, 40), target)[:1] + calls(linear("f32", 64, 40), target)
     kernels += calls(linear("mxfp4", 64, 40, rows=1), target)[-1:]  # it looks bytes up in a table
-    return [*dot_schedules(target), *(propose(x, target.hardware(2)).schedule for x in kernels)]
+    return [
+        *dot_schedules(target),
+        *(propose(x, CpuScheduler(target.hardware(2))).schedule for x in kernels),
+    ]
 
 
 @pytest.mark.parametrize("name", SETS)
 def test_every_dot_product_in_the_table_is_used(name):
     target = Target(SETS[name], "x86_64", "linux")
     used = {
-        step[2] for schedule in dot_schedules(target) for step in schedule.steps if step[0] == "use"
+        step.arguments[0]
+        for schedule in dot_schedules(target)
+        for step in schedule.steps
+        if step.name == "use"
     }
     assert used >= {row.name for row in SETS[name].instructions if row.depth > 1}
 

@@ -5,7 +5,7 @@ import sys
 
 from support.compiling import builder, linear
 
-from snell.compiler.search.rounds import Record, Trial
+from snell.compiler.search.records import Record, Trial
 
 TUNED = Record({"tasks": "8"}, None, {"a": Trial({"tasks": "8"}, 0.5, 9.0)})
 

@@ -13,7 +13,7 @@ from support import tiny_llama
 from support.commands import SNELL, refusal, run
 
 import snell.llm
-from snell.compiler.search.rounds import BATCH
+from snell.compiler.search.heuristics import BATCH
 
 
 def test_version():

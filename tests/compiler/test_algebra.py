@@ -13,11 +13,13 @@ from support import compiling
 from support.compiling import calls, normal
 
 import snell
-from snell.compiler.algebra import egraph, forms
+from snell.compiler.algebra import forms
+from snell.compiler.algebra import heuristics as algebra
 from snell.compiler.graph.regions import partition
 from snell.compiler.kernel import online, terms
 from snell.compiler.kernel.lower import lower
-from snell.compiler.plan import fusion
+from snell.compiler.kernel.work import operations
+from snell.compiler.plan import planner
 from snell.compiler.search import oracle
 from snell.ir.graph import Op
 
@@ -61,7 +63,7 @@ CASES = {
         lambda lib, x, u: total(lib.where((x == -INF).all(-1, keepdim=True), 0.0, weights(x)) * u),
         lambda lib, x, u: total(lib.where((x == -INF).all(-1, keepdim=True), 1.0, weights(x)) * u),
     ),
-    "transport": Case(
+    "rescale": Case(
         lambda lib, x, u: total(weights(x) * u),
         lambda lib, x, u: total(weights(x) * (x - top(x)).sin()),
     ),
@@ -131,7 +133,7 @@ def forms_of(function):
 
 @pytest.fixture(autouse=True)
 def _rewrite_whatever_the_size(monkeypatch):
-    monkeypatch.setattr(forms, "WORTH_REWRITING", 0)
+    monkeypatch.setattr(algebra, "WORTH_REWRITING", 0)
 
 
 def test_every_rule_has_its_cases():
@@ -153,7 +155,7 @@ def rewritten(rule):
     wanted = "one pass" if "one pass" in names else names[-1]
     assert wanted != "as written"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fusion, "TRUSTED", {wanted: 1})
+        patch.setattr(planner, "TRUSTED_FORMS", {wanted: 1})
         return graph_of(CASES[rule].fires).compile()
 
 
@@ -193,7 +195,7 @@ def test_a_chain_of_matmuls_takes_the_cheap_way_round():
     graph, shapes = snell.Graph(), [(300, 8), (8, 300), (300, 8), (8, 200)]
     graph.output("y", functools.reduce(lambda a, b: a @ b, map(graph.input, "abcd", shapes)))
     last_alone = 2 * 300 * 8 * 200
-    assert sum(forms.work(x.stores[0].value) for x in calls(graph)) < 1.1 * last_alone
+    assert sum(operations(x.stores[0].value) for x in calls(graph)) < 1.1 * last_alone
     given = {name: normal(*shape) for name, shape in zip("abcd", shapes, strict=True)}
     expected = np.linalg.multi_dot(list(given.values()))
     np.testing.assert_allclose(
@@ -216,7 +218,7 @@ def many_factors(lib, x, u):
 
 
 def test_a_graph_too_large_to_saturate_compiles_with_what_was_found(monkeypatch):
-    monkeypatch.setattr(egraph, "MOST_ROWS", 2000)
+    monkeypatch.setattr(algebra, "MOST_ROWS", 2000)
     x, u = normal(ROWS, STEPS), normal(ROWS, STEPS, seed=1)
     expected = evaluate(many_factors, x, u)
     got = graph_of(many_factors).compile()(x=x, u=u)["y"]
@@ -224,10 +226,10 @@ def test_a_graph_too_large_to_saturate_compiles_with_what_was_found(monkeypatch)
 
 
 def test_a_rule_that_makes_a_cycle_still_gives_a_finite_program(monkeypatch):
-    before = forms_of(CASES["transport"].fires)
+    before = forms_of(CASES["rescale"].fires)
     cycle = '(rule ((= y (Sum j e))) ((union y (By "cycle" y))))'
     monkeypatch.setitem(forms.RULES, "cycle", cycle)
-    assert forms_of(CASES["transport"].fires) == before
+    assert forms_of(CASES["rescale"].fires) == before
 
 
 def attention():
@@ -248,15 +250,15 @@ def test_a_rule_that_gives_a_wrong_value_is_thrown_away(cache, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_search_rejects_a_pass_whose_transport_is_wrong(cache, monkeypatch):
+def test_the_search_rejects_a_pass_whose_rescale_is_wrong(cache, monkeypatch):
     """Its value is right if the pass takes one block, so only running it shows the fault."""
     forgetful = forms.RULES["shift"].replace("(Finite (Old x))", "new")
     monkeypatch.setitem(forms.RULES, "shift", forgetful)
     graph, given, expected = attention()
-    assert any(map(online.is_lane, compiling.heaviest(graph).terms))
+    assert any(map(online.is_online, compiling.heaviest(graph).terms))
     with pytest.warns(snell.MiscompileWarning, match="wrong"):
         got = graph.compile(budget=5)(**given)["y"]
-    assert not any(map(online.is_lane, compiling.heaviest(graph).terms))
+    assert not any(map(online.is_online, compiling.heaviest(graph).terms))
     np.testing.assert_allclose(got, expected, atol=2e-5)
 
 

@@ -8,6 +8,7 @@ from support.compiling import builder, executable, normal
 import snell
 from snell.autograd import grad
 from snell.compiler.algebra import forms
+from snell.compiler.algebra import heuristics as algebra
 
 
 def graph_of(function, *shapes):
@@ -50,12 +51,12 @@ def test_each_matmul_of_a_chain_sees_only_its_neighbours(monkeypatch):
 
     class Counting(forms.EGraph):
         def __init__(self, language, rules, roots):
-            largest.append(max(map(forms._count, roots)))
+            largest.append(max(len(forms._reductions(root)) for root in roots))
             super().__init__(language, rules, roots)
 
     monkeypatch.setattr(forms, "EGraph", Counting)
     executable(graph_of(lambda x, w: repeated(lambda y: y @ w, 12)(x), (32, 32), (32, 32)))
-    assert largest == [forms.REACH + 1]
+    assert largest == [algebra.REACH + 1]
 
 
 @pytest.mark.parametrize(

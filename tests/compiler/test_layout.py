@@ -4,10 +4,12 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snell.compiler.kernel.layout import Buffer, Layout, Role
+from snell.compiler.kernel.layout import Buffer
+from snell.compiler.roles import Role
 from snell.ir.dtypes import u2, u3, u4, u5, u6, u8
 from snell.ir.symbolic import as_expr
 from snell.runtime import layouts
+from snell.schedulers.cpu.panels import panels
 
 
 @given(
@@ -19,7 +21,7 @@ from snell.runtime import layouts
 )
 def test_addresses_find_what_was_packed(order, sizes, width, dtype, deep):
     bits = dtype.bits * dtype.is_field
-    layout = Layout.panels(order, 0, width, (2, 4) if deep else None, bits * deep)
+    layout = panels(order, 0, width, (2, 4) if deep else None, bits * deep)
     layout = layout.packing(bits) if bits and not deep else layout
     array = np.random.default_rng(0).integers(0, 2**dtype.bits, sizes).astype(dtype.numpy)
     shape = tuple(map(as_expr, sizes))

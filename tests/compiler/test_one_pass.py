@@ -18,11 +18,13 @@ from support.reductions import ONE_PASS, band, causal, plain, sliding_window
 
 import snell
 from snell.compiler.algebra import forms
+from snell.compiler.algebra import heuristics as algebra
 from snell.compiler.kernel import masks
-from snell.compiler.plan import fusion
+from snell.compiler.plan import planner
 from snell.runtime import launch
 from snell.runtime.settings import resolve
 from snell.schedulers import stages
+from snell.schedulers.cpu.heuristics import workload
 
 LONG = 16384
 
@@ -69,7 +71,7 @@ def test_one_pass_and_nothing_large_is_stored(name):
 @pytest.mark.parametrize("name", one_in(4))
 def test_it_agrees_with_pytorch(name):
     graph = graph_of(ONE_PASS[name], 2, 150, 197)
-    assert any("transport" in x.rules for x in calls(graph))
+    assert any("rescale" in x.rules for x in calls(graph))
     check(graph.compile(), ONE_PASS[name], arrays(2, 150, 197))
 
 
@@ -80,8 +82,8 @@ def test_a_gpu_makes_one_pass_too(name):
     assert max(x.nbytes.hi for kernel in kernels for x in kernel.writes) <= 16 * LONG * 64 * 4
     graph = graph_of(ONE_PASS[name], 2, 150, 397)
     with pytest.MonkeyPatch.context() as patch:  # so few keys would fit in shared memory whole
-        patch.setitem(fusion.TRUSTED, "one pass", 0)
-        assert any("transport" in x.rules for x in calls(graph, CUDA))
+        patch.setitem(planner.TRUSTED_FORMS, "one pass", 0)
+        assert any("rescale" in x.rules for x in calls(graph, CUDA))
         check(graph.compile(device=CUDA), ONE_PASS[name], arrays(2, 150, 397))
 
 
@@ -89,7 +91,7 @@ def test_sizes_that_coincide_do_not_hide_the_pass():
     assert passes(calls(graph_of(causal, 64, 64, 64, 64, 64)), 64) == 2  # one is the features'
 
 
-@pytest.mark.parametrize("rule", ["transport", "siblings", "hoist"])
+@pytest.mark.parametrize("rule", ["rescale", "siblings", "hoist"])
 def test_it_takes_more_passes_without_a_rule(rule, monkeypatch):
     monkeypatch.delitem(forms.RULES, rule)
     assert passes(calls(graph_of(plain, 1, LONG, LONG, 64, 64)), LONG) > 1
@@ -155,8 +157,8 @@ def test_a_window_skips_both_ends(window):
 def test_one_query_shares_its_keys_among_threads(name, keys):
     graph = graph_of(ONE_PASS[name], 1, 1, keys, 64, 64)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fusion, "WORTH_DIVIDING", 0)
-        assert any("divide" in x.rules for x in calls(graph))
+        patch.setattr(workload, "WORTH_SPLITTING", 0)
+        assert any("split_k" in x.rules for x in calls(graph))
         program = graph.compile()
     for length in [5003, 70] if isinstance(keys, tuple) else [5003]:
         check(program, ONE_PASS[name], arrays(1, 1, length, 64, 64))
@@ -165,7 +167,7 @@ def test_one_query_shares_its_keys_among_threads(name, keys):
 def test_a_whole_sum_is_shared_among_threads():
     graph, x = snell.Graph(), np.arange(3_000_017) % 7
     graph.output("y", graph.input("x", x.shape, snell.i64).sum())
-    assert all("divide" in kernel.rules for kernel in calls(graph))
+    assert all("split_k" in kernel.rules for kernel in calls(graph))
     assert graph.compile()(x=x)["y"] == x.sum()
 
 
@@ -177,9 +179,9 @@ def scrambled(seed, folder, device):
     graph = graph_of(function, heads, queries, rng.choice([keys, (17, 300)]), features, outputs)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SNELL_CACHE_DIR", str(folder))
-        patch.setattr(forms, "WORTH_REWRITING", 0)
-        patch.setattr(fusion, "WORTH_DIVIDING", rng.choice([0, math.inf]))
-        scramble(graph, target, rng, "one pass", share=0.15)
+        patch.setattr(algebra, "WORTH_REWRITING", 0)
+        patch.setattr(workload, "WORTH_SPLITTING", rng.choice([0, math.inf]))
+        scramble(patch, graph, target, rng, "one pass", share=0.15)
         program = launch.build({"main": graph._function()}, resolve(), builder(target))
     check(program, function, arrays(heads, queries, keys, features, outputs))
 

@@ -13,7 +13,7 @@ import snell
 from snell import nn
 from snell.compiler.kernel import masks, terms
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.link.assemble import Named
+from snell.compiler.link.executable import Named
 from snell.compiler.search.oracle import Oracle
 from snell.ir.graph import Op
 

@@ -11,8 +11,8 @@ from support import compiling
 from support.devices import CUDA, on_webgpu, targets
 from support.random_graphs import random_graph, scramble
 
-from snell.compiler import pipeline
-from snell.ir.graph import verify
+from snell.compiler.plan import program
+from snell.ir.verifier import verify
 from snell.runtime import launch
 from snell.runtime.settings import resolve
 
@@ -27,8 +27,8 @@ def check(seed, scrambled, device="cpu"):
         if scrambled:
             patch.setenv("SNELL_CACHE_DIR", folder)
             form = rng.choice(["as written", "one pass", "least work"])
-            scramble(sample.graph, target, rng, form, share=0.5)
-        patch.setattr(pipeline, "plan", compiling.verified_plan)
+            scramble(patch, sample.graph, target, rng, form, share=0.5)
+        patch.setattr(program, "plan", compiling.verified_plan)
         compiled = launch.build({"main": function}, resolve(), compiling.builder(target))
         for assembly in compiled._engine.executable.entries["main"].assemblies:
             assembly.verify()

@@ -14,9 +14,9 @@ from support.random_graphs import scramble
 from support.random_reductions import AXES, Chain
 
 import snell
-from snell.compiler import pipeline
-from snell.compiler.algebra import forms
-from snell.compiler.plan import fusion
+from snell.compiler.algebra import heuristics as algebra
+from snell.compiler.plan import program
+from snell.schedulers.cpu.heuristics import workload
 
 
 def check(seed, device):
@@ -36,16 +36,16 @@ def check(seed, device):
     target = None if device == "cpu" else rng.choice(targets(device))
     form = rng.choice(["one pass", "one pass", "least work"])
 
-    def planned(forms, hardware, wishes=None):
-        return verified_plan(forms, hardware, wishes or {"form": form})
+    def planned(forms, scheduler, recorded=None):
+        return verified_plan(forms, scheduler, recorded or {"form": form})
 
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("SNELL_CACHE_DIR", folder)
-        patch.setattr(forms, "WORTH_REWRITING", 0)
-        patch.setattr(fusion, "WORTH_DIVIDING", rng.choice([0, fusion.WORTH_DIVIDING]))
-        patch.setattr(pipeline, "plan", planned)
+        patch.setattr(algebra, "WORTH_REWRITING", 0)
+        patch.setattr(workload, "WORTH_SPLITTING", rng.choice([0, workload.WORTH_SPLITTING]))
+        patch.setattr(program, "plan", planned)
         if rng.random() < 0.3:
-            scramble(graph, target, rng, form, share=0.15)
+            scramble(patch, graph, target, rng, form, share=0.15)
         got = graph.compile(device=target)(**arrays)
     for n, want in enumerate(x.numpy() for x in expected):
         np.testing.assert_allclose(got[f"y{n}"], want, atol=1e-4 * max(abs(want).max(), 1))

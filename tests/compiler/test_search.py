@@ -16,16 +16,18 @@ from support.compiling import (
     normal,
     problems,
 )
-from support.random_graphs import random_schedule
+from support.random_graphs import random_candidate, random_schedule
 
 import snell
 from snell.backends.cpu import printer
 from snell.backends.cpu.targets import usable_targets
 from snell.compiler import pipeline
-from snell.compiler.search import cost_model, rounds, tree
-from snell.compiler.search.rounds import Record, Subject, Tuning
-from snell.schedulers.cpu.recipe import propose
-from snell.schedulers.schedule import Schedule
+from snell.compiler.search import heuristics, rounds
+from snell.compiler.search.candidates import propose
+from snell.compiler.search.cost_model import History, Model, Sample, fit_costs
+from snell.compiler.search.records import Record
+from snell.compiler.search.rounds import Subject, Tuning
+from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.tuning import bench
 
 
@@ -47,15 +49,19 @@ class Scripted:
 
 @pytest.fixture
 def job(cache, monkeypatch):
-    monkeypatch.setattr(tree, "THINKING", math.inf)  # so that a slow machine searches alike
-    monkeypatch.setattr(tree, "SIMULATIONS", 25)
+    monkeypatch.setattr(heuristics, "THINKING", math.inf)  # so that a slow machine searches alike
+    monkeypatch.setattr(heuristics, "SIMULATIONS", 25)
     own, (kernel,) = builder(), calls(linear("f32", 256, 512, rows=128))
-    space = propose(kernel, own.hardware).space
-    wishes = {name: x[-1] for name, x in space.items() if name.startswith(("unroll", "i in"))}
-    target = propose(kernel, own.hardware, wishes).schedule
+    space = propose(kernel, own.scheduler).space
+    choices = {
+        name: x.ranked[x.likely - 1]
+        for name, x in space.items()
+        if name.startswith(("unroll", "i in"))
+    }
+    target = propose(kernel, own.scheduler, choices).schedule
 
     def run(timer):
-        subject = Subject.of(kernel, own.hardware, 1, Tuning(own.records, timer))
+        subject = Subject.of(kernel, own.scheduler, 1, Tuning(own.records, timer))
         rounds.search([subject], time.monotonic() + 600)
 
     return own, kernel, target, run
@@ -88,9 +94,10 @@ def test_time_goes_where_there_is_most_to_gain(job):
         "heavy": (20, Scripted(target, rounds=6)),
         "heavy, at its roofline": (20, Scripted(target, rounds=6, least=100)),
     }
-    build = partial(propose, kernel, own.hardware)
+    build = partial(propose, kernel, own.scheduler)
     subjects = [
-        Subject(name, build, share, Tuning(own.records, x)) for name, (share, x) in timers.items()
+        Subject(name, build, own.scheduler, share, Tuning(own.records, x))
+        for name, (share, x) in timers.items()
     ]
     with pytest.raises(KeyboardInterrupt):
         rounds.search(subjects, time.monotonic() + 600)
@@ -104,39 +111,59 @@ def test_the_model_learns_what_this_machine_finds_dear(job):
     rng, dear = random.Random(0), np.array([1, 1, 1, 1, 1, 30, 1, 1, 1])
 
     def draw(kernel):
-        found = [propose(kernel, own.hardware, {}, rng.choice) for _ in range(40)]
-        samples = [(x.choices, cost_model.counts(x.schedule)) for x in found]
-        return samples, np.array([dear @ counts for _, counts in samples])
+        found = [random_candidate(kernel, own.scheduler, rng) for _ in range(40)]
+        samples = [Sample(x.choices, own.scheduler.counts(x.schedule)) for x in found]
+        return History(samples, np.array([dear @ x.counts for x in samples]))
 
     known, (samples, seconds) = draw(kernel), draw(calls(linear("f32", 320, 192, rows=96))[0])
     errors = [
-        np.std(cost_model.Model(samples[:1], seconds[:1], x).predict(samples)[0] - np.log(seconds))
-        for x in (cost_model.fit_costs([]), cost_model.fit_costs([known]))
+        np.std(Model(History(samples[:1], seconds[:1]), x).predict(samples)[0] - np.log(seconds))
+        for x in (fit_costs([], len(dear)), fit_costs([known], len(dear)))
     ]
     assert errors[1] < errors[0] * 0.6
+
+
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_it_finds_a_fast_kernel_with_the_heuristics_replaced_by_a_shuffle(job, seed):
+    """The clock is the scheduler's counts, with other costs than the search begins with."""
+    own, kernel, target, _ = job
+    costs = np.array([1, 2, 1, 2, 3, 2, 1, 1, 1])
+
+    class Counted(Scripted):
+        def measure(self, schedules):
+            return [float(costs @ own.scheduler.counts(x)) for x in schedules]
+
+    timer = Counted(target)
+    build = partial(propose, kernel, own.scheduler, shuffled=seed)
+    subject = Subject("shuffled", build, own.scheduler, 1, Tuning(own.records, timer))
+    start = subject.best.schedule
+    rounds.search([subject], time.monotonic() + 600)
+    first = propose(kernel, own.scheduler).schedule
+    shuffled, found, guided = timer.measure([start, subject.best.schedule, first])
+    assert found < 1.15 * guided < shuffled
 
 
 @pytest.mark.slow
 def test_a_plan_that_is_timed_as_faster_is_taken_and_kept(cache):
     class Favours(Scripted):
         def measure(self, schedules):
-            return [1e3 if "transport" in x.kernel.rules else 1e-3 for x in schedules]
+            return [1e3 if "rescale" in x.kernel.rules else 1e-3 for x in schedules]
 
     graph, own = cached_attention(context=600), builder()
-    assert "transport" in heaviest(graph).rules
-    timer = Favours(Schedule.naive(heaviest(graph), own.hardware))
+    assert "rescale" in heaviest(graph).rules
+    timer = Favours(CpuSchedule.naive(heaviest(graph), own.hardware))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pipeline, "PLAN_SHARE", 1e9)
-        patch.setattr(rounds, "PATIENCE", 12)
+        patch.setattr(heuristics, "PLAN_SHARE", 1e9)
+        patch.setattr(heuristics, "PATIENCE", 12)
         functions = {"main": graph._function()}
-        pipeline.compile_functions(functions, own.hardware, Tuning(own.records, timer, 1e-3))
-    assert "transport" not in heaviest(graph).rules
+        pipeline.compile_functions(functions, own.scheduler, Tuning(own.records, timer, 1e-3))
+    assert "rescale" not in heaviest(graph).rules
 
 
 def test_a_record_that_no_longer_applies_gives_the_first_candidate(job):
     own, kernel, _, _ = job
-    own.records.put(kernel.record, Record({}, (("split", "s9", "z", 3),)))
-    assert own.schedule(kernel) == propose(kernel, own.hardware).schedule
+    own.records.put(kernel.record, Record({"tile of x y z": "(3, 3)"}))
+    assert own.schedule(kernel) == propose(kernel, own.scheduler).schedule
 
 
 def test_a_tiny_graph_is_not_searched(monkeypatch):
@@ -153,10 +180,10 @@ def test_a_round_that_would_far_outlast_the_budget_is_not_begun(cache):
     graph, own, timed = snell.Graph(), builder(), set()
     for name, size in (("small", 128), ("large", 4096)):
         graph.output(name, (x := graph.input(f"{name} x", (size, size))) @ x)
-    timer = Counts(Schedule.naive(heaviest(graph), own.hardware))
+    timer = Counts(CpuSchedule.naive(heaviest(graph), own.hardware))
     kernels = sorted(calls(graph), key=lambda x: x.axes[0].extent.hi)
     tuning = Tuning(own.records, timer)
-    rounds.search([Subject.of(x, own.hardware, 1, tuning) for x in kernels[::-1]], 0)
+    rounds.search([Subject.of(x, own.scheduler, 1, tuning) for x in kernels[::-1]], 0)
     assert {x.axes[0].extent.hi for x in timed} == {128}
 
 
@@ -185,7 +212,7 @@ def test_searching_real_kernels_keeps_the_answer(cache):
 )
 def test_a_bad_candidate_is_reported_and_cannot_win(fault, cause, cache, monkeypatch):
     own, (kernel,) = builder(), calls(linear("f32", rows=64))
-    good = propose(kernel, own.hardware).schedule
+    good = propose(kernel, own.scheduler).schedule
     bad, honest = type(good).naive(kernel, own.hardware), printer.source
     monkeypatch.setattr(bench, "PATIENCE", 10)
     monkeypatch.setattr(
@@ -208,12 +235,12 @@ def test_extreme_values_catch_an_instruction_that_saturates(cache):
         pytest.skip("this CPU has no saturating dot product")
     careless = replace(target, isa=replace(target.isa, instructions=tuple(rows)))
     kernel = calls(linear("q8_0"), careless)[-1]
-    (problem,) = problems([propose(kernel, builder(careless).hardware).schedule], careless)
+    (problem,) = problems([propose(kernel, builder(careless).scheduler).schedule], careless)
     assert "wrong" in problem
 
 
 @pytest.mark.parametrize("graph", [linear("q4_0"), cached_attention()], ids=["q4_0", "attention"])
 def test_the_check_accepts_every_legal_schedule(graph):
-    rng, hardware = random.Random(0), builder().hardware
+    rng, scheduler = random.Random(0), builder().scheduler
     for kernel in calls(graph):
-        assert problems([random_schedule(kernel, hardware, rng) for _ in range(5)]) == [None] * 5
+        assert problems([random_schedule(kernel, scheduler, rng) for _ in range(5)]) == [None] * 5

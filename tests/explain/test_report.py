@@ -12,10 +12,10 @@ import pytest
 from support.compiling import builder, cached_attention, calls, linear, normal
 
 import snell
-from snell.compiler.search.rounds import Record, Trial
+from snell.compiler.search.candidates import propose
+from snell.compiler.search.records import Record, Trial
 from snell.explain.history import PAUSE, Clock
 from snell.runtime import launch, settings
-from snell.schedulers.cpu.recipe import propose
 
 LAYERS = """\
 import numpy as np, snell
@@ -160,11 +160,11 @@ def test_it_tells_a_winner_from_a_first_candidate_and_notices_a_later_search(cac
     program, (kernel,) = graph.compile(), calls(graph)
     assert [(x.tuned, x.trials) for x in program.explain().kernels] == [(False, ())]
 
-    first = propose(kernel, own.hardware)
-    unrolling = {name: x[-1] for name, x in first.space.items() if name.startswith("unroll")}
-    best = propose(kernel, own.hardware, unrolling)
+    first = propose(kernel, own.scheduler)
+    unrolling = {name: x.ranked[2] for name, x in first.space.items() if name.startswith("unroll")}
+    best = propose(kernel, own.scheduler, unrolling)
     trials = {"a": Trial(first.choices, 4e-3, 1000), "b": Trial(best.choices, 1e-3, 1002)}
-    own.records.put(kernel.record, Record(best.choices, best.schedule.steps, trials))
+    own.records.put(kernel.record, Record(best.choices, trials))
     assert "since this program was compiled" in str(program.explain())
 
     report = graph.compile().explain()

@@ -19,7 +19,7 @@ from snell.backends.cpu import toolchain
 from snell.backends.cpu.targets import INSTRUCTION_SETS, Target
 from snell.interop.jax import handler
 from snell.interop.jax.batching import batched
-from snell.ir.graph import verify
+from snell.ir.verifier import verify
 from snell.runtime.block import Block
 from snell.tensor.traces import Form, Traces, flatten
 

@@ -9,7 +9,8 @@ from support import tiny_llama
 
 import snell.llm
 from snell.llm.decoding.defaults import Defaults, checkpoint_settings, gguf_settings
-from snell.llm.sampling import Sampler, Sampling
+from snell.llm.decoding.settings import Sampling
+from snell.llm.sampling import Sampler
 
 PROMPT = "abab"
 

@@ -7,8 +7,9 @@ from support.tiny_llama import TOKENS
 
 import snell.llm
 from snell.llm import loading
+from snell.llm.decoding.settings import Sampling
 from snell.llm.engine import BUSY_CHUNK, Text
-from snell.llm.sampling import Sampler, Sampling
+from snell.llm.sampling import Sampler
 
 
 def engine_of(folder, device="reference", context=512, cache_tokens=1024, batch=4, quant="auto"):

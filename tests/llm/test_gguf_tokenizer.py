@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from snell.llm import gguf_tokenizer
 from snell.llm.decoding.defaults import Defaults
-from snell.llm.sampling import Sampling
+from snell.llm.decoding.settings import Sampling
 from snell.models.gguf.reader import Header
 
 Kind = gguf.TokenType

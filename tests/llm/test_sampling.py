@@ -10,7 +10,8 @@ from support.devices import CUDA
 
 import snell
 import snell.llm
-from snell.llm.sampling import GREEDY, Sampler, Sampling, drawn, in_graph
+from snell.llm.decoding.settings import Sampling
+from snell.llm.sampling import GREEDY, Sampler, drawn, in_graph
 
 
 @pytest.mark.parametrize(

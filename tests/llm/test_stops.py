@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from snell.llm.decoding.settings import Sampling
 from snell.llm.engine import Text
 from snell.llm.generation import Answer
-from snell.llm.sampling import Sampler, Sampling
+from snell.llm.sampling import Sampler
 from snell.llm.text.decoder import Decoder
 from snell.llm.text.stops import Stops
 

@@ -11,10 +11,9 @@ from support.compiling import builder, calls, heaviest, normal, problems
 
 import snell
 from snell.compiler.kernel.terms import Load, Store
-from snell.schedulers.cpu.recipe import propose
-from snell.schedulers.cpu.tiling import is_dense
+from snell.compiler.search.candidates import propose
+from snell.schedulers.cpu.access import is_dense
 from snell.schedulers.stages import ROOT, Kind
-from snell.schedulers.workload import Workload
 
 
 def network(library, weight, x, width, size, stride, groups, ending):
@@ -84,21 +83,23 @@ def matmul(m, k, n):
 
 
 @pytest.mark.parametrize("rows", [1, 13])
-def test_a_few_rows_take_a_large_operand_a_stretch_at_a_time(rows):
-    kernel, hardware = heaviest(matmul(rows, 1031, 1100)), builder().hardware
-    first = propose(kernel, hardware)
-    (name,) = (x for x in first.space if x.startswith("stretch"))
+def test_a_few_rows_take_a_large_operand_a_cache_block_at_a_time(rows):
+    kernel, scheduler = heaviest(matmul(rows, 1031, 1100)), builder().scheduler
+    first = propose(kernel, scheduler)
+    (name,) = (x for x in first.space if x.startswith("cache block"))
     assert first.choices[name] != "0"
-    schedules = [propose(kernel, hardware, {name: x}).schedule for x in first.space[name][:4]]
+    schedules = [
+        propose(kernel, scheduler, {name: x}).schedule for x in first.space[name].ranked[:4]
+    ]
     assert problems(schedules) == [None] * 4
 
 
 def test_so_does_a_long_sum_down_the_rows_of_both_operands():
-    graph, hardware = snell.Graph(), builder().hardware
+    graph, scheduler = snell.Graph(), builder().scheduler
     a, b = graph.input("a", (96, 128, 96)), graph.input("b", (96, 128, 64))
     graph.output("y", (a[..., None] * b[:, :, None]).sum((0, 1)))
-    first = propose(heaviest(graph), hardware)
-    assert [x for name, x in first.choices.items() if name.startswith("stretch")] == ["1"]
+    first = propose(heaviest(graph), scheduler)
+    assert [x for name, x in first.choices.items() if name.startswith("cache block")] == ["1"]
     assert problems([first.schedule]) == [None]
 
 
@@ -111,6 +112,6 @@ def test_there_are_tasks_for_64_cores(monkeypatch):
     )
     graph.output("y", (q @ k.mT).softmax(-1) @ v)
     for kernel in calls(graph):
-        sizes, loops = Workload(kernel, own.hardware).sizes, own.schedule(kernel)[ROOT].loops
+        sizes, loops = own.scheduler.workload(kernel).sizes, own.schedule(kernel)[ROOT].loops
         steps = (math.ceil(sizes[x.axis] / x.step) for x in loops if x.kind is Kind.PARALLEL)
         assert math.prod(steps) >= 64, kernel

@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 from support.compiling import builder, calls
 from support.devices import CUDA, on_webgpu
+from support.random_graphs import force
 
 import snell
 from snell.autograd import grad
-from snell.compiler.search.rounds import Record
+from snell.schedulers.cpu.schedule import CpuSchedule
+from snell.schedulers.rewrites import parallelise
+from snell.schedulers.schedule import Step
 
 TERM = np.float32(0.7)
 slow = pytest.mark.slow
@@ -66,11 +69,12 @@ def test_so_is_one_over_dims():
     np.testing.assert_allclose(got, TERM, rtol=1e-4)
 
 
-def test_so_is_one_whose_recorded_schedule_has_no_runs(cache):
+def test_so_is_one_whose_schedule_has_no_runs(cache, monkeypatch):
     graph, own = snell.Graph(), builder()
     graph.output("y", graph.input("x", (900, 8, 900)).mean((0, 2)))
     (kernel,) = calls(graph)
-    own.records.put(kernel.record, Record({}, (("parallelise", "out", "i/1"),)))
+    naive = CpuSchedule.naive(kernel, own.hardware)
+    force(monkeypatch, {kernel: naive.replayed([Step(parallelise, "out", ("i/1",))])})
     assert len(own.schedule(kernel).steps) == 1
     got = graph.compile()(x=np.full((900, 8, 900), TERM))["y"]
     np.testing.assert_allclose(got, TERM, rtol=1e-4)

@@ -11,9 +11,9 @@ from support.devices import CUDA, on_webgpu
 from support.random_graphs import random_candidate
 
 import snell
-from snell.compiler.search.rounds import Record
+from snell.compiler.search.candidates import propose
+from snell.compiler.search.records import Record
 from snell.llm import synthetic
-from snell.schedulers.cpu.recipe import propose
 
 DEVICES = ["cpu", pytest.param(CUDA, marks=pytest.mark.cuda), on_webgpu("webgpu")]
 GATHERS = {
@@ -28,7 +28,7 @@ GATHERS = {
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("case", GATHERS)
-def test_a_gathered_product_is_right_when_every_copy_is_wished_for(cache, case, device):
+def test_a_gathered_product_is_right_when_every_copy_is_chosen(cache, case, device):
     (shape, product), graph = GATHERS[case], snell.Graph()
     index = np.random.default_rng(0).integers(0, 4, shape, np.int32)
     inputs = {"x": normal(64, 48), "table": normal(64, 64, seed=1), "index": index}
@@ -39,8 +39,8 @@ def test_a_gathered_product_is_right_when_every_copy_is_wished_for(cache, case, 
     graph.output("y", product(*tensors))
     own = compiling.builder(device)
     for kernel in compiling.calls(graph, device):
-        copies = {x: "True" for x in propose(kernel, own.hardware).space if x.startswith("copy")}
-        own.records.put(kernel.record, Record(propose(kernel, own.hardware, copies).choices))
+        copies = {x: "True" for x in propose(kernel, own.scheduler).space if x.startswith("copy")}
+        own.records.put(kernel.record, Record(propose(kernel, own.scheduler, copies).choices))
     expected = product(*map(torch.from_numpy, inputs.values()))
     found = graph.compile(device=device, budget=0)(**inputs)["y"]
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
@@ -51,7 +51,7 @@ def test_a_gathered_product_is_right_when_every_copy_is_wished_for(cache, case, 
 @pytest.mark.parametrize("family", tiny_llama.AWKWARD)
 def test_any_options_give_a_schedule_of_a_language_models_kernels(family, device):
     settings = tiny_llama.SETTINGS | tiny_llama.AWKWARD[family] | {"model_type": family}
-    hardware, rng = compiling.builder(device).hardware, random.Random(0)
+    scheduler, rng = compiling.builder(device).scheduler, random.Random(0)
     for kernel in compiling.calls(synthetic.graph(settings, "q8_0"), device):
         for _ in range(10):
-            random_candidate(kernel, hardware, rng).schedule.verify()
+            random_candidate(kernel, scheduler, rng).schedule.verify()

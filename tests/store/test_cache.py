@@ -8,7 +8,7 @@ from support.compiling import linear, normal
 import snell
 from snell.backends.cpu import toolchain
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.search.rounds import Record, Trial
+from snell.compiler.search.records import Record, Trial
 from snell.runtime import launch
 from snell.store.cache import Cache
 from snell.tuning.machine import Machine

@@ -9,7 +9,8 @@ from support.compiling import normal
 import snell
 import snell.llm
 from snell.backends.cpu.engine import CpuEngine
-from snell.compiler.kernel.layout import Buffer, Layout, Role
+from snell.compiler.kernel.layout import Buffer, Layout
+from snell.compiler.roles import Role
 from snell.ir.symbolic import as_expr
 from snell.store import maintenance, packed, stamps
 from snell.store.cache import Cache

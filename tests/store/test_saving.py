@@ -20,11 +20,11 @@ from snell.backends import registry
 from snell.backends.cpu import toolchain
 from snell.backends.cpu.targets import usable_targets
 from snell.compiler.graph.fold import fold
-from snell.compiler.search.rounds import Record, Trial
+from snell.compiler.search.candidates import propose
+from snell.compiler.search.records import Record, Trial
 from snell.ir.dtypes import DTYPES
 from snell.runtime import launch
 from snell.runtime.settings import resolve
-from snell.schedulers.cpu.recipe import propose
 from snell.store import container
 from snell.tuning.bench import Bench
 
@@ -44,7 +44,7 @@ def tune(graph, option):
     """Record a winner as a search would have, and give its steps."""
     own, compiled = builder(), executable(graph)
     (kernel,) = compiled.tunable
-    candidate = propose(kernel, own.hardware, otherwise=lambda options: options[option])
+    candidate = propose(kernel, own.scheduler, otherwise=lambda options: options[option])
     trials = {candidate.label: Trial(candidate.choices, 1e-3, 0)}
     own.records.put(kernel.record, Record(candidate.choices, candidate.steps, trials))
     return candidate.schedule.steps

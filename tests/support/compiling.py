@@ -8,10 +8,9 @@ from snell.backends import registry
 from snell.backends.cpu.builder import CpuBuilder
 from snell.backends.cpu.targets import usable_targets
 from snell.compiler.pipeline import compile_functions
-from snell.compiler.plan.fusion import plan
+from snell.compiler.plan.planner import plan
 from snell.compiler.search.rounds import Tuning
 from snell.runtime import settings
-from snell.schedulers.workload import Workload
 from snell.store.cache import Cache
 from snell.tuning.fixtures import Fixture
 
@@ -26,18 +25,18 @@ def builder(target=None):
 
 def executable(graph, target=None):
     own = builder(target)
-    return compile_functions({"main": graph._function()}, own.hardware, Tuning(own.records, None))
+    return compile_functions({"main": graph._function()}, own.scheduler, Tuning(own.records, None))
 
 
 def calls(graph, target=None, bucket=0):
     """The kernels that a call runs, in order. Bucket 0 holds the largest sizes."""
     assembly = executable(graph, target).entries["main"].assemblies[bucket]
-    return [call.kernel for wave in assembly.waves for call in wave]
+    return [call.kernel for call in assembly.calls]
 
 
 def heaviest(graph, target=None, bucket=0):
-    hardware = builder(target).hardware
-    return max(calls(graph, target, bucket), key=lambda kernel: Workload(kernel, hardware).serial)
+    workload = builder(target).scheduler.workload
+    return max(calls(graph, target, bucket), key=lambda kernel: workload(kernel).serial)
 
 
 def verified_plan(*arguments):

@@ -4,8 +4,8 @@ import math
 
 import snell
 from snell import nn
+from snell.compiler.search.candidates import propose
 from snell.llm import synthetic
-from snell.schedulers.cpu.recipe import propose
 from support.compiling import builder, heaviest, normal
 
 
@@ -47,12 +47,12 @@ def llama_3_8b(quant, layers):
     return synthetic.graph(synthetic.LLAMA_3_8B | {"num_hidden_layers": layers}, quant)
 
 
-def schedule_of(graph, device, **wishes):
+def schedule_of(graph, device, **options):
     """The heaviest kernel, with each decision that begins with one of these words so taken."""
-    kernel, hardware, taken = heaviest(graph, device), builder(device).hardware, {}
-    for _ in range(len(wishes) + 1):  # a decision may open others
-        candidate = propose(kernel, hardware, taken)
-        taken = {x: str(wishes[x.split()[0]]) for x in candidate.space if x.split()[0] in wishes}
+    kernel, scheduler, taken = heaviest(graph, device), builder(device).scheduler, {}
+    for _ in range(len(options) + 1):  # a decision may open others
+        candidate = propose(kernel, scheduler, taken)
+        taken = {x: str(options[x.split()[0]]) for x in candidate.space if x.split()[0] in options}
     return candidate.schedule
 
 

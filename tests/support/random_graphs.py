@@ -11,12 +11,17 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import snell
-from snell.compiler.plan.fusion import Action
-from snell.compiler.search.rounds import Record
+from snell.backends.builder import Builder
+from snell.compiler.decisions import IllegalError
+from snell.compiler.plan.space import Action
+from snell.compiler.search.candidates import propose
+from snell.compiler.search.records import Record
 from snell.ir.symbolic import as_expr, product
 from snell.schedulers import rewrites
-from snell.schedulers.cpu.recipe import propose
-from snell.schedulers.schedule import IllegalError, Schedule
+from snell.schedulers.cpu import rewrites as cpu_rewrites
+from snell.schedulers.cpu.schedule import CpuSchedule
+from snell.schedulers.cpu.scheduler import CpuScheduler
+from snell.schedulers.schedule import Step
 from snell.schedulers.stages import ROOT
 from support import compiling
 
@@ -185,23 +190,24 @@ def random_step(schedule, rng):
     row = rng.choice(schedule.hardware.instructions).name
     shuffled = sorted(stage.loops, key=lambda loop: (not loop.rolled, rng.random()))
     rolled = [loop.name for loop in stage.loops if loop.rolled]
+    places = ["", *(loop.name for loop in owner.loops)]
     widths = [2, 4, 16, *[schedule.hardware.lanes] * 3]
-    return rng.choice([
-        ("split", stage.name, rng.choice(axes), rng.choice([2, 3, 4, 6, 8, 16, 24, 32])),
-        ("split", stage.name, rng.choice(axes), rng.choice([2, 4, 8, 16])),
-        ("reorder", stage.name, *(loop.name for loop in shuffled)),
-        ("unroll", stage.name, *rolled[-1:]),
-        ("split_reduction", stage.name, *(rolled[-1:] or ["none"])),
-        ("vectorise", stage.name, rng.choice(axes), rng.choice(widths)),
-        ("parallelise", ROOT, *loops[: rng.randint(1, 2)]),
-        ("use", stage.name, row, axes[-1], rng.randint(0, 1)),
-        ("offset", stage.name, rng.randint(0, 1), rng.choice([3, 128])),
-        ("stage_tile", stage.name, rng.randint(0, 2)),
-        ("compute_at", stage.name, owner.name, rng.choice(["", *(x.name for x in owner.loops)])),
-        ("block", stage.name, axes[-1], rng.choice([2, 3, 8, 16, 32])),
-        ("share_loops", stage.name, owner.name),
-        ("prefetch", stage.name, rng.choice(schedule.kernel.buffers).name, 256),
+    rewrite, name, *arguments = rng.choice([
+        (rewrites.split, stage.name, rng.choice(axes), rng.choice([2, 3, 4, 6, 8, 16, 24, 32])),
+        (rewrites.split, stage.name, rng.choice(axes), rng.choice([2, 4, 8, 16])),
+        (rewrites.reorder, stage.name, *(loop.name for loop in shuffled)),
+        (cpu_rewrites.unroll, stage.name, *rolled[-1:]),
+        (cpu_rewrites.split_reduction, stage.name, *(rolled[-1:] or ["none"])),
+        (cpu_rewrites.vectorise, stage.name, rng.choice(axes), rng.choice(widths)),
+        (rewrites.parallelise, ROOT, *loops[: rng.randint(1, 2)]),
+        (cpu_rewrites.use, stage.name, row, axes[-1], rng.randint(0, 1)),
+        (cpu_rewrites.offset, stage.name, rng.randint(0, 1), rng.choice([3, 128])),
+        (cpu_rewrites.stage_tile, stage.name, rng.randint(0, 2)),
+        (rewrites.compute_at, stage.name, owner.name, rng.choice(places)),
+        (cpu_rewrites.chunk, stage.name, axes[-1], rng.choice([2, 3, 8, 16, 32])),
+        (cpu_rewrites.prefetch, stage.name, rng.choice(schedule.kernel.buffers).name, 256),
     ])  # fmt: skip
+    return Step(rewrite, name, tuple(arguments))
 
 
 def copies(schedule):
@@ -232,30 +238,35 @@ def work(schedule):
     return total
 
 
-def random_schedule(kernel, hardware, rng):
-    """Either a point of the search's own space, or any legal rewrites of the naive loop nest."""
+def random_schedule(kernel, scheduler, rng):
+    """For a CPU: a point of the search's own space, or any legal rewrites of the naive nest."""
     if rng.random() < 0.3:
-        with contextlib.suppress(IllegalError):
-            return propose(kernel, hardware, otherwise=rng.choice).schedule
-    schedule = Schedule.naive(kernel, hardware)
+        return random_candidate(kernel, scheduler, rng).schedule
+    schedule = CpuSchedule.naive(kernel, scheduler.hardware)
     for _ in range(15 * len(schedule.stages)):
         with contextlib.suppress(IllegalError):
-            changed = rewrites.replay(schedule, [random_step(schedule, rng)])
+            changed = schedule.replayed([random_step(schedule, rng)])
             quick = copies(changed) < 100 and work(changed) <= max(work(schedule), 3e7)
             schedule = changed if quick else schedule
     return schedule
 
 
-def random_candidate(kernel, hardware, rng):
+def random_candidate(kernel, scheduler, rng):
     """One that takes any option at each of the search's decisions, and is legal."""
     for _ in range(20):
         with contextlib.suppress(IllegalError):
-            return propose(kernel, hardware, otherwise=rng.choice)
-    return propose(kernel, hardware)
+            return propose(kernel, scheduler, shuffled=rng.random())
+    return propose(kernel, scheduler)
 
 
-def scramble(graph, target, rng, form, share):
-    """Record random plans and schedules as if a search had found them.
+def force(patch, schedules):
+    """Have these kernels built with these schedules, which no decisions need give."""
+    honest = Builder.schedule
+    patch.setattr(Builder, "schedule", lambda own, x: schedules.get(x) or honest(own, x))
+
+
+def scramble(patch, graph, target, rng, form, share):
+    """Give a graph random plans and schedules, as if a search had found them.
 
     `share` is of the values whose place in the plan is forced.
     """
@@ -264,9 +275,8 @@ def scramble(graph, target, rng, form, share):
     for key in compiling.executable(graph, target).plans:
         forced = {name: rng.choice(list(Action)) for name in names if rng.random() < share}
         builder.records.put(key, Record(forced | {"form": form}))
-    for kernel in compiling.executable(graph, target).kernels:
-        if builder.hardware.scheduler:
-            record = Record(random_candidate(kernel, builder.hardware, rng).choices)
-        else:
-            record = Record({}, random_schedule(kernel, builder.hardware, rng).steps)
-        builder.records.put(kernel.record, record)
+    kernels, scheduler = compiling.executable(graph, target).kernels, builder.scheduler
+    if isinstance(scheduler, CpuScheduler):
+        force(patch, {kernel: random_schedule(kernel, scheduler, rng) for kernel in kernels})
+    else:
+        force(patch, {x: random_candidate(x, scheduler, rng).schedule for x in kernels})

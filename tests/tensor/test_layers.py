@@ -9,7 +9,7 @@ from support.compiling import calls, normal
 from torch.nn import functional
 
 import snell
-from snell.schedulers.workload import typical_size
+from snell.compiler.estimates import typical_size
 
 small = st.integers(1, 4)
 

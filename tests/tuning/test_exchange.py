@@ -4,9 +4,9 @@ import pytest
 from support.compiling import builder, executable, linear, normal
 
 import snell
-from snell.compiler.kernel.terms import digest
-from snell.compiler.search.rounds import Record, Trial
-from snell.schedulers.cpu.recipe import propose
+from snell.compiler.search.candidates import propose
+from snell.compiler.search.records import Record, Trial
+from snell.ir.digest import digest
 from snell.store import maintenance
 from snell.store.cache import Cache
 from snell.tuning import bench, exchange
@@ -59,7 +59,7 @@ def test_the_same_hardware_searches_nothing_and_runs_the_same(cache, tmp_path, m
     expected = graph.compile(budget=1e-6)(x=x)["y"]
     compiled, own = executable(graph), builder()
     schedules = {kernel: own.schedule(kernel) for kernel in compiled.kernels}
-    assert any(x != propose(kernel, own.hardware).schedule for kernel, x in schedules.items())
+    assert any(x != propose(kernel, own.scheduler).schedule for kernel, x in schedules.items())
     exchange.export_records(cache, file)
 
     monkeypatch.undo()

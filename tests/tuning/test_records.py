@@ -7,9 +7,9 @@ from support.compiling import builder, executable, heaviest, linear, normal
 import snell
 from snell.backends.cpu.builder import source
 from snell.backends.cpu.targets import usable_targets
-from snell.compiler.search.rounds import Record, Trial
+from snell.compiler.search.candidates import propose
+from snell.compiler.search.records import Record, Trial
 from snell.runtime import launch
-from snell.schedulers.cpu.recipe import propose
 from snell.store.cache import Cache
 from snell.tuning.machine import Machine
 from snell.tuning.records import Records
@@ -51,11 +51,11 @@ def test_another_instruction_sets_decisions_are_built_at_no_budget(cache):
     ours, theirs = heaviest(graph), heaviest(graph, other)
     assert ours.record != theirs.record
     first = builder().kernels([ours])[ours]
-    space = propose(ours, builder().hardware).space
+    space = propose(ours, builder().scheduler).space
     wishes = {name: options[-1] for name, options in space.items() if name.startswith("unroll")}
     builder(other).records.put(theirs.record, Record(wishes | {"tasks": "unheard of"}, ()))
     own = builder()
-    assert own.schedule(ours) == propose(ours, own.hardware, wishes).schedule
+    assert own.schedule(ours) == propose(ours, own.scheduler, wishes).schedule
     assert own.kernels([ours])[ours] != first
     x = normal(128, 256)
     np.testing.assert_allclose(graph.compile()(x=x)["y"], x @ normal(512, 256).T, atol=1e-3)
@@ -86,7 +86,7 @@ def test_absurd_steps_in_the_cache_give_the_first_candidate(cache, steps):
     quant = "q8_0" if steps[0][:1] == ("offset",) else "f32"
     own, kernel = builder(), heaviest(linear(quant, 512, 64, rows=64))
     own.records.put(kernel.record, Record({}, tuple(steps)))
-    assert source(own.schedule(kernel)) == source(propose(kernel, own.hardware).schedule)
+    assert source(own.schedule(kernel)) == source(propose(kernel, own.scheduler).schedule)
 
 
 def test_strict_mode_names_what_is_missing_on_cold_and_warm_starts(cache, monkeypatch):

@@ -4,21 +4,20 @@ import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.kernel.terms import digest
 from snell.compiler.link.executable import Executable
-from snell.compiler.search.rounds import winner
+from snell.compiler.scheduler import Scheduler
+from snell.compiler.search.candidates import propose, recorded_or_first
+from snell.ir.digest import digest
 from snell.ir.graph import Data
 from snell.runtime.engine import Compiled
 from snell.schedulers.hardware import Hardware
 from snell.schedulers.schedule import Schedule
 from snell.store.cache import Cache
 from snell.store.packed import Origin
-from snell.tuning import validation
 from snell.tuning.machine import Machine
 from snell.tuning.records import Records
 from snell.tuning.worker import Worker
@@ -38,8 +37,15 @@ def code_version(*folders: str) -> str:
 
 
 class Builder(ABC, Generic[Binary]):
-    def __init__(self, hardware: Hardware, cache: Cache, toolchain: str, system: str) -> None:
-        self.hardware, self.cache = hardware, cache
+    def __init__(
+        self,
+        scheduler: Scheduler[Any],
+        hardware: Hardware,
+        cache: Cache,
+        toolchain: str,
+        system: str,
+    ) -> None:
+        self.scheduler, self.hardware, self.cache = scheduler, hardware, cache
         machine = Machine.of(hardware)
         self.compiler = f"{code_version('ir', 'compiler', 'schedulers', 'backends')} {toolchain}"
         self.records = Records(cache, machine, self.compiler)
@@ -49,19 +55,20 @@ class Builder(ABC, Generic[Binary]):
         """A name in the cache for something that only holds for this compiler and this machine."""
         return f"{folder}/{digest(self._context + key)}"
 
-    def schedule(self, kernel: Kernel) -> Schedule:
-        record = self.records.best(kernel.record)
-        if record.steps and not validation.in_proportion(record.steps, kernel):
-            record = replace(record, steps=None)
-        return winner(kernel, self.hardware, record)
+    def schedule(self, kernel: Kernel) -> Schedule[Any]:
+        build = functools.partial(propose, kernel, self.scheduler)
+        schedule: Schedule[Any] = recorded_or_first(
+            build, self.records.best(kernel.record).choices
+        ).schedule
+        return schedule
 
     def winner_key(self, kernel: Kernel) -> str:
         """Settles a kernel's schedule, without the time that making it takes."""
         record = self.records.best(kernel.record)
-        return f"{kernel.key} {record.steps} {sorted(record.choices.items())}"
+        return f"{kernel.key} {sorted(record.choices.items())}"
 
     def printed(
-        self, kernels: Iterable[Kernel], write: Callable[[Schedule], _T]
+        self, kernels: Iterable[Kernel], write: Callable[[Schedule[Any]], _T]
     ) -> dict[Kernel, _T]:
         """What `write` makes of each kernel's best known schedule, through the cache."""
         found = {}
@@ -78,14 +85,16 @@ class Builder(ABC, Generic[Binary]):
         return {"model": str(self.records.machine), "features": [*rows]}
 
     @abstractmethod
-    def source(self, schedule: Schedule) -> str: ...
+    def source(self, schedule: Schedule[Any]) -> str: ...
 
     @abstractmethod
     def kernels(self, kernels: Sequence[Kernel]) -> dict[Kernel, Binary]:
         """Each kernel's best known schedule. What is cached isn't even scheduled again."""
 
     @abstractmethod
-    def candidates(self, schedules: Sequence[Schedule], cache: Cache) -> Sequence[Binary | None]:
+    def candidates(
+        self, schedules: Sequence[Schedule[Any]], cache: Cache
+    ) -> Sequence[Binary | None]:
         """None for one that isn't worth running."""
 
     @abstractmethod

@@ -28,8 +28,9 @@ from snell.cli.options import (
 from snell.cli.reading import PATIENCE, STDIN
 from snell.llm import Generation, asking, room
 from snell.llm.asking import Options
+from snell.llm.decoding.settings import Sampling
 from snell.llm.loading import find
-from snell.llm.sampling import Sampler, Sampling
+from snell.llm.sampling import Sampler
 from snell.llm.sources.source import Source
 
 USUAL_MAX_TOKENS = 512  # of `generate`, for a model that sets no limit

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable
 
-from snell.compiler.search.rounds import Record
+from snell.compiler.search.records import Record
 from snell.explain.findings import Attempt
 
 IDLE = 30  # seconds with no trial, after which the next belongs to another search

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from snell.compiler.graph.regions import Region
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.link.assemble import Assembly, Call, Named, Transient
+from snell.compiler.link.arena import Transient
+from snell.compiler.link.executable import Assembly, Call, Named
 from snell.explain.findings import Arena, KernelReport, Lifetime, RegionReport, Vertex
 from snell.explain.lines import base, line, lines
 from snell.explain.text import where

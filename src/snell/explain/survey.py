@@ -9,13 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
+from snell.compiler.estimates import typical
 from snell.compiler.graph.fold import fold
 from snell.compiler.graph.regions import partition
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Axis
-from snell.compiler.link.assemble import Assembly, Call, Named
-from snell.compiler.link.executable import Entry
+from snell.compiler.link.executable import Assembly, Call, Entry, Named
+from snell.compiler.search.candidates import propose
 from snell.errors import DeviceError
 from snell.explain import structure
 from snell.explain.findings import KernelReport, Line, Machine, Phase, Search
@@ -29,9 +30,7 @@ from snell.runtime.calls import assembly_for
 from snell.runtime.engine import Compiled
 from snell.runtime.program import Program
 from snell.runtime.signature import Signature
-from snell.schedulers.cpu.recipe import propose
 from snell.schedulers.schedule import Schedule
-from snell.schedulers.workload import typical
 from snell.tuning.bench import Bench
 from snell.tuning.demand import Demand, demand
 from snell.tuning.fixtures import Scene
@@ -110,7 +109,7 @@ def explain(program: Program, cases: Sequence[Case], title: str) -> Report:
     )
 
 
-def passes(schedule: Schedule) -> Counter[Axis]:
+def passes(schedule: Schedule[Any]) -> Counter[Axis]:
     """How many times a kernel walks each axis that it reduces."""
     return Counter(axis for stage in schedule.stages for axis in stage.walked)
 
@@ -169,7 +168,7 @@ class _Survey:
         self.engine, self.builder, self.plans = engine, engine.builder, engine.executable.plans
         self.functions, self.roofs, self.cold = functions, roofs, cold
         # From the live graph, since a cached program may have been compiled from other lines.
-        self.regions = {name: partition(fold(x)[0]).regions for name, x in functions.items()}
+        self.regions = {name: partition(fold(x).function).regions for name, x in functions.items()}
         keys = [*(kernel.record for kernel in engine.executable.kernels), *self.plans]
         self.records = {key: self.builder.records.get(key) for key in keys}
         self.clock = Clock(self.records.values())
@@ -214,8 +213,8 @@ class _Survey:
             lines=origins,
             buffers=tuple(map(str, kernel.buffers)),
             rules=tuple(sorted({rule for call in timed.calls for rule in call.rules})),
-            tuned=schedule.steps != propose(kernel, self.builder.hardware).schedule.steps,
-            steps=tuple(" ".join(map(str, step)) for step in schedule.steps),
+            tuned=schedule.steps != propose(kernel, self.builder.scheduler).schedule.steps,
+            steps=tuple(map(str, schedule.steps)),
             loops=str(schedule),
             axes={axis.name: size for axis, size in work.sizes.items()},
             passes={axis.name: count for axis, count in passes(schedule).items()},

@@ -9,13 +9,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from snell.errors import CompilerError
-from snell.ir.dtypes import Array, DType, Scalar, boolean
+from snell.ir.dtypes import Array, DType, Scalar
 from snell.ir.symbolic import Expr, Shape, Var, product
 
 
 class Op(Enum):
-    """What a node does. The comments give its arguments, then its `attrs` in brackets."""
+    """What a node does. The comments give its arguments, then its `attrs` in brackets.
+
+    The names are in saved files, and in the keys of tuning records, so they never change.
+    """
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and graphs hash a great deal
 
@@ -172,35 +174,3 @@ def needed(nodes: Iterable[Node], roots: Iterable[Node], given: Container[Node] 
         if node in live and node not in given:
             live.update(node.args)
     return [node for node in ordered if node in live]
-
-
-def verify(function: Function) -> None:
-    """Raise unless every node follows its arguments, and has shapes and dtypes that fit them."""
-    seen: set[Node] = set()
-    for node in function.nodes:
-        if not seen.issuperset(node.args) or not _well_typed(node):
-            raise CompilerError(f"ill-formed {node.op.name} from {node.origin}")
-        seen.add(node)
-
-
-def _well_typed(node: Node) -> bool:
-    shapes, dtypes = [arg.shape for arg in node.args], [arg.dtype for arg in node.args]
-    if node.op in ELEMENTWISE and any(shape != node.shape for shape in shapes):
-        return False
-    match node.op:
-        case Op.LESS_THAN:
-            return node.dtype == boolean and dtypes[0] == dtypes[1]
-        case Op.SELECT:
-            return dtypes == [boolean, node.dtype, node.dtype]
-        case Op.CAST:
-            return dtypes[0].is_float or node.attrs == (None,)
-        case Op.BITCAST:
-            return dtypes[0].bits == node.dtype.bits
-        case Op.GATHER:
-            return shapes[1:] == [node.shape] * len(shapes[0]) and dtypes[0] == node.dtype
-        case Op.SCATTER:
-            return shapes[2:] == [shapes[1]] * len(node.shape) and dtypes[:2] == [node.dtype] * 2
-        case Op.RESHAPE if product(shapes[0]) != product(node.shape):
-            return False
-    floats = node.dtype.is_float or node.op not in FLOAT_FUNCTIONS
-    return floats and all(dtype == node.dtype for dtype in dtypes)

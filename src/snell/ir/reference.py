@@ -86,9 +86,13 @@ def _cast(x: Array, dtype: DType, rounding: Rounding | None) -> Array:
 
 def _checked(index: Sequence[Array], source: Array, node: Node) -> tuple[Array, ...]:
     for values, size in zip(index, source.shape, strict=True):
-        for bad in values[(values < 0) | (values >= size)][:1]:
-            problem = f"index {bad} is out of range for size {size}\n  {node.origin}"
-            raise CheckError(node.origin) if bad in node.attrs else OutOfRangeError(problem)
+        bad = values[(values < 0) | (values >= size)]
+        if bad.size and bad[0] in node.attrs:
+            raise CheckError(node.origin)
+        if bad.size:
+            raise OutOfRangeError(
+                f"index {bad[0]} is out of range for size {size}\n  {node.origin}"
+            )
     return tuple(values.astype(np.intp) for values in index)
 
 

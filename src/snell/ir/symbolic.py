@@ -167,10 +167,18 @@ class Expr:
 
     def format(self, name: Callable[[Atom], str]) -> str:
         text = ""
-        for monomial, c in sorted(self.terms.items(), key=lambda t: (not t[0], -t[1])):
-            factors = [*map(name, monomial), *([str(abs(c))] * (abs(c) != 1 or not monomial))]
-            text += f" {'-' if c < 0 else '+'} {' * '.join(factors)}"
-        return "0" if not text else text[3:] if text[1] == "+" else "-" + text[3:]
+        # The largest coefficient comes first, and the constant last.
+        for monomial in sorted(self.terms, key=lambda m: (not m, -self.terms[m])):
+            coefficient = self.terms[monomial]
+            factors = list(map(name, monomial))
+            if abs(coefficient) != 1 or not monomial:
+                factors.append(str(abs(coefficient)))
+            if text:
+                text += " - " if coefficient < 0 else " + "
+            elif coefficient < 0:
+                text = "-"
+            text += " * ".join(factors)
+        return text or "0"
 
 
 Size = int | Expr
@@ -278,7 +286,8 @@ def _divide(x: Expr, d: Expr) -> tuple[Expr, Expr]:
     if not d.is_constant and len(d.terms) > 1:
         quotient, rest = as_expr(0), x
     if d.is_constant:
-        if (whole := rest.lo // d.lo) == rest.hi // d.lo:
+        whole = rest.lo // d.lo
+        if whole == rest.hi // d.lo:
             return quotient + whole, rest - whole * d.lo
         for unit in sorted({math.gcd(c, d.lo) for c in rest.terms.values()} - {1}, reverse=True):
             # In (8 * a + b) // 16 with b < 8, b can't carry.
@@ -289,7 +298,8 @@ def _divide(x: Expr, d: Expr) -> tuple[Expr, Expr]:
     ends = [n // m for n in (rest.lo, rest.hi) for m in (max(d.lo, 1), d.hi)]
     more = Compound("//", rest, d, min(ends), max(ends), None).expr
     remainder = Compound("%", rest, d, 0, d.hi - 1, d).expr
-    if isinstance(inner := rest.atom, Compound) and inner.b.is_constant and d.is_constant:
+    inner = rest.atom
+    if isinstance(inner, Compound) and inner.b.is_constant and d.is_constant:
         if inner.op == "//":
             more = inner.a // (inner.b * d)
         elif inner.op == "%" and inner.b.lo % d.lo == 0:

@@ -1,4 +1,4 @@
-"""Checks that graphs which anyone may have written are safe to compile and run.
+"""The verifier: checks that a graph, whoever wrote it, is safe to compile and run.
 
 Kernels check only the indices that they load. For the rest the compiler relies on each node's shape
 following from its arguments, and on each view staying inside its source. A condition that the dims'
@@ -6,12 +6,11 @@ ranges don't settle becomes a guard, so safety never rests on the guards that a 
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import reprlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from snell.compiler.graph.fold import fold
-from snell.errors import CompilerError
 from snell.ir import dtypes
 from snell.ir.graph import (
     ELEMENTWISE,
@@ -24,14 +23,11 @@ from snell.ir.graph import (
     Guard,
     Node,
     Op,
-    verify,
 )
 from snell.ir.symbolic import Expr, Shape, at_most, maximum, minimum, product
-from snell.tuning.validation import expect
 
 MOST_ELEMENTS = 1 << 62  # of any node, so that addresses fit in 64 bits
 MOST_STORED = 1 << 40  # elements of a weight or a state
-MOST_FOLDED = 1 << 36  # elements of a node that is computed while the program loads
 UNSAFE = "the program's file has a size or a view that is out of range"
 _ARGUMENTS = {
     **dict.fromkeys((*SOURCES, Op.CONST, Op.IOTA), 0),
@@ -41,30 +37,38 @@ _ARGUMENTS = {
 }
 
 
-def guarded(function: Function) -> Function:
-    """The function with the guards that make it safe. Raises ValueError if none could."""
-    expect(function.results, "an output or an update", [])
+def verify(function: Function) -> None:
+    """Raise ValueError unless each node follows its arguments, and has a type that fits them."""
+    if not function.results:
+        raise ValueError("expected an output or an update, and found none")
     names = [node.name for node in function.nodes if node.op in SOURCES]
     names += [dim.name for dim in function.dims]
-    expect(len(set(names)) == len(names), "sources and dims with names of their own", names)
-    slacks: dict[Expr, None] = {}
+    if len(set(names)) < len(names):
+        found = reprlib.repr(names)
+        raise ValueError(f"expected sources and dims with names of their own, and found {found}")
+    seen: set[Node] = set()
     for number, node in enumerate(function.nodes):
-        if not (_takes_its_arguments(node) and _has_its_shape(node) and _has_its_dtype(node)):
-            raise ValueError(f"node {number}, {_described(node)}, is ill-formed")
-        for slack in (x for x in _slacks(node) if x.lo < 0):
-            if slack.is_constant:
-                raise ValueError(f"node {number}, {_described(node)}, is out of range or too large")
-            slacks[slack] = None
-    try:
-        verify(function)
-    except CompilerError as error:
-        raise ValueError(f"there is an {error}") from None
+        has_arguments = seen.issuperset(node.args) and _takes_its_arguments(node)
+        if not (has_arguments and _has_its_shape(node) and _has_its_dtype(node)):
+            raise ValueError(f"node {number}, {described(node)}, is ill-formed")
+        seen.add(node)
     for old, new in function.updates.items():
         if (old.op, old.shape, old.dtype) != (Op.STATE, new.shape, new.dtype):
-            raise ValueError(f"{_described(new)} can't be the update of {_described(old)}")
+            raise ValueError(f"{described(new)} can't be the update of {described(old)}")
+
+
+def guarded(function: Function) -> Function:
+    """The function with the guards that make it safe. Raises ValueError if none could."""
+    verify(function)
     known = {guard.slack for guard in function.guards}
-    added = (Guard(slack, UNSAFE) for slack in slacks if slack not in known)
-    return replace(function, guards=(*function.guards, *added))
+    added: dict[Expr, Guard] = {}
+    for number, node in enumerate(function.nodes):
+        for slack in _slacks(node):
+            if slack.lo < 0 and slack.is_constant:
+                raise ValueError(f"node {number}, {described(node)}, is out of range or too large")
+            if slack.lo < 0 and slack not in known:
+                added[slack] = Guard(slack, UNSAFE)
+    return replace(function, guards=(*function.guards, *added.values()))
 
 
 def unguarded(function: Function) -> Function:
@@ -72,21 +76,7 @@ def unguarded(function: Function) -> Function:
     return replace(function, guards=tuple(x for x in function.guards if x.message != UNSAFE))
 
 
-def require_agreement(functions: Mapping[str, Function]) -> None:
-    """A name has one buffer in all entry points, and folding names weights too."""
-    folded = [fold(function) for function in functions.values()]
-    forms: dict[str, object] = {}
-    for function in (*functions.values(), *(rest for rest, _ in folded)):
-        for node in (x for x in function.nodes if x.op in (Op.WEIGHT, Op.STATE)):
-            form = node.op, node.shape, node.dtype
-            same = forms.setdefault(node.name, form) == form
-            expect(same, "one kind, shape and dtype for each weight or state", node.name)
-    for node in (x for _, folds in folded for one in folds for x in one.function.nodes):
-        if product(node.shape).hi > MOST_FOLDED:
-            raise ValueError(f"{_described(node)} is too large to compute while loading")
-
-
-def _described(node: Node) -> str:
+def described(node: Node) -> str:
     args = ", ".join(f"{arg.dtype}{list(arg.shape)}" for arg in node.args)
     return ascii(f"{node.dtype}{list(node.shape)} = {node.op.name}({args})"[:200])
 
@@ -100,8 +90,8 @@ def _takes_its_arguments(node: Node) -> bool:
 
 
 def _has_its_shape(node: Node) -> bool:
-    """`verify` looks at element-wise ops, at reshapes, and at the shapes of indices."""
-    shape, source = node.shape, node.args[0].shape if node.args else ()
+    shape, shapes = node.shape, [arg.shape for arg in node.args]
+    source = shapes[0] if shapes else ()
     axes = range(len(source))
     match node.op, node.attrs:
         case Op.IOTA, _:
@@ -111,8 +101,12 @@ def _has_its_shape(node: Node) -> bool:
             return bool(dims) and in_order and shape == _without(source, dims)
         case Op.SCAN, (dim, _):
             return dim in axes and shape == source
+        case Op.GATHER, _:
+            return shapes[1:] == [shape] * len(source)
         case Op.SCATTER, _:
-            return shape == source
+            return shape == source and shapes[2:] == [shapes[1]] * len(source)
+        case Op.RESHAPE, _:
+            return product(source) == product(shape)
         case Op.PERMUTE, order:
             return sorted(order) == list(axes) and shape == tuple(source[dim] for dim in order)
         case Op.EXPAND, _:
@@ -124,7 +118,7 @@ def _has_its_shape(node: Node) -> bool:
             return _differ_only_in(dim, shape, source)
         case Op.WINDOW, (dim, step):
             return step > 0 and _differ_only_in(dim, shape[:-1], source)
-    return node.op in {*SOURCES, *ELEMENTWISE, Op.CONST, Op.GATHER, Op.RESHAPE}
+    return node.op in {*SOURCES, *ELEMENTWISE, Op.CONST} and all(x == shape for x in shapes)
 
 
 def _without(shape: Shape, dims: Sequence[int]) -> Shape:
@@ -136,7 +130,26 @@ def _differ_only_in(dim: int, a: Shape, b: Shape) -> bool:
 
 
 def _has_its_dtype(node: Node) -> bool:
-    """What `verify` leaves open, and no back end has code for."""
+    dtype, given = node.dtype, [arg.dtype for arg in node.args]
+    match node.op:
+        case Op.LESS_THAN:
+            return dtype == dtypes.boolean and given[0] == given[1]
+        case Op.SELECT:
+            return given == [dtypes.boolean, dtype, dtype]
+        case Op.CAST:
+            return given[0].is_float or node.attrs == (None,)
+        case Op.BITCAST:
+            return given[0].bits == dtype.bits
+        case Op.GATHER:
+            return given[0] == dtype
+    operands = given[:2] if node.op is Op.SCATTER else given
+    return all(x == dtype for x in operands) and _is_defined(node)
+
+
+def _is_defined(node: Node) -> bool:
+    """Whether the operation has a meaning for this dtype and these attributes."""
+    if node.op in FLOAT_FUNCTIONS and not node.dtype.is_float:
+        return False
     is_bool = node.dtype == dtypes.boolean
     match node.op, node.attrs:
         case Op.IOTA, _:

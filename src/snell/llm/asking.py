@@ -12,7 +12,8 @@ from snell.llm.engine import Text
 from snell.llm.generation import Answer, Reply
 from snell.llm.sampling import Sampler
 from snell.llm.sources.source import Source
-from snell.llm.tokenizer import Message, Tokenizer
+from snell.llm.text.chat_template import Message
+from snell.llm.tokenizer import Tokenizer
 
 
 class Options(TypedDict, total=False):

@@ -11,7 +11,7 @@ from snell.llm.engine import Engine, Text
 from snell.llm.generation import Generation
 from snell.llm.room import require_room
 from snell.llm.sources.source import Source
-from snell.llm.tokenizer import Message
+from snell.llm.text.chat_template import Message
 
 
 class _Turn(NamedTuple):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 import snell
 from snell import DType, Graph, Program, nn
-from snell.compiler.pipeline import BUCKETS
+from snell.compiler.buckets import CUTS
 from snell.llm import sampling
 from snell.models.families.llama import Llama, Step
 from snell.models.weights import Weights
@@ -17,7 +17,7 @@ from snell.models.weights import Weights
 CHUNK = 512  # tokens of a prompt in one call
 PAGE = 64  # tokens
 MAIN, BATCH, SCORE = "main", "batch", "score"
-MANY = BUCKETS[0][-1] + 1  # tokens. All calls of so many or more run the same kernels
+MANY = CUTS[0][-1] + 1  # tokens. All calls of so many or more run the same kernels
 
 
 @dataclass(frozen=True)

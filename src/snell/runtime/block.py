@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-from snell.compiler.kernel.terms import digest
+from snell.ir.digest import digest
 from snell.ir.graph import Function
 from snell.runtime import arrays, dlpack, forks, launch
 from snell.runtime.program import Program

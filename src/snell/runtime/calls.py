@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from snell.backends.fault import BAD_INDEX, CUT_SHORT, Fault
-from snell.compiler.link.assemble import Assembly, Call, Named
-from snell.compiler.link.executable import Entry, Executable, Preparation
+from snell.compiler.link.executable import Assembly, Call, Entry, Executable, Named, Preparation
 from snell.errors import CheckError, DeviceError, DivisionError, OutOfRangeError, SnellError
 from snell.ir import checks
 from snell.ir.dtypes import Array

@@ -6,8 +6,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from snell.compiler.link.assemble import Assembly
-from snell.compiler.link.executable import Executable
+from snell.compiler.link.executable import Assembly, Executable
 from snell.ir.dtypes import Array
 from snell.ir.graph import Function, Node, Op
 from snell.ir.reference import interpret

@@ -7,11 +7,11 @@ from typing import Any
 
 from snell.backends import registry
 from snell.backends.builder import Builder, code_version
-from snell.compiler.graph.fold import signature
-from snell.compiler.kernel.terms import digest
 from snell.compiler.link.executable import Executable
 from snell.compiler.pipeline import compile_functions
-from snell.compiler.search.rounds import Record, Tuning
+from snell.compiler.search.records import Record
+from snell.compiler.search.rounds import Tuning
+from snell.ir.digest import digest, signature
 from snell.ir.graph import SOURCES, Function, Op
 from snell.runtime import calls
 from snell.runtime.engine import Interpreter, named
@@ -134,7 +134,7 @@ def _compile(
     cold = is_cold(functions)
     with Bench(builder, cold) as bench, progress.searching(settings.budget) as report:
         tuning = Tuning(builder.records, bench, settings.budget, report)
-        executable = compile_functions(functions, builder.hardware, tuning)
+        executable = compile_functions(functions, builder.scheduler, tuning)
     if settings.budget:
         _conclude(executable, builder)
     builder.cache.put_object(builder.entry("programs", name), executable)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from snell.compiler.kernel.layout import CACHE_LINE, SLACK
+from snell.compiler.kernel.layout import ALIGNMENT, SLACK
 from snell.errors import ResourceError, memory_size
 from snell.ir.dtypes import Array
 from snell.runtime.limits import free_memory
@@ -30,11 +30,11 @@ def allocate(nbytes: int) -> Array:
 def new_array(shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> tuple[Array, int]:
     """As `allocate`, with a shape and a dtype; and its address."""
     try:
-        raw = np.empty(nbytes + SLACK + CACHE_LINE, _BYTE)
+        raw = np.empty(nbytes + SLACK + ALIGNMENT, _BYTE)
     except (MemoryError, ValueError):
         raise _refusal(nbytes) from None
     start = address(raw)
-    skip = -start % CACHE_LINE
+    skip = -start % ALIGNMENT
     return np.ndarray(shape, dtype, raw, skip), start + skip
 
 

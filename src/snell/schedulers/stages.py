@@ -8,26 +8,23 @@ a stage computes at some loop is simply what is left of each of its axes there.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from enum import StrEnum
 from functools import cached_property
+from typing import Self
 
+from snell.compiler.decisions import require
 from snell.compiler.kernel import online, terms
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.kernel.layout import Buffer, Role
-from snell.compiler.kernel.terms import Apply, Axis, Load, Pass, Reduce, Store, Term
+from snell.compiler.kernel.layout import Buffer
+from snell.compiler.kernel.terms import Apply, Axis, Load, Reduce, Store, Term
+from snell.compiler.kernel.work import term_cost
+from snell.compiler.roles import Role
 from snell.ir import dtypes
-from snell.ir.graph import Op
-from snell.schedulers.hardware import Instruction
+from snell.schedulers.heuristics import WORTH_A_TILE
 
-ROOT = "out"
-WORTH_A_TILE = 2  # operations
-# An accumulator's rounding errors grow with its steps. So a long sum is a sum of shorter runs.
-LONGEST_SUM, RUN = 16384, 4096  # steps
-COSTS: dict[object, float]
-COSTS = {Op.EXP2: 12, Op.LOG2: 20, Op.SIN: 40, Op.SQRT: 8, Op.RECIP: 6, Op.DIV: 6, Op.MOD: 20}
-COSTS |= {Op.BITCAST: 0, Pass.LANE: 0}
+ROOT = "out"  # the stage that writes the kernel's results
 
 
 class Kind(StrEnum):
@@ -55,31 +52,28 @@ class Loop:
 
 
 @dataclass(frozen=True)
-class Vector:
-    """The last loop over `axis` steps by `lanes`; over `depth`, by the instruction's depth."""
-
-    axis: Axis
-    lanes: int
-    instruction: Instruction | None = None
-    depth: Axis | None = None
-    swapped: bool = False  # the instruction takes the factors in the other order
-
-
-@dataclass(frozen=True)
 class Stage:
     name: str
     axes: tuple[Axis, ...]
     values: tuple[Term, ...]  # stores, or reductions over the same axes, or plain terms
     tiles: tuple[Buffer, ...]  # one for each value that isn't a store
     loops: tuple[Loop, ...]
-    vector: Vector | None = None
     place: tuple[str, str] | None = None  # inside this stage's loop; "" is before its loops
-    prefetch: tuple[tuple[str, int], ...] = ()  # buffers, and how many bytes ahead
     carry: online.Carry | None = None  # if it updates one
     over: tuple[Axis, ...] = ()  # if it is a pass, which has no values: only loops, and results
 
     def __hash__(self) -> int:
         return hash(self.name)
+
+    @classmethod
+    def of(cls, stage: Stage) -> Self:
+        """The same stage, in a scheduler's own subclass."""
+        return cls(**{x.name: getattr(stage, x.name) for x in fields(Stage)})
+
+    def axis(self, name: str) -> Axis:
+        found = [axis for axis in self.span if axis.name == name]
+        require(found, f"{self.name} has no axis {name}")
+        return found[0]
 
     @property
     def reduced(self) -> tuple[Axis, ...]:
@@ -87,7 +81,7 @@ class Stage:
 
     @property
     def within(self) -> str:
-        """The pass, if the stage reduces only the block that one has reached."""
+        """The pass, if the stage reduces only the chunk that one has reached."""
         return self.values[0].within if self.values and isinstance(self.values[0], Reduce) else ""
 
     @property
@@ -106,78 +100,92 @@ class Stage:
     @cached_property
     def operations(self) -> float:
         """Roughly the instructions in one step."""
-        return sum(map(cost, terms.walk(self.values)))
+        return sum(map(term_cost, terms.walk(self.values)))
 
-    def reading(self, old: Term, new: Term) -> Stage:
+    def reading(self, old: Term, new: Term) -> Self:
         values = terms.transform(self.values, lambda term: new if term == old else term)
         return replace(self, values=tuple(values))
-
-
-def cost(term: Term) -> float:
-    if not isinstance(term, Apply):
-        return 0.5 if isinstance(term, Load | Store) else 0
-    widens = term.op is Op.CAST and term.dtype.bits > term.args[0].dtype.bits
-    return 0.25 if widens else COSTS.get(term.op, 1)
 
 
 def new_stage(name: str, value: Term, order: Sequence[Axis]) -> tuple[Stage, Term]:
     """A stage with naive loops, and the term that reads its result."""
     axes = tuple(axis for axis in order if axis in value.free)
-    loops = tuple(map(Loop, axes + (value.axes if isinstance(value, Reduce) else ())))
+    reduced = value.axes if isinstance(value, Reduce) else ()
+    loops = tuple(map(Loop, axes + reduced))
     if isinstance(value, Store):
         return Stage(name, axes, (value,), (), loops), value
-    held, known = value, None if value.dtype.is_float else value.range
-    if value.dtype.is_integer and not isinstance(value, Reduce):  # in as few bytes as will do
+    held = value
+    if value.dtype.is_integer and not reduced:  # in as few bytes as will do
         fitting = (x for x in (dtypes.i8, dtypes.u8, dtypes.i16) if x.holds(value.range))
         held = terms.cast(value, next(fitting, value.dtype))
-    tile = replace(Buffer.plain(name, (x.extent for x in axes), held.dtype, Role.TILE), range=known)
+    tile = Buffer.plain(name, (axis.extent for axis in axes), held.dtype, Role.TILE)
+    if not value.dtype.is_float:
+        tile = replace(tile, range=value.range)
     read = terms.load(tile, (axis.expr for axis in axes))
     return Stage(name, axes, (held,), (tile,), loops), terms.cast(read, value.dtype)
 
 
 def cut(kernel: Kernel) -> tuple[Stage, ...]:
     """The kernel's stages, each after those that it reads. The root comes last."""
-    order, stores, carries = kernel.terms, list[Term](kernel.stores), dict[Term, online.Carry]()
-    if any(map(online.is_lane, order)):
-        opened, found = online.opened(order, kernel.all_axes)
-        stores, carries = [opened[x] for x in stores], {x.update: x for x in found}
+    order, stores = kernel.terms, list[Term](kernel.stores)
+    carries: dict[Term, online.Carry] = {}  # by their updates
+    if any(map(online.is_online, order)):
+        opened, found = online.open_passes(order, kernel.all_axes)
+        stores = [opened[x] for x in stores]
+        carries = {x.update: x for x in found}
         order = terms.walk([*carries, *stores])
     main, *others = stores
     roots = [main, *(x for x in others if x.free == set(kernel.axes))]
-    work: dict[Term, float] = {}  # done at the term's own level of the loop nest
-    for term in order:
-        level = (work[child] for child in term.children if child.free == term.free)
-        work[term] = cost(term) + sum(level) if isinstance(term, Apply) else 0
-        if isinstance(term, Load) and term.buffer in kernel.writes:
-            work[term] = float("-inf")  # it changes while the kernel runs
-
-    spans: dict[Term, frozenset[Axis]] = {main: frozenset(kernel.axes)}
-    owners = defaultdict[Term, set[Term]](set, {root: {main} for root in roots})
-    for term in reversed(order):
-        mine = owners[term]
-        repeated = len(mine) > 1 or any(term.free < spans[owner] for owner in mine)
-        if not mine or isinstance(term, Reduce) or (repeated and work[term] >= WORTH_A_TILE):
-            spans[term] = term.free.union(term.axes if isinstance(term, Reduce) else ())
-            mine = {term}
-        for child in term.children:
-            owners[child] |= mine
+    staged = _staged_terms(kernel, order, roots)
 
     stages: list[Stage] = []
     new: dict[Term, Term] = {}
     for term in order:
         new[term] = moved = terms.rebuild(term, new)
-        if term in spans and term not in roots:
-            stage, new[term] = new_stage(f"s{len(stages) + 1}", moved, kernel.all_axes)
-            if carry := carries.pop(term, None):
-                tile = carry.update.buffer
-                stage = Stage(
-                    tile.name, stage.axes, moved.children, (tile,), stage.loops, carry=carry
-                )
-            stages.append(stage)
-            if carry and all(x.name != carry.name for x in carries.values()):
-                stages.append(_pass(carry, stages, kernel))
+        if term not in staged:
+            continue
+        stage, new[term] = new_stage(f"s{len(stages) + 1}", moved, kernel.all_axes)
+        carry = carries.pop(term, None)
+        if carry:
+            tile = carry.update.buffer
+            stage = Stage(tile.name, stage.axes, moved.children, (tile,), stage.loops, carry=carry)
+        stages.append(stage)
+        if carry and all(x.name != carry.name for x in carries.values()):
+            stages.append(_pass(carry, stages, kernel))
     loops = tuple(map(Loop, kernel.axes))
     return (*stages, Stage(ROOT, kernel.axes, tuple(new[x] for x in roots), (), loops))
+
+
+def _staged_terms(kernel: Kernel, order: Sequence[Term], roots: Sequence[Term]) -> set[Term]:
+    """The terms that get a stage of their own: stores, reductions, and work that would repeat."""
+    work = _work_at_own_level(kernel, order)
+    main = roots[0]
+    spans: dict[Term, frozenset[Axis]] = {main: frozenset(kernel.axes)}
+    owners = defaultdict[Term, set[Term]](set, {root: {main} for root in roots})
+    for term in reversed(order):
+        inside = owners[term]
+        repeats = len(inside) > 1 or any(term.free < spans[owner] for owner in inside)
+        if not inside or isinstance(term, Reduce) or (repeats and work[term] >= WORTH_A_TILE):
+            spans[term] = term.span if isinstance(term, Reduce) else term.free
+            inside = {term}
+        for child in term.children:
+            owners[child] |= inside
+    return set(spans).difference(roots)
+
+
+def _work_at_own_level(kernel: Kernel, order: Sequence[Term]) -> Mapping[Term, float]:
+    """The operations in each term that vary with all of its axes, and so can't be hoisted."""
+    work: dict[Term, float] = {}
+    for term in order:
+        if isinstance(term, Apply):
+            work[term] = term_cost(term) + sum(
+                work[x] for x in term.children if x.free == term.free
+            )
+        elif isinstance(term, Load) and term.buffer in kernel.writes:
+            work[term] = float("-inf")  # it changes while the kernel runs, so it is never staged
+        else:
+            work[term] = 0
+    return work
 
 
 def _pass(last: online.Carry, stages: Sequence[Stage], kernel: Kernel) -> Stage:
@@ -187,28 +195,39 @@ def _pass(last: online.Carry, stages: Sequence[Stage], kernel: Kernel) -> Stage:
     return Stage(last.name, axes, (), tuple(x.finished for x in own), loops, over=last.over)
 
 
+def carries_of(pass_: Stage, stages: Sequence[Stage]) -> list[Stage]:
+    """The stages that update what a pass carries."""
+    return [x for x in stages if x.carry and x.carry.name == pass_.name]
+
+
 def readers(stages: Sequence[Stage]) -> dict[str, list[Stage]]:
     """Who reads each stage. A carry counts as read by its pass, and a side output by the root."""
-    maker = {tile: stage.name for stage in stages for tile in stage.tiles if not stage.carry}
+    makers = {tile: stage.name for stage in stages for tile in stage.tiles if not stage.carry}
     found: dict[str, list[Stage]] = {stage.name: [] for stage in stages}
     for stage in stages:
-        carries = (x.name for x in stages if x.carry and x.carry.name == stage.name)
-        for name in {maker[x.buffer] for x in stage.loads if x.buffer in maker}.union(carries):
+        read = {makers[x.buffer] for x in stage.loads if x.buffer in makers}
+        for name in read.union(x.name for x in carries_of(stage, stages)):
             found[name].append(stage)
-    return {name: them or [stages[-1]] * (name != ROOT) for name, them in found.items()}
+    *others, root = stages
+    for stage in others:
+        found[stage.name] = found[stage.name] or [root]
+    return found
 
 
 def passes_around(stages: Sequence[Stage]) -> dict[str, set[Stage]]:
-    """The passes that each stage must be in, since its value changes from block to block."""
+    """The passes that each stage must be in, since its value changes from chunk to chunk."""
     named = {x.name: x for x in stages}
-    tiles = {x.tiles[0]: {named[x.carry.name]} for x in stages if x.carry}
+    of_tile = {x.tiles[0]: {named[x.carry.name]} for x in stages if x.carry}
     found: dict[str, set[Stage]] = {}
     for stage in stages:
-        inner = [x for x in stages if x.carry and x.carry.name == stage.name]
         around = {named[stage.within]} if stage.within else set()
-        around = around.union(*(tiles.get(x.buffer, ()) for x in stage.loads))
-        found[stage.name] = around.union(*(found[x.name] for x in inner)) - {stage}
-        tiles |= dict.fromkeys(() if stage.carry else stage.tiles, found[stage.name])
+        for load in stage.loads:
+            around |= of_tile.get(load.buffer, set())
+        for carry in carries_of(stage, stages):
+            around |= found[carry.name]
+        found[stage.name] = around - {stage}
+        if not stage.carry:
+            of_tile |= dict.fromkeys(stage.tiles, found[stage.name])
     return found
 
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from snell.llm.decoding.settings import Sampling
 from snell.llm.generation import Answer
-from snell.llm.sampling import Sampler, Sampling
+from snell.llm.sampling import Sampler
 from snell.llm.text.decoder import Decoder
 from snell.serve.calls import Call
 from snell.serve.grammars import Grammar

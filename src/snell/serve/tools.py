@@ -11,7 +11,8 @@ from itertools import groupby
 
 from snell import ModelError
 from snell.llm.text.authorship import joined, own
-from snell.llm.tokenizer import Message, Tokenizer
+from snell.llm.text.chat_template import Message
+from snell.llm.tokenizer import Tokenizer
 from snell.serve.calls import Tool
 from snell.serve.grammars import CLOSING, OPENING
 

@@ -22,8 +22,8 @@ from pathlib import Path
 from typing import Any
 
 from snell.backends.blob import Blob
-from snell.compiler.kernel.terms import digest
 from snell.errors import CacheWarning
+from snell.ir.digest import digest
 from snell.store import sharing
 
 FORMAT = 1

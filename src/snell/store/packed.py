@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from snell.compiler.kernel.layout import CACHE_LINE, SLACK, Buffer
-from snell.compiler.kernel.terms import digest
+from snell.compiler.kernel.layout import ALIGNMENT, SLACK, Buffer
+from snell.ir.digest import digest
 from snell.ir.dtypes import Array
 from snell.runtime import memory
 from snell.store import container, eviction, stamps
@@ -47,7 +47,7 @@ def load(
 ) -> dict[str, Array]:
     """The bytes of each buffer: from the cache, or else as `fill` writes them."""
     sizes = {name: buffers[name].nbytes.hi for name in sorted(buffers)}
-    rooms = (-(-size // CACHE_LINE) * CACHE_LINE + SLACK for size in sizes.values())
+    rooms = (-(-size // ALIGNMENT) * ALIGNMENT + SLACK for size in sizes.values())
     *starts, nbytes = itertools.accumulate(rooms, initial=0)
 
     def split(block: Array) -> dict[str, Array]:

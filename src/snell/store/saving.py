@@ -19,12 +19,13 @@ from typing import Any
 import numpy as np
 
 from snell.compiler.graph.fold import fold
-from snell.compiler.kernel.layout import Buffer, Layout, Role
+from snell.compiler.kernel.layout import Buffer, Layout
+from snell.compiler.roles import Role
 from snell.errors import ArgumentError, ProgramFileError
 from snell.ir import dtypes, verifier
 from snell.ir.dtypes import Array, DType
 from snell.ir.graph import Data, Function, Node, Op
-from snell.ir.symbolic import as_expr
+from snell.ir.symbolic import as_expr, product
 from snell.runtime import launch, layouts, memory, settings
 from snell.runtime.arrays import Zeros, is_zero
 from snell.runtime.engine import named
@@ -33,18 +34,19 @@ from snell.store import container, notation, sharing
 from snell.store.cache import replacing
 from snell.store.container import Entry
 from snell.store.packed import Origin
-from snell.tuning import exchange
+from snell.tuning import exchange, validation
 from snell.tuning.records import Winners
 from snell.tuning.validation import expect, fields
 
 PROGRAM, ARRAYS, EXTRAS = "program", "arrays/", "extras/"  # how the names of entries start
 LARGEST_DESCRIPTION = 128 << 20  # bytes: some millions of nodes
+MOST_FOLDED = 1 << 36  # elements of a node that is computed while the program loads
 
 
 def save(program: Program, path: str | os.PathLike[str], extras: Mapping[str, bytes] = {}) -> None:
     target, functions = _as_path(path), program._functions()
     if program.device != "reference":
-        functions = {name: fold(function)[0] for name, function in functions.items()}
+        functions = {name: fold(function).function for name, function in functions.items()}
     with _failing(f"{target} can't be saved"):
         entries = _arrays(program, functions)
         entries[PROGRAM] = Entry.of_bytes(_description(functions, program._winners))
@@ -214,7 +216,7 @@ def _parsed(
             raise ValueError(f"in entry point {name!r:.80}, {error}") from None
     expect(functions, "an entry point", graphs)
     expect(not unused, "only the entries that the program uses", sorted(unused))
-    verifier.require_agreement(functions)
+    _require_agreement(functions)
     return functions, exchange.winners_from_json(winners)
 
 
@@ -226,3 +228,17 @@ def _json(entries: Mapping[str, Entry]) -> Any:
         return json.loads(entries[PROGRAM].read().tobytes())
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"its graphs aren't JSON ({error})") from None
+
+
+def _require_agreement(functions: Mapping[str, Function]) -> None:
+    """A name has one buffer in all entry points, and folding names weights too."""
+    folded = [fold(function) for function in functions.values()]
+    forms: dict[str, object] = {}
+    for function in (*functions.values(), *(rest for rest, _ in folded)):
+        for node in (x for x in function.nodes if x.op in (Op.WEIGHT, Op.STATE)):
+            form = node.op, node.shape, node.dtype
+            same = forms.setdefault(node.name, form) == form
+            validation.expect(same, "one kind, shape and dtype for each weight or state", node.name)
+    for node in (x for _, folds in folded for one in folds for x in one.function.nodes):
+        if product(node.shape).hi > MOST_FOLDED:
+            raise ValueError(f"{verifier.described(node)} is too large to compute while loading")

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from snell.compiler.graph import rematerialise
+from snell.compiler.graph.heuristics import PRESSURES
+from snell.compiler.graph.rematerialise import rematerialise
 from snell.errors import ArgumentError, DTypeError, GraphError, ResourceError
 from snell.ir import dtypes
 from snell.ir.dtypes import DType
@@ -197,7 +198,7 @@ class Graph:
         )
         if self._phases:
             phases = {new[x]: bisect.bisect(self._phases, x.serial) for x in reversed(ordered)}
-            function = rematerialise.planned(function, phases.__getitem__, pressure)
+            function = rematerialise(function, phases.__getitem__, pressure)
         return slices.shared(function)
 
 
@@ -217,9 +218,8 @@ def compile(  # noqa: A001
     if not isinstance(memory_limit, int | float) or not memory_limit >= 0:
         raise ArgumentError(f"memory_limit is a number of bytes, not {memory_limit!r}")
     needs, quick = [], replace(chosen, budget=0)
-    for pressure in rematerialise.PRESSURES[
-        : None if any(x._phases for x in named.values()) else 1
-    ]:
+    has_backward_pass = any(graph._phases for graph in named.values())
+    for pressure in PRESSURES if has_backward_pass else PRESSURES[:1]:
         need = launch.workspace(functions := _functions(named, pressure), quick)
         if need <= memory_limit and chosen.budget:  # a search may change the plans
             need = launch.workspace(functions, chosen)

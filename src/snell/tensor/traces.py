@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snell.compiler.kernel.terms import digest
 from snell.errors import GraphError, SnellError
+from snell.ir.digest import digest
 from snell.ir.dtypes import Array
 from snell.ir.graph import SOURCES
 from snell.runtime import arrays, forks, settings

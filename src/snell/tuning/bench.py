@@ -19,7 +19,6 @@ from snell.backends.builder import PACKAGE, Builder, code_version
 from snell.compiler.kernel.kernel import Kernel
 from snell.errors import DeviceError, MiscompileWarning, SnellError
 from snell.schedulers.schedule import Schedule
-from snell.schedulers.workload import Workload
 from snell.store.cache import Cache
 from snell.tuning import worker
 from snell.tuning.demand import demand
@@ -52,7 +51,7 @@ class Bench:
         if self.folder:
             self.folder.cleanup()
 
-    def measure(self, schedules: Sequence[Schedule]) -> list[float]:
+    def measure(self, schedules: Sequence[Schedule[Any]]) -> list[float]:
         self.folder = self.folder or tempfile.TemporaryDirectory(
             prefix="snell-", ignore_cleanup_errors=True
         )
@@ -106,7 +105,7 @@ class Bench:
         self._roofline = found
         return found
 
-    def passes(self, schedule: Schedule, binary: object) -> bool:
+    def passes(self, schedule: Schedule[Any], binary: object) -> bool:
         if binary not in self.verdicts:
             try:
                 problem = self.ask([schedule], "check", schedule.kernel, binary)
@@ -119,11 +118,11 @@ class Bench:
         return self.verdicts[binary]
 
     def ask(
-        self, schedules: Sequence[Schedule], method: str, *arguments: object, cycles: float = 0
+        self, schedules: Sequence[Schedule[Any]], method: str, *arguments: object, cycles: float = 0
     ) -> Any:
         """The worker has time for these schedules, and for so many more `cycles`."""
         process = self.process or self.start()
-        cycles += sum(Workload(x.kernel, x.hardware).serial for x in schedules)
+        cycles += sum(self.builder.scheduler.workload(x.kernel).serial for x in schedules)
         patience = PATIENCE + cycles * SECONDS_PER_CYCLE
         watchdog = threading.Timer(patience, process.kill)
         watchdog.start()

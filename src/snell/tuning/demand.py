@@ -10,14 +10,16 @@ import numpy as np
 
 from snell.compiler.kernel import masks, online, terms
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.kernel.layout import Buffer, Layout, Role
+from snell.compiler.kernel.layout import Buffer, Layout
 from snell.compiler.kernel.terms import Apply, Axis, Load, Reduce, Store, Term
+from snell.compiler.kernel.work import term_cost
+from snell.compiler.roles import Role
 from snell.compiler.search.oracle import Oracle
 from snell.errors import SnellError
 from snell.ir.dtypes import Array
 from snell.ir.graph import Op
-from snell.schedulers import rewrites, stages
-from snell.schedulers.hardware import Hardware, Instruction
+from snell.schedulers.hardware import Hardware
+from snell.schedulers.instructions import Instruction, factors
 from snell.tuning.fixtures import Scene, is_resident
 
 
@@ -83,7 +85,7 @@ def _instructions(kernel: Kernel, hardware: Hardware, sizes: Mapping[Axis, float
 
     # How often a pass rescales its sums is up to the schedule, so that isn't counted.
     plain = terms.transform(
-        kernel.stores, lambda x: online.plain(x) if isinstance(x, Reduce) else x
+        kernel.stores, lambda x: online.offline(x) if isinstance(x, Reduce) else x
     )
     order, total, absorbed = terms.walk(plain), 0.0, set[Term]()
     for term in order:
@@ -93,18 +95,18 @@ def _instructions(kernel: Kernel, hardware: Hardware, sizes: Mapping[Axis, float
             absorbed.update([term.body] if costs else [])
     for term in order:
         if isinstance(term, Apply) and term not in absorbed and not _is_free(term):
-            total += vectors(term) * _width(term) * stages.cost(term)
+            total += vectors(term) * _width(term) * term_cost(term)
     return total
 
 
 def _fits(row: Instruction, reduction: Reduce) -> bool:
-    factors = rewrites.factors(reduction)
-    if not factors or reduction.dtype != row.result or reduction.dtype.is_float:
-        return bool(factors) and reduction.dtype == row.result
+    pair = factors(reduction)
+    if not pair or reduction.dtype != row.result or reduction.dtype.is_float:
+        return bool(pair) and reduction.dtype == row.result
     count = math.prod(axis.extent.hi for axis in reduction.axes)
     return any(
         row.exact((a.range[0] + offset, a.range[1] + offset), b.range, count)
-        for a, b in (factors, factors[::-1])
+        for a, b in (pair, pair[::-1])
         for offset in (0, -a.range[0])
     )
 

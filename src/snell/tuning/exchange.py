@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from snell.compiler.kernel.terms import digest
 from snell.errors import CacheError
+from snell.ir.digest import digest
 from snell.store.cache import Cache, write_whole
 from snell.tuning import validation
 from snell.tuning.machine import Machine

@@ -7,16 +7,18 @@ from functools import cached_property
 
 import numpy as np
 
+from snell.compiler.estimates import typical
 from snell.compiler.kernel import masks, terms
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.kernel.layout import Buffer, Role
+from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Loaded
+from snell.compiler.roles import Role
 from snell.compiler.search.oracle import Oracle
 from snell.ir import dtypes
 from snell.ir.dtypes import Array, Range
 from snell.ir.symbolic import Var
 from snell.runtime import layouts, memory
-from snell.schedulers.workload import TYPICAL_LIMIT, typical
+from snell.schedulers.heuristics import TYPICAL_MASKED_STEPS
 
 DISTINCT = 100_003  # values drawn for a buffer; a larger one repeats them, at this prime period
 GUARD = 0xA5  # fills the bytes after each result
@@ -135,7 +137,7 @@ def _index_ranges(kernel: Kernel, dims: Mapping[Var, int], style: str) -> dict[B
         if terms.checks_divisor(term):
             wanted.append((term.children[1], (1, 100)))
     for axis, limit in masks.limits(kernel).items():
-        furthest = min(axis.extent.evaluate(dims), TYPICAL_LIMIT) - 1
+        furthest = min(axis.extent.evaluate(dims), TYPICAL_MASKED_STEPS) - 1
         wanted.append((limit, (furthest * 3 // 4 if style == "timing" else 0, furthest)))
     ranges: dict[Buffer, Range] = {}
     for value, (low, high) in wanted:

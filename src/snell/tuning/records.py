@@ -7,8 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from snell.compiler.search.rounds import Record, Trial
-from snell.schedulers.schedule import Step
+from snell.compiler.search.records import Record, Trial
 from snell.store.cache import Cache
 from snell.tuning import validation
 from snell.tuning.machine import Machine
@@ -20,7 +19,7 @@ class Stored:
 
     compiler: str = ""  # that made the trials
     choices: dict[str, str] = field(default_factory=dict)
-    steps: tuple[Step, ...] | None = None
+    steps: tuple[validation.Step, ...] | None = None
     trials: dict[str, Any] = field(default_factory=dict)
     settled: bool = False
 
@@ -110,11 +109,11 @@ class Records:
     def put(self, key: str, record: Record) -> None:
         before = self.own(key) or Stored()  # another process may be searching, or importing
         if before.settled and not record.settled:
-            record = replace(record, choices=before.choices, steps=before.steps, settled=True)
+            record = replace(record, choices=before.choices, settled=True)
         trials = {
             label: asdict(x) for label, x in {**self._trials(before), **record.trials}.items()
         }
-        stored = Stored(self.compiler, dict(record.choices), record.steps, trials, record.settled)
+        stored = Stored(self.compiler, dict(record.choices), None, trials, record.settled)
         self.shelf.write(self.machine, key, stored)
         self._remember(key, self.machine, key, stored)
 
@@ -163,8 +162,7 @@ class Records:
 
 
 def _best(stored: Stored) -> Record:
-    usable = stored.steps is not None and validation.well_typed(stored.steps)
-    return Record(stored.choices, stored.steps if usable else None, settled=stored.settled)
+    return Record(stored.choices, settled=stored.settled)
 
 
 def _computation(key: str) -> str:

@@ -4,21 +4,13 @@ The parsers take what JSON gave, and raise ValueError with the cause. Steps get 
 they are replayed by the compiler, and printed in a comment of the generated C.
 """
 
-import functools
-import inspect
-import itertools
-import math
 import re
 import reprlib
-from collections.abc import Callable, Sequence
 from typing import Any
 
-from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.kernel.terms import Load, Reduce
-from snell.compiler.search.rounds import Trial
-from snell.schedulers.rewrites import REWRITES
-from snell.schedulers.schedule import Step
+from snell.compiler.search.records import Trial
 
+Step = tuple[str | int, ...]
 KEY = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{16})?")  # a plan's, or a kernel's
 WORD = re.compile(r"[A-Za-z0-9_./ -]{0,64}")  # nothing that could end or extend a comment
 MOST_CHOICES = 4096
@@ -26,8 +18,6 @@ LONGEST_CHOICE = 512  # characters
 MOST_STEPS = 1024
 LONGEST_STEP = 128  # arguments
 LARGEST_NUMBER = 2**31 - 1
-OVERHANG = 256  # elements by which a tile may be longer than a short axis
-SPARE_STAGES = 8  # that steps may add, besides one for each load and reduction
 
 
 def expect(condition: object, what: str, found: object) -> None:
@@ -75,38 +65,3 @@ def trial(value: Any) -> Trial:
         expect(type(x) in (int, float) and abs(x) < 1e300, "a finite number in a trial", x)
     expect(seconds is None or seconds >= 0, "a time", seconds)
     return Trial(choices(decided), seconds, at, tuple(features))
-
-
-def well_typed(steps: Sequence[Step]) -> bool:
-    """Whether this compiler has these rewrites, with names and numbers in the same places."""
-    return all(
-        name in REWRITES
-        and all(
-            isinstance(x, kind)
-            for x, kind in zip(arguments, _kinds(REWRITES[str(name)]), strict=False)
-        )
-        for name, _, *arguments in steps
-    )
-
-
-@functools.cache
-def _kinds(rewrite: Callable[..., object]) -> tuple[type, ...]:
-    """The types of a rewrite's arguments, after the schedule and the stage."""
-    parameters = [*inspect.signature(rewrite, eval_str=True).parameters.values()][2:]
-    return tuple(
-        itertools.chain.from_iterable(
-            [x.annotation if x.annotation in (int, str) else object]
-            * (LONGEST_STEP if x.kind is x.VAR_POSITIONAL else 1)
-            for x in parameters
-        )
-    )
-
-
-def in_proportion(steps: Sequence[Step], kernel: Kernel) -> bool:
-    """Legal steps can be absurd: vast splits fill the memory, and endless stages take hours."""
-    added = sum(step[0] in ("offset", "stage_tile") for step in steps)
-    if added > SPARE_STAGES + sum(isinstance(x, Load | Reduce) for x in kernel.terms):
-        return False
-    longest = {axis.name: 2 * axis.extent.hi + OVERHANG for axis in kernel.all_axes}
-    pairs = (pair for step in steps for pair in itertools.pairwise(step[2:]))
-    return all(n <= longest.get(str(axis), math.inf) for axis, n in pairs if isinstance(n, int))

@@ -18,9 +18,10 @@ from snell.backends.cuda import nvrtc, printer
 from snell.backends.cuda.engine import launches
 from snell.backends.cuda.targets import EXAMPLES
 from snell.compiler.pipeline import compile_functions
+from snell.compiler.search.candidates import propose
 from snell.compiler.search.rounds import Tuning
 from snell.ir import dtypes
-from snell.schedulers.cpu.recipe import propose
+from snell.schedulers.gpu.scheduler import GpuScheduler
 
 
 def compiled(groups, architecture):
@@ -29,8 +30,12 @@ def compiled(groups, architecture):
         return list(pool.map(lambda text: nvrtc.compile_kernel(text, architecture), texts))
 
 
+def scheduler(architecture):
+    return GpuScheduler(EXAMPLES[architecture].hardware())
+
+
 def first_part(kernel, architecture):
-    return printer.part(propose(kernel, EXAMPLES[architecture].hardware()).schedule)
+    return printer.part(propose(kernel, scheduler(architecture)).schedule)
 
 
 def disassembly(kernel, architecture, folder):
@@ -45,8 +50,10 @@ def disassembly(kernel, architecture, folder):
 
 
 def llama(quant, layers, architecture):
-    hardware, function = EXAMPLES[architecture].hardware(), llama_3_8b(quant, layers)._function()
-    program = compile_functions({"main": function}, hardware, Tuning(builder().records, None))
+    function = llama_3_8b(quant, layers)._function()
+    program = compile_functions(
+        {"main": function}, scheduler(architecture), Tuning(builder().records, None)
+    )
     return program, {kernel: first_part(kernel, architecture) for kernel in program.kernels}
 
 
@@ -125,5 +132,5 @@ def test_random_candidates_compile(examples):
     for rng in map(random.Random, range(examples)):
         name = rng.choice(list(EXAMPLES))
         kernels = calls(random_graph(rng).graph, f"cuda:emulated:{name}")
-        found = (random_candidate(x, EXAMPLES[name].hardware(), rng) for x in kernels)
+        found = (random_candidate(x, scheduler(name), rng) for x in kernels)
         assert all(x.image for x in compiled(([printer.part(x.schedule)] for x in found), name))

@@ -152,9 +152,9 @@ def random_contraction(rng):
 def check_candidates(seed):
     rng = random.Random(seed)
     graph, device = random_contraction(rng), rng.choice(targets(CUDA))
-    hardware = builder(device).hardware
+    scheduler = builder(device).scheduler
     for kernel in calls(graph, device):
-        schedules = [random_candidate(kernel, hardware, rng).schedule for _ in range(2)]
+        schedules = [random_candidate(kernel, scheduler, rng).schedule for _ in range(2)]
         assert problems(schedules, device) == [None] * 2, schedules
 
 
@@ -172,7 +172,7 @@ def test_a_row_that_is_masked_whole_gives_nan_and_its_neighbours_do_not(count):
         snell.arange(8192, dtype=snell.i32) <= graph.input("last", (count,), snell.i32)[:, None]
     )
     graph.output("y", snell.where(visible, q @ k.mT, -np.inf).softmax(-1) @ v)
-    assert any("transport" in x.rules for x in calls(graph, CUDA))
+    assert any("rescale" in x.rules for x in calls(graph, CUDA))
     programs = [graph.compile(device=name) for name in (CUDA, "reference")]
     arrays = {name: normal(*shape, seed=n) / 3 for n, (name, shape) in enumerate(shapes.items())}
     for last in (np.full(count, -1), np.arange(count) * 20 - 1, np.full(count, 700)):
@@ -181,5 +181,5 @@ def test_a_row_that_is_masked_whole_gives_nan_and_its_neighbours_do_not(count):
 
 
 def test_a_small_model_shares_a_long_cache_among_blocks_when_it_decodes():
-    assert any("divide" in x.rules for x in calls(cached_attention(8192), CUDA, bucket=-1))
-    assert not any("divide" in x.rules for x in calls(cached_attention(200), CUDA, bucket=-1))
+    assert any("split_k" in x.rules for x in calls(cached_attention(8192), CUDA, bucket=-1))
+    assert not any("split_k" in x.rules for x in calls(cached_attention(200), CUDA, bucket=-1))

@@ -11,8 +11,8 @@ from support.gpu import matmul, schedule_of
 
 import snell
 from snell.backends.cuda import printer
-from snell.compiler.search.rounds import Record
-from snell.schedulers.cpu.recipe import propose
+from snell.compiler.search.candidates import propose
+from snell.compiler.search.records import Record
 from snell.store.cache import Cache
 from snell.tuning.bench import Bench
 from snell.tuning.machine import Machine
@@ -93,7 +93,7 @@ def test_explain_says_when_the_library_won(cache, monkeypatch):
     a, b = graph.input("a", (3, 40, 56), snell.f16), graph.input("b", (3, 56, 24), snell.f16)
     graph.output("y", a @ b)
     (kernel,) = calls(graph, CUDA)
-    assert not propose(kernel, own.hardware).schedule.library
+    assert not propose(kernel, own.scheduler).schedule.library
     own.records.put(kernel.record, Record({"library": "cublaslt"}))
     program = graph.compile(device=CUDA)
     for seed in range(2):

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from snell.backends.builder import Builder
 from snell.backends.cpu import printer, probe, toolchain
@@ -15,13 +16,16 @@ from snell.compiler.link.executable import Executable
 from snell.ir.graph import Data
 from snell.runtime import limits
 from snell.schedulers.cpu.emit import emit
+from snell.schedulers.cpu.schedule import CpuSchedule
+from snell.schedulers.cpu.scheduler import CpuScheduler
 from snell.schedulers.schedule import Schedule
 from snell.store.cache import Cache
 from snell.store.packed import Origin
 
 
-def source(schedule: Schedule) -> tuple[str, int]:
+def source(schedule: Schedule[Any]) -> tuple[str, int]:
     """C for a schedule, and the scratch bytes that each thread needs to run it."""
+    assert isinstance(schedule, CpuSchedule)
     nest = emit(schedule)
     return printer.source(nest), nest.scratch_bytes
 
@@ -29,9 +33,12 @@ def source(schedule: Schedule) -> tuple[str, int]:
 class CpuBuilder(Builder[Binary]):
     def __init__(self, target: Target, threads: int, cache: Cache) -> None:
         self.target, system = target, f"{target.architecture} {target.system}"
-        super().__init__(target.hardware(threads), cache, f"zig {toolchain.version()}", system)
+        hardware = target.hardware(threads)
+        super().__init__(
+            CpuScheduler(hardware), hardware, cache, f"zig {toolchain.version()}", system
+        )
 
-    def source(self, schedule: Schedule) -> str:
+    def source(self, schedule: Schedule[Any]) -> str:
         return source(schedule)[0]
 
     def kernels(self, kernels: Sequence[Kernel]) -> dict[Kernel, Binary]:
@@ -41,7 +48,7 @@ class CpuBuilder(Builder[Binary]):
         jobs = ((self.winner_key(x), functools.partial(write, x)) for x in kernels)
         return dict(zip(kernels, self._build(jobs, self.cache), strict=True))
 
-    def candidates(self, schedules: Sequence[Schedule], cache: Cache) -> list[Binary]:
+    def candidates(self, schedules: Sequence[Schedule[Any]], cache: Cache) -> list[Binary]:
         return self._build(
             ((f"{x.kernel.key} {x.steps}", functools.partial(source, x)) for x in schedules), cache
         )

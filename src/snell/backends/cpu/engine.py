@@ -13,8 +13,7 @@ import numpy as np
 from snell.backends.cpu.pace import Pace
 from snell.backends.cpu.pool import Binary, Job, Pool
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.link.assemble import Assembly, Named
-from snell.compiler.link.executable import Entry, Executable
+from snell.compiler.link.executable import Assembly, Entry, Executable, Named
 from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op
 from snell.runtime import calls, cancellation, forks, layouts, memory

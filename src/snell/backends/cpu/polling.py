@@ -4,13 +4,14 @@ from collections import Counter
 
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.terms import Axis, Reduce
-from snell.schedulers.cpu.nest import Block, For, If
+from snell.schedulers.cpu.nest import Body, Statement
+from snell.schedulers.nest import For, If
 
 UNWATCHED = 1 << 24  # statements that may run with no look: about a tenth of a second at worst
 INTERVAL = 1 << 16  # statements between two looks in a loop, which makes their cost nothing
 
 
-def _statements(block: Block) -> int:
+def _statements(block: Body) -> int:
     """How many it runs, at most."""
     total = 0
     for statement in block:
@@ -24,7 +25,7 @@ def _statements(block: Block) -> int:
     return total
 
 
-def period(loop: For) -> int | None:
+def period(loop: For[Statement]) -> int | None:
     """The loop looks once in so many steps, a power of two. None if it is always short."""
     each = max(_statements(loop.body), 1)
     if loop.count.hi * each <= UNWATCHED:

@@ -9,23 +9,13 @@ from snell.backends.cpu import polling
 from snell.backends.cpu.toolchain import SOURCES
 from snell.backends.cpu.values import Values, c_type, combine, literal, width_of
 from snell.compiler.kernel import terms
-from snell.compiler.kernel.layout import Buffer, Role
+from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Index, Store
+from snell.compiler.roles import Role
 from snell.ir.graph import Combiner
 from snell.schedulers.cpu import nest
-from snell.schedulers.cpu.nest import (
-    SCALAR,
-    Accumulate,
-    Declare,
-    For,
-    If,
-    Lanes,
-    Let,
-    Nest,
-    Prefetch,
-    Register,
-    Write,
-)
+from snell.schedulers.cpu.nest import SCALAR, Accumulate, Lanes, Nest, Prefetch, Register, Write
+from snell.schedulers.nest import Declare, For, If, Let
 
 SIDE_BY_SIDE = 4  # steps of an unrolled loop
 
@@ -38,18 +28,10 @@ def source(code: Nest) -> str:
             printer.statements(code.once)
     printer.statements(code.body)
     body = "\n".join(f"  {line}" for line in printer.blocks[0].lines)
-    header = [
-        *map(str, kernel.buffers),
-        *(f"{dim} is {dim.lo} to {dim.hi}" for dim in kernel.dims),
-        "",
-        *(" ".join(map(str, step)) for step in schedule.steps),
-        "",
-        *str(schedule).splitlines(),
-    ]
     widths = sorted({int(n) for n in re.findall(r"_b?f\d\dx(\d+)\(", body)})
     parameters, arguments = zip(*_parameters(code), strict=True)
     return Template((SOURCES / "kernel.template.c").read_text(encoding="utf-8")).substitute(
-        header="\n".join(f"// {line}".rstrip() for line in header),
+        header="\n".join(f"// {line}".rstrip() for line in schedule.heading),
         floats="\n".join(f'#define LANES {width}\n#include "floats.h"' for width in widths),
         parameters=",\n    ".join(parameters),
         arguments=",\n    ".join(arguments),
@@ -79,7 +61,7 @@ def _parameters(code: Nest) -> Iterator[tuple[str, str]]:
 
 
 class _Printer(Values):
-    def statements(self, block: nest.Block) -> None:
+    def statements(self, block: nest.Body) -> None:
         for lanes, run in itertools.groupby(block, lambda x: isinstance(x, Write) and x.lanes):
             pending = list(run)
             for start in range(0, len(pending), SIDE_BY_SIDE):

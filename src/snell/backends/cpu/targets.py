@@ -9,7 +9,8 @@ from pathlib import Path
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from snell.ir.dtypes import f32, f64, i8, i16, i32, u8
-from snell.schedulers.hardware import Hardware, Instruction
+from snell.schedulers.cpu.hardware import Cpu
+from snell.schedulers.instructions import Instruction
 
 I16_MAX = 32767
 USUAL_PRIVATE_CACHE = 512 * 1024  # where the system doesn't say
@@ -120,11 +121,9 @@ class Target:
     architecture: str
     system: str  # linux, macos or windows
 
-    def hardware(self, threads: int) -> Hardware:
+    def hardware(self, threads: int) -> Cpu:
         isa = self.isa
-        return Hardware(
-            isa.name, isa.lanes, isa.registers, threads, _private_cache(), isa.instructions
-        )
+        return Cpu(isa.name, isa.lanes, isa.registers, threads, _private_cache(), isa.instructions)
 
 
 def usable_targets() -> list[Target]:

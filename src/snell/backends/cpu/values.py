@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from snell.compiler.kernel import terms
-from snell.compiler.kernel.layout import Role
 from snell.compiler.kernel.terms import Apply, Const, Index, Load, Loaded, Reduce, Term
+from snell.compiler.roles import Role
 from snell.ir import dtypes
 from snell.ir.dtypes import DType, Scalar
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Atom, Compound, Expr, Var
+from snell.schedulers.cpu.access import is_lookup
 from snell.schedulers.cpu.nest import SCALAR, Lanes, Register
 
 _STORED_AS = {dtypes.boolean: "u8", dtypes.f16: "u16", dtypes.bf16: "u16"}
@@ -223,7 +224,7 @@ class Values:
         if self.is_dense(offset, lanes) and not (lanes.is_partial and buffer.role is Role.INPUT):
             return f"UNALIGNED({kind}, &{buffer.name}[{self.first_lane(offset, lanes)}])"
         at, width = offset.atom, width_of(lanes)
-        picks_bytes = terms.is_lookup(load) and load.dtype.bits == 8 and width >= 4
+        picks_bytes = is_lookup(load) and load.dtype.bits == 8 and width >= 4
         if picks_bytes and isinstance(at, Loaded) and _needs_no_check(at):
             places = self.value(terms.cast(at.value, dtypes.u8), lanes)
             return f"BITS({kind}, look_up_x{width}(UNALIGNED(u8x16, {buffer.name}), {places}))"

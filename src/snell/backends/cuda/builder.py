@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from snell.backends.builder import Builder, code_version
 from snell.backends.cuda import blas, emulator, nvrtc, printer
@@ -18,7 +19,8 @@ from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.executable import Executable
 from snell.ir.graph import Data
 from snell.runtime import limits
-from snell.schedulers.gpu.schedule import BlockSchedule
+from snell.schedulers.gpu.schedule import GpuSchedule
+from snell.schedulers.gpu.scheduler import GpuScheduler
 from snell.schedulers.schedule import Schedule
 from snell.store.cache import Cache
 from snell.store.packed import Origin
@@ -46,14 +48,16 @@ class CudaBuilder(Builder[Binary]):
         target = self.device.target
         toolchain = emulator.host() if self.device.is_emulated else f"nvrtc {nvrtc.version()}"
         hardware = target.hardware(tf32, blas.libraries(self.device) if libraries else ())
-        super().__init__(hardware, cache, toolchain, str(hardware.libraries))
+        super().__init__(
+            GpuScheduler(hardware), hardware, cache, toolchain, str(hardware.libraries)
+        )
 
     def compile(self, text: str) -> nvrtc.Compiled:
         if self.device.is_emulated:
             return nvrtc.Compiled(emulator.compile_kernel(text, self.device.target))
         return nvrtc.compile_kernel(text, self.device.target.architecture)
 
-    def source(self, schedule: Schedule) -> str:
+    def source(self, schedule: Schedule[Any]) -> str:
         return printer.source([_part(schedule)])
 
     def parts(self, kernels: Iterable[Kernel]) -> dict[Kernel, Part]:
@@ -63,7 +67,7 @@ class CudaBuilder(Builder[Binary]):
         binaries = self.binaries([(x,) for x in self.parts(kernels).values()], self.cache)
         return dict(zip(kernels, binaries, strict=True))
 
-    def candidates(self, schedules: Sequence[Schedule], cache: Cache) -> list[Binary | None]:
+    def candidates(self, schedules: Sequence[Schedule[Any]], cache: Cache) -> list[Binary | None]:
         """One that spills registers is dropped, unless it is the kernel's present schedule."""
         binaries = self.binaries([(_part(x),) for x in schedules], cache)
         pairs = zip(schedules, binaries, strict=True)
@@ -106,8 +110,8 @@ class CudaBuilder(Builder[Binary]):
         return None
 
 
-def _part(schedule: Schedule) -> Part:
-    assert isinstance(schedule, BlockSchedule)
+def _part(schedule: Schedule[Any]) -> Part:
+    assert isinstance(schedule, GpuSchedule)
     return printer.part(schedule)
 
 

@@ -16,8 +16,7 @@ from snell.backends.cuda.job import Binary, Job
 from snell.backends.cuda.printer import Part
 from snell.backends.gpu.engine import GpuEngine, is_plain
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.link.assemble import Assembly, Call, Named
-from snell.compiler.link.executable import Entry, Executable, Preparation
+from snell.compiler.link.executable import Assembly, Call, Entry, Executable, Named, Preparation
 from snell.errors import ArgumentError
 from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op

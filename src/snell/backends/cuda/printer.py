@@ -7,16 +7,18 @@ from pathlib import Path
 from string import Template
 
 from snell.backends.cuda.values import Values, c_type, combined, index_type
-from snell.compiler.kernel.layout import Buffer, Role
+from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Index, Load
+from snell.compiler.roles import Role
 from snell.schedulers.gpu import library
 from snell.schedulers.gpu.emit import nest
 from snell.schedulers.gpu.emit.boxes import Box
 from snell.schedulers.gpu.emit.emitter import emit
 from snell.schedulers.gpu.emit.nest import Nest
 from snell.schedulers.gpu.library import Gemm
-from snell.schedulers.gpu.schedule import BlockSchedule
+from snell.schedulers.gpu.schedule import GpuSchedule
 from snell.schedulers.gpu.storage import Space
+from snell.schedulers.nest import Declare, For, If, Let
 
 SOURCES = Path(__file__).with_name("cu")
 
@@ -44,7 +46,7 @@ class Part:
         return self.buffers + len(self.boxes)
 
 
-def part(schedule: BlockSchedule) -> Part:
+def part(schedule: GpuSchedule) -> Part:
     kernel, name = schedule.kernel, f"kernel_{schedule.label[:8]}"
     lines = [f"// {line}".rstrip() for line in schedule.heading]
     if schedule.library:
@@ -122,34 +124,34 @@ class _Printer(Values):
     def statements(self, block: nest.Block) -> None:
         for statement in block:
             self.begin()
-            if isinstance(statement, nest.For | nest.If | nest.Unrolled | nest.When):
+            if isinstance(statement, For | If | nest.Unrolled | nest.When):
                 with self.block(self.head(statement)):
                     self.statements(statement.body)
-                if isinstance(statement, nest.If) and statement.otherwise:
+                if isinstance(statement, If) and statement.otherwise:
                     with self.block("else"):
                         self.statements(statement.otherwise)
             else:
                 self.line(f"{self.statement(statement)};")
 
-    def head(self, statement: nest.For | nest.If | nest.Unrolled | nest.When) -> str:
+    def head(self, statement: For[object] | If[object] | nest.Unrolled | nest.When) -> str:
         match statement:
-            case nest.For(n, count, _):
+            case For(n, count, _):
                 kind = index_type(n.expr + 1)
                 return f"ROLLED for ({kind} {n} = 0; {n} < {self.index(count)}; {n}++)"
             case nest.Unrolled(n, _):
                 return f"UNROLLED for (int {n} = 0; {n} <= {n.hi}; {n}++)"
-            case nest.If(positive):
+            case If(positive):
                 return f"if ({self.index(positive)} > 0)"
         return f"if ({self.value(statement.test)})"
 
     def statement(self, statement: nest.Statement) -> str:
         address = self.address
         match statement:
-            case nest.Let(local, value):
+            case Let(local, value):
                 self.begin([value])
                 text = self.index(value.expr) if isinstance(value, Index) else self.value(value)
                 return f"const {index_type(local.expr)} {local} = {text}"
-            case nest.Declare(array):
+            case Declare(array):
                 return f"alignas(16) {c_type(array.dtype)} {array.name}[{array.shape[0]}]"
             case nest.Assign():
                 return self.assign(statement)

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 from snell.ir.dtypes import DType, bf16, f16, f32, f64, i8, i32
 from snell.schedulers.gpu.hardware import Fragment, Gpu, Matrix
-from snell.schedulers.gpu.scheduler import BlockScheduler
-from snell.schedulers.gpu.workload import WAVE
-from snell.schedulers.hardware import Instruction
+from snell.schedulers.instructions import Instruction
 
 OLDEST = 80  # compute capability, times ten
 HOPPER = 90
@@ -81,8 +79,6 @@ class Target:
         return Gpu(
             *(name[:27].rstrip("-") + "-tf32" * tf32, WARP, 255, self.multiprocessors),
             *(self.shared_bytes, _LANE + _MMA + (_TF32,) * tf32 + _WGMMA * is_hopper),
-            BlockScheduler(),
-            wave_cycles=WAVE,
             asynchronous_copies=True,
             bulk_copies=is_hopper,
             starts_early=self.overlaps_launches,

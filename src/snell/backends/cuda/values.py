@@ -9,8 +9,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from snell.compiler.kernel import terms
-from snell.compiler.kernel.layout import Role
 from snell.compiler.kernel.terms import Apply, Const, Index, Load, Loaded, Term
+from snell.compiler.roles import Role
 from snell.ir import dtypes
 from snell.ir.dtypes import DType, Scalar
 from snell.ir.graph import Combiner, Op

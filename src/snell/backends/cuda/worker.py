@@ -5,7 +5,7 @@ from snell.backends.cuda.device import Device
 from snell.backends.cuda.job import Binary, Job
 from snell.backends.gpu.worker import CACHED_BYTES, GpuWorker, Launches
 from snell.compiler.kernel.kernel import Kernel
-from snell.schedulers.gpu.workload import BlockWorkload
+from snell.schedulers.gpu.workload import GpuWorkload
 from snell.schedulers.hardware import Hardware
 from snell.tuning.fixtures import COLD_BYTES, Fixture
 from snell.tuning.roofline import Roofline
@@ -23,7 +23,7 @@ class CudaWorker(GpuWorker[Binary]):
         self.tf32 = tf32
 
     def slack(self, kernel: Kernel) -> float:
-        work = BlockWorkload(kernel, self.device.target.hardware(self.tf32))
+        work = GpuWorkload(kernel, self.device.target.hardware(self.tf32))
         depths = [work.sizes[x.k] for x in work.contractions.values() if x.rows]
         return max(depths, default=0) * TRUNCATION + TF32_SLACK * (self.tf32 and bool(depths))
 

@@ -8,8 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from snell.compiler.kernel.layout import Buffer, Layout
-from snell.compiler.link.assemble import Named
-from snell.compiler.link.executable import Executable, Preparation
+from snell.compiler.link.executable import Executable, Named, Preparation
 from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op
 from snell.runtime import arrays, calls, layouts

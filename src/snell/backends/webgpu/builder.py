@@ -17,7 +17,8 @@ from snell.compiler.link.executable import Executable
 from snell.errors import memory_size
 from snell.ir.graph import Data
 from snell.ir.symbolic import as_expr
-from snell.schedulers.gpu.schedule import BlockSchedule
+from snell.schedulers.gpu.schedule import GpuSchedule
+from snell.schedulers.gpu.scheduler import GpuScheduler
 from snell.schedulers.hardware import Hardware
 from snell.schedulers.schedule import Schedule
 from snell.store.cache import Cache
@@ -31,9 +32,10 @@ PROBE_STEPS = 16 * 2048  # multiply-adds in each thread of peak.wgsl
 class WebGpuBuilder(Builder[Part]):
     def __init__(self, name: str, cache: Cache) -> None:
         self.name, self.device = name, open_device(name)
-        super().__init__(self.device.target.hardware(), cache, "wgsl", "")
+        hardware = self.device.target.hardware()
+        super().__init__(GpuScheduler(hardware), hardware, cache, "wgsl", "")
 
-    def source(self, schedule: Schedule) -> str:
+    def source(self, schedule: Schedule[Any]) -> str:
         part = _part(schedule)
         return shader(part, [({name: 0}, 1) for name in part.names], 0, self.device.target)[0]
 
@@ -51,7 +53,7 @@ class WebGpuBuilder(Builder[Part]):
     def kernels(self, kernels: Sequence[Kernel]) -> dict[Kernel, Part]:
         return self.printed(kernels, _part)
 
-    def candidates(self, schedules: Sequence[Schedule], cache: Cache) -> list[Part]:
+    def candidates(self, schedules: Sequence[Schedule[Any]], cache: Cache) -> list[Part]:
         return [_part(x) for x in schedules]
 
     def load(
@@ -67,8 +69,8 @@ class WebGpuBuilder(Builder[Part]):
         return Part(SOURCES["peak"], Kernel((), ()), THREADS, blocks, as_expr(blocks))
 
 
-def _part(schedule: Schedule) -> Part:
-    assert isinstance(schedule, BlockSchedule)
+def _part(schedule: Schedule[Any]) -> Part:
+    assert isinstance(schedule, GpuSchedule)
     return printer.part(schedule)
 
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from snell.backends.gpu.engine import GpuEngine, Memory
 from snell.backends.webgpu.job import Job
-from snell.compiler.link.assemble import Assembly, Named, Transient
-from snell.compiler.link.executable import Entry, Executable, Preparation
+from snell.compiler.link.arena import Transient
+from snell.compiler.link.executable import Assembly, Entry, Executable, Named, Preparation
 from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op
 from snell.runtime import calls

@@ -3,18 +3,19 @@
 from snell.backends.webgpu.shaders import ATOMIC, INSIDE, VECTOR, Part, accessors
 from snell.backends.webgpu.values import Values
 from snell.compiler.kernel import terms
-from snell.compiler.kernel.layout import Role
 from snell.compiler.kernel.terms import Load
+from snell.compiler.roles import Role
 from snell.schedulers.gpu.emit import nest
 from snell.schedulers.gpu.emit.emitter import emit
-from snell.schedulers.gpu.schedule import BlockSchedule
+from snell.schedulers.gpu.schedule import GpuSchedule
 from snell.schedulers.gpu.storage import Space
+from snell.schedulers.nest import Declare, For, If, Let
 
 MOST_UNROLLED = 12_000  # lines. Drivers unroll little themselves, and compile much code slowly
 PAIRS_LINES = 100  # that a function on pairs may well come to
 
 
-def part(schedule: BlockSchedule) -> Part:
+def part(schedule: GpuSchedule) -> Part:
     code, kernel = emit(schedule), schedule.kernel
     printer, storage = _Printer(code), code.storage
     sizes = [f"let {x} = dims[{int(x.name[1:]) // 4}][{int(x.name[1:]) % 4}];" for x in kernel.dims]
@@ -59,22 +60,22 @@ class _Printer(Values):
 
     def statement(self, statement: nest.Statement) -> None:
         match statement:
-            case nest.For(n, count, body):
+            case For(n, count, body):
                 text = self.block(f"for (var {n} = 0; {n} < {self.index(count)}; {n}++)", body)
             case nest.Unrolled(n, body):
                 _, *inner = text = self.block(f"for (var {n} = 0; {n} <= {n.hi}; {n}++)", body)
                 weight = sum(PAIRS_LINES if "f64" in x else 1 for x in inner)
                 if weight * (n.hi + 1) <= MOST_UNROLLED:
                     text = [x for k in range(n.hi + 1) for x in (f"{{ let {n} = {k}i;", *inner)]
-            case nest.If(positive, body, otherwise):
+            case If(positive, body, otherwise):
                 text = self.block(f"if {self.index(positive)} > 0", body)
                 text += self.block("else", otherwise) if otherwise else []
             case nest.When(test, body):
                 text = self.block(f"if {self.value(test)} != 0", body)
-            case nest.Let(local, value):
+            case Let(local, value):
                 own = self.index(value.expr) if isinstance(value, terms.Index) else self.low(value)
                 text = [f"let {local} = {own};"]
-            case nest.Declare(array):
+            case Declare(array):
                 text = [f"var {array.name} = array<u32, {-(-array.nbytes.hi // 4)}>();"]
             case nest.Assign(store):
                 new = store.value

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 from snell.ir.dtypes import f32, i8, i32
 from snell.schedulers.gpu.hardware import Gpu
-from snell.schedulers.gpu.scheduler import BlockScheduler
-from snell.schedulers.gpu.workload import WAVE
-from snell.schedulers.hardware import Instruction
+from snell.schedulers.instructions import Instruction
 
 FEATURES = "subgroup", "timestamp-query"  # that are used where an adapter has them
 # WebGPU's defaults. snell asks for more of these, and of no others.
@@ -43,5 +41,4 @@ class Target:
         name = f"webgpu-{card}" + "-bare" * (not self.features)
         shared = self.shared_bytes - 8 * THREADS  # what `exchange` leaves
         sizes = lanes, 128, _UNITS.get(self.kind, 16), shared
-        own = rows, BlockScheduler(), WAVE
-        return Gpu(name, *sizes, *own, most_threads=THREADS, most_blocks=BLOCKS)
+        return Gpu(name, *sizes, rows, most_threads=THREADS, most_blocks=BLOCKS)

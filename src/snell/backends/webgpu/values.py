@@ -9,8 +9,8 @@ from functools import reduce
 import numpy as np
 
 from snell.compiler.kernel import terms
-from snell.compiler.kernel.layout import Role
 from snell.compiler.kernel.terms import Apply, Const, Index, Load, Loaded, Term
+from snell.compiler.roles import Role
 from snell.ir.dtypes import DType, boolean, f32, f64, i32, u32, u64
 from snell.ir.graph import Op, Rounding
 from snell.ir.symbolic import Atom, Compound, Expr

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from snell.compiler.algebra import heuristics
+from snell.compiler.algebra.facts import Facts, floors, given_bits
 from snell.compiler.kernel import online, terms
 from snell.compiler.kernel.terms import Apply, Axis, Const, Pass, Reduce, Term, binary, less, select
 from snell.ir import dtypes
 from snell.ir.graph import Combiner, Op
 
-MOST_ROUNDS, MOST_ROWS = 48, 20_000
-DATA_BITS = 30.0  # what is loaded is supposed to be no larger than 1e9
 _NAMES = {op: op.name.title() for op in (Op.ADD, Op.MUL, Op.DIV, Op.RECIP, Op.EXP2, Op.LOG2)}
 _OPS: dict[str, Op | Pass] = {name: op for op, name in _NAMES.items()}
 _OPS |= {"Old": Pass.OLD, "New": Pass.NEW}
@@ -21,70 +21,71 @@ _OPS |= {"Old": Pass.OLD, "New": Pass.NEW}
 
 class Found(NamedTuple):
     term: Term
-    rules: frozenset[str] = frozenset()
+    rules: frozenset[str] = frozenset()  # that made it
+
+
+class _ENode(NamedTuple):
+    constructor: str
+    literals: list[Any]
+    children: list[Any]  # e-classes
 
 
 class EGraph:
     def __init__(self, language: str, rules: Iterable[str], roots: Sequence[Term]) -> None:
-        from egglog import bindings  # slow to import, and a warm start doesn't need it
-
-        self.terms, self.ids = terms.walk(roots), dict[object, int]()
-        self.names = {term: f"(term {n})" for n, term in enumerate(self.terms)}
+        self.terms = terms.walk(roots)
+        self.names = {term: f"(term {number})" for number, term in enumerate(self.terms)}
         self.loops = list(dict.fromkeys(x.axes for x in self.terms if isinstance(x, Reduce)))
-        graph = bindings.EGraph()
+        self.ids: dict[object, int] = {}  # of axes and maxima, in egglog's sets
+        self.classes: dict[int, Any] = {}  # the e-class of each term, by its number
+        self.enodes = defaultdict[Any, list[_ENode]](list)  # of each e-class
+        self._read(_saturated([language, *rules, *self.facts()]))
 
-        def run(text: str) -> Any:  # in small pieces: parsing one string takes quadratic time
-            return graph.run_program(*graph.parse_program(text))
-
-        for text in (language, *rules, *self.facts()):
-            run(text)
-        for _ in range(MOST_ROUNDS):
-            ran, sizes = run("(run 1) (print-size)")
-            if not ran.report.updated or sum(rows for _, rows in sizes.sizes) > MOST_ROWS:
-                break
+    def _read(self, graph: Any) -> None:
         tables = graph.freeze().functions
-        read = {"i64": graph.value_to_i64, "f64": graph.value_to_f64}
-        self.classes = {read["i64"](*row.inputs): row.output for row in tables["term"].rows}
-        self.nodes = defaultdict[Any, list[tuple[str, list[Any], list[Any]]]](list)
-        for name, table in tables.items():
-            for row in table.rows if name[0].isupper() else ():
+        readers = {
+            "i64": graph.value_to_i64,
+            "f64": graph.value_to_f64,
+            "String": graph.value_to_string,
+        }
+        for row in tables["term"].rows:
+            self.classes[graph.value_to_i64(*row.inputs)] = row.output
+        constructors = {name: table for name, table in tables.items() if name[0].isupper()}
+        for name, table in constructors.items():
+            for row in table.rows:
                 inputs = list(zip(table.input_sorts, row.inputs, strict=True))
-                plain = [read.get(s, graph.value_to_string)(x) for s, x in inputs if s != "E"]
-                self.nodes[row.output].append((name, plain, [x for s, x in inputs if s == "E"]))
+                literals = [readers[sort](x) for sort, x in inputs if sort != "E"]
+                children = [x for sort, x in inputs if sort == "E"]
+                self.enodes[row.output].append(_ENode(name, literals, children))
 
     def id_set(self, things: Iterable[object]) -> str:
         ids = " ".join(str(self.ids.setdefault(x, len(self.ids))) for x in things)
         return f"(set-of {ids})" if ids else "(set-empty)"
 
     def facts(self) -> Iterator[str]:
-        yield from (f"(set (axes {n}) {self.id_set(x)})" for n, x in enumerate(self.loops))
-        maxima: dict[Term, frozenset[Term]] = {}
-        positive, norms, nonzero = set[Term](), set[Term](), set[Term]()
+        """The terms, and what is known of them, as commands of egglog."""
+        for number, axes in enumerate(self.loops):
+            yield f"(set (axes {number}) {self.id_set(axes)})"
+        known = Facts(self.terms)
         for number, term in enumerate(self.terms):
-            me, is_max = self.names[term], getattr(term, "combiner", None) is Combiner.MAX
-            maxima[term] = frozenset([term] * is_max).union(*(maxima[x] for x in term.children))
-            uses = self.id_set([*sorted(term.free), *maxima[term]])
-            yield f"(set {me} {self.node(term, number)}) (set (uses {me}) {uses})"
-            if not (isinstance(term, Apply | Reduce) and term.dtype.is_float):
-                yield f"(set (scale {me}) {_bits(term):.1f})"
+            name = self.names[term]
+            uses = self.id_set([*sorted(term.free), *known.maxima[term]])
+            yield f"(set {name} {self.node(term, number)}) (set (uses {name}) {uses})"
+            bits, reciprocal_bits = given_bits(term), known.reciprocal_bits(term)
+            if bits is not None:
+                yield f"(set (scale {name}) {bits:.1f})"
             if isinstance(term, Const) and term.dtype.is_float and math.isfinite(term.value):
-                yield f"(value {me} {term.value:.17e})"
-            if _never_negative(term, positive):
-                positive.add(term)
-                is_sum = isinstance(term, Reduce) and not is_max
-                if is_sum or (isinstance(term, Apply) and not norms.isdisjoint(term.args)):
-                    norms.add(term)
-                    yield f"(norm {me})"
-            if _never_zero(term, nonzero, positive, bool(maxima[term])):
-                nonzero.add(term)
-            is_large = isinstance(term, Const) and term.value > 2**-DATA_BITS
-            if is_large or (term in norms and term in nonzero):
-                size = DATA_BITS if term in norms else -math.log2(getattr(term, "value", 1))
-                yield f"(divisor {me}) (set (scale (Recip {me})) {size:.1f})"
-            yield from (f"(above {me} {self.names[x]})" for x in _floors(term))
+                yield f"(value {name} {term.value:.17e})"
+            if term in known.norms:
+                yield f"(norm {name})"
+            if reciprocal_bits is not None:
+                yield f"(divisor {name}) (set (scale (Recip {name})) {reciprocal_bits:.1f})"
+            for floor in floors(term):
+                yield f"(above {name} {self.names[floor]})"
 
     def node(self, term: Term, number: int) -> str:
-        args, real = [self.names[x] for x in term.children], term.dtype.is_float
+        """The constructor of `rules.egg` that stands for a term."""
+        args = [self.names[x] for x in term.children]
+        real = term.dtype.is_float
         match term:
             case Reduce(combiner=Combiner.SUM, axes=axes):
                 return f"(Sum {self.loops.index(axes)} {args[0]})"
@@ -110,32 +111,35 @@ class EGraph:
         """One choice for each class, children first. A node that needs its own class is passed
         over, so what comes out is acyclic, and takes time in proportion to the graph."""
         classes = [self.classes[self.terms.index(root)] for root in roots]
-        best: dict[Any, Any] = {}
-        stack, entered = [(x, False) for x in classes], set()
+        best: dict[Any, Found] = {}
+        entered = set()
+        stack = [(eclass, False) for eclass in classes]
         while stack:
-            here, ready = stack.pop()
-            if ready:
-                nodes = (x for x in self.nodes[here] if all(arg in best for arg in x[2]))
-                found = [
-                    self.build(name, plain, [best[x] for x in args]) for name, plain, args in nodes
-                ]
+            eclass, children_done = stack.pop()
+            if children_done:
+                ready = [x for x in self.enodes[eclass] if all(y in best for y in x.children)]
+                found = [self.build(x, [best[child] for child in x.children]) for x in ready]
                 if len(found) > 1:
                     found.sort(key=lambda x: (cost(x.term), len(x.rules), x.term.key))
-                best |= dict.fromkeys([here] * bool(found), found and found[0])
-            elif here not in entered:
-                entered.add(here)
-                stack.append((here, True))
-                stack += [(x, False) for *_, args in self.nodes[here] for x in args]
+                if found:
+                    best[eclass] = found[0]
+            elif eclass not in entered:
+                entered.add(eclass)
+                stack.append((eclass, True))
+                stack += [(child, False) for x in self.enodes[eclass] for child in x.children]
         return [best.get(x, Found(root)) for x, root in zip(classes, roots, strict=True)]
 
-    def build(self, name: str, plain: list[Any], found: list[Found]) -> Found:
-        rules = frozenset(plain if name == "By" else ()).union(*(x.rules for x in found))
-        return Found(self.term(name, plain, [x.term for x in found]), rules)
+    def build(self, enode: _ENode, children: list[Found]) -> Found:
+        own = enode.literals if enode.constructor == "By" else ()
+        rules = frozenset(own).union(*(x.rules for x in children))
+        return Found(
+            self.term(enode.constructor, enode.literals, [x.term for x in children]), rules
+        )
 
-    def term(self, name: str, plain: list[Any], args: list[Any]) -> Any:
-        """Nothing is None."""
+    def term(self, name: str, literals: list[Any], args: list[Any]) -> Any:
+        """The term that a constructor of `rules.egg` stands for. `Nothing` is None."""
         x: Any = args[0] if args else None
-        match name, plain:
+        match name, literals:
             case "Leaf" | "Other", [n]:
                 old = self.terms[n]
                 return terms.rebuild(old, dict(zip(old.children, args, strict=False)))
@@ -143,9 +147,9 @@ class EGraph:
                 return terms.cast(terms.cast(x, self.terms[n].dtype), x.dtype)
             case "Sum" | "Max", [j, *_]:
                 return Reduce(x.dtype, Combiner(name.lower()), self.loops[j], x)
-            case "Lane" | "Top", [j]:
-                combiner = Combiner.SUM if name == "Lane" else Combiner.MAX
-                return online.lane(combiner, self.loops[j], *filter(None, args))
+            case "OnlineSum" | "OnlineMax", [j]:
+                combiner = Combiner.SUM if name == "OnlineSum" else Combiner.MAX
+                return online.reduction(combiner, self.loops[j], *filter(None, args))
             case "Scaled", [j]:
                 return _scaled(self.loops[j], *args)
             case "Keep", _:
@@ -167,78 +171,33 @@ class EGraph:
         return Apply(x.dtype, _OPS[name], tuple(args)) if name in _OPS else x
 
 
+def _saturated(program: Iterable[str]) -> Any:
+    from egglog import bindings  # slow to import, and a warm start doesn't need it
+
+    graph = bindings.EGraph()
+
+    def run(text: str) -> Any:
+        return graph.run_program(*graph.parse_program(text))
+
+    for text in program:  # in small pieces: parsing one string takes quadratic time
+        run(text)
+    for _ in range(heuristics.MOST_ROUNDS):
+        ran, sizes = run("(run 1) (print-size)")
+        if not ran.report.updated or sum(rows for _, rows in sizes.sizes) > heuristics.MOST_ROWS:
+            break
+    return graph
+
+
 def _scaled(axes: tuple[Axis, ...], live: Term | None, factor: Term, total: Term) -> Term:
+    """`factor * total`. Where no step is `live` the factor is left out, since it may be NaN."""
     if factor.dtype == dtypes.boolean:
         return select(factor, total, Const(total.dtype, 0))
     divides = isinstance(factor, Apply) and factor.op is Op.RECIP  # 1 / z itself may overflow
     factor = factor.children[0] if divides else factor
     if live:
-        in_pass = any(map(online.is_lane, terms.walk([total])))
-        any_live = Reduce(live.dtype, Combiner.MAX, axes, live)
-        any_live = online.lane(Combiner.MAX, axes, live) if in_pass else any_live
+        if any(map(online.is_online, terms.walk([total]))):
+            any_live = online.reduction(Combiner.MAX, axes, live)
+        else:
+            any_live = Reduce(live.dtype, Combiner.MAX, axes, live)
         factor = select(any_live, factor, Const(factor.dtype, 1))
     return binary(Op.DIV if divides else Op.MUL, total, factor)
-
-
-def _bits(term: Term) -> float:
-    """Of a value that is given, or isn't a float."""
-    if isinstance(term, Const):
-        return math.log2(max(abs(term.value), 1)) if term.value == term.value else math.inf
-    return DATA_BITS if term.dtype.is_float else min(term.dtype.bits - 1, DATA_BITS)
-
-
-def _never_negative(term: Term, known: set[Term]) -> bool:
-    match term:
-        case Const(value=value):
-            return value >= 0
-        case Apply(op=Op.MUL, args=(a, b)) if a == b:
-            return True
-        case Apply(op=op) if op in (Op.EXP2, Op.SQRT) or terms.magnitude_of(term):
-            return True
-        case Apply(op=Op.SIN | Op.LOG2 | Op.BITCAST):
-            return False
-    computed = isinstance(term, Apply | Reduce) and term.dtype.is_float
-    if computed:
-        return known.issuperset(term.children)
-    return not term.dtype.is_float and term.range[0] >= 0
-
-
-def _never_zero(term: Term, known: set[Term], positive: set[Term], has_maximum: bool) -> bool:
-    """Of what is never negative. A sum of weights that are measured from their maximum isn't zero
-    either, so those weights count too."""
-    match term:
-        case _ if term not in positive:
-            return False
-        case Const(value=value):
-            return value > 0
-        case Apply(op=Op.EXP2):
-            return has_maximum
-        case Apply(op=Op.ADD, args=args):
-            return not known.isdisjoint(args)
-        case Apply(op=Op.SELECT, args=(_, a, b)):
-            return known.issuperset((a, b)) or not known.isdisjoint(_floors(term))
-    return bool(term.children) and known.issuperset(term.children)
-
-
-def _floors(term: Term) -> Sequence[Term]:
-    """The arguments that a term is no less than, wherever the data is finite."""
-    match term:
-        case Apply(op=Op.SELECT, args=(test, a, b)) if (usual := _usually(test)) is not None:
-            return [a if usual else b]
-        case Apply(op=Op.SELECT, args=(Apply(op=Op.LESS_THAN, args=compared), a, b)):
-            return compared if compared == (b, a) else ()
-    return ()
-
-
-def _usually(test: Term) -> bool | None:
-    """A test's outcome, if it is the same for all finite data."""
-    match test:
-        case Apply(op=Op.LESS_THAN, args=(x, Const(value=True))) if x.dtype == dtypes.boolean:
-            return None if (usual := _usually(x)) is None else not usual
-        case Apply(op=Op.LESS_THAN, args=(a, b), attrs=(or_equal,)):
-            low, high = (x.value if isinstance(x, Const) else 0 for x in (a, b))
-            return or_equal if a == b else low < high if math.isinf(high - low) else None
-        case Apply(op=Op.AND | Op.ADD as op, args=args):
-            outcomes, settles = {*map(_usually, args)}, op is Op.ADD
-            return settles if settles in outcomes else None if None in outcomes else not settles
-    return None

@@ -5,10 +5,10 @@ folded, and dequantising it is not.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from snell.compiler.kernel.terms import digest
+from snell.ir.digest import digest, signature
 from snell.ir.graph import VIEWS, Function, Node, Op, needed
 from snell.ir.symbolic import Expr
 
@@ -21,55 +21,59 @@ class Fold:
     outputs: dict[str, str]  # and that each output becomes
 
 
-def signature(node: Node, args: Iterable[object]) -> str:
-    """Text that tells a node from any other, given that of its arguments."""
-    attrs = node.attrs if node.args or node.op in (Op.CONST, Op.IOTA) else ()
-    details = [x.key if isinstance(x, Expr) else x for x in (*node.shape, "|", *attrs)]
-    return f"{node.op.name} {node.dtype.name} {details} {list(args)}"
+class Folded(NamedTuple):
+    function: Function  # what is left for each call
+    folds: list[Fold]
 
 
-def fold(function: Function) -> tuple[Function, list[Fold]]:
-    names: dict[Node, str] = {}  # of each constant
-    weights: dict[Node, frozenset[Node]] = {}  # that it comes from
-    stored: dict[Node, frozenset[Node]] = {}  # the least that must be kept to have it
-    folded: set[Node] = set()
-    for node in function.nodes:
-        if node.op is Op.WEIGHT:
-            names[node], weights[node], stored[node] = node.name, *[frozenset([node])] * 2
-        elif node.op not in (Op.INPUT, Op.STATE) and all(arg in names for arg in node.args):
-            if any(isinstance(x, Expr) and x.leaves for x in (*node.shape, *node.attrs)):
-                continue
-            names[node] = "folded " + digest(signature(node, (names[arg] for arg in node.args)))
-            weights[node] = frozenset[Node]().union(*(weights[arg] for arg in node.args))
-            stored[node] = frozenset[Node]().union(*(stored[arg] for arg in node.args))
-            if node.op not in VIEWS and 0 < node.bits <= sum(x.bits for x in stored[node]):
-                stored[node] = frozenset([node])
-                folded.add(node)
+class _Constant(NamedTuple):
+    name: str
+    weights: frozenset[Node]  # that it comes from
+    stored: frozenset[Node]  # the least that must be kept to have it
 
+
+def fold(function: Function) -> Folded:
+    constants = _constants(function)
+    folded = {
+        node for node, x in constants.items() if node in x.stored and node.op is not Op.WEIGHT
+    }
+    interface = function.sources(Op.INPUT) + function.sources(Op.STATE)
     new: dict[Node, Node] = {}
-    groups = defaultdict[frozenset[Node], list[Node]](list)
-    for node in needed(function.nodes, [*function.results, *_interface(function)], folded):
+    by_weights = defaultdict[frozenset[Node], list[Node]](list)
+    for node in needed(function.nodes, [*function.results, *interface], folded):
         if node in folded:
-            groups[weights[node]].append(node)
-            new[node] = replace(node, op=Op.WEIGHT, args=(), attrs=(names[node], None))
+            by_weights[constants[node].weights].append(node)
+            new[node] = replace(node, op=Op.WEIGHT, args=(), attrs=(constants[node].name, None))
         else:
-            new[node] = _copy(node, new)
+            new[node] = node.taking(tuple(new[arg] for arg in node.args))
     outputs = {name: new[node] for name, node in function.outputs.items()}
     updates = {state: new[node] for state, node in function.updates.items()}
     rest = replace(function, nodes=tuple(new.values()), outputs=outputs, updates=updates)
     order = {node: position for position, node in enumerate(function.nodes)}
-    return rest, [_extract(results, names, order) for results in groups.values()]
+    return Folded(rest, [_extract(results, constants, order) for results in by_weights.values()])
 
 
-def _interface(function: Function) -> list[Node]:
-    return function.sources(Op.INPUT) + function.sources(Op.STATE)
+def _constants(function: Function) -> dict[Node, _Constant]:
+    """The nodes that depend on no input, no state and no dim."""
+    found: dict[Node, _Constant] = {}
+    for node in function.nodes:
+        if node.op is Op.WEIGHT:
+            found[node] = _Constant(node.name, frozenset([node]), frozenset([node]))
+        elif node.op not in (Op.INPUT, Op.STATE) and all(arg in found for arg in node.args):
+            if any(isinstance(x, Expr) and x.leaves for x in (*node.shape, *node.attrs)):
+                continue
+            args = [found[arg] for arg in node.args]
+            name = "folded " + digest(signature(node, (x.name for x in args)))
+            weights = frozenset[Node]().union(*(x.weights for x in args))
+            stored = frozenset[Node]().union(*(x.stored for x in args))
+            if node.op not in VIEWS and 0 < node.bits <= sum(x.bits for x in stored):
+                stored = frozenset([node])
+            found[node] = _Constant(name, weights, stored)
+    return found
 
 
-def _copy(node: Node, new: dict[Node, Node]) -> Node:
-    return node.taking(tuple(new[arg] for arg in node.args))
-
-
-def _extract(results: list[Node], names: dict[Node, str], order: dict[Node, int]) -> Fold:
+def _extract(results: list[Node], constants: dict[Node, _Constant], order: dict[Node, int]) -> Fold:
+    """The function that computes these results, with their weights as its inputs."""
     found, pending = set(results), list(results)
     while pending:
         fresh = set(pending.pop().args) - found
@@ -78,16 +82,15 @@ def _extract(results: list[Node], names: dict[Node, str], order: dict[Node, int]
     nodes = sorted(found, key=order.__getitem__)
     position = {node: number for number, node in enumerate(nodes)}
     new: dict[Node, Node] = {}
+    inputs = {}
     for node, number in position.items():
-        is_weight = node.op is Op.WEIGHT
-        new[node] = (
-            replace(node, op=Op.INPUT, attrs=(f"w{number}",)) if is_weight else _copy(node, new)
-        )
-    outputs = {f"y{position[node]}": new[node] for node in results}
+        if node.op is Op.WEIGHT:
+            new[node] = replace(node, op=Op.INPUT, attrs=(f"w{number}",))
+            inputs[new[node].name] = node.name
+        else:
+            new[node] = node.taking(tuple(new[arg] for arg in node.args))
+    outputs = {f"y{position[node]}": node for node in results}
+    function = Function(tuple(new.values()), {name: new[x] for name, x in outputs.items()}, {})
     text = [signature(node, (position[arg] for arg in node.args)) for node in nodes]
-    return Fold(
-        Function(tuple(new.values()), outputs, {}),
-        digest(f"{text} {list(outputs)}"),
-        {new[node].name: node.name for node in nodes if node.op is Op.WEIGHT},
-        {output: names[node] for output, node in zip(outputs, results, strict=True)},
-    )
+    key = digest(f"{text} {list(outputs)}")
+    return Fold(function, key, inputs, {name: constants[x].name for name, x in outputs.items()})

@@ -1,4 +1,4 @@
-"""Which values a later phase of a graph keeps from the earlier ones, and which it computes again.
+"""Rematerialisation: which values a backward pass keeps, and which it computes again.
 
 Keeping a value costs its bytes, and computing it again costs its work, and needs its arguments in
 turn. The cheapest choice is a minimum cut between the past and the future.
@@ -10,15 +10,16 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
 
-from snell.compiler.graph.regions import skip_connections, swollen
+from snell.compiler.estimates import OPERATION_COSTS, typical_size
+from snell.compiler.graph.heuristics import (
+    OPERATIONS_PER_BYTE,
+    OVERSIZED_PRESSURE,
+    oversized,
+    skip_connections,
+)
 from snell.ir.graph import REDUCTIONS, SOURCES, VIEWS, Function, Node, Op, needed
 from snell.ir.symbolic import product
-from snell.schedulers.stages import COSTS
-from snell.schedulers.workload import typical_size
 
-OPERATIONS_PER_BYTE = 4  # that take as long as writing a byte and reading it back from memory
-PRESSURES = 1, 8, 64, 1024  # how much dearer memory is taken to be, until a limit is met
-SWOLLEN = 1 << 12  # and how much dearer for a value that dwarfs what it is made of
 _T = TypeVar("_T", bound=Hashable)
 
 
@@ -46,9 +47,9 @@ def repeated(prices: Mapping[_T, Price[_T]], wanted: Iterable[_T]) -> set[_T]:
     return {value for value in prices if ("made", value) in future}
 
 
-def keep_price(node: Node, is_swollen: bool) -> int:
+def keep_price(node: Node, is_oversized: bool) -> int:
     nbytes = typical_size(product(node.shape)) * node.dtype.itemsize
-    return nbytes * OPERATIONS_PER_BYTE * (SWOLLEN if is_swollen else 1)
+    return nbytes * OPERATIONS_PER_BYTE * (OVERSIZED_PRESSURE if is_oversized else 1)
 
 
 def repeat_price(node: Node) -> float:
@@ -57,10 +58,10 @@ def repeat_price(node: Node) -> float:
     if node.op in VIEWS or not node.args:
         return 0
     steps = node.args[0].shape if node.op in REDUCTIONS else node.shape
-    return int(typical_size(product(steps)) * COSTS.get(node.op, 1))
+    return int(typical_size(product(steps)) * OPERATION_COSTS.get(node.op, 1))
 
 
-def planned(function: Function, phase_of: Callable[[Node], int], pressure: int) -> Function:
+def rematerialise(function: Function, phase_of: Callable[[Node], int], pressure: int) -> Function:
     """With a copy of each value that a phase computes again, just before its first reader."""
     done: list[Node] = []
     new: dict[Node, Node] = {}
@@ -82,11 +83,11 @@ def planned(function: Function, phase_of: Callable[[Node], int], pressure: int) 
 
 
 def _prices(past: Sequence[Node], pressure: int) -> dict[Node, Price[Node]]:
-    large = swollen(past)
-    anchors = _anchors(past) - large if pressure > 1 else set()
+    large = oversized(past)
+    checkpoints = _checkpoints(past) - large if pressure > 1 else set()
 
     def keep(node: Node) -> float:
-        if node.op in SOURCES or node in anchors:
+        if node.op in SOURCES or node in checkpoints:
             return 0
         is_stored = node.args and node.op not in VIEWS
         return keep_price(node, node in large) * pressure if is_stored else math.inf
@@ -94,7 +95,7 @@ def _prices(past: Sequence[Node], pressure: int) -> dict[Node, Price[Node]]:
     return {node: Price(node.args, keep(node), repeat_price(node)) for node in past}
 
 
-def _anchors(past: Sequence[Node]) -> set[Node]:
+def _checkpoints(past: Sequence[Node]) -> set[Node]:
     """Always kept, or else all would be computed again at once, and nothing would be saved."""
     working = [x for x in past if x.args and x.op not in VIEWS]
     sums = [x for x in working if x.op is Op.SUM_REDUCE]

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from snell.compiler.kernel import terms
-from snell.compiler.kernel.layout import Buffer, Layout, Role
+from snell.compiler.kernel.layout import Buffer, Layout
 from snell.compiler.kernel.terms import Axis, Load, Loaded, Reduce, Store, Term
+from snell.compiler.roles import Role
 from snell.errors import CompilerError
+from snell.ir.digest import digest
 from snell.ir.symbolic import Size, Var
 
 _LETTERS = {Role.INPUT: "x", Role.WEIGHT: "w", Role.STATE: "state", Role.SHARED: "v"}
@@ -19,7 +21,7 @@ _LETTERS = {Role.INPUT: "x", Role.WEIGHT: "w", Role.STATE: "state", Role.SHARED:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A store whose index leaves out some of `axes` is a side output: a block's scale, say."""
+    """A store whose index leaves out some of `axes` is a side output: a row's scale, say."""
 
     axes: tuple[Axis, ...]
     stores: tuple[Store, ...]
@@ -40,7 +42,7 @@ class Kernel:
 
     @cached_property
     def key(self) -> str:
-        return terms.digest(str([x.key for x in self.axes] + [x.key for x in self.stores]))
+        return digest(str([x.key for x in self.axes] + [x.key for x in self.stores]))
 
     @cached_property
     def record(self) -> str:
@@ -51,6 +53,13 @@ class Kernel:
     @cached_property
     def terms(self) -> list[Term]:
         return terms.walk(self.stores)
+
+    @cached_property
+    def reductions(self) -> list[Reduce]:
+        return [term for term in self.terms if isinstance(term, Reduce)]
+
+    def loads_of(self, buffer: Buffer) -> list[Load]:
+        return [term for term in self.terms if isinstance(term, Load) and term.buffer == buffer]
 
     @cached_property
     def reads(self) -> tuple[Buffer, ...]:
@@ -76,7 +85,7 @@ class Kernel:
 
     @cached_property
     def all_axes(self) -> tuple[Axis, ...]:
-        bound = (axis for x in reversed(self.terms) if isinstance(x, Reduce) for axis in x.axes)
+        bound = (axis for x in reversed(self.reductions) for axis in x.axes)
         return tuple(dict.fromkeys([*self.axes, *bound]))
 
     @cached_property
@@ -102,10 +111,12 @@ class Kernel:
     def ordered(self) -> tuple[Axis, ...]:
         """Axes whose steps may touch the same element, and so must keep their order."""
         main = self.stores[0]
-        own = (x for x in self.terms if isinstance(x, Load) and x.buffer == main.buffer)
-        others = [x.index for x in own]
-        plain = {x.atom for n, x in enumerate(main.index) if all(o[n] == x for o in others)}
-        return tuple(axis for axis in self.axes if axis not in plain)
+        reads = self.loads_of(main.buffer)
+        independent = set()
+        for dim, at in enumerate(main.index):
+            if all(read.index[dim] == at for read in reads):
+                independent.add(at.atom)
+        return tuple(axis for axis in self.axes if axis not in independent)
 
     @cached_property
     def is_definition(self) -> bool:
@@ -122,7 +133,7 @@ class Kernel:
         if len(self.stores) > 1 or not self.is_definition:
             return ()
         (out,) = self.stores
-        reduced = terms.loads(term for term in self.terms if isinstance(term, Reduce))
+        reduced = terms.loads(self.reductions)
         elsewhere = (x for x in self.terms if isinstance(x, Load) and x.index != out.index)
         barred = {x.buffer for x in (*reduced, *elsewhere)}
         form = out.buffer.shape, out.buffer.dtype, out.buffer.layout
@@ -147,22 +158,18 @@ class Kernel:
         """This kernel, computing a definition where it used to load it."""
 
         def visit(term: Term) -> Term:
-            reads = isinstance(term, Load) and term.buffer == source.writes[0]
-            return source.value_at(term) if isinstance(term, Load) and reads else term
+            if isinstance(term, Load) and term.buffer == source.writes[0]:
+                return source.value_at(term)
+            return term
 
         stores = self.transformed(visit).stores
         return Kernel(self.axes, stores, self.nodes | source.nodes, self.rules | source.rules)
 
     def verify(self) -> None:
         """Raise unless its axes bind all that it uses, and each access fits its buffer."""
-        accesses = [x for x in self.terms if isinstance(x, Load | Store)]
-        fit = all(
-            (len(x.index), x.dtype) == (len(x.buffer.shape), x.buffer.dtype) for x in accesses
-        )
-        places = (y for x in accesses for y in zip(x.index, x.buffer.shape, strict=False))
-        inside = all(at.atom.extent.hi <= n.hi for at, n in places if isinstance(at.atom, Axis))
+        fit = all(_fits_its_buffer(x) for x in self.terms if isinstance(x, Load | Store))
         closed = all(x.free <= set(self.axes) and x.value.dtype == x.dtype for x in self.stores)
-        if not (fit and inside and closed):
+        if not (fit and closed):
             raise CompilerError(f"ill-formed kernel:\n{self}")
 
     def laid_out(self, layouts: Mapping[str, Layout]) -> Kernel:
@@ -173,13 +180,15 @@ class Kernel:
     def canonical(self) -> tuple[Kernel, list[str]]:
         """With everything renamed, so that equal kernels are equal; and the old name of each of its
         parameters, which renaming may put in another order."""
-        count, buffers = Counter[str](), {}
+        count = Counter[str]()
+        buffers = {}
         for buffer in self.buffers:
             role = Role.SHARED if buffer.role is Role.TEMPORARY else buffer.role
             letter = "y" if buffer in self.writes else _LETTERS[role]
             buffers[buffer] = replace(buffer, name=f"{letter}{count[letter]}", role=role)
             count[letter] += 1
-        renamed, names = self._renamed(buffers), {new: old.name for old, new in buffers.items()}
+        renamed = self._renamed(buffers)
+        names = {new: old.name for old, new in buffers.items()}
         return renamed, [names[buffer] for buffer in renamed.buffers]
 
     def _renamed(self, buffers: Mapping[Buffer, Buffer]) -> Kernel:
@@ -197,6 +206,14 @@ class Kernel:
                     new[term] = other
         stores = as_stores(new[x] for x in self.stores)
         return replace(self, axes=tuple(axes[axis] for axis in self.axes), stores=stores)
+
+
+def _fits_its_buffer(access: Load | Store) -> bool:
+    buffer = access.buffer
+    if len(access.index) != len(buffer.shape) or access.dtype != buffer.dtype:
+        return False
+    places = zip(access.index, buffer.shape, strict=True)
+    return all(at.atom.extent.hi <= size.hi for at, size in places if isinstance(at.atom, Axis))
 
 
 def _unpickle(_: object, axes: tuple[Axis, ...], stores: tuple[Store, ...]) -> Kernel:

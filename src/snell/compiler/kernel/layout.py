@@ -5,21 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Sequence, Sized
 from dataclasses import dataclass
-from enum import StrEnum
 from functools import cached_property, lru_cache
 
+from snell.compiler.roles import Role
 from snell.ir.dtypes import DType, Range
 from snell.ir.symbolic import Expr, Shape, as_expr, ceil_div, maximum, product, recombine
 
-CACHE_LINE = 64  # bytes
-SLACK = 512  # bytes after every buffer that snell owns, so that a last vector may be read whole
+ALIGNMENT = 64  # bytes. Every buffer that snell owns starts at a multiple,
+SLACK = 512  # and has so many bytes after it, which a kernel may read and ignore
 
 
 @dataclass(frozen=True)
 class Layout:
     """Digits, slowest first. The digit (dim, unit) counts steps of `unit` along `dim`.
 
-    So ((0, 16), (1, 1), (0, 1)) holds a matrix as panels of 16 rows, column by column.
+    So ((0, 16), (1, 1), (0, 1)) holds a matrix 16 rows at a time, column by column.
     In a `packed` layout the last digit picks one of the fields that together fill whole bytes.
     Each of those bytes lies in a plane of its own: three planes hold four fields of six bits.
     """
@@ -34,20 +34,6 @@ class Layout:
     @staticmethod
     def plain(shape: Sized) -> Layout:
         return Layout.ordered(range(len(shape)))
-
-    @staticmethod
-    def panels(
-        order: Sequence[int], lane: int, width: int, depth: tuple[int, int] | None, packed: int
-    ) -> Layout:
-        """Panels of `width` along the dim `lane`, which are nested at its place in `order`.
-
-        With a `depth`, a (dim, count), each lane holds so many neighbours along that dim. If
-        `packed`, its bytes hold the next so many too.
-        """
-        dim, count = depth or (-1, 1)
-        units = {lane: width, dim: count * 8 // math.gcd(packed, 8)}
-        inner = [(lane, 1), *[(dim, 1)] * (count > 1), *[(dim, count)] * bool(packed)]
-        return Layout((*((d, units.get(d, 1)) for d in order), *inner), packed)
 
     def packing(self, bits: int) -> Layout:
         """With neighbouring steps of the slowest digit in the same bytes."""
@@ -64,7 +50,7 @@ class Layout:
 
     def __str__(self) -> str:
         names = (f"{dim}/{unit}" if unit > 1 else str(dim) for dim, unit in self.digits)
-        return " ".join(names) + " packed" * bool(self.packed)
+        return " ".join(names) + (" packed" if self.packed else "")
 
     def _radix(self, dim: int, unit: int) -> int | None:
         """How many values a digit takes; None for the leading digit of its dim."""
@@ -85,18 +71,6 @@ class Layout:
         for digit, size in zip(digits, self.sizes(shape), strict=False):
             offset = offset * size + digit
         return recombine(offset), field
-
-
-class Role(StrEnum):
-    INPUT = "input"  # the caller's memory: the only kind with no SLACK
-    WEIGHT = "weight"
-    STATE = "state"
-    SHARED = "shared"  # a value that outlives its region
-    TEMPORARY = "temporary"
-    TILE = "tile"  # private to a task
-
-
-RESIDENT = Role.WEIGHT, Role.STATE
 
 
 @dataclass(frozen=True)

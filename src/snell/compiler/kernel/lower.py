@@ -11,9 +11,9 @@ from functools import lru_cache
 from typing import Any
 
 from snell.compiler.graph.regions import Region, buffer_name
-from snell.compiler.kernel import terms
+from snell.compiler.kernel import heuristics, terms
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.kernel.layout import Buffer, Role
+from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import (
     Axis,
     Const,
@@ -25,13 +25,12 @@ from snell.compiler.kernel.terms import (
     load,
     store,
 )
+from snell.compiler.roles import Role
 from snell.ir import dtypes
 from snell.ir.graph import ARITHMETIC, ELEMENTWISE, REDUCTIONS, VIEWS, Node, Op
 from snell.ir.symbolic import Expr, Shape, Var, as_expr, maximum, minimum, product, recombine
 
 ZERO = as_expr(0)
-MOST_DIVISIONS = 3  # each one that is nested in another can double an index's size
-MOST_PARTS = 6  # of a concatenation that is joined to more. Each element reads from every part
 
 
 def lower(region: Region, dims: Mapping[Var, Expr]) -> tuple[Kernel, ...]:
@@ -46,24 +45,29 @@ def _narrowed(source: Kernel, rest: list[Kernel]) -> list[Kernel]:
     """Where every reader takes the same one step of a dim, as in `x[-1]`, only that is computed."""
     old = source.writes[0]
     users = [x for x in rest if old in x.buffers]
-    reads = [x for user in users for x in terms.loads(user.stores) if x.buffer == old]
-    places = [{x.index[dim] for x in reads} for dim in range(len(old.shape))]
-    same = [len(at) == 1 and all(type(x) is Var for x in next(iter(at)).leaves) for at in places]
-    shape = tuple(as_expr(1) if one else size for one, size in zip(same, old.shape, strict=True))
     is_own = old.role is Role.TEMPORARY and not any(old in x.writes for x in users)
-    if shape == old.shape or not (is_own and source.is_definition):
+    if not is_own or not source.is_definition:
         return [source, *rest]
-    new, (axes, index) = replace(old, shape=shape), index_for(shape)
-    triples = zip(same, reads[0].index, index, strict=True)
-    wanted = load(old, (x if one else y for one, x, y in triples))
+    reads = [read for user in users for read in user.loads_of(old)]
+    fixed = {}  # the step of each such dim
+    for dim in range(len(old.shape)):
+        steps = {read.index[dim] for read in reads}
+        if len(steps) == 1 and all(type(x) is Var for x in reads[0].index[dim].leaves):
+            fixed[dim] = reads[0].index[dim]
+    shape = tuple(as_expr(1) if dim in fixed else size for dim, size in enumerate(old.shape))
+    if shape == old.shape:
+        return [source, *rest]
+    new = replace(old, shape=shape)
+    axes, index = index_for(shape)
+    value = source.value_at(load(old, (fixed.get(dim, at) for dim, at in enumerate(index))))
 
     def visit(term: Term) -> Term:
         if isinstance(term, Load) and term.buffer == old:
-            return load(new, (ZERO if one else x for one, x in zip(same, term.index, strict=True)))
+            return load(new, (ZERO if dim in fixed else at for dim, at in enumerate(term.index)))
         return term
 
     rest = [x.transformed(visit) if x in users else x for x in rest]
-    return [Kernel(axes, (store(new, index, source.value_at(wanted)),), source.nodes), *rest]
+    return [Kernel(axes, (store(new, index, value),), source.nodes), *rest]
 
 
 @lru_cache(maxsize=1024)
@@ -85,24 +89,34 @@ class _Lowering:
         self.values: dict[Node, Term] = {}  # over the axes that `index_for` gives its shape
         self.definitions: list[Kernel] = []
         self.inside: dict[Node, frozenset[int]] = {}  # the nodes whose work is still in each value
-        self.reads = Counter[Node]()  # two stands for "more than once an element"
-        self.pinned: set[Node] = set()
-        for node in reversed([node for node in region.nodes if node not in region.given]):
+        self.computed = [node for node in region.nodes if node not in region.given]
+        self.reads = self.count_reads()
+        self.pinned = self.find_pinned()
+
+    def count_reads(self) -> Counter[Node]:
+        """How often each element of a value is read. Two stands for more than once."""
+        reads = Counter[Node]()
+        for node in reversed(self.computed):
             for arg in set(node.args):
-                self.reads[arg] += self.reads[node] if node.op in VIEWS or _widens(node) else 1
-            grows = node.op in (Op.EXPAND, Op.WINDOW, Op.GATHER)
-            if grows and product(self.shapes[node]) != product(self.shapes[node.args[0]]):
-                self.reads[node.args[0]] += 2
-            if node.op is Op.PAD and min(size.lo for size in self.shapes[node.args[0]]) <= 0:
-                # Its clamped index needs an element to land on, and the arena always has one.
-                self.pinned.add(node.args[0])
-        parts = Counter[Node]()
-        for node in (node for node in region.nodes if node not in region.given):
-            if node.op is Op.PAD and parts[node.args[0]] >= MOST_PARTS:
-                self.pinned.add(node.args[0])
+                reads[arg] += reads[node] if node.op in VIEWS or _widens(node) else 1
+            may_repeat = node.op in (Op.EXPAND, Op.WINDOW, Op.GATHER)
+            if may_repeat and product(self.shapes[node]) != product(self.shapes[node.args[0]]):
+                reads[node.args[0]] += 2
+        return reads
+
+    def find_pinned(self) -> set[Node]:
+        """The values that are stored whatever the plan, before they are padded."""
+        padded = [node.args[0] for node in self.computed if node.op is Op.PAD]
+        # A clamped index needs an element to land on, and the arena always has one.
+        pinned = {x for x in padded if min(size.lo for size in self.shapes[x]) <= 0}
+        parts = Counter[Node]()  # that a concatenation has so far
+        for node in self.computed:
+            if node.op is Op.PAD and parts[node.args[0]] >= heuristics.MOST_PARTS:
+                pinned.add(node.args[0])
             if node.op in (Op.PAD, Op.SELECT):
-                count = sum(parts[arg] for arg in node.args if arg not in self.pinned)
-                parts[node] = max(count, int(node.op is Op.PAD))
+                count = sum(parts[arg] for arg in node.args if arg not in pinned)
+                parts[node] = max(count, 1) if node.op is Op.PAD else count
+        return pinned
 
     def run(self) -> tuple[Kernel, ...]:
         divisions = Counter[Node]()  # nested in the index at which each value is read
@@ -122,7 +136,7 @@ class _Lowering:
             if role is Role.TEMPORARY and node.op not in REDUCTIONS:
                 divisions[node] = max((divisions[arg] for arg in node.args), default=0)
                 divisions[node] += node.op is Op.RESHAPE and _merges(node.args[0].shape, node.shape)
-            if node in self.pinned or divisions[node] > MOST_DIVISIONS:
+            if node in self.pinned or divisions[node] > heuristics.MOST_DIVISIONS:
                 self.copy(node, replace(buffer, name=f"{buffer.name} copy", role=Role.SHARED))
                 divisions[node] = 0
         return tuple(self.definitions)
@@ -225,16 +239,16 @@ def _checked(value: Term, where: Shape) -> Term:
     A test that can never hold keeps its check."""
     used = {x for term in terms.walk([value]) for x in terms.leaves(term)}
     for at in where:
-        if isinstance(lost := at.atom, terms.Loaded) and lost not in used:
-            never = terms.less(lost.value, index_value(at))
+        if isinstance(at.atom, terms.Loaded) and at.atom not in used:
+            never = terms.less(at.atom.value, index_value(at))
             value = terms.select(never, Const(value.dtype, 0), value)
     return value
 
 
 def _merges(source: Shape, shape: Shape) -> bool:
     """Whether a reshape joins dims, so that reading through it has to divide."""
-    ends = ({product(x[:n]) for n in range(len(x) + 1)} for x in (source, shape))
-    return not next(ends) <= next(ends)
+    old_ends, new_ends = ({product(x[:n]) for n in range(len(x) + 1)} for x in (source, shape))
+    return not old_ends <= new_ends
 
 
 def _widens(node: Node) -> bool:
@@ -248,7 +262,8 @@ def _is_index_arithmetic(value: Term) -> bool:
     """Positions and masks. Stored, they could neither simplify an address nor limit a loop."""
     inside = terms.walk([value])
     reads_floats = any(isinstance(x, Load) and x.dtype.is_float for x in inside)
-    return len(inside) <= 16 and not reads_floats and any(isinstance(x, Index) for x in inside)
+    has_index = any(isinstance(x, Index) for x in inside)
+    return has_index and not reads_floats and len(inside) <= heuristics.LARGEST_INDEX_TERM
 
 
 def _below(a: Expr, b: Expr) -> Term:
@@ -283,20 +298,28 @@ def _reshape(shape: Shape, source: Shape, index: Shape) -> Shape:
     start = 0
     for stop in range(1, len(source) + 1):
         group = source[len(result) : stop]
-        ends = (
-            n for n in range(start, len(shape) + 1) if product(shape[start:n]) == product(group)
-        )
-        end = len(shape) if stop == len(source) else next(ends, None)
+        ends = range(start, len(shape) + 1)
+        matching = (end for end in ends if product(shape[start:end]) == product(group))
+        end = len(shape) if stop == len(source) else next(matching, None)
         if end is not None:
-            flat = ZERO
-            for x, size in zip(index[start:end], shape[start:end], strict=True):
-                flat = flat * size + x
-            flat, digits = recombine(flat), list[Expr]()
-            for size in reversed(group[1:]):
-                flat, digits = flat // size, [flat % size, *digits]
-            result += [ZERO if group[0] == 1 else flat, *digits]
+            result += _unravel(_ravel(index[start:end], shape[start:end]), group)
             start = end
     return tuple(result)
+
+
+def _ravel(index: Shape, shape: Shape) -> Expr:
+    flat = ZERO
+    for at, size in zip(index, shape, strict=True):
+        flat = flat * size + at
+    return recombine(flat)
+
+
+def _unravel(flat: Expr, shape: Shape) -> list[Expr]:
+    index: list[Expr] = []
+    for size in reversed(shape[1:]):
+        index.insert(0, flat % size)
+        flat //= size
+    return [ZERO if shape[0] == 1 else flat, *index]
 
 
 def _elementwise(op: Op, dtype: dtypes.DType, args: list[Term], attrs: tuple[Any, ...]) -> Term:

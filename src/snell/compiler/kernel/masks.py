@@ -5,9 +5,9 @@ largest of theirs, and a row that is masked whole still runs one step and keeps 
 """
 
 import math
-import operator
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import NamedTuple
 
 from snell.compiler.kernel import online, terms
 from snell.compiler.kernel.kernel import Kernel
@@ -30,21 +30,28 @@ def starts(kernel: Kernel) -> dict[Axis, Term]:
     return _bounds(kernel, False)
 
 
+class _Threshold(NamedTuple):
+    """A test that has one outcome for all the steps of an axis on one side of `step`."""
+
+    test: Term
+    outcome: bool
+    step: Term
+
+
 @lru_cache(maxsize=256)
 def _bounds(kernel: Kernel, upper: bool) -> dict[Axis, Term]:
-    reductions = [term for term in kernel.terms if isinstance(term, Reduce)]
-    steady = set(kernel.axes).difference(*(x.axes for x in reductions))
-    for lane in filter(online.is_lane, list(reductions)):  # its running maxima count too
-        reductions += [Reduce(x.dtype, Combiner.MAX, lane.axes, x) for x in online.anchors(lane)]
+    reductions = list(kernel.reductions)
+    for x in filter(online.is_online, kernel.reductions):  # its running maxima count too
+        reductions += [Reduce(y.dtype, Combiner.MAX, x.axes, y) for y in online.tracked(x)]
+    unreduced = set(kernel.axes).difference(*(x.axes for x in reductions))
     found = {}
     for axis in kernel.all_axes[len(kernel.axes) :]:
-        over = [online.plain(x) for x in reductions if axis in x.axes]
-        for test, outcome, limit in _comparisons(over[0].body, axis, upper):
-            simple = not any(isinstance(term, Reduce) for term in terms.walk([limit]))
-            outcomes = (_assume(x.body, axis, test, outcome) for x in over)
-            idle = (x.combiner.identity(x.dtype) for x in over)
-            if simple and limit.free <= steady and all(map(operator.eq, outcomes, idle)):
-                found[axis] = limit
+        over = [online.offline(x) for x in reductions if axis in x.axes]
+        for threshold in _thresholds(over[0].body, axis, upper):
+            needs_reduction = any(isinstance(x, Reduce) for x in terms.walk([threshold.step]))
+            is_known_ahead = not needs_reduction and threshold.step.free <= unreduced
+            if is_known_ahead and all(_adds_nothing(x, axis, threshold) for x in over):
+                found[axis] = threshold.step
     return found
 
 
@@ -52,38 +59,45 @@ def _pointwise(term: Term) -> list[Term]:
     return terms.walk([term], lambda x: isinstance(x, Apply))
 
 
-def _comparisons(body: Term, axis: Axis, upper: bool) -> Iterator[tuple[Term, bool, Term]]:
-    """Each test that has one outcome from some step of `axis` on, or before it if not `upper`,
-    with the outcome and that step."""
+def _thresholds(body: Term, axis: Axis, upper: bool) -> Iterator[_Threshold]:
+    """The tests that have one outcome from some step of `axis` on, or before it if not `upper`."""
     for test in _pointwise(body):
-        if not isinstance(test, Apply) or test.op is not Op.LESS_THAN or axis not in test.free:
+        if isinstance(test, Apply) and test.op is Op.LESS_THAN and axis in test.free:
+            yield from _side_thresholds(test, axis, upper, is_right=False)
+            yield from _side_thresholds(test, axis, upper, is_right=True)
+
+
+def _side_thresholds(test: Apply, axis: Axis, upper: bool, is_right: bool) -> Iterator[_Threshold]:
+    """Where one side of `left < right` moves with the axis, and the other stays fixed."""
+    moving, other = test.args[::-1] if is_right else test.args
+    (or_equal,) = test.attrs
+    for position in _lower_bounds(moving):
+        fixed = cast(other, dtypes.i64)
+        if isinstance(other, Index):
+            position, fixed = position - other.expr, Const(dtypes.i64, 0)
+        # Shifted so, the moving side counts as the larger just where position >= fixed.
+        position -= int(or_equal != is_right)
+        stride = position.stride(axis)
+        if stride not in (1, -1) or axis in fixed.free:
             continue
-        for side, (moving, other) in enumerate((test.args, test.args[::-1])):
-            for expr in _no_more_than(moving):
-                fixed = cast(other, dtypes.i64)
-                if isinstance(other, Index):
-                    expr, fixed = expr - other.expr, Const(dtypes.i64, 0)
-                # The moving side is the larger where expr is at least fixed, or one more than it.
-                expr, stride = expr - int(test.attrs[0] != side), expr.stride(axis)
-                larger = (stride == 1) == upper
-                if (
-                    stride in (1, -1)
-                    and axis not in fixed.free
-                    and (larger or isinstance(moving, Index))
-                ):
-                    rest = terms.index_value(axis.expr - expr * stride + int(stride == -1))
-                    moved = terms.binary(Op.MUL, _clamped(fixed), stride)
-                    limit = terms.binary(Op.ADD, moved, rest)
-                    yield test, larger == side, limit
+        ends_up_larger = (stride == 1) == upper
+        if not ends_up_larger and not isinstance(moving, Index):
+            continue  # a lower bound can't show that a magnitude is small
+        # Solve position == fixed for the axis. Going down, the last such step comes one later.
+        offset = axis.expr - position * stride + int(stride == -1)
+        solved = terms.binary(Op.MUL, _clamped(fixed), stride)
+        step = terms.binary(Op.ADD, solved, terms.index_value(offset))
+        yield _Threshold(test, ends_up_larger == is_right, step)
 
 
-def _no_more_than(term: Term) -> list[Expr]:
+def _lower_bounds(term: Term) -> list[Expr]:
     """An index itself, or both signs of one whose magnitude is taken."""
     match term:
         case Index(expr=expr) if term.dtype != dtypes.u64:
             return [expr]
         case Apply(op=Op.SELECT, args=(test, Index(expr=negated), Index(expr=expr) as x)):
-            return [expr, negated] * (negated == -expr and test == terms.less(x, Const(x.dtype, 0)))
+            if negated == -expr and test == terms.less(x, Const(x.dtype, 0)):
+                return [expr, negated]
     return []
 
 
@@ -93,19 +107,21 @@ def _clamped(x: Term) -> Term:
     return terms.select(terms.less(high, x), high, x) if x.range[1] > _FAR else x
 
 
-def _assume(body: Term, axis: Axis, test: Term, outcome: bool) -> float | None:
-    """What `body` comes to, given the outcome of `test`, if the data that it hides is finite."""
+def _adds_nothing(reduction: Reduce, axis: Axis, threshold: _Threshold) -> bool:
+    """Whether the steps beyond a threshold give the identity, if the data there is finite."""
     known: dict[Term, float | None] = {}
-    for term in _pointwise(body):
-        if term == test or isinstance(term, Const):
-            known[term] = term.value if isinstance(term, Const) else outcome
+    for term in _pointwise(reduction.body):
+        if term == threshold.test:
+            known[term] = threshold.outcome
+        elif isinstance(term, Const):
+            known[term] = term.value
         elif isinstance(term, Apply) and axis in term.free:
             known[term] = _propagate(term, [known.get(arg) for arg in term.args], axis)
-    return known.get(body)
+    return known.get(reduction.body) == reduction.combiner.identity(reduction.dtype)
 
 
 def _propagate(term: Apply, args: list[float | None], axis: Axis) -> float | None:
-    """None stands for some finite value, and NaN for one that need not be finite."""
+    """Constant propagation. None stands for some finite value, and NaN for any at all."""
     low, op = -math.inf, term.op
     unbounded = [x for x in args if x is not None and not math.isfinite(x)]
     # Finite data can give an infinity or a NaN in these, at steps of its own.

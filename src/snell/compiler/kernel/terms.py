@@ -6,23 +6,22 @@ also a cache key. A reduction binds its axes, which hide any outer axis of the s
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
+from enum import Enum
 from typing import Any
 
-from snell.compiler.kernel.layout import Buffer, Role
+from snell.compiler.kernel.layout import Buffer
+from snell.compiler.roles import Role
 from snell.ir import dtypes
+from snell.ir.digest import digest
 from snell.ir.dtypes import DType, Range, Scalar
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Expr, Shape, Size, Var, as_expr, at_most
 
-
-def digest(text: str) -> str:
-    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+LARGEST_INDEX = 2**62  # so that the sum of two still fits in 64 bits
 
 
 class Axis(Var):
@@ -47,11 +46,14 @@ class Loaded(Var):
 
 
 class Pass(Enum):
-    """What the algebra writes a one-pass reduction with: see `passes.py`."""
+    """What an online reduction is written with: see `online.py`.
 
-    LANE = auto()  # the reduction's body: a summand and, if it has one, a transport
-    OLD = auto()  # the running maximum of its argument before a block of steps,
-    NEW = auto()  # and after it
+    The values are in the keys of tuning records, so they never change.
+    """
+
+    ONLINE = "LANE"  # the reduction's body: a summand and, if it has one, a rescaling factor
+    OLD = "OLD"  # the running maximum of its argument before a chunk of steps,
+    NEW = "NEW"  # and after it
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,15 +65,18 @@ class Term:
     range: Range = field(init=False)  # of an integer or boolean term
 
     def _seal(self, label: object, args: Sequence[Term] = (), index: Sequence[Expr] = ()) -> None:
-        leaves = sorted({leaf for expr in index for leaf in expr.leaves})
-        children = (*args, *(leaf.value for leaf in leaves if isinstance(leaf, Loaded)))
-        own = frozenset(x for x in leaves if isinstance(x, Axis))
-        free = own.union(*(child.free for child in children))
+        """Work out the fields above, once. They are read far more often than terms are made."""
+        variables = sorted({leaf for expr in index for leaf in expr.leaves})
+        children = (*args, *(x.value for x in variables if isinstance(x, Loaded)))
+        free = frozenset(x for x in variables if isinstance(x, Axis))
+        free = free.union(*(child.free for child in children))
+        if isinstance(self, Reduce):
+            free = free.difference(self.axes)
+        bounds = None if self.dtype.is_float else _range(self)
+        if bounds is None or not self.dtype.holds(bounds):
+            bounds = self.dtype.range
         key = digest(f"{self.dtype} {label} {[x.key for x in args]} {[x.key for x in index]}")
-        bound = self.axes if isinstance(self, Reduce) else ()
-        known = None if self.dtype.is_float else _range(self)
-        known = known if known and self.dtype.holds(known) else self.dtype.range
-        self.__dict__.update(key=key, children=children, free=free.difference(bound), range=known)
+        self.__dict__.update(key=key, children=children, free=free, range=bounds)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Term) and self.key == other.key
@@ -118,7 +123,8 @@ class Apply(Term):
     attrs: tuple[Any, ...] = ()
 
     def __post_init__(self) -> None:
-        self._seal(f"{self.op.name} {self.attrs}", self.args)
+        tag = self.op.value if isinstance(self.op, Pass) else self.op.name
+        self._seal(f"{tag} {self.attrs}", self.args)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -126,10 +132,15 @@ class Reduce(Term):
     combiner: Combiner
     axes: tuple[Axis, ...]
     body: Term
-    within: str = ""  # a pass, if it only covers the block of steps which that has reached
+    within: str = ""  # a pass, if it only covers the chunk of steps which that has reached
 
     def __post_init__(self) -> None:
         self._seal(f"{self.combiner}{self.within} {[x.key for x in self.axes]}", [self.body])
+
+    @property
+    def span(self) -> frozenset[Axis]:
+        """The axes that it takes a step for each combination of."""
+        return self.free.union(self.axes)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -210,10 +221,11 @@ def _format(term: Term, shown: Mapping[Term, str]) -> str:
             place = [x.substitute(names) for x in index]
             return f"{buffer.name}{place} {combiner or ''}= {parts[0]}"
         case Reduce(combiner=combiner, axes=axes, within=within):
-            steps = (f"{a} in the block" if within else f"{a} < {a.extent}" for a in axes)
+            steps = (f"{a} in the chunk" if within else f"{a} < {a.extent}" for a in axes)
             return f"{combiner}({', '.join(steps)}: {parts[0]})"
         case Apply(op=Op() as op, attrs=attrs) if op in _SYMBOLS:
-            return f"({parts[0]} {_SYMBOLS[op]}{'=' * any(attrs)} {parts[1]})"
+            or_equal = "=" if any(attrs) else ""
+            return f"({parts[0]} {_SYMBOLS[op]}{or_equal} {parts[1]})"
         case Apply(op=op, attrs=attrs):
             name = term.dtype if op is Op.CAST else op.name.lower()
             return f"{name}({', '.join([*parts, *(str(attr) for attr in attrs if attr)])})"
@@ -242,7 +254,7 @@ def index_value(expr: Expr, dtype: DType = dtypes.i64) -> Term:
 
 
 def index_of(term: Term) -> Expr | None:
-    if isinstance(term, Const) and term.dtype.is_integer and abs(term.value) < 2**62:
+    if isinstance(term, Const) and term.dtype.is_integer and abs(term.value) < LARGEST_INDEX:
         return as_expr(int(term.value))
     return term.expr if isinstance(term, Index) else None
 
@@ -277,8 +289,11 @@ def magnitude(x: Term) -> Term:
 
 
 def magnitude_of(term: Term) -> Term | None:
-    x = term.children[1].children[:1] if isinstance(term, Apply) and term.op is Op.SELECT else ()
-    return x[0] if x and x[0].dtype.is_float and term == magnitude(x[0]) else None
+    """x, if the term is |x|."""
+    match term:
+        case Apply(op=Op.SELECT, args=(_, Apply(args=(x, *_)), _)) if x.dtype.is_float:
+            return x if term == magnitude(x) else None
+    return None
 
 
 def horner_step(term: Term) -> tuple[Term, ...]:
@@ -308,7 +323,7 @@ def apply(op: Op | Pass, dtype: DType, args: Sequence[Term], attrs: tuple[Any, .
         case Op.CAST, (x,) if x.dtype == dtype and attrs == (None,):
             return x
         case Op.CAST, (Const(value=value) as x,) if exact or (dtype.is_float and attrs == (None,)):
-            if x.dtype.is_float or abs(value) < 2**24 or exact:
+            if exact or x.dtype.is_float or abs(value) < 2**24:  # a larger one might round twice
                 return Const(dtype, value)
         case Op.LESS_THAN, (a, b) if exact:
             left, right = index_of(a), index_of(b)
@@ -333,12 +348,14 @@ _ON_INDICES: dict[Op, Callable[[Expr, Expr], Expr]] = {
 
 
 def _integer(op: Op, dtype: DType, args: Sequence[Term]) -> Term | None:
-    if len(exprs := [x for x in map(index_of, args) if x is not None]) == len(args):
+    """Integer arithmetic as an index expression, or with its constants gathered."""
+    exprs = [x for x in map(index_of, args) if x is not None]
+    if len(exprs) == len(args):
         a, b = exprs[0], exprs[-1]
         defined = op in (Op.CAST, Op.ADD, Op.MUL) or (a.lo >= 0 and b.lo > 0)
         if defined and op in _ON_INDICES:
             result = _ON_INDICES[op](a, b)
-            if dtype.holds((result.lo, result.hi)) and max(-result.lo, result.hi) < 2**62:
+            if dtype.holds((result.lo, result.hi)) and max(-result.lo, result.hi) < LARGEST_INDEX:
                 return index_value(result, dtype)
     match op, args:
         case (Op.ADD, (x, Const(value=0))) | (Op.MUL, (x, Const(value=1))):
@@ -373,20 +390,14 @@ def walk(roots: Iterable[Term], enter: Callable[[Term], bool] = lambda _: True) 
 
 def leaves(term: Term) -> list[Var]:
     """The variables in a term's own index expressions."""
-    own = term.index if isinstance(term, Load | Store) else ()
-    own = (term.expr,) if isinstance(term, Index) else own
-    return list(dict.fromkeys(leaf for expr in own for leaf in expr.leaves))
+    if isinstance(term, Load | Store):
+        return list(dict.fromkeys(leaf for expr in term.index for leaf in expr.leaves))
+    return list(term.expr.leaves) if isinstance(term, Index) else []
 
 
 def checks_divisor(term: Term) -> bool:
     divides = isinstance(term, Apply) and term.op in (Op.DIV, Op.MOD) and term.dtype.is_integer
     return divides and term.children[1].range[0] <= 0 <= term.children[1].range[1]
-
-
-def is_lookup(access: Load | Store) -> bool:
-    """Whether data picks an element from a table that fits in one vector register."""
-    is_small = access.buffer.role is Role.WEIGHT and access.buffer.nbytes.hi <= 16
-    return is_small and bool(access.children)
 
 
 def loads(roots: Iterable[Term]) -> list[Load]:
@@ -431,7 +442,8 @@ def fresh_axis(extent: Expr, taken: Iterable[Axis], stem: str = "a") -> Axis:
     Naming every axis so makes two loops over the same values the same term.
     """
     used = set(taken)
-    return next(a for n in itertools.count() if (a := Axis(f"{stem}{n}", extent)) not in used)
+    candidates = (Axis(f"{stem}{number}", extent) for number in itertools.count())
+    return next(axis for axis in candidates if axis not in used)
 
 
 def substitute(root: Term, values: Mapping[Axis, Expr]) -> Term:
@@ -456,9 +468,9 @@ def bind(
 ) -> Term:
     """A reduction of `body`, whose other free axes are replaced by `rest`.
 
-    Lanes have names of their own, which agree whichever other axes each of them has.
+    Online reductions name their axes apart, so that those of one pass agree.
     """
-    stem = "p" if isinstance(body, Apply) and body.op is Pass.LANE else stem
+    stem = "p" if isinstance(body, Apply) and body.op is Pass.ONLINE else stem
     taken = [axis for expr in rest.values() for axis in Index(dtypes.i64, expr).free]
     renamed: dict[Axis, Axis] = {}
     for axis in over:

@@ -1,13 +1,84 @@
 """What the compiler hands to the runtime. It holds no graph and no weights, so it can be cached."""
 
-from collections.abc import Mapping
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from snell.compiler.decisions import Choices
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer
-from snell.compiler.link.assemble import Assembly, Named
+from snell.compiler.link.arena import Transient, allocate
+from snell.errors import CompilerError
 from snell.ir.dtypes import DType
+from snell.ir.graph import Op
 from snell.ir.symbolic import Shape, Var
+
+
+@dataclass(frozen=True)
+class Named:
+    """Memory that outlives a call."""
+
+    kind: Op | None  # None for an output
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind.name.lower() if self.kind else 'output'} {self.name!r}"
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: Kernel
+    slots: tuple[int, ...]  # for each of its buffers
+    suspects: tuple[tuple[str, Shape], ...]  # if it fails: user's lines, and the sizes they index
+    region: int | None  # its place in the partition; None for a copy into a state
+    nodes: frozenset[int]  # of that region, whose work it does
+    rules: frozenset[str]  # of the algebra, that made it
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """A function for one bucket of its dims. The calls in a wave don't depend on each other."""
+
+    dims: tuple[Var, ...]  # the function's, each narrowed to the bucket
+    waves: tuple[tuple[Call, ...], ...]
+    slots: tuple[Named | Transient, ...]
+
+    def __str__(self) -> str:
+        lines = []
+        for number, wave in enumerate(self.waves):
+            calls = " ".join(f"{call.kernel.key[:8]}{call.slots}" for call in wave)
+            lines.append(f"wave {number}: {calls}")
+        lines += [f"slot {number}: {slot}" for number, slot in enumerate(self.slots)]
+        return "\n".join(lines)
+
+    @property
+    def calls(self) -> list[Call]:
+        return [call for wave in self.waves for call in wave]
+
+    @property
+    def transients(self) -> dict[int, Transient]:
+        return {n: slot for n, slot in enumerate(self.slots) if isinstance(slot, Transient)}
+
+    def arena(self, largest: Sequence[int]) -> tuple[dict[int, int], int]:
+        """Each transient slot's offset, and the bytes in all, for dims up to `largest`."""
+        return allocate(self.transients, dict(zip(self.dims, largest, strict=True)))
+
+    def verify(self) -> None:
+        """Raise if a wave's calls race, or if two values that are live together overlap."""
+        dims = {dim: dim.hi for dim in self.dims}
+        offsets, _ = allocate(self.transients, dims)
+        for number, wave in enumerate(self.waves):
+            users = Counter(slot for call in wave for slot in set(call.slots))
+            written = [slot for call in wave for slot in call.slots[: len(call.kernel.writes)]]
+            races = any(users[slot] > 1 for slot in written)
+            live = {n: x for n, x in self.transients.items() if x.first <= number <= x.last}
+            spans = [(offsets[n], offsets[n] + x.nbytes.evaluate(dims)) for n, x in live.items()]
+            overlaps = any(
+                end > start for (_, end), (start, _) in itertools.pairwise(sorted(spans))
+            )
+            if races or overlaps:
+                raise CompilerError(f"wave {number} of this assembly is unsafe:\n{self}")
 
 
 @dataclass(frozen=True)
@@ -31,12 +102,12 @@ class Executable:
     entries: Mapping[str, Entry]
     preparations: tuple[Preparation, ...]
     buffers: Mapping[Named, Buffer]  # the weights and state, with their layouts
-    plans: Mapping[str, Mapping[str, str]]  # the recorded choices that it was planned with
+    plans: Mapping[str, Choices]  # the recorded choices that each region was planned with
     tunable: tuple[Kernel, ...]  # the kernels that are worth a search
 
     @property
     def kernels(self) -> list[Kernel]:
-        entries = *self.entries.values(), *(x.entry for x in self.preparations)
-        distinct = {id(x): x for x in entries}.values()
-        waves = (wave for x in distinct for assembly in x.assemblies for wave in assembly.waves)
-        return list(dict.fromkeys(call.kernel for wave in waves for call in wave))
+        entries = [*self.entries.values(), *(x.entry for x in self.preparations)]
+        distinct = {id(entry): entry for entry in entries}.values()
+        calls = [call for entry in distinct for x in entry.assemblies for call in x.calls]
+        return list(dict.fromkeys(call.kernel for call in calls))

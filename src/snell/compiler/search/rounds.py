@@ -6,56 +6,26 @@ every round, so a search can be stopped at any moment and picked up later.
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from typing import Protocol
+from typing import Any, Protocol, Self
 
+from snell.compiler.estimates import typical_size
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.search import cost_model
+from snell.compiler.scheduler import Scheduler
+from snell.compiler.search import heuristics
+from snell.compiler.search.candidates import Build, Candidate, propose, recorded_or_first
+from snell.compiler.search.cost_model import History, Model, Sample, fit_costs
+from snell.compiler.search.records import Records, Trial
 from snell.compiler.search.tree import Tree
 from snell.ir.dtypes import Array
-from snell.schedulers import rewrites
-from snell.schedulers.cpu.recipe import Candidate, propose
-from snell.schedulers.hardware import Hardware
-from snell.schedulers.schedule import IllegalError, Schedule, Step
-from snell.schedulers.workload import typical_size
 
-BATCH = 4  # challengers in a round
-PATIENCE = 80  # trials since the last gain, after which a search is over
-REMEMBERED = 300  # trials that the model is fitted to
-OPTIMISM = 0.7  # standard deviations
-ROUND = 100  # times the estimate of one run: a round makes some fifty, and most are slower
-SETUP = 60  # cycles for each byte of the arguments that a first round makes up, and checks on
-OVERTIME = 1.0  # seconds of such work that a round may always take
-SECONDS_PER_CYCLE = 1 / 3e9
-
-
-@dataclass(frozen=True)
-class Trial:
-    choices: Mapping[str, str]
-    seconds: float | None  # None if it was rejected
-    at: float  # when it was timed, in seconds since the epoch
-    features: Sequence[float] = ()  # what the cost model knows of it
-
-
-@dataclass(frozen=True)
-class Record:
-    """What is known about one kernel, or one region's plans, on one machine."""
-
-    choices: Mapping[str, str] = field(default_factory=dict)  # the winner's
-    steps: tuple[Step, ...] | None = None  # None while the first candidate leads
-    trials: Mapping[str, Trial] = field(default_factory=dict)  # by label, the oldest first
-    settled: bool = False  # it was tuned elsewhere, on the same hardware, and isn't searched again
-
-
-class Records(Protocol):
-    def get(self, key: str) -> Record: ...
-    def put(self, key: str, record: Record) -> None: ...
+Field = Sequence[Candidate[Any]]  # candidates that are timed together, the incumbent first
 
 
 class Bench(Protocol):
-    def measure(self, schedules: Sequence[Schedule]) -> list[float]:
+    def measure(self, schedules: Sequence[Any]) -> list[float]:
         """Seconds for each, timed in turns. Infinity for one that fails its check, or can't run."""
 
     def bound(self, kernel: Kernel) -> float:
@@ -72,147 +42,154 @@ class Tuning:
     report: Callable[[int], None] = lambda _: None  # told how many more candidates were timed
 
 
-def winner(kernel: Kernel, hardware: Hardware, record: Record) -> Schedule:
-    """The schedule that a record's steps give, or else its choices, or else the first candidate."""
-    if record.steps is not None and not hardware.scheduler:
-        try:
-            return rewrites.replay(Schedule.naive(kernel, hardware), record.steps)
-        except (IllegalError, IndexError, TypeError, ValueError):
-            pass  # the record is from a compiler with other rewrites
-    try:
-        return propose(kernel, hardware, record.choices).schedule
-    except IllegalError:
-        return propose(kernel, hardware).schedule
-
-
 class Subject:
-    """One kernel's schedules, or one region's plans."""
+    """What is searched: one kernel's schedules, or one region's plans."""
 
     def __init__(
         self,
         key: str,
-        build: Callable[[Mapping[str, str]], Candidate],
+        build: Build,
+        scheduler: Scheduler[Any],
         share: float,
         tuning: Tuning,
-        margin: float = 0.975,
+        margin: float = heuristics.SCHEDULE_MARGIN,
     ) -> None:
         """`share` is of the program's time. `margin` is of the incumbent's, to take its place."""
-        self.key, self.share, self.tuning, self.margin = key, share, tuning, margin
-        self.record, self.tree = tuning.records.get(key), Tree(build, key)
-        self.counts: dict[str, list[float]] = {}
+        self.key, self.scheduler, self.tuning = key, scheduler, tuning
+        self.share, self.margin = share, margin
+        self.record = tuning.records.get(key)
+        self.tree = Tree(build, seed=key)
+        self.done = self.record.settled
         self.seconds = math.inf  # the least in its last round
         self.bound = cache(lambda kernel: tuning.bench.bound(kernel))
-        self.done = self.record.settled
+        self._samples: dict[str, list[float]] = {}
 
-    @staticmethod
-    def of(kernel: Kernel, hardware: Hardware, share: float, tuning: Tuning) -> "Subject":
-        return Subject(kernel.record, partial(propose, kernel, hardware), share, tuning)
+    @classmethod
+    def of(cls, kernel: Kernel, scheduler: Scheduler[Any], share: float, tuning: Tuning) -> Self:
+        return cls(kernel.record, partial(propose, kernel, scheduler), scheduler, share, tuning)
 
     @cached_property
-    def best(self) -> Candidate:
-        try:
-            return self.tree.build(self.record.choices)
-        except IllegalError:
-            return self.tree.build({})
+    def best(self) -> Candidate[Any]:
+        return recorded_or_first(self.tree.build, self.record.choices)
 
     @property
     def fruitless(self) -> int:
         """Trials since the winner's."""
         trials = list(self.record.trials.values())
-        won = (n for n, x in enumerate(trials) if x.choices == self.record.choices)
-        return len(trials) - next(won, 0)
+        winning = (n for n, trial in enumerate(trials) if trial.choices == self.record.choices)
+        return len(trials) - next(winning, 0)
 
     @property
-    def room(self) -> float:
+    def headroom(self) -> float:
         """The part of its time that is above the roofline."""
         if self.seconds == math.inf:
             return 1
-        return max(1 - sum(self.bound(x.kernel) for x in self.best.schedules) / self.seconds, 0.05)
-
-    def fits(self, seconds: float) -> bool:
-        """Whether a round should end within about so long. One that is cut short is lost."""
-        _, cycles = self.sample(self.best)
-        buffers = (x for schedule in self.best.schedules for x in schedule.kernel.buffers)
-        new_bytes = sum(typical_size(x.nbytes) for x in buffers) if self.seconds == math.inf else 0
-        needed = (ROUND * sum(cycles) + SETUP * new_bytes) * SECONDS_PER_CYCLE
-        return needed <= max(seconds, OVERTIME)
+        bound = sum(self.bound(x.kernel) for x in self.best.schedules)
+        return max(1 - bound / self.seconds, heuristics.LEAST_HEADROOM)
 
     @property
     def gain(self) -> float:
         """What one more round is expected to save, as a share of the program's time."""
-        return self.share * self.room / (BATCH + self.fruitless + len(self.record.trials) / 4)
+        fatigue = self.fruitless + len(self.record.trials) * heuristics.TRIAL_FATIGUE
+        return self.share * self.headroom / (heuristics.BATCH + fatigue)
 
-    def sample(self, candidate: Candidate) -> cost_model.Sample:
-        if candidate.label not in self.counts:
-            each = zip(*map(cost_model.counts, candidate.schedules), strict=True)
-            self.counts[candidate.label] = [round(sum(x), 1) for x in each]
-        return candidate.choices, self.counts[candidate.label]
+    def fits(self, seconds: float) -> bool:
+        """Whether a round should end within about so long. One that is cut short is lost."""
+        cycles = heuristics.ROUND_RUNS * sum(self.sample(self.best).counts)
+        if self.seconds == math.inf:
+            buffers = [x for schedule in self.best.schedules for x in schedule.kernel.buffers]
+            cycles += heuristics.SETUP_CYCLES * sum(typical_size(x.nbytes) for x in buffers)
+        return cycles * heuristics.SECONDS_PER_CYCLE <= max(seconds, heuristics.OVERTIME)
 
-    def history(self) -> tuple[list[cost_model.Sample], list[float]]:
-        timed = [
-            x
-            for x in self.record.trials.values()
-            if x.seconds and len(x.features) == cost_model.KINDS
-        ][-REMEMBERED:]
-        return [(x.choices, x.features) for x in timed], [x.seconds or 0 for x in timed]
+    def sample(self, candidate: Candidate[Any]) -> Sample:
+        if candidate.label not in self._samples:
+            by_kind = zip(*map(self.scheduler.counts, candidate.schedules), strict=True)
+            self._samples[candidate.label] = [round(sum(counts), 1) for counts in by_kind]
+        return Sample(candidate.choices, self._samples[candidate.label])
 
-    def challengers(self, costs: Array) -> list[Candidate]:
-        samples, seconds = self.history()
-        fitted = cost_model.Model(samples or [self.sample(self.best)], seconds or [1], costs)
+    def history(self, kinds: int) -> History:
+        """The latest trials that ran, and have a count for each kind of work."""
+        usable = [x for x in self.record.trials.values() if x.seconds and len(x.features) == kinds]
+        latest = usable[-heuristics.REMEMBERED :]
+        samples = [Sample(x.choices, x.features) for x in latest]
+        return History(samples, [x.seconds or 0 for x in latest])
 
-        def value(candidates: Sequence[Candidate]) -> list[float]:
-            mean, doubt = fitted.predict([self.sample(x) for x in candidates])
-            rejected = [x.label in trials and not trials[x.label].seconds for x in candidates]
-            return [float(x) for x in OPTIMISM * doubt - mean - rejected]
+    def challengers(self, costs: Array) -> list[Candidate[Any]]:
+        """The next batch, by a model with these costs for the kinds of work."""
+        history, trials = self.history(len(costs)), self.record.trials
+        model = Model(history if history.samples else History([self.sample(self.best)], [1]), costs)
+        rejected = {label for label, trial in trials.items() if not trial.seconds}
 
-        trials = self.record.trials
+        def value(candidates: Sequence[Candidate[Any]]) -> list[float]:
+            mean, deviation = model.predict([self.sample(x) for x in candidates])
+            penalties = [x.label in rejected for x in candidates]
+            return list(map(float, heuristics.OPTIMISM * deviation - mean - penalties))
+
         self.tree.add(self.best, 0)
-        return self.tree.suggest(value, {self.best.label, *trials}, BATCH)
+        return self.tree.suggest(value, {self.best.label, *trials}, heuristics.BATCH)
 
-    def time(self, field: Sequence[Candidate]) -> list[float]:
+    def time(self, field: Field) -> list[float]:
         """The kernels that all have in common are only estimated."""
-        everyone = [{x.label: x for x in candidate.schedules} for candidate in field]
-        schedules = {name: x for own in everyone for name, x in own.items()}
-        differ = [name for name in schedules if not all(name in own for own in everyone)]
-        seconds = {
-            name: sum(cost_model.counts(x)) * SECONDS_PER_CYCLE for name, x in schedules.items()
-        }
-        measured = self.tuning.bench.measure([schedules[x] for x in differ])
-        seconds |= zip(differ, measured, strict=True)
+        schedules = {x.label: x for candidate in field for x in candidate.schedules}
+        common = set(schedules).intersection(*({x.label for x in y.schedules} for y in field))
+        differing = [label for label in schedules if label not in common]
+        measured = self.tuning.bench.measure([schedules[label] for label in differing])
+        seconds = dict(zip(differing, measured, strict=True))
+        for label in common:
+            cycles = sum(self.scheduler.counts(schedules[label]))
+            seconds[label] = cycles * heuristics.SECONDS_PER_CYCLE
         return [sum(seconds[x.label] for x in candidate.schedules) for candidate in field]
 
-    def round(self, batch: Sequence[Candidate]) -> None:
-        field, trials = [self.best, *batch], dict(self.record.trials)
+    def round(self, batch: Field) -> None:
+        field = [self.best, *batch]
         seconds = self.time(field)
-        # A machine's speed drifts, so times are recorded as if the incumbent's were unchanged.
-        before = trials[self.best.label].seconds if self.best.label in trials else None
-        drift = before / seconds[0] if before and seconds[0] < math.inf else 1
-        ranked = sorted(range(len(field)), key=seconds.__getitem__)
-        if finalists := [n for n in ranked[:2] if seconds[n] < seconds[0] * self.margin]:
-            incumbent, *again = self.time([self.best, *(field[n] for n in finalists)])
-            for n, t in zip(finalists, again, strict=True) if incumbent < math.inf else ():
-                seconds[n] = (seconds[n] + t / incumbent * seconds[0]) / 2
-            if min(again) < incumbent * self.margin:
-                self.best = field[finalists[again.index(min(again))]]
-                self.record = replace(self.record, choices=self.best.choices, steps=self.best.steps)
-        for x, t in zip(field, seconds, strict=True):
-            recorded = t * drift if t < math.inf else None
-            trial = Trial(x.choices, recorded, time.time(), self.sample(x)[1])
-            trials.setdefault(x.label, trial)
+        drift = self._drift(seconds[0])
+        self._rematch(field, seconds)
+        trials = dict(self.record.trials)
+        for candidate, taken in zip(field, seconds, strict=True):
+            recorded = taken * drift if taken < math.inf else None
+            trial = Trial(candidate.choices, recorded, time.time(), self.sample(candidate).counts)
+            trials.setdefault(candidate.label, trial)
         self.record = replace(self.record, trials=trials)
         self.tuning.records.put(self.key, self.record)
         self.tuning.report(len(batch))
-        self.seconds, self.done = min(seconds), min(seconds) == math.inf
+        self.seconds = min(seconds)
+        self.done = self.seconds == math.inf
+
+    def _drift(self, incumbent: float) -> float:
+        """A machine's speed drifts, so times are recorded as if the incumbent's were unchanged."""
+        trial = self.record.trials.get(self.best.label)
+        return trial.seconds / incumbent if trial and trial.seconds and incumbent < math.inf else 1
+
+    def _rematch(self, field: Field, seconds: list[float]) -> None:
+        """Time those that beat the incumbent again, average their `seconds`, and crown a winner."""
+        fastest = sorted(range(len(field)), key=seconds.__getitem__)[: heuristics.FINALISTS]
+        finalists = [n for n in fastest if seconds[n] < seconds[0] * self.margin]
+        if not finalists:
+            return
+        incumbent, *times = self.time([self.best, *(field[n] for n in finalists)])
+        again = dict(zip(finalists, times, strict=True))
+        if incumbent < math.inf:
+            for n in finalists:
+                seconds[n] = (seconds[n] + again[n] / incumbent * seconds[0]) / 2
+        winner = min(again, key=again.__getitem__)
+        if again[winner] < incumbent * self.margin:
+            self.best = field[winner]
+            self.record = replace(self.record, choices=self.best.choices)
 
 
 def search(subjects: Sequence[Subject], deadline: float) -> None:
     """Give each round to the subject that is expected to gain most by it."""
-    for subject in (x for x in subjects if not x.done):  # that the first leads is news too
-        subject.tuning.records.put(subject.key, subject.record)
-    while unfinished := [x for x in subjects if not x.done and x.fruitless < PATIENCE]:
+    for subject in subjects:
+        if not subject.done:  # that the first candidate leads is worth recording too
+            subject.tuning.records.put(subject.key, subject.record)
+    while unfinished := [x for x in subjects if not x.done and x.fruitless < heuristics.PATIENCE]:
         subject = max(unfinished, key=lambda x: x.gain)
-        costs = cost_model.fit_costs(x.history() for x in subjects)
-        if not (batch := subject.fits(deadline - time.monotonic()) and subject.challengers(costs)):
+        batch = []
+        if subject.fits(deadline - time.monotonic()):
+            kinds = len(subject.sample(subject.best).counts)
+            batch = subject.challengers(fit_costs([x.history(kinds) for x in subjects], kinds))
+        if not batch:
             subject.done = True
             continue
         subject.round(batch)

@@ -8,87 +8,93 @@ candidate much as the best ones are, and lets the cost model value it.
 import math
 import random
 import time
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from typing import Any
 
-from snell.schedulers.cpu.recipe import Candidate
-from snell.schedulers.schedule import IllegalError
+from snell.compiler.decisions import IllegalError, Options
+from snell.compiler.search import heuristics
+from snell.compiler.search.candidates import Build, Candidate
 
-EXPLORATION = 0.6  # against values that are logarithms of time
-FIRST_PLAY = 0.05  # how much worse than its parent an untried option is supposed to be
-AFRESH = 0.25  # of candidates are finished by the recipe: what suits the best may not suit them
-SIMULATIONS, THINKING = 60, 1.0  # at most, and seconds, for one batch
+Path = tuple[tuple[str, str], ...]  # each decision's name, and the option taken
+Value = Callable[[Sequence[Candidate[Any]]], Sequence[float]]  # the higher, the better
 
-Path = tuple[tuple[str, str], ...]
+
+def _priors(options: Options) -> list[float]:
+    ranks = range(len(options.ranked))
+    return [(1 if rank < options.likely else heuristics.UNLIKELY) / (rank + 2) for rank in ranks]
 
 
 class Tree:
-    def __init__(self, build: Callable[[Mapping[str, str]], Candidate], seed: str) -> None:
+    def __init__(self, build: Build, seed: str) -> None:
         self.build, self.rng = build, random.Random(seed)
-        self.leaves: dict[Path, Candidate] = {}
-        self.visits = defaultdict[Path, int](int)
-        self.decisions: dict[Path, tuple[str, Sequence[str]]] = {}  # what is asked at each node
+        self.leaves: dict[Path, Candidate[Any]] = {}
+        self.questions: dict[Path, tuple[str, Options]] = {}  # the decision at each inner node
         self.values: dict[Path, float] = {}
+        self.visits = Counter[Path]()
 
-    def add(self, candidate: Candidate, value: float) -> None:
+    def add(self, candidate: Candidate[Any], value: float) -> None:
         path = tuple(candidate.choices.items())
         self.leaves[path] = candidate
         for depth in range(len(path) + 1):
-            self.values[path[:depth]] = max(self.values.get(path[:depth], -math.inf), value)
-            if depth < len(path):
-                self.decisions[path[:depth]] = path[depth][0], candidate.space[path[depth][0]]
+            node = path[:depth]
+            self.values[node] = max(self.values.get(node, -math.inf), value)
+        for depth, (name, _) in enumerate(path):
+            self.questions[path[:depth]] = name, candidate.space[name]
 
     def descend(self) -> Path:
         node: Path = ()
-        while node in self.decisions:
-            self.visits[node] += 1
-            name, options = self.decisions[node]
-
-            def promise(rank: int, parent: Path = node) -> float:
-                child = (*parent, (name, options[rank]))  # noqa: B023
-                value = self.values.get(child, self.values[parent] - FIRST_PLAY)
-                prior = self.rng.uniform(0.5, 1.5) / (rank + 2)  # the recipe lists the best first
-                novelty = math.sqrt(self.visits[parent]) / (4 + 4 * self.visits[child])
-                return value + EXPLORATION * prior * novelty
-
-            node = (*node, (name, options[max(range(len(options)), key=promise)]))
         self.visits[node] += 1
+        while node in self.questions:
+            name, options = self.questions[node]
+            children = [(*node, (name, option)) for option in options.ranked]
+            scores = list(map(self._score, children, _priors(options)))
+            node = children[scores.index(max(scores))]
+            self.visits[node] += 1
         return node
 
-    def roll_out(self, node: Path) -> dict[str, str]:
-        if node not in self.leaves and self.rng.random() < AFRESH:
-            return dict(node)
-        ranked = sorted(self.leaves, key=lambda path: -self.values[path])
-        like = self.leaves[ranked[min(int(self.rng.expovariate(0.5)), len(ranked) - 1)]]
-        wishes = dict(like.choices) | dict(node)
-        stuck = node in self.leaves
-        for name, options in like.space.items():
-            is_open = stuck or name not in dict(node)
-            if is_open and self.rng.random() < (1 + stuck) / (len(like.space) + 1):
-                weights = [1 / (n + 2) for n in range(len(options))]
-                (wishes[name],) = self.rng.choices(options, weights)
-        return wishes
+    def _score(self, child: Path, prior: float) -> float:
+        parent = child[:-1]
+        value = self.values.get(child, self.values[parent] - heuristics.FIRST_PLAY)
+        jitter = self.rng.uniform(1 - heuristics.PRIOR_JITTER, 1 + heuristics.PRIOR_JITTER)
+        familiarity = heuristics.VISIT_DAMPING * (1 + self.visits[child])
+        novelty = math.sqrt(self.visits[parent]) / familiarity
+        return value + heuristics.EXPLORATION * prior * jitter * novelty
 
-    def suggest(
-        self,
-        value: Callable[[Sequence[Candidate]], Sequence[float]],
-        tried: Collection[str],
-        count: int,
-    ) -> list[Candidate]:
-        """The most promising candidates that aren't yet tried."""
-        known, self.values = list(self.leaves.values()), {}
+    def best_first(self) -> list[Candidate[Any]]:
+        return [self.leaves[x] for x in sorted(self.leaves, key=lambda path: -self.values[path])]
+
+    def roll_out(self, node: Path) -> dict[str, str]:
+        """Choices that begin as `node` does. If that is a known candidate, a few are changed."""
+        taken, is_known = dict(node), node in self.leaves
+        if not is_known and self.rng.random() < heuristics.AFRESH:
+            return taken
+        ranked = self.best_first()
+        model = ranked[min(int(self.rng.expovariate(heuristics.ELITISM)), len(ranked) - 1)]
+        choices = dict(model.choices) | taken
+        contested = sum(options.likely > 1 for options in model.space.values())
+        chance = (1 + is_known) / (1 + contested)  # so that about one changes, or else two
+        for name, options in model.space.items():
+            if (is_known or name not in taken) and self.rng.random() < chance:
+                (choices[name],) = self.rng.choices(options.ranked, _priors(options))
+        return choices
+
+    def suggest(self, value: Value, tried: Collection[str], count: int) -> list[Candidate[Any]]:
+        """The most promising candidates whose labels aren't yet `tried`."""
+        known = list(self.leaves.values())
+        self.values = {}  # the model has learnt since they were valued
         for candidate, worth in zip(known, value(known), strict=True):
             self.add(candidate, worth)
-        deadline = time.monotonic() + THINKING
-        for _ in range(SIMULATIONS):
-            wishes = self.roll_out(self.descend())
-            if tuple(wishes.items()) not in self.leaves:
+        deadline = time.monotonic() + heuristics.THINKING
+        for _ in range(heuristics.SIMULATIONS):
+            choices = self.roll_out(self.descend())
+            if tuple(choices.items()) not in self.leaves:
                 with suppress(IllegalError):
-                    candidate = self.build(wishes)
+                    candidate = self.build(choices)
                     self.add(candidate, *value([candidate]))
-            untried = (x.label not in tried for x in self.leaves.values())
-            if time.monotonic() > deadline and any(untried):
+            is_late = time.monotonic() > deadline
+            if is_late and any(x.label not in tried for x in self.leaves.values()):
                 break
-        ranked = (self.leaves[x] for x in sorted(self.leaves, key=lambda path: -self.values[path]))
-        return list({x.label: x for x in ranked if x.label not in tried}.values())[:count]
+        untried = {x.label: x for x in self.best_first() if x.label not in tried}
+        return list(untried.values())[:count]

@@ -17,7 +17,7 @@ from snell.backends.cpu.builder import CpuBuilder
 from snell.backends.cpu.engine import BoundCall, CpuEngine
 from snell.backends.cpu.pool import Pool
 from snell.backends.fault import BAD_INDEX, ZERO_DIVISOR, Fault
-from snell.compiler.link.assemble import Call, Named
+from snell.compiler.link.executable import Call, Named
 from snell.ir import checks
 from snell.ir.dtypes import Array
 from snell.ir.graph import Node, Op

@@ -10,7 +10,7 @@ from functorch.compile import min_cut_rematerialization_partition
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from snell.compiler.graph.regions import swollen
+from snell.compiler.graph.heuristics import oversized
 from snell.compiler.graph.rematerialise import Price, keep_price, repeat_price, repeated
 from snell.interop.torch import draws, symbols
 from snell.interop.torch.kinds import dtype_of
@@ -93,7 +93,7 @@ def _prices(forward: list[fx.Node]) -> dict[fx.Node, Price[fx.Node]]:
                     work[node] = sum(repeat_price(x) for x in fresh if x.args)
         except (RefusalError, NotImplementedError):
             trial.values.pop(node, None)
-    large = swollen(list(order))
+    large = oversized(list(order))
 
     def price(node: fx.Node) -> Price[fx.Node]:
         args = [x for x in node.all_input_nodes if x in work]

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from snell.compiler.kernel import masks, terms
-from snell.compiler.kernel.layout import CACHE_LINE, SLACK, Buffer, Layout, Role
+from snell.compiler.kernel.layout import SLACK, Buffer, Layout
 from snell.compiler.kernel.online import Carry
 from snell.compiler.kernel.terms import (
     Axis,
@@ -25,31 +25,28 @@ from snell.compiler.kernel.terms import (
     binary,
     index_value,
 )
+from snell.compiler.roles import Role
 from snell.ir import dtypes
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Expr, Shape, Var, as_expr, ceil_div, maximum, minimum, product
+from snell.schedulers.cpu.hardware import CACHE_LINE, SET_STRIDE
+from snell.schedulers.cpu.heuristics.memory import LARGEST_ON_STACK, MOST_RUNS
 from snell.schedulers.cpu.nest import (
     SCALAR,
     Accumulate,
-    Declare,
-    For,
-    If,
     Lanes,
-    Let,
-    Local,
     Nest,
     Prefetch,
     Register,
     Statement,
     Write,
-    element,
 )
-from snell.schedulers.rewrites import factors
-from snell.schedulers.schedule import Schedule
-from snell.schedulers.stages import LONGEST_SUM, ROOT, RUN, Kind, Loop, Stage
-
-LARGEST_ON_STACK = 2048  # bytes in a tile that the C compiler may keep in registers
-MOST_RUNS = 512  # of a sum, that are added up in f32
+from snell.schedulers.cpu.panels import panels
+from snell.schedulers.cpu.schedule import CpuSchedule, CpuStage
+from snell.schedulers.heuristics import LONGEST_SUM, RUN
+from snell.schedulers.instructions import factors
+from snell.schedulers.nest import Declare, For, If, Let, Local, element
+from snell.schedulers.stages import ROOT, Kind, Loop
 
 
 @dataclass(frozen=True)
@@ -70,16 +67,18 @@ class Scope:
 
 
 Code = list[Statement]
-Body = Callable[[Scope], Code]
-Registers = dict[tuple[object, ...], dict[object, Register]]  # by element, then by partial sum
+Inside = Callable[[Scope], Code]
+Registers = dict[
+    tuple[int, ...], dict[tuple[int, ...], Register]
+]  # by element, then by partial sum
 
 
-def emit(schedule: Schedule) -> Nest:
+def emit(schedule: CpuSchedule) -> Nest:
     return _Emitter(schedule).nest()
 
 
 class _Emitter:
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: CpuSchedule) -> None:
         self.schedule = schedule
         self.numbers = defaultdict[str, "itertools.count[int]"](itertools.count)
         self.scratch: dict[Buffer, int] = {}
@@ -102,7 +101,7 @@ class _Emitter:
     def nest(self) -> Nest:
         root = self.schedule[ROOT]
         scope = Scope({axis: Window(as_expr(0), axis.extent) for axis in root.axes}, {}, {})
-        parallel = [loop for loop in root.loops if loop.kind is Kind.PARALLEL]
+        parallel = self.schedule.task_loops
         counts = [ceil_div(loop.axis.extent, loop.step) for loop in parallel]
         task = Local("task", 0, product(counts).hi - 1)
         once = self.checks(scope)
@@ -148,7 +147,7 @@ class _Emitter:
         return [Let(local, self.at(index_value(index.expr), scope))]
 
     def children(
-        self, owner: Stage, depth: int, scope: Scope, code: Code, lasting: bool = False
+        self, owner: CpuStage, depth: int, scope: Scope, code: Code, lasting: bool = False
     ) -> Scope:
         """Compute the stages that are placed here, and return a scope that sees their tiles."""
         for stage in self.schedule.children.get((owner.name, depth), ()):
@@ -192,7 +191,7 @@ class _Emitter:
         code.append(Let(stop, terms.select(terms.less(furthest, extent), furthest, extent)))
         return stop.expr
 
-    def start(self, stage: Stage, axis: Axis, stop: Expr, scope: Scope, code: Code) -> Expr:
+    def start(self, stage: CpuStage, axis: Axis, stop: Expr, scope: Scope, code: Code) -> Expr:
         """A pass skips the whole vectors at its start that a mask hides from all in scope."""
         first = masks.starts(self.schedule.kernel).get(axis) if axis in stage.over else None
         if first is None or axis.extent.hi <= (unit := self.schedule.hardware.panel):
@@ -204,7 +203,7 @@ class _Emitter:
         return local.expr * unit
 
     def allocate(
-        self, stage: Stage, tile: Buffer, scope: Scope, code: Code, lasting: bool
+        self, stage: CpuStage, tile: Buffer, scope: Scope, code: Code, lasting: bool
     ) -> Buffer:
         sizes = [max(scope.windows[axis].size.hi, 1) for axis in stage.axes]
         layout = self.tile_layout(stage)
@@ -212,7 +211,7 @@ class _Emitter:
             unit = stage.vector.lanes if stage.vector and self.writes_whole_vectors(stage) else 1
             last = layout.digits[-1][0]
             sizes[last] = math.ceil(sizes[last] / unit) * unit
-            if sizes[last] * tile.dtype.itemsize % 1024 == 0:  # else all rows share a cache set
+            if sizes[last] * tile.dtype.itemsize % SET_STRIDE == 0:
                 sizes[last] += CACHE_LINE // tile.dtype.itemsize
         shape = tuple(map(as_expr, sizes))
         dtype = dtypes.f64 if tile.dtype == dtypes.f32 and _adds_many_runs(stage) else tile.dtype
@@ -224,20 +223,21 @@ class _Emitter:
             code.append(Declare(buffer))
         return buffer
 
-    def tile_layout(self, stage: Stage) -> Layout:
+    def tile_layout(self, stage: CpuStage) -> Layout:
         """A tile is laid out for its reader's vectors, or else for its own."""
         dims = {axis: dim for dim, axis in enumerate(stage.axes)}
         for vector in (x.vector for x in (*self.schedule.readers[stage.name], stage) if x.vector):
-            lane, deep = dims.get(vector.axis), dims.get(vector.depth) if vector.depth else None
-            if vector.instruction and lane is not None and deep is not None:
-                order = sorted(dims.values(), key=lambda dim: (dim != lane, dim == deep))
-                depth = deep, vector.instruction.depth
-                return Layout.panels(order, lane, vector.lanes, depth, False)
-            if (last := deep if lane is None else lane) is not None:
+            across = dims.get(vector.axis)
+            deep = dims.get(vector.depth) if vector.depth else None
+            if vector.instruction and across is not None and deep is not None:
+                order = sorted(dims.values(), key=lambda dim: (dim != across, dim == deep))
+                return panels(order, across, vector.lanes, (deep, vector.instruction.depth))
+            last = deep if across is None else across
+            if last is not None:
                 return Layout.ordered(sorted(dims.values(), key=lambda dim: dim == last))
         return Layout.ordered(range(len(dims)))
 
-    def writes_whole_vectors(self, stage: Stage) -> bool:
+    def writes_whole_vectors(self, stage: CpuStage) -> bool:
         """A tile's rows are padded, so the lanes past its end can be written with the others."""
         digits = self.tile_layout(stage).digits
         plain = bool(stage.tiles) and len(digits) == len(stage.axes) > 0
@@ -245,16 +245,18 @@ class _Emitter:
 
     # Loops
 
-    def peels(self, stage: Stage | None, loop: Loop) -> bool:
+    def peels(self, stage: CpuStage | None, loop: Loop) -> bool:
         inner = stage.loops[stage.loops.index(loop) + 1 :] if stage and loop in stage.loops else ()
         return not any(x.axis == loop.axis and x.rolled for x in inner)
 
-    def across(self, stage: Stage | None, loops: Sequence[Loop], scope: Scope, body: Body) -> Code:
+    def across(
+        self, stage: CpuStage | None, loops: Sequence[Loop], scope: Scope, body: Inside
+    ) -> Code:
         if not loops:
             return body(scope)
         return self.loop(stage, loops[0], scope, lambda x: self.across(stage, loops[1:], x, body))
 
-    def loop(self, stage: Stage | None, loop: Loop, scope: Scope, body: Body) -> Code:
+    def loop(self, stage: CpuStage | None, loop: Loop, scope: Scope, body: Inside) -> Code:
         axis, step, code = loop.axis, loop.step, Code()
         start, size = scope.windows[axis].start, scope.windows[axis].size
 
@@ -282,7 +284,9 @@ class _Emitter:
             code += guarded(scope, start + whole * step, self.let("rest", size % step, code, lo=0))
         return code
 
-    def descend(self, stage: Stage, depth: int, scope: Scope, registers: Registers | None) -> Code:
+    def descend(
+        self, stage: CpuStage, depth: int, scope: Scope, registers: Registers | None
+    ) -> Code:
         """A stage from its loop at `depth` inwards."""
         code: Code = []
         scope = self.children(stage, depth, scope, code)
@@ -302,14 +306,14 @@ class _Emitter:
         drained = self.across(stage, spatial, scope, lambda x: self.drain(stage, x, registers))
         return code + inner + drained
 
-    def revisits(self, stage: Stage) -> bool:
+    def revisits(self, stage: CpuStage) -> bool:
         """Whether a reduction comes back to each element of its tile after draining it."""
         return any(loop.axis in stage.reduced for loop in stage.loops[: _register_depth(stage)])
 
     # Statements
 
     def lanes(
-        self, stage: Stage, scope: Scope, deep: bool = False
+        self, stage: CpuStage, scope: Scope, deep: bool = False
     ) -> tuple[Lanes, dict[Axis, Expr]]:
         """A statement's lanes, and what each adds to the start of its axis's window."""
         if (vector := stage.vector) is None:
@@ -336,78 +340,86 @@ class _Emitter:
         return new[root]
 
     def write(
-        self, stage: Stage, slot: int, value: Term, scope: Scope, combiner: Combiner | None = None
+        self, stage: CpuStage, value: Term, scope: Scope, combiner: Combiner | None = None
     ) -> Write:
-        """Store a value, which is already in terms of the loops, to one of the stage's tiles."""
+        """Store a value, which is already in terms of the loops, to the stage's tile."""
         spatial = stage.vector is not None and stage.vector.axis in stage.axes
         lanes, offsets = self.lanes(stage, scope) if spatial else (SCALAR, {})
-        tile = stage.tiles[slot]
+        (tile,) = stage.tiles
         target = self.at(terms.load(tile, (axis.expr for axis in stage.axes)), scope, offsets)
         (address,) = terms.loads([target])
         held = terms.cast(value, address.dtype)
         store = Store(address.dtype, address.buffer, address.index, held, combiner)
         return Write(store, lanes, self.writes_whole_vectors(stage))
 
-    def clear(self, stage: Stage, scope: Scope) -> Code:
-        folds = (x for x in (stage.carry, *stage.values) if isinstance(x, Reduce | Carry))
-        pairs = zip(stage.tiles, folds, strict=True)
-        starts = (Const(tile.dtype, x.combiner.identity(tile.dtype)) for tile, x in pairs)
-        return [self.write(stage, slot, start, scope) for slot, start in enumerate(starts)]
+    def clear(self, stage: CpuStage, scope: Scope) -> Code:
+        fold, dtype = stage.carry or stage.values[0], stage.tiles[0].dtype
+        assert isinstance(fold, Carry | Reduce)
+        return [self.write(stage, Const(dtype, fold.combiner.identity(dtype)), scope)]
 
-    def innermost(self, stage: Stage, scope: Scope, registers: Registers | None) -> Code:
+    def innermost(self, stage: CpuStage, scope: Scope, registers: Registers | None) -> Code:
         code: Code = []
         lanes, offsets = self.lanes(stage, scope, deep=True)
-        for slot, value in enumerate(stage.values):
+        for value in stage.values:
             if isinstance(value, Reduce) and registers is not None:
-                code += self.accumulate(stage, slot, value, scope, registers)
-            elif isinstance(placed := self.at(value, scope, offsets), Store):
-                code.append(Write(placed, lanes))
-            else:
-                code.append(self.write(stage, slot, placed, scope))
+                code += self.accumulate(stage, value, scope, registers)
+                continue
+            placed = self.at(value, scope, offsets)
+            code.append(
+                Write(placed, lanes)
+                if isinstance(placed, Store)
+                else self.write(stage, placed, scope)
+            )
         return code
 
     def accumulate(
-        self, stage: Stage, slot: int, value: Reduce, scope: Scope, registers: Registers
+        self, stage: CpuStage, value: Reduce, scope: Scope, registers: Registers
     ) -> Code:
         lanes, offsets = self.lanes(stage, scope, deep=True)
         vector, operands = stage.vector, [value.body]
         row = vector.instruction if vector else None
         if vector and row:
-            pair = factors(value)[:: -1 if vector.swapped else 1]
+            pair = factors(value)[::-1] if vector.swapped else factors(value)
             operands = [terms.cast(x, dtype) for x, dtype in zip(pair, row.operands, strict=True)]
-        parts = registers.setdefault(_element(stage, slot, scope), {})
+        parts = registers.setdefault(_element(stage, scope), {})
         part = tuple(n for loop, n in scope.copy if loop.kind is Kind.PARTIAL)
         if part not in parts:
             name = self.name("acc")
             parts[part] = Register(value.dtype, name, value.combiner, lanes.axes[:1], row)
         placed = tuple(self.at(operand, scope, offsets) for operand in operands)
         masked = vector is not None and vector.axis in stage.reduced and lanes.is_partial
-        code: Code = []
-        for name, distance in stage.prefetch:
-            for load in (x for x in terms.loads(placed) if x.buffer.name == name):
-                first = load.index[0].substitute(dict.fromkeys(lanes.axes, 0))
-                offset = first * load.dtype.itemsize
-                is_scattered = any(x.free.intersection(lanes.axes) for x in load.children)
-                if offset.terms.get((), 0) % CACHE_LINE == 0 and not is_scattered:
-                    code.append(Prefetch(load.buffer, offset + distance))
-        return [*code, Accumulate(parts[part], placed, lanes, masked)]
+        return [*_prefetches(stage, placed, lanes), Accumulate(parts[part], placed, lanes, masked)]
 
-    def drain(self, stage: Stage, scope: Scope, registers: Registers) -> Code:
+    def drain(self, stage: CpuStage, scope: Scope, registers: Registers) -> Code:
         """Merge the partial sums and lanes that belong to one element, and store it."""
+        (value,) = stage.values
+        assert isinstance(value, Reduce)
         code: Code = []
-        for slot, value in enumerate(x for x in stage.values if isinstance(x, Reduce)):
-            parts = list(registers.get(_element(stage, slot, scope), {}).values())
-            nothing = Const(value.dtype, value.combiner.identity(value.dtype))
-            result: Term = parts[0] if parts else nothing
-            if len(parts) > 1:
-                result = merged = replace(parts[0], name=self.name("acc"), instruction=None)
-                lanes = Lanes(merged.lanes, product(axis.extent for axis in merged.lanes))
-                code += [Declare(merged), *(Accumulate(merged, (part,), lanes) for part in parts)]
-            if parts and stage.vector and stage.vector.axis in stage.reduced:
-                result = Reduce(value.dtype, value.combiner, parts[0].lanes, result)
-            combiner = value.combiner if self.revisits(stage) else None
-            code.append(self.write(stage, slot, result, scope, combiner))
-        return code
+        parts = list(registers.get(_element(stage, scope), {}).values())
+        result: Term = (
+            parts[0] if parts else Const(value.dtype, value.combiner.identity(value.dtype))
+        )
+        if len(parts) > 1:
+            result = merged = replace(parts[0], name=self.name("acc"), instruction=None)
+            lanes = Lanes(merged.lanes, product(axis.extent for axis in merged.lanes))
+            code += [Declare(merged), *(Accumulate(merged, (part,), lanes) for part in parts)]
+        if parts and stage.vector and stage.vector.axis in stage.reduced:
+            result = Reduce(value.dtype, value.combiner, parts[0].lanes, result)
+        combiner = value.combiner if self.revisits(stage) else None
+        return [*code, self.write(stage, result, scope, combiner)]
+
+
+def _prefetches(stage: CpuStage, operands: Sequence[Term], lanes: Lanes) -> Code:
+    """One for each load that begins a cache line."""
+    code: Code = []
+    for name, distance in stage.prefetch:
+        for load in (x for x in terms.loads(operands) if x.buffer.name == name):
+            first = load.index[0].substitute(dict.fromkeys(lanes.axes, 0))
+            offset = first * load.dtype.itemsize
+            is_scattered = any(x.free.intersection(lanes.axes) for x in load.children)
+            if offset.terms.get((), 0) % CACHE_LINE == 0 and not is_scattered:
+                code.append(Prefetch(load.buffer, offset + distance))
+    return code
 
 
 def _flatten(term: Term, tile: tuple[Buffer, Shape] | None) -> Term:
@@ -421,11 +433,12 @@ def _flatten(term: Term, tile: tuple[Buffer, Shape] | None) -> Term:
     return terms.cast(element(buffer, offset, field, buffer.layout.packed), term.dtype)
 
 
-def _element(stage: Stage, slot: int, scope: Scope) -> tuple[object, ...]:
-    return slot, *(n for loop, n in scope.copy if loop.axis in stage.axes)
+def _element(stage: CpuStage, scope: Scope) -> tuple[int, ...]:
+    """Which of the register tile's elements this copy of the body works on."""
+    return tuple(n for loop, n in scope.copy if loop.axis in stage.axes)
 
 
-def _register_depth(stage: Stage) -> int:
+def _register_depth(stage: CpuStage) -> int:
     """The outermost point below which the stage touches only a fixed set of elements.
 
     It stops at a second loop over the same axis, so splitting a long sum makes it a sum of sums.
@@ -443,7 +456,7 @@ def _register_depth(stage: Stage) -> int:
     return 0
 
 
-def _trips(stage: Stage) -> list[int]:
+def _trips(stage: CpuStage) -> list[int]:
     """The most times that each loop adds to one accumulator."""
     left, found = {axis: axis.extent.hi for axis in stage.span}, []
     for loop in stage.loops:
@@ -453,12 +466,12 @@ def _trips(stage: Stage) -> list[int]:
     return found
 
 
-def _rounds(stage: Stage) -> bool:
+def _rounds(stage: CpuStage) -> bool:
     """Whether it takes a sum in f32."""
     sums = (x for x in stage.values if isinstance(x, Reduce) and x.combiner is Combiner.SUM)
     return any(x.dtype == dtypes.f32 for x in sums)
 
 
-def _adds_many_runs(stage: Stage) -> bool:
+def _adds_many_runs(stage: CpuStage) -> bool:
     """Whether its tile takes so many partial sums that it would drift in turn, were it f32."""
     return _rounds(stage) and math.prod(_trips(stage)[: _register_depth(stage)]) > MOST_RUNS

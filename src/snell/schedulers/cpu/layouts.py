@@ -1,8 +1,8 @@
 """Chooses the layouts of a plan's values, and turns its kernels' loops to follow them.
 
-A reduction asks for panels of the operand that has its lanes. Any other value is written as its
-kernel's lanes run, and the next kernel's lanes follow: so channels that a weight's panels put last
-stay last through a whole network.
+A reduction asks for panels of the operand that has its lanes. Any other value is written along its
+kernel's vector axis, and the next kernel's vector axis follows: so channels that a weight's panels
+put last stay last through a whole network.
 """
 
 import itertools
@@ -11,72 +11,71 @@ from dataclasses import replace
 
 from snell.compiler.kernel import online, terms
 from snell.compiler.kernel.kernel import Kernel, as_stores
-from snell.compiler.kernel.layout import RESIDENT, Buffer, Layout, Role
+from snell.compiler.kernel.layout import Layout
 from snell.compiler.kernel.terms import Axis, Load, Reduce, Term
+from snell.compiler.plan.layouts import division_free
+from snell.compiler.roles import RESIDENT, Role
+from snell.compiler.scheduler import Layouts
 from snell.ir.symbolic import Expr, product
-from snell.schedulers.cpu.tiling import Tile, Tiler, stride
-from snell.schedulers.hardware import Hardware
-from snell.schedulers.workload import Workload, workload
-
-Layouts = dict[str, Layout]  # by the names of buffers
+from snell.schedulers.cpu.access import is_one_vector, stride
+from snell.schedulers.cpu.hardware import Cpu
+from snell.schedulers.cpu.heuristics.workload import CpuWorkload, workload
+from snell.schedulers.cpu.panels import panels_for
+from snell.schedulers.cpu.tiles import Tile
+from snell.schedulers.cpu.tiling import Tiler
+from snell.schedulers.stages import Stage
 
 
 def arrange(
-    kernels: Sequence[Kernel], given: Mapping[str, Layout], hardware: Hardware
+    kernels: Sequence[Kernel], given: Mapping[str, Layout], hardware: Cpu
 ) -> tuple[list[Kernel], Layouts]:
     """The kernels, and what they ask for. The heaviest reader of a value has its way."""
-    if own := hardware.scheduler:
-        works = sorted((workload(x, hardware) for x in kernels), key=lambda x: x.serial)
-        return list(kernels), {b.name: x for work in works for b, x in own.layouts(work).items()}
-    written, tilers = dict(given), []
+    layouts, tilers = dict(given), []
     for kernel in kernels:
-        tilers.append(Tiler(workload(_in_order(kernel.laid_out(written)), hardware), relayout=True))
-        written = _as_written(tilers[-1]) | written
-    read = (x for tiler in sorted(tilers, key=lambda x: x.work.serial) for x in _as_read(tiler))
-    return [x.work.kernel for x in tilers], written | {b.name: layout for b, layout in read}
+        work = workload(_in_memory_order(kernel.laid_out(layouts)), hardware)
+        tilers.append(Tiler(work, relayout=True))
+        layouts = _as_written(tilers[-1]) | layouts
+    for tiler in sorted(tilers, key=lambda x: x.work.serial):
+        for stage in sorted(tiler.work.stages, key=tiler.work.compute):
+            for load in stage.loads:
+                if layout := _as_read(tiler, stage, load):
+                    layouts[load.buffer.name] = layout
+    return [tiler.work.kernel for tiler in tilers], layouts
 
 
-def _as_read(tiler: Tiler) -> list[tuple[Buffer, Layout]]:
-    wanted = []
-    for stage in sorted(tiler.work.stages, key=tiler.work.compute):
-        for load in stage.loads:
-            tile = tiler.tiles.get(stage.name)
-            if (tile and (layout := tiler.layout_for(stage, load, tile))) or (
-                load.buffer.role is Role.TEMPORARY and (layout := undividing(load))
-            ):
-                wanted.append((load.buffer, layout))
-            elif tile and tile.depth and load.buffer.role is Role.TEMPORARY:  # a dot reads its rows
-                wanted.append((load.buffer, load.buffer.layout))
-    return wanted
-
-
-def undividing(load: Load, like: Layout | None = None) -> Layout | None:
-    """An order of dims in which a reshape's divisions cancel out of the address. If it can, it
-    keeps the last dim last."""
-    if any(at.compounds for at in load.index) and len(load.index) <= 5:
-        like, orders = like or load.buffer.layout, itertools.permutations(range(len(load.index)))
-        ranked = sorted(orders, key=lambda order: order[-1] != like.digits[-1][0])
-        for layout in (like, *map(Layout.ordered, ranked)):
-            if not layout.locate(load.buffer.shape, load.index)[0].compounds:
-                return layout
-    return None
+def _as_read(tiler: Tiler, stage: Stage, load: Load) -> Layout | None:
+    tile = tiler.tiles.get(stage.name)
+    wanted = panels_for(tiler.work, stage, load, tile) if tile else None
+    if wanted or load.buffer.role is not Role.TEMPORARY:
+        return wanted
+    reads_rows = tile and tile.depth  # a dot product needs them to stay as they are
+    return division_free(load) or (load.buffer.layout if reads_rows else None)
 
 
 def _as_written(tiler: Tiler) -> Layouts:
-    work, root = tiler.work, tiler.work.stages[-1]
-    stores = as_stores(root.values)
-    lane = tiler.rank_lanes(replace(root, values=tuple(x.value for x in stores)), work.sizes)[0]
-    if tile := _main_tile(tiler):
-        lane = tile.lane
-    elif not any(lane in x.free and tiler.dense(x, Tile(lane, {})) for x in root.loads):
+    """Each result has the dim of the kernel's vector axis last."""
+    axis = _vector_axis(tiler)
+    if axis is None or not tiler.work.kernel.is_definition:
         return {}
-    return {
-        x.buffer.name: Layout.ordered(sorted(range(len(x.index)), key=lambda n: n == dim))
-        for x in stores
-        if x.buffer.role is not Role.STATE and not x.buffer.layout.is_split
-        for dim, at in enumerate(x.index)
-        if lane and at.atom == lane and work.kernel.is_definition
-    }
+    layouts = {}
+    for store in as_stores(tiler.work.stages[-1].values):
+        is_free = store.buffer.role is not Role.STATE and not store.buffer.layout.is_split
+        atoms = [at.atom for at in store.index]
+        if is_free and axis in atoms:
+            order = sorted(range(len(atoms)), key=lambda dim: atoms[dim] == axis)
+            layouts[store.buffer.name] = Layout.ordered(order)
+    return layouts
+
+
+def _vector_axis(tiler: Tiler) -> Axis | None:
+    """The one that the kernel's work asks for, whatever its stores would like."""
+    if tile := _main_tile(tiler):
+        return tile.vector_axis
+    root = tiler.work.stages[-1]
+    without_stores = replace(root, values=tuple(x.value for x in as_stores(root.values)))
+    axis = tiler.ranker.ranked(without_stores, tiler.work.sizes)[0]
+    along = [load for load in root.loads if axis in load.free]
+    return axis if any(is_one_vector(x, Tile(axis), tiler.hardware.lanes) for x in along) else None
 
 
 def _main_tile(tiler: Tiler) -> Tile | None:
@@ -86,14 +85,14 @@ def _main_tile(tiler: Tiler) -> Tile | None:
     return tiler.tiles[main.name] if main else None
 
 
-def _in_order(kernel: Kernel) -> Kernel:
+def _in_memory_order(kernel: Kernel) -> Kernel:
     """A reduction over several axes goes through memory in order. A weight's layout will follow."""
 
     def order(load: Load, axes: Sequence[Axis]) -> tuple[Axis, ...]:
         return tuple(sorted(axes, key=lambda axis: -stride(load, axis)))
 
     def visit(term: Term) -> Term:
-        if not isinstance(term, Reduce) or len(term.axes) < 2 or online.is_lane(term):
+        if not isinstance(term, Reduce) or len(term.axes) < 2 or online.is_online(term):
             return term
         reads = (x for x in terms.loads([term]) if x.buffer.role not in RESIDENT)
         orders = {order(x, term.axes) for x in reads if x.free.issuperset(term.axes)}
@@ -102,31 +101,37 @@ def _in_order(kernel: Kernel) -> Kernel:
     return kernel.transformed(visit)
 
 
-def joined(kernel: Kernel, hardware: Hardware) -> Kernel:
-    """With its axes in the order of its result's memory, where neighbours that could each give a
-    register tile its rows become one. Then only the very last tile is short, not one in each line.
-    """
+def follow_layouts(kernel: Kernel, hardware: Cpu) -> Kernel:
+    """With its axes in the order of its result's memory. Neighbours that could each give a register
+    tile its rows are fused into one, so that only the very last tile is short."""
     out, *others = kernel.stores
-    if hardware.scheduler or others or out.buffer.layout.is_split or not kernel.is_definition:
+    is_plain = kernel.is_definition and not others and not out.buffer.layout.is_split
+    if not is_plain or out.buffer.role is Role.STATE:
         return kernel
-    in_memory = [out.index[dim].atom for dim, _ in out.buffer.layout.digits]
-    rows = _rows(kernel, hardware) if len(kernel.axes) > 2 else set()
-    runs = itertools.groupby(filter(None, in_memory), lambda x: x in rows or x)
-    axes, values = list[Axis](), dict[Axis, Expr]()
-    for run in ([x for x in each if isinstance(x, Axis)] for _, each in runs):
-        axes.append(Axis("_".join(map(str, run)), product(x.extent for x in run)))
-        for n, axis in enumerate(run):
-            steps = axes[-1].expr // product(x.extent for x in run[n + 1 :])
+    atoms = (out.index[dim].atom for dim, _ in out.buffer.layout.digits)
+    in_memory = [atom for atom in atoms if isinstance(atom, Axis)]
+    rows = _row_axes(kernel, hardware) if len(kernel.axes) > 2 else set()
+    axes: list[Axis] = []
+    values: dict[Axis, Expr] = {}
+    for _, neighbours in itertools.groupby(
+        in_memory, lambda axis: "rows" if axis in rows else axis
+    ):
+        group = list(neighbours)
+        fused = Axis("_".join(map(str, group)), product(axis.extent for axis in group))
+        axes.append(fused)
+        for n, axis in enumerate(group):
+            steps = fused.expr // product(inner.extent for inner in group[n + 1 :])
             values[axis] = steps % axis.extent if n else steps
-    if tuple(axes) == kernel.axes or out.buffer.role is Role.STATE:
+    if tuple(axes) == kernel.axes:
         return kernel
     store = terms.fill(out.buffer.name, axes, terms.substitute(out.value, values), out.buffer.role)
     return replace(kernel, axes=tuple(axes), stores=(store,))
 
 
-def _rows(kernel: Kernel, hardware: Hardware) -> set[Axis]:
-    tile = _main_tile(tiler := Tiler(Workload(kernel, hardware)))
-    if not tile or any(map(online.is_lane, kernel.terms)):
+def _row_axes(kernel: Kernel, hardware: Cpu) -> set[Axis]:
+    tiler = Tiler(CpuWorkload(kernel, hardware))
+    tile = _main_tile(tiler)
+    if not tile or any(map(online.is_online, kernel.reductions)):
         return set()
-    shared = set(kernel.axes).intersection(*(tiler.reuse_axes(x, tile.lane) for x in tiler.anchors))
-    return {x for x in shared if x.extent.is_constant}
+    each = (tiler.work.reuse_axes(anchor, tile.vector_axis) for anchor in tiler.anchors)
+    return {axis for axis in set(kernel.axes).intersection(*each) if axis.extent.is_constant}

@@ -6,23 +6,16 @@ Terms here load and store at one offset. A term that depends on a statement's la
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import TypeAlias
 
-from snell.compiler.kernel import terms
 from snell.compiler.kernel.layout import Buffer
-from snell.compiler.kernel.terms import Axis, Const, Load, Store, Term, binary, index_value
-from snell.ir import dtypes
-from snell.ir.graph import Combiner, Op
-from snell.ir.symbolic import Expr, Var, as_expr
-from snell.schedulers.hardware import Instruction
-from snell.schedulers.schedule import Schedule
-
-
-class Local(Axis):
-    """A loop counter, or another integer that the kernel computes."""
-
-    def __init__(self, name: str, lo: int, hi: int) -> None:
-        Var.__init__(self, name, lo, hi, as_expr(hi + 1))
+from snell.compiler.kernel.terms import Axis, Store, Term
+from snell.ir.graph import Combiner
+from snell.ir.symbolic import Expr, as_expr
+from snell.schedulers.cpu.schedule import CpuSchedule
+from snell.schedulers.instructions import Instruction
+from snell.schedulers.nest import Declare, For, If, Let, Local
 
 
 @dataclass(frozen=True)
@@ -54,33 +47,6 @@ class Register(Term):
 
 
 @dataclass(frozen=True)
-class For:
-    counter: Local
-    count: Expr
-    body: Block
-
-
-@dataclass(frozen=True)
-class If:
-    positive: Expr
-    body: Block
-    otherwise: Block = ()
-
-
-@dataclass(frozen=True)
-class Let:
-    local: Local
-    value: Term
-
-
-@dataclass(frozen=True)
-class Declare:
-    """A tile on the stack, or a register that starts at its combiner's identity."""
-
-    what: Buffer | Register
-
-
-@dataclass(frozen=True)
 class Accumulate:
     """Takes one operand into the register, or two through its instruction."""
 
@@ -103,37 +69,24 @@ class Prefetch:
     offset: Expr  # in bytes; it may lie outside the buffer
 
 
-Statement = For | If | Let | Declare | Accumulate | Write | Prefetch
-Block = Sequence[Statement]
+Statement: TypeAlias = (
+    For["Statement"]
+    | If["Statement"]
+    | Let
+    | Declare[Buffer | Register]
+    | Accumulate
+    | Write
+    | Prefetch
+)
+Body = Sequence[Statement]
 
 
 @dataclass(frozen=True)
 class Nest:
-    schedule: Schedule
+    schedule: CpuSchedule
     task: Local
     tasks: Expr
-    once: Block  # run by each thread before its first task
-    body: Block
+    once: Body  # run by each thread before its first task
+    body: Body
     scratch: Mapping[Buffer, int]  # offsets of the larger tiles in a thread's own memory
     scratch_bytes: int
-
-
-def element(buffer: Buffer, offset: Expr, field: Expr, packed: int = 0) -> Term:
-    """What lies at an offset, and for a packed type, in one field of the bytes there."""
-    if not buffer.dtype.is_field:
-        return terms.load(buffer, [offset])
-    bits, plane = packed or buffer.dtype.bits, buffer.nbytes // buffer.layout.planes
-
-    def byte(number: int) -> Term:
-        return Load(dtypes.u8, replace(buffer, range=None), (offset + plane * number,))
-
-    def code(n: int) -> Term:
-        number, shift = divmod(n * bits, 8)
-        own = binary(Op.DIV, byte(number), 1 << shift) if shift else byte(number)
-        if shift + bits > 8:
-            own = binary(Op.ADD, own, binary(Op.MUL, byte(number + 1), 256 >> shift))
-        own = own if shift + bits == 8 else binary(Op.AND, own, (1 << bits) - 1)
-        is_it = terms.less(index_value(field, dtypes.i32), Const(dtypes.i32, n + 1))
-        return terms.select(is_it, own, code(n + 1)) if n < field.hi else own
-
-    return terms.cast(code(field.lo), buffer.dtype)

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
+from snell.compiler.estimates import typical_size
 from snell.compiler.kernel import masks, terms
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.kernel.layout import Role
 from snell.compiler.kernel.terms import Apply, Axis, Index, Load, Loaded, Reduce, Store, Term
+from snell.compiler.roles import Role
 from snell.ir.symbolic import Expr, Size, Var, as_expr, product
 from snell.schedulers.gpu.hardware import VECTOR
-from snell.schedulers.workload import typical_size
 
 Access = Load | Store
 

@@ -43,10 +43,10 @@ class Chooser:
     def __init__(self, tiler: Tiler, stage: Stage, found: Contraction) -> None:
         self.tiler, self.work, self.stage, self.found = tiler, tiler.work, stage, found
         self.given, self.is_first = tiler.given(stage), stage.name not in tiler.wishes
-        self.is_chained = not self.is_first or not self.work.blocked.isdisjoint(found.n)
+        self.is_chained = not self.is_first or not self.work.chunked.isdisjoint(found.n)
         reader, *others = tiler.read_by[stage.name]
         is_nested = not others and reader.walked and {*reader.span} == {*stage.axes}
-        self.around = reader.walked[-1] if is_nested else None
+        self.passes_around = reader.walked[-1] if is_nested else None
 
     def choose(self) -> Block | None:
         found, families = self.found, dict[str, list[Matrix]]()
@@ -80,16 +80,18 @@ class Chooser:
         if depth < least:
             return None
         outer = {}
-        if self.around and self.around not in (*found.m, *found.n) and depth >= whole:
-            step = min(nbytes // item // depth, ceil_power(self.around.extent.hi))
-            outer = {self.around: step} if step > 1 else {}
+        if self.passes_around and self.passes_around not in (*found.m, *found.n) and depth >= whole:
+            step = min(nbytes // item // depth, ceil_power(self.passes_around.extent.hi))
+            outer = {self.passes_around: step} if step > 1 else {}
         sizes = dict.fromkeys(stage.span, 1) | sizes | {found.k: depth}
         return Block(found, row, sizes, threads, self.is_chained, outer)
 
     def shapes(self, rows: Sequence[Matrix | None]) -> dict[Shape, tuple[Matrix | None, Sizes]]:
         """Those that a family of instructions can take, the most promising first."""
         found, tiler, merits, options = self.found, self.tiler, {}, {}
-        doubled = bool(self.is_chained or self.around) + any(x and found.rows[x] > 1 for x in rows)
+        doubled = bool(self.is_chained or self.passes_around) + any(
+            x and found.rows[x] > 1 for x in rows
+        )
         most = tiler.thrift.accumulators / 2**doubled if self.is_first else MOST_ACCUMULATORS
         counts = [tiler.threads] if tiler.threads else [256, 128]
         for shape in itertools.product(LENGTHS, LENGTHS, counts):

@@ -5,20 +5,19 @@ import math
 import numpy as np
 
 from snell.compiler.kernel import terms
-from snell.compiler.kernel.layout import Role
+from snell.compiler.roles import Role
 from snell.schedulers.gpu import registers, storage
 from snell.schedulers.gpu.access import accesses, axes_of, log2, run_length
 from snell.schedulers.gpu.hardware import BANKS
-from snell.schedulers.gpu.schedule import BlockSchedule, BlockStage
-from snell.schedulers.gpu.workload import REREAD, WAVE, WIDTH
+from snell.schedulers.gpu.schedule import GpuSchedule, GpuStage
+from snell.schedulers.gpu.workload import REREAD, WAVE, WIDTH, workload
 from snell.schedulers.stages import ROOT, Kind
-from snell.schedulers.workload import workload
 
 LATENCY, BARRIER = 600, 30  # cycles
 RESIDENT_THREADS = 2048
 
 
-def counts(schedule: BlockSchedule) -> list[float]:
+def counts(schedule: GpuSchedule) -> list[float]:
     """Cycles, by a first guess at what each costs, for: arithmetic, matrix instructions, loads,
     shared memory, exchanges, waiting, spills, reading memory, and starting."""
     work, hardware = workload(schedule.kernel, schedule.hardware), schedule.hardware
@@ -53,7 +52,7 @@ def counts(schedule: BlockSchedule) -> list[float]:
     return [*(float(x * waves / tasks) for x in (*total, spills, memory)), WAVE + 50 * waves]
 
 
-def _stage_counts(schedule: BlockSchedule, stage: BlockStage, steps: int) -> list[float]:
+def _stage_counts(schedule: GpuSchedule, stage: GpuStage, steps: int) -> list[float]:
     warps = schedule.threads // schedule.hardware.lanes
     each, results = (1 << len(stage.registers(x)) for x in (stage.span, stage.axes))
     arithmetic = matrices = loads = shared = waits = 0.0

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from snell.schedulers.hardware import Hardware, Instruction
+from snell.schedulers.hardware import Hardware
+from snell.schedulers.instructions import Instruction
 
 VECTOR = 16  # bytes that a thread moves at once
 BANKS = 128  # bytes across all the banks of shared memory

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.kernel.layout import Role
 from snell.compiler.kernel.terms import Apply, Axis, Load, Reduce, Term
+from snell.compiler.roles import Role
 from snell.ir import dtypes
 from snell.ir.dtypes import DType
 from snell.ir.graph import Op
 from snell.schedulers.gpu.access import Access, strides
-from snell.schedulers.rewrites import factors
+from snell.schedulers.instructions import factors
 
 
 @dataclass(frozen=True)

@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 
 from snell.compiler.kernel import terms
-from snell.compiler.kernel.layout import Role
 from snell.compiler.kernel.terms import Apply, Axis, Const, Load, Term, binary
+from snell.compiler.roles import Role
 from snell.ir import dtypes
 from snell.ir.dtypes import DType
 from snell.ir.graph import Op
-from snell.schedulers import rewrites
 from snell.schedulers.gpu.access import accesses, address_order
 from snell.schedulers.gpu.hardware import Matrix
-from snell.schedulers.gpu.schedule import BlockSchedule
+from snell.schedulers.gpu.schedule import GpuSchedule
+from snell.schedulers.instructions import computes, factors
 from snell.schedulers.stages import Stage
 
 PIECES = {dtypes.bf16: 1, dtypes.f16: 2, dtypes.f32: 3}  # of bf16, that hold all of a type's bits
 
 
 def by_side(value: Term, rows: Sequence[Axis]) -> tuple[Term, Term]:
-    a, b = rewrites.factors(value)
+    a, b = factors(value)
     return (a, b) if rows[0] in a.free else (b, a)
 
 
@@ -74,14 +74,14 @@ def pairs(a: Sequence[Load], b: Sequence[Load]) -> tuple[tuple[Load, Load], ...]
 
 def products(row: Matrix, value: Term, stages: Sequence[Stage]) -> int:
     """How many times a row must run for each product of a sum. Zero if it can't compute it."""
-    factors = rewrites.factors(value)
-    if not factors or not rewrites.computes(row, value, factors):
+    pair = factors(value)
+    if not pair or not computes(row, value, pair):
         return 0
-    a, b = (len(pieces(x, row.operands[0], stages)) for x in factors)
+    a, b = (len(pieces(x, row.operands[0], stages)) for x in pair)
     return sum(m + n < 3 for m in range(a) for n in range(b))
 
 
-def leading_axis(factor: Term, schedule: BlockSchedule) -> Axis | None:
+def leading_axis(factor: Term, schedule: GpuSchedule) -> Axis | None:
     """The axis along which most of what a factor reads lies side by side."""
     for access in sorted(accesses([factor]), key=lambda x: -len(x.free))[:1]:
         if (maker := schedule.makers.get(access.buffer)) is None:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 
+from snell.compiler.decisions import Decisions, FirstOptions, IllegalError, require
 from snell.compiler.kernel import terms
-from snell.compiler.kernel.layout import Role
 from snell.compiler.kernel.terms import Axis, Load
-from snell.schedulers.cpu.tiling import first
+from snell.compiler.roles import Role
 from snell.schedulers.gpu import library, registers, rewrites, storage
 from snell.schedulers.gpu.access import (
     Access,
@@ -21,34 +21,35 @@ from snell.schedulers.gpu.access import (
 )
 from snell.schedulers.gpu.contractions import Block
 from snell.schedulers.gpu.hardware import Matrix
-from snell.schedulers.gpu.schedule import BlockSchedule, BlockStage
+from snell.schedulers.gpu.schedule import GpuSchedule, GpuStage
 from snell.schedulers.gpu.spreading import Spreader
 from snell.schedulers.gpu.thrift import THRIFTS, Thrift
 from snell.schedulers.gpu.tiling import Tiler
-from snell.schedulers.gpu.workload import BlockWorkload
-from snell.schedulers.hardware import Choose
-from snell.schedulers.rewrites import computes, factors
-from snell.schedulers.schedule import IllegalError, Placement, Position, require
+from snell.schedulers.gpu.workload import GpuWorkload
+from snell.schedulers.heuristics import LARGEST_TILE
+from snell.schedulers.instructions import computes, factors
+from snell.schedulers.recipe import Recipe
+from snell.schedulers.rewrites import compute_at, parallelise, reorder, split
+from snell.schedulers.schedule import Placement, Position, Step
 from snell.schedulers.stages import ROOT, Kind
-from snell.schedulers.workload import LARGEST_TILE
 
 PREFETCHES = 72 << 10, 0, 36 << 10, 144 << 10  # bytes
 LEAST_COPY = 4  # bytes that a thread can copy without waiting
 
 
-def schedule(work: BlockWorkload, choose: Choose) -> BlockSchedule:
+def schedule(work: GpuWorkload, decisions: Decisions) -> GpuSchedule:
     names = work.hardware.libraries if library.match(work.kernel) else ()
-    if (name := choose("library", ["none", *names])) != "none":
-        return rewrites.advance(_naive(work), ("call", ROOT, name))
-    return _Recipe(Tiler(work, choose, _boldest(work))).build()
+    if (name := decisions.choose("library", ["none", *names])) != "none":
+        return _naive(work).after(Step(rewrites.call, ROOT, (name,)))
+    return _Recipe(Tiler(work, decisions, _boldest(work))).build()
 
 
 @lru_cache(maxsize=256)
-def _boldest(work: BlockWorkload) -> Thrift:
+def _boldest(work: GpuWorkload) -> Thrift:
     fitting = []
     for thrift in THRIFTS:
         with suppress(IllegalError):
-            found = _Recipe(Tiler(work, first, thrift)).build()
+            found = _Recipe(Tiler(work, FirstOptions(), thrift)).build()
             if registers.needed(found) <= registers.limit(found):
                 fitting.append(thrift)
                 if not storage.allocate(found).scratch_bytes:
@@ -56,29 +57,26 @@ def _boldest(work: BlockWorkload) -> Thrift:
     return next(iter(fitting), THRIFTS[-1])
 
 
-def _naive(work: BlockWorkload) -> BlockSchedule:
-    return BlockSchedule(work.kernel, work.hardware, tuple(map(BlockStage.of, work.stages)))
+def _naive(work: GpuWorkload) -> GpuSchedule:
+    return GpuSchedule(work.kernel, work.hardware, tuple(map(GpuStage.of, work.stages)))
 
 
 def _names(axes: tuple[Axis, ...]) -> str:
     return " ".join(map(str, axes))
 
 
-class _Recipe:
+class _Recipe(Recipe[GpuSchedule]):
     def __init__(self, tiler: Tiler) -> None:
         self.tiler, self.work, self.hardware = tiler, tiler.work, tiler.hardware
-        self.schedule = _naive(self.work)
+        super().__init__(_naive(self.work))
         self.fed: dict[str, dict[Axis, int]] = {}  # the coarser steps at which a stage has copies
 
-    def do(self, *step: str | int) -> None:
-        self.schedule = rewrites.advance(self.schedule, step)
-
-    def build(self) -> BlockSchedule:
+    def build(self) -> GpuSchedule:
         tiler, work = self.tiler, self.work
         loads = (x for name in tiler.streams for x in self.schedule[name].loads)
         streams = self.hardware.starts_early and any(x.buffer.role is Role.WEIGHT for x in loads)
         ahead = tiler.choose("prefetch", PREFETCHES) if streams else 0
-        self.do("launch", ROOT, tiler.threads, tiler.most_blocks, ahead)
+        self.do(rewrites.launch, ROOT, tiler.threads, tiler.most_blocks, ahead)
         for name, block in tiler.blocks.items():
             self.prepare(name, block)
         for name in reversed([stage.name for stage in self.schedule.stages]):
@@ -87,7 +85,7 @@ class _Recipe:
             self.shape(self.schedule[name])
         self.feed()
         for name, bits in Spreader(self.schedule, tiler).assign().items():
-            self.do("spread", name, *(f"{x[0]}/{1 << x[1]}" if x else "-" for x in bits))
+            self.do(rewrites.spread, name, *(f"{x[0]}/{1 << x[1]}" if x else "-" for x in bits))
         for stage in (x for x in self.schedule.stages if x.values and x.reduced and not x.product):
             self.instruct(stage)
         self.schedule.verify()
@@ -106,11 +104,16 @@ class _Recipe:
                     self.copy(owner, load, block, sizes)
         if block.row:
             self.do(
-                "use_matrix", name, block.row.name, _names(found.m), _names(found.n), found.k.name
+                rewrites.use_matrix,
+                name,
+                block.row.name,
+                _names(found.m),
+                _names(found.n),
+                found.k.name,
             )
             if self.schedule[name].within and len(self.schedule.users[name]) == 1:
                 with suppress(IllegalError):
-                    self.do("seed", name)
+                    self.do(rewrites.seed, name)
 
     def copy(self, owner: str, load: Load, block: Block, sizes: dict[Axis, int]) -> None:
         found, order, stage = block.contraction, address_order(load), self.schedule[owner]
@@ -129,9 +132,9 @@ class _Recipe:
         else:
             rows, columns = side, others
         number = in_memory(stage.values).index(load)
-        self.do("stage_tile", owner, number, _names(rows), _names(columns))
+        self.do(rewrites.stage_tile, owner, number, _names(rows), _names(columns))
 
-    def place(self, stage: BlockStage) -> None:
+    def place(self, stage: GpuStage) -> None:
         """Put a stage where it is computed least often, and a copy in the loop that it feeds."""
         schedule, full = self.schedule, self.work.sizes
         options = schedule.options(stage, schedule.placements)
@@ -166,9 +169,9 @@ class _Recipe:
             slack = 1.01 if stage.panels else 1.3
             *_, best = (x for x in costs if costs[x] <= min(costs.values()) * slack)
         if best != schedule.placements[stage.name]:
-            self.do("compute_at", stage.name, *schedule.spot(best.path[-1]))
+            self.do(compute_at, stage.name, *schedule.spot(best.path[-1]))
 
-    def feeds(self, position: Position, copy: BlockStage) -> bool:
+    def feeds(self, position: Position, copy: GpuStage) -> bool:
         """Whether the loop there takes several steps, each with another part of a copy."""
         owner, depth = self.schedule[position[0]], position[1]
         if not depth or (loop := owner.loops[depth - 1]).kind is Kind.PARALLEL:
@@ -180,7 +183,7 @@ class _Recipe:
         room = min([self.schedule.room(owner)[loop.axis], *outer])
         return is_first and loop.axis in copy.axes and loop.step < room
 
-    def shape(self, stage: BlockStage) -> None:
+    def shape(self, stage: GpuStage) -> None:
         """Rewrite a stage's naive loops into those that its tile calls for."""
         tiler, room = self.tiler, self.schedule.room(stage)
         coarse = dict(self.fed.get(stage.name, {}))
@@ -196,26 +199,26 @@ class _Recipe:
         if block := tiler.blocks.get(stage.name):
             require(sizes == block.sizes, f"{stage.name} has too little room for its tile")
         if wide := [x for axis, size in sizes.items() if size > 1 for x in (axis.name, size)]:
-            self.do("tile", stage.name, *wide)
+            self.do(rewrites.tile, stage.name, *wide)
         coarse = {axis: max(step, sizes[axis]) for axis, step in coarse.items()}
         for axis, step in coarse.items():
             if step > sizes[axis]:
-                self.do("split", stage.name, axis.name, step)
+                self.do(split, stage.name, axis.name, step)
         if stage.name == ROOT and coarse:
             # Tasks that run side by side differ in the shortest axis, and share the larger operand.
             counts = {axis: self.work.sizes[axis] / step for axis, step in coarse.items()}
             order = (
                 sorted(coarse, key=lambda x: -counts[x])
-                if tiler.blocks and not self.work.blocked
+                if tiler.blocks and not self.work.chunked
                 else [x for x in tiler.order(stage)[::-1] if x in coarse]
             )
             tasks = [f"{axis}/{coarse[axis]}" for axis in order]
             names = [loop.name for loop in self.schedule[ROOT].loops]
             if (wanted := tasks + [x for x in names if x not in tasks]) != names:
-                self.do("reorder", ROOT, *wanted)
-            self.do("parallelise", ROOT, *tasks)
+                self.do(reorder, ROOT, *wanted)
+            self.do(parallelise, ROOT, *tasks)
 
-    def operand_tile(self, stage: BlockStage, room: dict[Axis, int]) -> dict[Axis, int]:
+    def operand_tile(self, stage: GpuStage, room: dict[Axis, int]) -> dict[Axis, int]:
         """All that its readers will take, with what lies past the end of an axis."""
         readers = [x for x, _ in self.schedule.users[stage.name]]
         return {
@@ -225,7 +228,7 @@ class _Recipe:
 
     def feed(self) -> None:
         """Let the copies in each loop run ahead of it."""
-        schedule, loops = self.schedule, dict[Position, list[BlockStage]]()
+        schedule, loops = self.schedule, dict[Position, list[GpuStage]]()
         for copy in (x for x in schedule.stages if x.is_copy):
             loops.setdefault(schedule.placements[copy.name].path[-1], []).append(copy)
         for position, copies in loops.items() if self.hardware.asynchronous_copies else ():
@@ -237,14 +240,14 @@ class _Recipe:
                 f"slots of {loop}", [self.tiler.thrift.slots, 3, 4, 2, 5, 0]
             ):
                 bulk = self.hardware.bulk_copies and self.tiler.choose("bulk copies", (True, False))
-                self.do("pipeline", owner, loop, slots, int(bulk))
+                self.do(rewrites.pipeline, owner, loop, slots, int(bulk))
 
     def streams(self, load: Access, sizes: Mapping[Axis, int]) -> bool:
         """Whether threads can copy a tile of it without waiting."""
         length = run_length(self.work.kernel, load, sizes[address_order(load)[0]])
         return length > 1 and length * load.dtype.itemsize >= LEAST_COPY
 
-    def instruct(self, stage: BlockStage) -> None:
+    def instruct(self, stage: GpuStage) -> None:
         """The deepest of a lane's own instructions for which each thread has the steps."""
         (value,), own = stage.values, stage.registers(stage.reduced)
         rows = (x for x in self.hardware.instructions if not isinstance(x, Matrix))
@@ -256,4 +259,4 @@ class _Recipe:
                     and is_exact(self.work.kernel, axis, row.depth)
                     and computes(row, value, factors(value))
                 ):
-                    return self.do("use", stage.name, row.name, axis.name)
+                    return self.do(rewrites.use, stage.name, row.name, axis.name)

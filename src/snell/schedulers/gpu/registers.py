@@ -1,6 +1,6 @@
 """Estimates the registers that a schedule needs, before any compiler has seen it."""
 
-from snell.schedulers.gpu.schedule import BlockSchedule, BlockStage
+from snell.schedulers.gpu.schedule import GpuSchedule, GpuStage
 from snell.schedulers.stages import ROOT
 
 REGISTER_FILE = 65536
@@ -8,11 +8,11 @@ OVERHEAD = 44  # for addresses, counters and values on their way
 LOADED = 32  # for what a thread's own sums are fed from
 
 
-def limit(schedule: BlockSchedule) -> int:
+def limit(schedule: GpuSchedule) -> int:
     return min(schedule.hardware.registers, REGISTER_FILE // schedule.threads)
 
 
-def needed(schedule: BlockSchedule) -> int:
+def needed(schedule: GpuSchedule) -> int:
     """By each thread, at the stage where the most is live."""
     ends: dict[str, int] = {}  # stages are numbered as they finish
     begins: dict[str, int] = {}
@@ -44,12 +44,12 @@ def needed(schedule: BlockSchedule) -> int:
     return max(live) + OVERHEAD
 
 
-def _held(stage: BlockStage) -> int:
+def _held(stage: GpuStage) -> int:
     sizes = (x.dtype.itemsize if stage.panels else max(x.dtype.itemsize, 4) for x in stage.tiles)
     return -(-(sum(sizes) << len(stage.registers(stage.axes))) // 4)
 
 
-def _operands(stage: BlockStage) -> int:
+def _operands(stage: GpuStage) -> int:
     if not (product := stage.product):
         return LOADED * bool(stage.reduced)
     lesser = _held(stage) * (len(product.pairs) > 1)

@@ -9,17 +9,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
-from typing import cast
 
+from snell.compiler.decisions import require
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Axis, Load, Term
 from snell.schedulers.gpu.access import ceil_power, log2
 from snell.schedulers.gpu.hardware import Fragment, Gpu, Matrix
-from snell.schedulers.hardware import Instruction
-from snell.schedulers.schedule import Placement, Schedule, require
+from snell.schedulers.instructions import Instruction
+from snell.schedulers.schedule import Placement, Schedule
 from snell.schedulers.stages import ROOT, Kind, Loop, Stage
 
 Bit = tuple[Axis, int]
@@ -56,7 +56,7 @@ class Ring:
 
 
 @dataclass(frozen=True)
-class BlockStage(Stage):
+class GpuStage(Stage):
     spread: Spread = ()
     instruction: tuple[Instruction, Axis] | None = None  # a lane's own, and the axis of its depth
     product: Product | None = None
@@ -66,10 +66,6 @@ class BlockStage(Stage):
     rings: tuple[Ring, ...] = ()
 
     __hash__ = Stage.__hash__
-
-    @staticmethod
-    def of(stage: Stage) -> BlockStage:
-        return BlockStage(**{x.name: getattr(stage, x.name) for x in fields(stage)})
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -112,26 +108,22 @@ def restricted(spread: Spread, axes: Sequence[Axis] | frozenset[Axis]) -> Spread
 
 
 @dataclass(frozen=True)
-class BlockSchedule(Schedule):
+class GpuSchedule(Schedule[GpuStage]):
     hardware: Gpu
-    stages: tuple[BlockStage, ...]
     threads: int = 0  # in a block
     blocks: int = 0  # at most, if there is a limit: each then takes several tasks
     prefetch: int = 0  # bytes of the weights that a block asks for before the kernel ahead is done
     library: str = ""  # that computes the whole kernel in its place
 
-    def __getitem__(self, name: str) -> BlockStage:
-        return cast(BlockStage, super().__getitem__(name))
-
     @cached_property
-    def makers(self) -> dict[Buffer, BlockStage]:
+    def makers(self) -> dict[Buffer, GpuStage]:
         found = {tile: x for x in self.stages if not x.over for tile in x.tiles}
         return found | {x.carry.finished: x for x in self.stages if x.carry}
 
     @cached_property
-    def users(self) -> dict[str, list[tuple[BlockStage, Load]]]:
+    def users(self) -> dict[str, list[tuple[GpuStage, Load]]]:
         """Every read of each stage's tiles."""
-        found: dict[str, list[tuple[BlockStage, Load]]] = {x.name: [] for x in self.stages}
+        found: dict[str, list[tuple[GpuStage, Load]]] = {x.name: [] for x in self.stages}
         for stage in self.stages:
             for load in (x for x in stage.loads if x.buffer in self.makers):
                 found[self.makers[load.buffer].name].append((stage, load))
@@ -158,7 +150,7 @@ class BlockSchedule(Schedule):
         room = self.room(self[stage.carry.name] if stage.carry else stage)
         return {axis: room[axis] for axis in stage.axes}
 
-    def aligned(self, maker: BlockStage, reader: BlockStage) -> bool:
+    def aligned(self, maker: GpuStage, reader: GpuStage) -> bool:
         """Whether a reader takes all of a tile in one step, which is as large as its maker's."""
         kept = self.kept(maker).items()
         return all(n <= maker.steps[axis] == reader.steps[axis] for axis, n in kept)
@@ -167,7 +159,7 @@ class BlockSchedule(Schedule):
     def in_registers(self) -> frozenset[str]:
         """The stages whose every element is read only by threads that computed it."""
 
-        def stays(maker: BlockStage, reader: BlockStage, load: Load) -> bool:
+        def stays(maker: GpuStage, reader: GpuStage, load: Load) -> bool:
             if reader.product and load in (b for _, b in reader.product.pairs):
                 return False
             own = restricted(maker.spread, maker.axes)
@@ -180,7 +172,7 @@ class BlockSchedule(Schedule):
             if all(stays(x, *use) for use in self.users[x.name])
         )
 
-    def ring_of(self, stage: BlockStage) -> Ring | None:
+    def ring_of(self, stage: GpuStage) -> Ring | None:
         if not stage.is_copy:
             return None
         owner, loop = self.spot(self.placements[stage.name].path[-1])
@@ -208,18 +200,6 @@ class BlockSchedule(Schedule):
         )
         require(keeps and alone, "steps that touch the same element must keep their order")
 
-    @property
-    def heading(self) -> list[str]:
-        """The lines of the comment above its code."""
-        return [
-            *map(str, self.kernel.buffers),
-            *(f"{dim} is {dim.lo} to {dim.hi}" for dim in self.kernel.dims),
-            "",
-            *(" ".join(map(str, step)) for step in self.steps),
-            "",
-            *str(self).splitlines(),
-        ]
-
     def __str__(self) -> str:
         if self.library:
             return f"{self.library}: {self.kernel.stores[0]}"
@@ -246,12 +226,12 @@ class BlockSchedule(Schedule):
             start = f"{stage.seed} + " if stage.seed else ""
             yield f"{indent}{target}{start}{value}" + (f"  # {row.name}" if row else "")
 
-    def _home(self, stage: BlockStage) -> str:
+    def _home(self, stage: GpuStage) -> str:
         if stage.over or not stage.tiles:
             return ""
         return "  # in registers" if stage.name in self.in_registers else "  # shared"
 
-    def _spread(self, stage: BlockStage) -> Iterator[str]:
+    def _spread(self, stage: GpuStage) -> Iterator[str]:
         lanes = log2(self.hardware.lanes)
         groups = {
             "warps": list(filter(None, stage.spread[lanes:])),
@@ -264,7 +244,7 @@ class BlockSchedule(Schedule):
                 yield f"for {', '.join(parts)} in {who}"
 
 
-def _remark(stage: BlockStage, loop: Loop) -> str:
+def _remark(stage: GpuStage, loop: Loop) -> str:
     rings = (f" pipelined through {x.slots} slots" for x in stage.rings if x.loop == loop.name)
     return " in blocks" if loop.kind is Kind.PARALLEL else next(rings, "")
 

@@ -1,37 +1,62 @@
 """What the core asks of a GPU: a kernel's cost, the layouts that it wants, and its schedules."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from snell.compiler.decisions import Decisions
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.kernel.layout import Buffer, Layout, Role
-from snell.schedulers.cpu.layouts import undividing
-from snell.schedulers.gpu import counts, recipe
+from snell.compiler.kernel.layout import Buffer, Layout
+from snell.compiler.kernel.terms import Load
+from snell.compiler.plan.layouts import division_free
+from snell.compiler.roles import Role
+from snell.compiler.scheduler import Layouts
+from snell.schedulers.gpu import recipe
+from snell.schedulers.gpu.counts import counts
 from snell.schedulers.gpu.hardware import Gpu
-from snell.schedulers.gpu.schedule import BlockSchedule
-from snell.schedulers.gpu.workload import BlockWorkload
-from snell.schedulers.hardware import Choose
+from snell.schedulers.gpu.schedule import GpuSchedule
+from snell.schedulers.gpu.workload import WAVE, GpuWorkload, workload
 
 
 @dataclass(frozen=True)
-class BlockScheduler:
-    def workload(self, kernel: Kernel, hardware: Gpu) -> BlockWorkload:
-        return BlockWorkload(kernel, hardware)
+class GpuScheduler:
+    hardware: Gpu
+    wave_cycles = WAVE
 
-    def schedule(self, work: BlockWorkload, choose: Choose) -> BlockSchedule:
-        return recipe.schedule(work, choose)
+    def workload(self, kernel: Kernel) -> GpuWorkload:
+        return workload(kernel, self.hardware)
 
-    def counts(self, schedule: BlockSchedule) -> list[float]:
-        return counts.counts(schedule)
+    def operand_copies(self, kernel: Kernel) -> dict[str, list[Kernel]]:
+        return {"in place": [kernel]}
 
-    def layouts(self, work: BlockWorkload) -> dict[Buffer, Layout]:
-        """Rows suit every reader. Fields of up to four bits take four each, so that a word holds
-        two dot products' worth. Wider ones take a byte."""
-        wanted = {}
-        for load in (x for stage in work.stages for x in stage.loads):
-            buffer, last = load.buffer, len(load.index) - 1
-            if buffer.role is Role.WEIGHT and 1 < buffer.dtype.bits <= 4 and last >= 0:
-                outer = ((dim, 1) for dim in range(last))
-                wanted[buffer] = Layout((*outer, (last, 8), (last, 1), (last, 4)), packed=4)
-            elif buffer.role is Role.TEMPORARY and (layout := undividing(load)):
-                wanted[buffer] = layout
-        return wanted
+    def arrange(
+        self, kernels: Sequence[Kernel], given: Mapping[str, Layout]
+    ) -> tuple[list[Kernel], Layouts]:
+        """The heaviest reader of a value has its way."""
+        layouts = {}
+        for work in sorted(map(self.workload, kernels), key=lambda x: x.serial):
+            for load in (x for stage in work.stages for x in stage.loads):
+                if layout := _as_read(load):
+                    layouts[load.buffer.name] = layout
+        return list(kernels), layouts
+
+    def weight_layout(self, weight: Buffer) -> Layout:
+        return weight.layout
+
+    def follow_layouts(self, kernel: Kernel) -> Kernel:
+        return kernel
+
+    def schedule(self, kernel: Kernel, decisions: Decisions) -> GpuSchedule:
+        return recipe.schedule(self.workload(kernel), decisions)
+
+    def counts(self, schedule: GpuSchedule) -> list[float]:
+        return counts(schedule)
+
+
+def _as_read(load: Load) -> Layout | None:
+    """Rows suit every reader. Fields of up to four bits take four each, so that a word holds two
+    dot products' worth. Wider ones take a byte."""
+    buffer, last = load.buffer, len(load.index) - 1
+    if buffer.role is Role.WEIGHT and 1 < buffer.dtype.bits <= 4 and last >= 0:
+        outer = ((dim, 1) for dim in range(last))
+        return Layout((*outer, (last, 8), (last, 1), (last, 4)), packed=4)
+    return division_free(load) if buffer.role is Role.TEMPORARY else None

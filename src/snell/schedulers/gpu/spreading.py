@@ -12,7 +12,7 @@ from snell.compiler.kernel.terms import Axis, Load
 from snell.schedulers.gpu.access import address_order, axes_of, log2, run_length
 from snell.schedulers.gpu.contractions import Block
 from snell.schedulers.gpu.hardware import VECTOR
-from snell.schedulers.gpu.schedule import Bit, BlockSchedule, BlockStage, Spread, restricted
+from snell.schedulers.gpu.schedule import Bit, GpuSchedule, GpuStage, Spread, restricted
 from snell.schedulers.gpu.tiling import Tiler
 from snell.schedulers.stages import ROOT
 
@@ -21,7 +21,7 @@ MOST_FOLLOWING = 128  # elements in a thread
 
 
 class Spreader:
-    def __init__(self, schedule: BlockSchedule, tiler: Tiler) -> None:
+    def __init__(self, schedule: GpuSchedule, tiler: Tiler) -> None:
         self.schedule, self.tiler, self.width = schedule, tiler, log2(schedule.threads)
         self.lanes = log2(schedule.hardware.lanes)
         self.spreads: dict[str, Spread] = {}
@@ -33,7 +33,7 @@ class Spreader:
             if not schedule[name].is_copy and self.may_hold(schedule[name], reader, load)
         ]
 
-    def may_hold(self, maker: BlockStage, reader: BlockStage, load: Load) -> bool:
+    def may_hold(self, maker: GpuStage, reader: GpuStage, load: Load) -> bool:
         """An instruction's first operand stays in registers if a tile makes it each time."""
         if not reader.product or not maker.panels:
             return reader.name not in self.tiler.blocks or reader.product is not None
@@ -58,7 +58,7 @@ class Spreader:
             )
         return self.spreads
 
-    def neighbours(self, stage: BlockStage) -> list[tuple[int, Sequence[Axis], Spread]]:
+    def neighbours(self, stage: GpuStage) -> list[tuple[int, Sequence[Axis], Spread]]:
         """The tiles that it has in common with stages that are decided, the largest first."""
         found = []
         for maker, reader, load in self.edges:
@@ -70,12 +70,12 @@ class Spreader:
                 found.append((size, maker.axes, decided.holders(load)))
         return sorted(found, key=lambda x: -x[0])
 
-    def urgency(self, stage: BlockStage) -> tuple[float, int, bool]:
+    def urgency(self, stage: GpuStage) -> tuple[float, int, bool]:
         size, near = math.prod(stage.steps.values()), self.neighbours(stage)
         is_covered = bool(near) and near[0][0] == size
         return is_covered, size, bool(self.tiler.main(stage))
 
-    def followed(self, stage: BlockStage) -> Spread | None:
+    def followed(self, stage: GpuStage) -> Spread | None:
         if not (near := self.neighbours(stage)):
             return None
         spread, taken = list[Bit | None]([None] * self.width), set[Axis]()
@@ -87,7 +87,7 @@ class Spreader:
         spare = iter([bit for bit in self.ranked(stage) if bit[0] not in taken])
         return tuple(bit or next(spare, None) for bit in spread)
 
-    def follows(self, stage: BlockStage, followed: Spread, own: Spread) -> bool:
+    def follows(self, stage: GpuStage, followed: Spread, own: Spread) -> bool:
         if stage.name == ROOT and any(restricted(followed, self.schedule.kernel.ordered)):
             return False
         ours, theirs = (
@@ -99,7 +99,7 @@ class Spreader:
             return bool(self.tiler.choose("stored from registers", (cheaper, not cheaper)))
         return cheaper
 
-    def ranked(self, stage: BlockStage) -> list[Bit]:
+    def ranked(self, stage: GpuStage) -> list[Bit]:
         """Its bits, from the best for a lane: neighbours in memory, a vector apart."""
         kernel, order, main = self.schedule.kernel, self.tiler.order(stage), self.tiler.main(stage)
         if stage.panels and not stage.is_copy and not main:
@@ -136,11 +136,11 @@ class Spreader:
             return lanes + warps
         return rest
 
-    def own(self, stage: BlockStage) -> Spread:
+    def own(self, stage: GpuStage) -> Spread:
         bits = self.ranked(stage)[: self.width]
         return (*bits, *[None] * (self.width - len(bits)))
 
-    def of_block(self, stage: BlockStage, block: Block) -> Spread:
+    def of_block(self, stage: GpuStage, block: Block) -> Spread:
         found = block.contraction
         down, across = stage.bits(found.m), stage.bits(found.n)
         if block.row is None:
@@ -156,7 +156,7 @@ class Spreader:
             spread.append(side.pop() if side else None)
         return tuple(spread)
 
-    def of_patches(self, stage: BlockStage, down: list[Bit], across: list[Bit]) -> Spread:
+    def of_patches(self, stage: GpuStage, down: list[Bit], across: list[Bit]) -> Spread:
         """Threads take the lowest bits, but for those that a vector in shared memory covers."""
         makers = (self.schedule.makers.get(x.buffer) for x in stage.loads)
         leading = {x.panels.columns[0] for x in makers if x and x.panels}

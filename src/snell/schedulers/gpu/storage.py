@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from snell.compiler.kernel.layout import Buffer, Layout, Role
+from snell.compiler.decisions import require
+from snell.compiler.kernel.layout import Buffer, Layout
+from snell.compiler.roles import Role
 from snell.ir import dtypes
 from snell.ir.symbolic import as_expr
 from snell.schedulers.gpu.access import ceil_power, log2
 from snell.schedulers.gpu.hardware import BANKS, VECTOR
-from snell.schedulers.gpu.schedule import Bit, BlockSchedule, BlockStage, runs
-from snell.schedulers.schedule import require
+from snell.schedulers.gpu.schedule import Bit, GpuSchedule, GpuStage, runs
 
 PATTERN = 8 * BANKS  # bytes after which a swizzle repeats
 
@@ -46,12 +47,12 @@ class Storage:
     scratch_bytes: int
 
 
-def merging(stage: BlockStage, lanes: int) -> list[Bit]:
+def merging(stage: GpuStage, lanes: int) -> list[Bit]:
     """The bits of a reduction that are spread over warps."""
     return [bit for bit in stage.spread[log2(lanes) :] if bit and bit[0] in stage.reduced]
 
 
-def panel_bits(stage: BlockStage) -> tuple[list[Bit], list[Bit], list[Bit]]:
+def panel_bits(stage: GpuStage) -> tuple[list[Bit], list[Bit], list[Bit]]:
     """An operand's bits from the lowest address bit: a row of a panel, its rows, and the rest."""
     assert stage.panels
     columns, rows = stage.bits(stage.panels.columns), stage.bits(stage.panels.rows)
@@ -63,13 +64,13 @@ def panel_bits(stage: BlockStage) -> tuple[list[Bit], list[Bit], list[Bit]]:
     )
 
 
-def _layout(stage: BlockStage, bits: list[Bit]) -> Layout:
+def _layout(stage: GpuStage, bits: list[Bit]) -> Layout:
     digits = [(stage.axes.index(axis), 1 << low) for axis, low, _ in runs(bits)][::-1]
     single = [(dim, 1) for dim in range(len(stage.axes)) if all(dim != d for d, _ in digits)]
     return Layout((*single, *digits))
 
 
-def _tiles(schedule: BlockSchedule, stage: BlockStage) -> Iterator[Home]:
+def _tiles(schedule: GpuSchedule, stage: GpuStage) -> Iterator[Home]:
     readers = [stage, *(x for x, _ in schedule.users[stage.name])]
     units = {axis: max(x.steps[axis] for x in readers) for axis in stage.axes}
     sizes = [max(math.ceil(n / units[a]), 1) * units[a] for a, n in schedule.kept(stage).items()]
@@ -95,7 +96,7 @@ def _tiles(schedule: BlockSchedule, stage: BlockStage) -> Iterator[Home]:
         )
 
 
-def allocate(schedule: BlockSchedule) -> Storage:
+def allocate(schedule: GpuSchedule) -> Storage:
     """Operands must be in shared memory. Of the rest, the smallest go there first."""
     wanted: list[tuple[bool, Home]] = []
     for stage in schedule.stages:
@@ -126,7 +127,7 @@ def allocate(schedule: BlockSchedule) -> Storage:
     return Storage(homes, ends[Space.SHARED], math.ceil(ends[Space.SCRATCH] / PATTERN) * PATTERN)
 
 
-def _verify_operands(schedule: BlockSchedule, stage: BlockStage) -> None:
+def _verify_operands(schedule: GpuSchedule, stage: GpuStage) -> None:
     """An instruction reads a matrix whose rows, or whose columns, are evenly spaced vectors."""
     product = stage.product
     assert product

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from snell.compiler.decisions import Decisions
 from snell.compiler.kernel.terms import Axis
 from snell.schedulers import stages
 from snell.schedulers.gpu.access import (
@@ -17,8 +18,7 @@ from snell.schedulers.gpu.access import (
 from snell.schedulers.gpu.contractions import Block, Chooser, Sizes
 from snell.schedulers.gpu.hardware import BANKS
 from snell.schedulers.gpu.thrift import Thrift
-from snell.schedulers.gpu.workload import WIDTH, BlockWorkload
-from snell.schedulers.hardware import Choose
+from snell.schedulers.gpu.workload import WIDTH, GpuWorkload
 from snell.schedulers.stages import ROOT, Stage
 
 THREADS = 256, 128, 512, 64
@@ -33,8 +33,9 @@ Limit = Callable[[Sizes], bool]
 
 
 class Tiler:
-    def __init__(self, work: BlockWorkload, choose: Choose, thrift: Thrift) -> None:
-        self.work, self.choose, self.thrift, self.hardware = work, choose, thrift, work.hardware
+    def __init__(self, work: GpuWorkload, decisions: Decisions, thrift: Thrift) -> None:
+        self.work, self.thrift, self.hardware = work, thrift, work.hardware
+        self.choose = decisions.choose
         self.divided = work.division[1].difference(work.kernel.ordered)
         self.read_by = stages.readers(work.stages)
         repeated = (x for x in work.stages if work.compute(x) * WIDTH >= THREADS[0])
@@ -50,7 +51,7 @@ class Tiler:
                 self.blocks[stage.name], self.threads = block, block.threads
                 self.anchor(stage, block.sizes, everywhere=True)
         counts = [n for n in THREADS if n <= self.hardware.most_threads]
-        self.threads = self.threads or choose("threads", counts)
+        self.threads = self.threads or self.choose("threads", counts)
         self.enough = self.wanted_tasks(heavy)
         for stage in sorted(heavy, key=lambda x: -self.streamed(x)):
             if stage.name not in self.wishes and self.streamed(stage):
@@ -89,8 +90,8 @@ class Tiler:
 
     def shared(self, stage: Stage) -> set[Axis]:
         """The axes of a stage whose steps are those of its task or its pass."""
-        over = {axis for x in self.work.around[stage.name] for axis in x.over}
-        over |= self.work.blocked.intersection(stage.axes)
+        over = {axis for x in self.work.passes_around[stage.name] for axis in x.over}
+        over |= self.work.chunked.intersection(stage.axes)
         return over.intersection(stage.span) | self.divided & self.work.inherited[stage.name]
 
     def given(self, stage: Stage) -> Sizes:

@@ -2,17 +2,21 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
+from snell.compiler.estimates import typical_size
 from snell.compiler.kernel import masks, terms
+from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.terms import Axis, Load, Store
-from snell.compiler.plan.split_k import divide, divisible
-from snell.schedulers import rewrites, stages
+from snell.compiler.kernel.work import term_cost
+from snell.compiler.plan.split_k import split_k, splittable
+from snell.schedulers import stages
 from snell.schedulers.gpu import operands
 from snell.schedulers.gpu.access import accesses, address_order, ceil_power, in_memory
 from snell.schedulers.gpu.hardware import Gpu, Matrix
+from snell.schedulers.instructions import factors
 from snell.schedulers.stages import Stage
-from snell.schedulers.workload import Workload, typical_size
+from snell.schedulers.workload import Workload
 
 WAVE = 4000  # cycles from the end of one launch to the next one's first results
 LAUNCH = 1000  # and for each kernel in it
@@ -38,7 +42,7 @@ class Contraction:
     is_full: bool
 
 
-class BlockWorkload(Workload):
+class GpuWorkload(Workload):
     hardware: Gpu
 
     @cached_property
@@ -48,7 +52,7 @@ class BlockWorkload(Workload):
 
     def _contraction(self, stage: Stage) -> Contraction | None:
         (value,), spatial = stage.values, frozenset(stage.axes)
-        parts = rewrites.factors(value) or accesses([value])
+        parts = factors(value) or accesses([value])
         depth = max(reversed(stage.reduced), key=self.sizes.__getitem__)
         sets = sorted((x.free & spatial for x in parts if depth in x.free), key=self.volume)[::-1]
         apart = [(a - b, b - a) for a in sets for b in sets if a - b and b - a]
@@ -78,21 +82,23 @@ class BlockWorkload(Workload):
         if not stage.values:
             return 0
         found, inside = self.contractions.get(stage.name), terms.walk(stage.values)
-        factors = rewrites.factors(stage.values[0])
+        pair = factors(stage.values[0])
         most = SIDE if self._matrix_cost(stage) < 1 else 8
         shared = (min(self.volume(set(stage.span) - x.free), most) for x in inside)
-        operations = sum(stages.cost(x) / rows for x, rows in zip(inside, shared, strict=True))
-        if factors and stage.values[0].dtype.is_integer and not (found and found.is_full):
+        operations = sum(term_cost(x) / rows for x, rows in zip(inside, shared, strict=True))
+        if pair and stage.values[0].dtype.is_integer and not (found and found.is_full):
             operations /= 4  # bytes are loaded and multiplied four at a time
-        elif factors and self._matrix_cost(stage) < 1:
+        elif pair and self._matrix_cost(stage) < 1:
             operations += self._matrix_cost(stage) - 1
-        blocks = {a for x in self.around.get(stage.name, ()) for a in x.over}.difference(stage.span)
+        blocks = {a for x in self.passes_around.get(stage.name, ()) for a in x.over}.difference(
+            stage.span
+        )
         steps = self.volume(stage.span) * math.ceil(self.volume(blocks) / SIDE)
         return steps * max(operations, 0.01) / WIDTH
 
     @cached_property
     def division(self) -> tuple[float, frozenset[Axis]]:
-        options = dict.fromkeys(reversed(self.inherited.values()))
+        options = self.divisions
         threads = self.hardware.threads
         return min(((self._time(axes, threads), axes) for axes in options), key=lambda x: x[0])
 
@@ -138,7 +144,7 @@ class BlockWorkload(Workload):
 
     def _overflows(self, stage: Stage, divided: frozenset[Axis], readers: list[Stage]) -> bool:
         """Whether a tile that must be kept whole is too large for shared memory."""
-        own = set(stage.axes) - divided - self.blocked
+        own = set(stage.axes) - divided - self.chunked
         reused = len(readers) > 1 or any(set(x.axes) - set(stage.axes) - divided for x in readers)
         if not (stage.tiles and reused and own):
             return False
@@ -161,14 +167,14 @@ class BlockWorkload(Workload):
             main = max(loads, key=self.traffic)
             leading = divided.intersection(address_order(main)[:1])
             tasks = self.tasks(divided & main.free) / min(self.volume(leading), self.hardware.lanes)
-        if tasks * 2 > self.hardware.threads or (found := divisible(self.kernel)) is None:
+        if tasks * 2 > self.hardware.threads or (found := splittable(self.kernel)) is None:
             return [1]
         axis = found[1]
         many = 1.9 if axis in masks.limits(self.kernel) and tasks < FEW_TASKS else 1
         wanted = ceil_power(int(self.hardware.threads * many / tasks))
         wanted = min(wanted, typical_size(axis.extent) // LEAST_PART)
         is_shared = all(axis in x.span for x in heavy if x.reduced)
-        if wanted < 2 or not is_shared or divide(self.kernel, wanted) is None:
+        if wanted < 2 or not is_shared or split_k(self.kernel, wanted) is None:
             return [1]
         others = [2 * wanted, max(wanted // 4, 2)]
         longest = self.division[0] * typical_size(axis.extent) / self.sizes[axis]
@@ -177,7 +183,7 @@ class BlockWorkload(Workload):
 
     @cached_property
     def cycles(self) -> float:
-        if super().cycles == math.inf:
+        if self.keeps_too_much:
             return math.inf
         time = self.division[0]
         if (parts := self.parts[0]) > 1:  # as it will be once it is divided
@@ -186,3 +192,9 @@ class BlockWorkload(Workload):
                 time, max(time / parts, self.serial / self.hardware.threads) + merging + WAVE
             )
         return time + sum(STAGE for x in self.stages if x.reduced) + LAUNCH
+
+
+@lru_cache(maxsize=1024)
+def workload(kernel: Kernel, hardware: Gpu) -> GpuWorkload:
+    """Forms, plans and candidates have most of their kernels in common."""
+    return GpuWorkload(kernel, hardware)

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from filelock import FileLock, Timeout
 
 from snell.backends import registry
-from snell.compiler.kernel.terms import digest
+from snell.ir.digest import digest
 from snell.serve.device import Device
 from snell.serve.graphs import workshop
 from snell.serve.graphs.endpoint import Endpoint

@@ -9,7 +9,8 @@ from typing import Any
 from snell import ArgumentError, ModelError
 from snell.llm import thoughts
 from snell.llm.text.authorship import own
-from snell.llm.tokenizer import Message, Tokenizer
+from snell.llm.text.chat_template import Message
+from snell.llm.tokenizer import Tokenizer
 from snell.serve import tools
 from snell.serve.calls import Tool
 from snell.serve.openai import requests

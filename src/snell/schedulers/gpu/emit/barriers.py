@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.terms import Load, Store, Term
 from snell.schedulers.gpu.emit import nest
-from snell.schedulers.gpu.emit.nest import Barrier, Block, Code, For, If, Operand, Statement
+from snell.schedulers.gpu.emit.nest import Barrier, Block, Code, Operand, Statement
+from snell.schedulers.nest import For, If
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from snell.compiler.kernel.terms import Axis, Const, Loaded, Term, binary, index
 from snell.ir import dtypes
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Expr
-from snell.schedulers.cpu.nest import Local
 from snell.schedulers.gpu.access import log2
 from snell.schedulers.gpu.emit import loops
-from snell.schedulers.gpu.emit.nest import Assign, Code, Exchange, Let
+from snell.schedulers.gpu.emit.nest import Assign, Code, Exchange
 from snell.schedulers.gpu.emit.places import ZERO, Element, Places, Scope, assign
 from snell.schedulers.gpu.emit.pointwise import when
-from snell.schedulers.gpu.schedule import BlockSchedule, BlockStage
+from snell.schedulers.gpu.schedule import GpuSchedule, GpuStage
+from snell.schedulers.nest import Let, Local
 
 
 def stop(places: Places, axis: Axis, scope: Scope, code: Code) -> Expr:
@@ -34,7 +34,7 @@ def stop(places: Places, axis: Axis, scope: Scope, code: Code) -> Expr:
     return local.expr * unit
 
 
-def _unit(schedule: BlockSchedule, axis: Axis) -> int:
+def _unit(schedule: GpuSchedule, axis: Axis) -> int:
     """A pass whose operands come in whole tiles goes on to the end of its block, and so tests no
     bound; unless indices are loaded along the axis, since those past the mask may be anything."""
     step = max(x.steps.get(axis, 1) for x in schedule.stages)
@@ -45,9 +45,7 @@ def _unit(schedule: BlockSchedule, axis: Axis) -> int:
     return step if is_pass and is_tiled and axis.extent % step == 0 and not is_indexed else 1
 
 
-def start(
-    places: Places, stage: BlockStage, axis: Axis, end: Expr, scope: Scope, code: Code
-) -> Expr:
+def start(places: Places, stage: GpuStage, axis: Axis, end: Expr, scope: Scope, code: Code) -> Expr:
     """A pass skips the blocks at its start that a mask hides from every element."""
     first = masks.starts(places.schedule.kernel).get(axis) if axis in stage.over else None
     if first is None or axis.extent.hi <= (unit := stage.steps[axis]):

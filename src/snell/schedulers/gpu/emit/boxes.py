@@ -8,7 +8,7 @@ from snell.compiler.kernel.terms import Axis
 from snell.ir.symbolic import Expr, as_expr
 from snell.schedulers.gpu.access import Access, axes_of, strides
 from snell.schedulers.gpu.hardware import VECTOR
-from snell.schedulers.gpu.schedule import BlockStage
+from snell.schedulers.gpu.schedule import GpuStage
 from snell.schedulers.gpu.storage import Home, panel_bits
 
 MOST_DIMS, LONGEST_SIDE, LONGEST_STRIDE = 5, 256, 2**40
@@ -27,7 +27,7 @@ class Box:
     swizzle: int
 
 
-def box(stage: BlockStage, source: Access, home: Home) -> Box | None:
+def box(stage: GpuStage, source: Access, home: Home) -> Box | None:
     """The box that fills one panel of a tile, if there is one."""
     if (found := strides(source)) is None or not home.swizzle or not stage.panels:
         return None

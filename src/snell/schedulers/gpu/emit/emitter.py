@@ -12,16 +12,16 @@ from snell.schedulers.gpu.emit.pointwise import Pointwise
 from snell.schedulers.gpu.emit.products import Products, accumulators
 from snell.schedulers.gpu.emit.rings import Pipeline
 from snell.schedulers.gpu.emit.tasks import Grid
-from snell.schedulers.gpu.schedule import BlockSchedule, BlockStage
+from snell.schedulers.gpu.schedule import GpuSchedule, GpuStage
 from snell.schedulers.stages import ROOT
 
 
-def emit(schedule: BlockSchedule) -> Nest:
+def emit(schedule: GpuSchedule) -> Nest:
     return _Emitter(schedule).nest()
 
 
 class _Emitter:
-    def __init__(self, schedule: BlockSchedule) -> None:
+    def __init__(self, schedule: GpuSchedule) -> None:
         self.schedule, self.places, self.boxes = schedule, Places(schedule), list[Box]()
         self.bulk: set[str] = set()  # the copies that no thread makes
         self.pending: dict[str, int] = {}  # steps by which a stage's instructions lag its loop
@@ -44,10 +44,10 @@ class _Emitter:
         makers = (schedule.makers[x.buffer] for reader in readers for x in reader.loads)
         return any(x.panels and x.name not in self.bulk | schedule.in_registers for x in makers)
 
-    def carries(self, stage: BlockStage) -> list[BlockStage]:
+    def carries(self, stage: GpuStage) -> list[GpuStage]:
         return [x for x in self.schedule.stages if x.carry and x.carry.name == stage.name]
 
-    def enter(self, stage: BlockStage, scope: Scope, code: Code) -> Scope:
+    def enter(self, stage: GpuStage, scope: Scope, code: Code) -> Scope:
         """The scope of a stage that is placed here: it starts some axes anew."""
         inner = scope
         for axis in (*sorted(self.schedule.placements[stage.name].whole), *stage.walked):
@@ -59,7 +59,7 @@ class _Emitter:
         names = [] if stage.carry else [x.name for x in self.carries(stage) or [stage]]
         return replace(inner, origins={**inner.origins, **dict.fromkeys(names, inner.starts)})
 
-    def children(self, owner: BlockStage, depth: int, scope: Scope, code: Code) -> Scope:
+    def children(self, owner: GpuStage, depth: int, scope: Scope, code: Code) -> Scope:
         """Compute the stages that are placed here, and return a scope that sees their tiles."""
         schedule, places = self.schedule, self.places
         for stage in (schedule[x.name] for x in schedule.children.get((owner.name, depth), ())):
@@ -76,7 +76,7 @@ class _Emitter:
             code += self.descend(stage, 0, inner, None)
         return scope
 
-    def clear(self, stage: BlockStage, scope: Scope) -> Code:
+    def clear(self, stage: GpuStage, scope: Scope) -> Code:
         if not stage.carry:
             return []
         dtype = stage.tiles[0].dtype
@@ -88,7 +88,7 @@ class _Emitter:
             lambda x: Pointwise(self.places, stage, x).compute([first]),
         )
 
-    def descend(self, stage: BlockStage, depth: int, scope: Scope, sums: Array | None) -> Code:
+    def descend(self, stage: GpuStage, depth: int, scope: Scope, sums: Array | None) -> Code:
         """A stage from its loop at `depth` inwards."""
         code, places = Code(), self.places
         scope = self.children(stage, depth, scope, code)
@@ -109,7 +109,7 @@ class _Emitter:
             )
         return code + (reductions.finish(places, stage, scope, sums) if begins and sums else [])
 
-    def pipelined(self, stage: BlockStage, depth: int, scope: Scope, sums: Array | None) -> Code:
+    def pipelined(self, stage: GpuStage, depth: int, scope: Scope, sums: Array | None) -> Code:
         schedule, loop = self.schedule, stage.loops[depth]
         ring = next(x for x in stage.rings if x.loop == loop.name)
         inside = (schedule[x.name] for x in schedule.children[stage.name, depth + 1])
@@ -128,7 +128,7 @@ class _Emitter:
         )
         return code + ([AwaitProducts((sums.buffer,), 0), Barrier()] if lag and sums else [])
 
-    def innermost(self, stage: BlockStage, scope: Scope, sums: Array | None) -> Code:
+    def innermost(self, stage: GpuStage, scope: Scope, sums: Array | None) -> Code:
         if sums and stage.product:
             return Products(self.places, stage, scope).write(sums, self.pending.get(stage.name, 0))
         if sums:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 
 from snell.compiler.kernel.terms import Axis
 from snell.ir.symbolic import Expr, as_expr, ceil_div, minimum
-from snell.schedulers.cpu.nest import Local
 from snell.schedulers.gpu.access import log2
-from snell.schedulers.gpu.emit.nest import TRUE, Code, For, If
+from snell.schedulers.gpu.emit.nest import TRUE, Code
 from snell.schedulers.gpu.emit.places import Element, Places, Scope
-from snell.schedulers.gpu.schedule import BlockStage
+from snell.schedulers.gpu.schedule import GpuStage
+from snell.schedulers.nest import For, If, Local
 from snell.schedulers.stages import Loop
 
 Body = Callable[[Scope], Code]
@@ -54,5 +54,5 @@ def strided(
     step = min(threads, (longest and scope.spans.get(longest)) or threads)
     loops = tuple(Loop(axis, step if axis == longest else 1) for axis in axes)
     spread = tuple((longest, n) for n in range(log2(step))) if longest else ()
-    stage = BlockStage("", tuple(axes), (TRUE,), (), loops, spread=spread)
+    stage = GpuStage("", tuple(axes), (TRUE,), (), loops, spread=spread)
     return nested(places, loops, scope, lambda x: body(Element(places, stage, x, {})))

@@ -9,17 +9,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Const, Load, Store, Term
 from snell.ir import dtypes
 from snell.ir.symbolic import Expr
-from snell.schedulers.cpu.nest import Local
 from snell.schedulers.gpu.emit.boxes import Box
 from snell.schedulers.gpu.hardware import Matrix
-from snell.schedulers.gpu.schedule import BlockSchedule
+from snell.schedulers.gpu.schedule import GpuSchedule
 from snell.schedulers.gpu.storage import Storage
-from snell.schedulers.hardware import Instruction
+from snell.schedulers.instructions import Instruction
+from snell.schedulers.nest import Declare, For, If, Let, Local
 
 TRUE = Const(dtypes.boolean, True)
 
@@ -54,20 +55,6 @@ class Sound(Term):
 
 
 @dataclass(frozen=True)
-class For:
-    counter: Local
-    count: Expr
-    body: Block
-
-
-@dataclass(frozen=True)
-class If:
-    positive: Expr
-    body: Block
-    otherwise: Block = ()
-
-
-@dataclass(frozen=True)
 class Unrolled:
     counter: Local
     body: Block
@@ -79,19 +66,6 @@ class When:
 
     test: Term
     body: Block
-
-
-@dataclass(frozen=True)
-class Let:
-    local: Local
-    value: Term
-
-
-@dataclass(frozen=True)
-class Declare:
-    """An array of the thread's own. Only unrolled loops index it, so it can be in registers."""
-
-    array: Buffer
 
 
 @dataclass(frozen=True)
@@ -231,8 +205,9 @@ class AwaitEarlier:
     """A kernel may start before the one ahead of it ends. Until here, it only prefetches."""
 
 
-Statement = (
-    For | If | Unrolled | When | Let | Declare | Assign | Accumulate | Move | Copy | CommitCopies
+Statement: TypeAlias = (
+    For["Statement"] | If["Statement"] | Unrolled | When | Let | Declare[Buffer] | Assign
+    | Accumulate | Move | Copy | CommitCopies
     | AwaitCopies | Signal | Expect | CopyBox | AwaitBoxes | Barrier | LoadMatrices | Multiply
     | BeginProducts | CommitProducts | AwaitProducts | Prefetch | AwaitEarlier
 )  # fmt: skip
@@ -242,7 +217,7 @@ Code = list[Statement]
 
 @dataclass(frozen=True)
 class Nest:
-    schedule: BlockSchedule
+    schedule: GpuSchedule
     thread: Local
     block: Local
     blocks: int  # that are launched. Each takes every so many tasks

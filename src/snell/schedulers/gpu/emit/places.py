@@ -8,16 +8,17 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from snell.compiler.kernel import terms
-from snell.compiler.kernel.layout import Buffer, Role
+from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Axis, Const, Index, Load, Store, Term, index_value
+from snell.compiler.roles import Role
 from snell.ir import dtypes
 from snell.ir.dtypes import DType
 from snell.ir.graph import Op
 from snell.ir.symbolic import Expr, Size, Var, as_expr, minimum, total
-from snell.schedulers.cpu.nest import Local, element
 from snell.schedulers.gpu import storage
-from snell.schedulers.gpu.emit.nest import TRUE, Code, Declare, Let, Unrolled
-from snell.schedulers.gpu.schedule import Bit, BlockSchedule, BlockStage, Spread, runs
+from snell.schedulers.gpu.emit.nest import TRUE, Code, Unrolled
+from snell.schedulers.gpu.schedule import Bit, GpuSchedule, GpuStage, Spread, runs
+from snell.schedulers.nest import Declare, Let, Local, element
 
 ZERO = as_expr(0)
 _Key = TypeVar("_Key", bound=Hashable)
@@ -91,7 +92,7 @@ def assign(target: Load, value: Term) -> Store:
 class Places:
     """The names and memory of one kernel."""
 
-    def __init__(self, schedule: BlockSchedule) -> None:
+    def __init__(self, schedule: GpuSchedule) -> None:
         self.schedule, self.storage = schedule, storage.allocate(schedule)
         self.thread = Local("thread", 0, schedule.threads - 1)
         self.numbers = defaultdict[str, "itertools.count[int]"](itertools.count)
@@ -170,7 +171,7 @@ def _flattened(access: Term) -> Term:
 class Element:
     """One of a thread's elements in a stage. Where it is padding, it reads as the last real one."""
 
-    def __init__(self, places: Places, stage: BlockStage, scope: Scope, digits: Digits) -> None:
+    def __init__(self, places: Places, stage: GpuStage, scope: Scope, digits: Digits) -> None:
         self.places, self.stage, self.scope, self.digits = places, stage, scope, digits
         threads = places.threads(stage.spread)
         self.at: dict[Var, Expr] = {

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from snell.compiler.kernel import terms
-from snell.compiler.kernel.layout import Role
 from snell.compiler.kernel.terms import (
     Apply,
     Axis,
@@ -20,22 +19,12 @@ from snell.compiler.kernel.terms import (
     Term,
     binary,
 )
+from snell.compiler.roles import Role
 from snell.ir import dtypes
 from snell.ir.graph import Op
 from snell.ir.symbolic import Expr, Var, as_expr
-from snell.schedulers.cpu.nest import element
 from snell.schedulers.gpu.access import Access, Run, accesses, axes_of, log2, run
-from snell.schedulers.gpu.emit.nest import (
-    TRUE,
-    Accumulate,
-    Assign,
-    Code,
-    Copy,
-    If,
-    Move,
-    When,
-    Word,
-)
+from snell.schedulers.gpu.emit.nest import TRUE, Accumulate, Assign, Code, Copy, Move, When, Word
 from snell.schedulers.gpu.emit.places import (
     Array,
     Digits,
@@ -47,8 +36,9 @@ from snell.schedulers.gpu.emit.places import (
     both,
 )
 from snell.schedulers.gpu.hardware import VECTOR
-from snell.schedulers.gpu.schedule import Bit, BlockStage
-from snell.schedulers.rewrites import factors
+from snell.schedulers.gpu.schedule import Bit, GpuStage
+from snell.schedulers.instructions import factors
+from snell.schedulers.nest import If, element
 
 BATCH, CROWDED_BATCH = 48, 16  # registers for what is loaded ahead; with a large tile live
 WORTH_UNSWITCHING = 5  # bits of a register's number
@@ -88,7 +78,7 @@ class Transfer:
 
 class Pointwise:
     def __init__(
-        self, places: Places, stage: BlockStage, scope: Scope, finished: bool = False
+        self, places: Places, stage: GpuStage, scope: Scope, finished: bool = False
     ) -> None:
         """Once a reduction is `finished`, only the axes of its results are left."""
         self.places, self.stage, self.scope, self.schedule = places, stage, scope, places.schedule

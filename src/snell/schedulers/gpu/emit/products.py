@@ -19,13 +19,13 @@ from snell.schedulers.gpu.emit.nest import (
 )
 from snell.schedulers.gpu.emit.places import Array, Digits, Places, Scope, assign
 from snell.schedulers.gpu.hardware import Fragment
-from snell.schedulers.gpu.schedule import Bit, BlockStage
+from snell.schedulers.gpu.schedule import Bit, GpuStage
 from snell.schedulers.gpu.storage import panel_bits
 
 MATRICES = 4  # that a warp can load at once
 
 
-def accumulators(stage: BlockStage) -> list[Bit]:
+def accumulators(stage: GpuStage) -> list[Bit]:
     """The order of a stage's own elements. An instruction's results are neighbours."""
     first = stage.named(stage.product.row.c.elements) if stage.product else []
     return first + [bit for bit in stage.registers(stage.axes[::-1]) if bit not in first]
@@ -39,7 +39,7 @@ def corrected(first: Term, lesser: Term) -> Term:
 
 
 class Products:
-    def __init__(self, places: Places, stage: BlockStage, scope: Scope) -> None:
+    def __init__(self, places: Places, stage: GpuStage, scope: Scope) -> None:
         assert stage.product
         self.places, self.stage, self.scope, self.product = places, stage, scope, stage.product
         self.row = stage.product.row

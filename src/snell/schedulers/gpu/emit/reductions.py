@@ -13,34 +13,34 @@ from snell.compiler.kernel.terms import Const, Load, Reduce, Term
 from snell.ir import dtypes
 from snell.ir.graph import Combiner
 from snell.ir.symbolic import ceil_div, minimum
-from snell.schedulers.cpu.nest import Local
 from snell.schedulers.gpu import storage
 from snell.schedulers.gpu.access import log2
 from snell.schedulers.gpu.emit import loops
-from snell.schedulers.gpu.emit.nest import TRUE, Assign, Code, Exchange, For
+from snell.schedulers.gpu.emit.nest import TRUE, Assign, Code, Exchange
 from snell.schedulers.gpu.emit.places import Array, Digits, Element, Places, Scope, assign, gather
 from snell.schedulers.gpu.emit.pointwise import Pointwise, when
 from snell.schedulers.gpu.emit.products import accumulators, corrected
-from snell.schedulers.gpu.schedule import Bit, BlockStage
-from snell.schedulers.stages import LONGEST_SUM, RUN
+from snell.schedulers.gpu.schedule import Bit, GpuStage
+from snell.schedulers.heuristics import LONGEST_SUM, RUN
+from snell.schedulers.nest import For, Local
 
 
-def _reduction(stage: BlockStage) -> Reduce:
+def _reduction(stage: GpuStage) -> Reduce:
     (value,) = stage.values
     assert isinstance(value, Reduce)
     return value
 
 
-def _identity(stage: BlockStage) -> Const:
+def _identity(stage: GpuStage) -> Const:
     value = _reduction(stage)
     return Const(value.dtype, value.combiner.identity(value.dtype))
 
 
-def _combine(stage: BlockStage, target: Load, other: Term) -> Assign:
+def _combine(stage: GpuStage, target: Load, other: Term) -> Assign:
     return Assign(replace(assign(target, other), combiner=_reduction(stage).combiner))
 
 
-def begin(places: Places, stage: BlockStage, scope: Scope, code: Code) -> Array:
+def begin(places: Places, stage: GpuStage, scope: Scope, code: Code) -> Array:
     """The accumulators, which are the stage's tile if that is in registers."""
     dtype, bits = stage.values[0].dtype, accumulators(stage)
     sums = places.arrays.get(stage.name) or places.declare(f"{stage.name}_sums", dtype, bits, code)
@@ -58,7 +58,7 @@ def begin(places: Places, stage: BlockStage, scope: Scope, code: Code) -> Array:
     return sums
 
 
-def run_length(stage: BlockStage, depth: int, scope: Scope) -> int:
+def run_length(stage: GpuStage, depth: int, scope: Scope) -> int:
     """The steps of a loop after which a thread starts a new sum, or zero if it never need.
 
     Rounding errors grow with the steps, so each loop that makes a sum long cuts it into runs.
@@ -76,7 +76,7 @@ def run_length(stage: BlockStage, depth: int, scope: Scope) -> int:
 
 def in_runs(
     places: Places,
-    stage: BlockStage,
+    stage: GpuStage,
     depth: int,
     scope: Scope,
     sums: Array,
@@ -97,7 +97,7 @@ def in_runs(
     return [For(run, ceil_div(count, length), code)]
 
 
-def finish(places: Places, stage: BlockStage, scope: Scope, sums: Array) -> Code:
+def finish(places: Places, stage: GpuStage, scope: Scope, sums: Array) -> Code:
     lanes, lesser = places.schedule.hardware.lanes, places.arrays.get(f"{stage.name}_lesser")
     spread = stage.spread[: log2(lanes)]
     masks = [1 << n for n, bit in enumerate(spread) if bit and bit[0] in stage.reduced]
@@ -116,7 +116,7 @@ def finish(places: Places, stage: BlockStage, scope: Scope, sums: Array) -> Code
     return code + Pointwise(places, stage, scope, finished=True).compute(stage.values, sums.at)
 
 
-def _across_warps(places: Places, stage: BlockStage, sums: Array, warps: list[Bit]) -> Code:
+def _across_warps(places: Places, stage: GpuStage, sums: Array, warps: list[Bit]) -> Code:
     parts, threads = (
         places.storage.homes[f"{stage.name}_parts"].buffer,
         places.threads(stage.spread),

@@ -11,7 +11,6 @@ from snell.compiler.kernel import terms
 from snell.compiler.kernel.terms import Const, Load, index_value
 from snell.ir import dtypes
 from snell.ir.symbolic import Expr, as_expr, total
-from snell.schedulers.cpu.nest import Local
 from snell.schedulers.gpu import storage
 from snell.schedulers.gpu.access import accesses
 from snell.schedulers.gpu.emit import loops
@@ -25,28 +24,26 @@ from snell.schedulers.gpu.emit.nest import (
     CommitCopies,
     CopyBox,
     Expect,
-    For,
-    If,
-    Let,
     Signal,
     When,
 )
 from snell.schedulers.gpu.emit.places import ZERO, Digits, Places, Scope, along, assign, below
 from snell.schedulers.gpu.emit.pointwise import Pointwise
-from snell.schedulers.gpu.schedule import BlockStage, Ring
+from snell.schedulers.gpu.schedule import GpuStage, Ring
+from snell.schedulers.nest import For, If, Let, Local
 from snell.schedulers.stages import Loop
 
 # Gives the scope in which a copy is made, from that of the loop's step.
-Enter = Callable[[BlockStage, Scope, Code], Scope]
+Enter = Callable[[GpuStage, Scope, Code], Scope]
 
 
 class Pipeline:
     def __init__(
         self,
         places: Places,
-        owner: BlockStage,
+        owner: GpuStage,
         ring: Ring,
-        copies: Sequence[BlockStage],
+        copies: Sequence[GpuStage],
         boxes: list[Box],
     ) -> None:
         """The boxes that its copies take are added to `boxes`."""
@@ -120,7 +117,7 @@ class Pipeline:
             [When(self.is_first, [Expect(self.counter(slot), nbytes), *bulk])] if bulk else []
         )
 
-    def fetch(self, copy: BlockStage, scope: Scope, slot: Expr) -> Code:
+    def fetch(self, copy: GpuStage, scope: Scope, slot: Expr) -> Code:
         number = self.boxes[copy.name]
 
         def panel(digits: Digits) -> Code:

@@ -3,17 +3,17 @@
 import math
 
 from snell.compiler.kernel import masks, terms
-from snell.compiler.kernel.layout import Role
 from snell.compiler.kernel.terms import Axis, Load, Loaded, Reduce, index_value
+from snell.compiler.roles import Role
 from snell.ir import dtypes
 from snell.ir.symbolic import ceil_div, minimum, product
-from snell.schedulers.cpu.nest import Local
 from snell.schedulers.gpu.access import axes_of, in_memory, offset
 from snell.schedulers.gpu.emit import loops
-from snell.schedulers.gpu.emit.nest import Assign, Barrier, Code, For, If, Let, Prefetch, Sound
+from snell.schedulers.gpu.emit.nest import Assign, Barrier, Code, Prefetch, Sound
 from snell.schedulers.gpu.emit.places import ZERO, Element, Places, Scope, assign, below
 from snell.schedulers.gpu.emit.pointwise import when
 from snell.schedulers.gpu.hardware import VECTOR
+from snell.schedulers.nest import For, If, Let, Local
 from snell.schedulers.stages import ROOT, Kind
 
 BLOCKS = 32  # for each multiprocessor, at most

@@ -1,0 +1,12 @@
+"""How much of a region the algebra looks at, and for how long."""
+
+WORTH_REWRITING = 20_000  # operations in a region. Fewer cost less than the e-graph would
+NEARBY = 32  # definitions that are written out in one reduction,
+REACH = 3  # and reductions that are looked through to find them: attention has three
+LARGEST_TERM = 500  # that goes into the e-graph,
+LARGEST_EXPANSION = 4 * LARGEST_TERM  # and the terms that are met on the way, before it is given up
+PEELED_STEPS = 4  # that a concatenation may join to an end of a reduction, as attention sinks do
+MOST_ROUNDS = 48  # of all the rules. Attention saturates in about half as many
+MOST_ROWS = 20_000  # in all the e-graph's tables, for rules that never saturate
+CLEAR_GAIN = 0.8  # of the work: less than this needs no timing to be believed
+PASS_WEIGHT = 0.99  # a pass counts a little less than a plain reduction, since others may join it

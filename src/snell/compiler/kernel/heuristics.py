@@ -1,0 +1,5 @@
+"""What lowering leaves inside a term, and what it stores, before any plan has a say."""
+
+MOST_DIVISIONS = 3  # in an index. Each one that is nested in another can double its size
+MOST_PARTS = 6  # of a concatenation that is joined to more. Each element reads from every part
+LARGEST_INDEX_TERM = 16  # terms in a position or a mask, for every reader to compute it anew

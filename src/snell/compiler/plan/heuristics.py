@@ -1,0 +1,157 @@
+"""Ranks the ways to fuse a definition, by the scheduler's estimate of the resulting kernels."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from snell.compiler.estimates import typical_size
+from snell.compiler.graph.heuristics import OVERSIZED_BYTES, OVERSIZED_RATIO
+from snell.compiler.kernel import online, terms
+from snell.compiler.kernel.kernel import Kernel
+from snell.compiler.kernel.layout import Buffer, decodes
+from snell.compiler.plan.space import Action, Fusions, fusions
+from snell.compiler.roles import RESIDENT, Role
+from snell.compiler.scheduler import Scheduler
+
+# The forms that may be taken untimed, with a factor on their cost. The estimate misses the cache
+# that one pass saves.
+TRUSTED_FORMS = {"as written": 1, "less work": 1, "one pass": 0.75}
+LARGEST_KERNEL = 500  # terms. A larger one is slow to compile,
+DEEPEST_KERNEL = 7  # and so is a longer chain of reductions that each need the one before
+OVERSIZED_COST = 16  # cycles for each byte of an oversized value, which may not fit in memory
+RIVAL = 1.3  # an action that looks less than so much slower than the best is worth timing
+
+DECODED_WEIGHT = 0.9  # the most that inlining a dequantised weight is held to cost
+SHARED_OPERAND = 1.1  # the least that inlining a much-read activation is held to cost
+LEAST_OPERAND = 32 << 10  # bytes in one. Anything smaller is cheap to make again
+OPERAND_GROWTH = 3  # times its sources' size. Storing more would cost more traffic than it saves
+OPERAND_READS = 16  # of each element, for it to count as much read
+
+LOOKAHEAD = 8  # producers to take in, when inlining the first alone is a loss
+STEEPEST = 4  # times the cost: no lookahead gets back from so large a loss
+CLEAR_WIN = 0.6  # what it must come to, since the kernels that it replaces aren't fused yet
+APART = 2  # and the most, against fusing the producers with each other alone
+REREAD_WEIGHTS = 2 << 20  # bytes. A producer with more would miss the cache for each few rows
+
+
+class Ranking(NamedTuple):
+    actions: list[Action]  # the best, and then its rivals
+    inlined_too: Sequence[str] = ()  # producers that must follow for the best to pay
+
+
+class FusionRanker:
+    def __init__(self, definitions: Sequence[Kernel], scheduler: Scheduler[Any]) -> None:
+        self.scheduler = scheduler
+        boundary = [b for x in definitions for b in x.buffers if b.role is not Role.TEMPORARY]
+        largest = max((buffer.nbytes.hi for buffer in boundary), default=0)
+        self.oversized_bytes = max(OVERSIZED_BYTES, OVERSIZED_RATIO * largest)
+
+    def is_oversized(self, buffer: Buffer) -> bool:
+        return buffer.nbytes.hi > self.oversized_bytes
+
+    def cost(self, kernels: Sequence[Kernel], besides: Sequence[Kernel] = ()) -> float:
+        counted = set(kernels).difference(besides)
+        if any(len(x.terms) > LARGEST_KERNEL or x.depth > DEEPEST_KERNEL for x in counted):
+            return math.inf
+        cycles = math.fsum(self.scheduler.workload(kernel).cycles for kernel in counted)
+        oversized = [b for kernel in counted for b in kernel.writes if self.is_oversized(b)]
+        return cycles + OVERSIZED_COST * sum(typical_size(b.nbytes) for b in oversized)
+
+    def waiting(self, kernels: Sequence[Kernel]) -> int:
+        """Cycles between the waves of the longest chain of kernels."""
+        if not self.scheduler.wave_cycles:
+            return 0
+        ready: dict[Buffer, int] = {}
+        for kernel in kernels:
+            wave = 1 + max(ready.get(buffer, 0) for buffer in kernel.buffers)
+            ready |= dict.fromkeys(kernel.writes, wave)
+        return self.scheduler.wave_cycles * max(ready.values(), default=0)
+
+    def ratio(self, before: list[Kernel], after: list[Kernel]) -> float:
+        """The cost of the kernels that a change makes, over that of those it replaces."""
+        longer = self.waiting(after) - self.waiting(before)
+        new = self.cost(after, before) + max(longer, 0)
+        if new == math.inf:
+            return new
+        return new / (self.cost(before, after) + max(-longer, 0))
+
+    def sensible_fusions(self, kernels: list[Kernel], position: int) -> Fusions:
+        """A reduction can't be tiled in a reader that keeps its order, nor at an index that
+        divides. Only an oversized one is worth that."""
+        source = kernels[position]
+        buffer = source.writes[0]
+        if source.reductions and not self.is_oversized(buffer):
+            readers = [x for x in kernels[position + 1 :] if buffer in x.reads]
+            indices = [at for x in readers for read in x.loads_of(buffer) for at in read.index]
+            if any(at.compounds for at in indices) or any(x.ordered for x in readers):
+                return {Action.STORE: kernels}
+        return fusions(kernels, position)
+
+    def rank(self, options: Fusions, position: int) -> Ranking:
+        kernels = options[Action.STORE]
+        ratios = {action: self.relative_cost(options, action, position) for action in options}
+        best = min(reversed(ratios), key=ratios.__getitem__)  # of equals, the more fused
+        inlined_too: Sequence[str] = ()
+        if best is Action.STORE and ratios.get(Action.INLINE, math.inf) < STEEPEST:
+            inlined_too = self.look_ahead(kernels, options[Action.INLINE], position)
+            best = Action.INLINE if inlined_too else best
+        rivals = [x for x in ratios if x != best and ratios[x] < ratios[best] * RIVAL]
+        return Ranking([best, *rivals], inlined_too)
+
+    def relative_cost(self, options: Fusions, action: Action, position: int) -> float:
+        """Against storing the definition."""
+        if action is Action.STORE:
+            return 1
+        kernels = options[Action.STORE]
+        ratio = self.ratio(kernels, options[action])
+        if action is not Action.INLINE or ratio == math.inf:
+            return ratio
+        if decodes(kernels[position].reads):  # stored, it would undo the quantisation's saving
+            return min(ratio, DECODED_WEIGHT)
+        if self.is_shared_operand(kernels[position], kernels[position + 1 :]):
+            return max(ratio, SHARED_OPERAND)
+        return ratio
+
+    def is_shared_operand(self, source: Kernel, readers: list[Kernel]) -> bool:
+        """Whether it is a large activation that sums read again and again. The estimate misses
+        that each task would make it anew, and that its producer could have made it for nothing."""
+        buffer = source.writes[0]
+        size = typical_size(buffer.nbytes)
+        sources = [typical_size(x.nbytes) for x in source.reads if x.role not in RESIDENT]
+        largest = min(OPERAND_GROWTH * max(sources, default=0), self.oversized_bytes)
+        if source.reductions or not LEAST_OPERAND <= size <= largest:
+            return False
+        often = OPERAND_READS * size / buffer.dtype.itemsize
+        return any(self.reads_in_sums(reader, buffer) >= often for reader in readers)
+
+    def reads_in_sums(self, reader: Kernel, buffer: Buffer) -> int:
+        most = 0
+        for reduction in reader.reductions:
+            reads_it = any(read.buffer == buffer for read in terms.loads([reduction]))
+            if reads_it and not online.is_online(reduction):
+                most = max(most, self.scheduler.workload(reader).volume(reduction.span))
+        return most
+
+    def look_ahead(self, before: list[Kernel], fused: list[Kernel], position: int) -> list[str]:
+        """The producers that only this reader needs, if inlining wins once they are inlined too,
+        and not merely because they would gain from being fused with each other."""
+        apart = before
+        taken: list[str] = []
+        for earlier in reversed(range(position)):
+            grown = set(fused).difference(before)
+            if len(grown) > 1 or len(taken) == LOOKAHEAD or self.ratio(before, fused) > STEEPEST:
+                break
+            producer = fused[earlier]
+            buffer = producer.writes[0]
+            readers = {kernel for kernel in fused if buffer in kernel.reads}
+            weights = sum(x.nbytes.hi for x in producer.reads if x.role is Role.WEIGHT)
+            if readers != grown or weights > REREAD_WEIGHTS:
+                continue
+            further = self.sensible_fusions(fused, earlier).get(Action.INLINE)
+            if further:
+                fused = further
+                taken.append(buffer.name)
+                apart = self.sensible_fusions(apart, earlier).get(Action.INLINE, apart)
+                if self.ratio(before, fused) < CLEAR_WIN and self.ratio(apart, fused) < APART:
+                    return taken
+        return []

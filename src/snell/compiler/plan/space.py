@@ -1,0 +1,59 @@
+"""The legal ways to fuse a definition with its readers.
+
+This is all of fusion. A definition that moves into a reader becomes part of its term. The scheduler
+then makes a tile of whatever would be computed twice.
+"""
+
+from dataclasses import replace
+from enum import StrEnum
+
+from snell.compiler.kernel import terms
+from snell.compiler.kernel.kernel import Kernel
+from snell.compiler.kernel.terms import Load
+from snell.compiler.roles import Role
+
+
+class Action(StrEnum):
+    STORE = "store"
+    INLINE = "inline"  # into every reader
+    MERGE = "merge"  # into its first reader, which also stores it for the others
+
+
+Fusions = dict[Action, list[Kernel]]  # all of a region's kernels, after each action
+
+
+def fusions(kernels: list[Kernel], position: int) -> Fusions:
+    """What can be done with the kernel at `position`."""
+    found = {Action.STORE: kernels}
+    before, source, after = kernels[:position], kernels[position], kernels[position + 1 :]
+    buffer = source.writes[0]
+    writers = sum(buffer in kernel.writes for kernel in kernels)
+    if not source.is_definition or writers > 1:
+        return found
+    readers = [kernel for kernel in after if buffer in kernel.reads]
+    if buffer.role is Role.TEMPORARY:
+        found[Action.INLINE] = before + [x.inlining(source) if x in readers else x for x in after]
+    is_needed_elsewhere = len(readers) > 1 or buffer.role is Role.SHARED
+    if readers and is_needed_elsewhere and buffer.role is not Role.STATE:
+        merged = _merge(source, readers[0])
+        if merged:
+            found[Action.MERGE] = before + [merged if x is readers[0] else x for x in after]
+    return found
+
+
+def _merge(source: Kernel, reader: Kernel) -> Kernel | None:
+    """The reader, also storing the source, if its own axes visit each of the source's elements."""
+    if not reader.is_definition or any(axis.extent.lo < 1 for axis in reader.axes):
+        return None
+    for read in reader.loads_of(source.writes[0]):
+        if _visits_all(read, reader, source):
+            fused = reader.inlining(source)
+            side_output = terms.store(read.buffer, read.index, source.value_at(read))
+            return replace(fused, stores=(*fused.stores, side_output))
+    return None
+
+
+def _visits_all(read: Load, reader: Kernel, source: Kernel) -> bool:
+    indices = [at.atom for at, size in zip(read.index, read.buffer.shape, strict=True) if size != 1]
+    extents = [axis.extent for index in indices for axis in reader.axes if index == axis]
+    return len(read.free) == len(source.axes) and extents == [x.extent for x in source.axes]

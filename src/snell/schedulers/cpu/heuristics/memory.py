@@ -1,0 +1,116 @@
+"""How operands should reach the registers: cache blocks, copies, prefetches and stages' places."""
+
+import math
+from collections.abc import Sequence
+
+from snell.compiler.kernel import masks
+from snell.compiler.kernel.kernel import Kernel
+from snell.compiler.kernel.terms import Axis, Load
+from snell.schedulers.cpu.access import is_one_vector, stride, varies
+from snell.schedulers.cpu.heuristics.workload import CpuWorkload
+from snell.schedulers.cpu.schedule import CpuSchedule
+from snell.schedulers.cpu.tiles import Tile
+from snell.schedulers.heuristics import LARGEST_TILE, LONGEST_SUM
+from snell.schedulers.recipe import cheapest
+from snell.schedulers.schedule import Placement, Sizes
+from snell.schedulers.stages import ROOT, Stage
+
+LITTLE_REUSE = 4  # results for each element. With fewer, a copy costs more than it saves,
+MUCH_REUSE = 32  # and with so many, even a dense operand gains by being in panels
+
+CACHE_BLOCKS = 0, 512, 128, 32, 16, 8
+SCATTERED_STRIDE = 64  # elements between a broadcast operand's steps, for each to miss the cache
+SCATTERED_BLOCK = 128  # steps, whose lines then stay cached for the next rows
+LONG_ROW = 256  # elements between a vector operand's steps, which no prefetcher follows
+FEW_STREAMS, MANY_STREAMS = 8, 32  # such rows to read side by side, with little reuse and with more
+
+PREFETCH_DISTANCES = 1024, 0, 512, 2048, 4096  # bytes. The first is about the memory's latency
+LEAST_STREAM = 4000  # cycles of traffic. Less is over before prefetching helps
+STREAM_REUSE = 16  # results for each element, above which arithmetic hides the memory
+BUSY_PANELS = 3  # that are read side by side, and keep the memory busy with no prefetch
+
+CACHE_SHARE = 1 / 2  # of a core's cache that one stage's tile may take for nothing,
+OVERFLOW_COST = 4  # and what it costs beyond that, for each cache's worth
+SAME_COST = 1.01  # places that are this close count as equal
+
+REPACK_REUSE = 256  # results for each element, to pay for a kernel that only moves it
+REPACK_COVERAGE = 1 / 2  # of an operand that has to be read, since all of it is moved
+MOST_RUNS = 512  # of a sum, that are added up in f32. More would drift in turn
+LARGEST_ON_STACK = 2048  # bytes in a tile that the C compiler may keep in registers
+LONGEST_MASKED_SUM = 1 << 17  # steps that aren't cut into runs, where a mask ends most early
+
+
+def cache_blocks(work: CpuWorkload, stage: Stage, tile: Tile) -> list[int]:
+    """A long sum should be blocked where a tile would read only a line from each of many rows."""
+    outer, *inner = stage.reduced
+    hardware, likeliest = work.hardware, 0
+    for load in stage.loads:
+        if work.volume(load.free) * load.dtype.itemsize <= hardware.private_cache:
+            continue
+        reuse = work.reuse(stage, load)
+        if tile.vector_axis not in load.free:
+            if min(stride(load, axis) for axis in stage.reduced) >= SCATTERED_STRIDE:
+                likeliest = likeliest or max(SCATTERED_BLOCK // work.volume(inner), 1)
+        elif (
+            reuse < MUCH_REUSE
+            and stride(load, outer) >= LONG_ROW
+            and is_one_vector(load, tile, hardware.lanes)
+        ):
+            likeliest = FEW_STREAMS if reuse < LITTLE_REUSE else MANY_STREAMS
+    return [likeliest, *CACHE_BLOCKS]
+
+
+def copies(work: CpuWorkload, stage: Stage, load: Load, tile: Tile) -> list[bool]:
+    hardware, reuse = work.hardware, work.reuse(stage, load)
+    is_reused = reuse >= LITTLE_REUSE and not load.free.isdisjoint(stage.reduced)
+    panel_size = math.prod(axis.extent.hi for axis in stage.walked) * hardware.panel
+    if not is_reused or tile.vector_axis not in stage.axes or panel_size > LARGEST_TILE:
+        return [False]
+    if not varies(load, tile.vector_axis, hardware.lanes):  # it is read one by one
+        return [False, True]
+    wants_panels = reuse >= MUCH_REUSE and not load.buffer.layout.is_split
+    if wants_panels or not is_one_vector(load, tile, hardware.lanes):
+        return [True, False]
+    return [False, True] if load.dtype.bits == 16 else [False]  # a copy would also widen it
+
+
+def is_streamed(work: CpuWorkload, stage: Stage, load: Load, tile: Tile) -> bool:
+    is_large = work.traffic(load) > LEAST_STREAM
+    return is_large and work.reuse(stage, load) <= STREAM_REUSE and tile.vector_axis in load.free
+
+
+def prefetch_distances(work: CpuWorkload, tile: Tile) -> Sequence[int]:
+    """For an operand that is streamed."""
+    width = tile.sizes[tile.vector_axis] if tile.vector_axis else 1
+    is_busy = width >= BUSY_PANELS * work.hardware.panel
+    return sorted(PREFETCH_DISTANCES) if is_busy else PREFETCH_DISTANCES
+
+
+def longest_sum(kernel: Kernel, axis: Axis) -> int:
+    return LONGEST_MASKED_SUM if axis in masks.limits(kernel) else LONGEST_SUM
+
+
+def place(
+    schedule: CpuSchedule, stage: Stage, tile: Tile, full: Sizes, is_cache_blocked: bool
+) -> Placement:
+    """Where a stage is computed least often, in whole tiles that fit the cache."""
+    cache = schedule.hardware.private_cache
+    in_task = {loop.axis: loop.step for loop in schedule.task_loops}
+    least = {axis: min(n, full[axis], in_task.get(axis, n)) for axis, n in tile.sizes.items()}
+    itemsize = (stage.tiles or stage.values)[0].dtype.itemsize
+
+    def cost(option: Placement) -> float:
+        if schedule.largest_tile(stage, option) > LARGEST_TILE:
+            return math.inf
+        visits, sizes = schedule.windows(option, full)
+        steps = math.prod(max(sizes[axis], least.get(axis, 1)) for axis in stage.axes)
+        nbytes = math.prod(sizes[axis] for axis in stage.axes) * itemsize
+        overflow = 0 if nbytes <= cache * CACHE_SHARE else OVERFLOW_COST * nbytes / cache
+        return visits * steps * (1 + overflow)
+
+    costs = {option: cost(option) for option in schedule.options(stage, schedule.placements)}
+    if is_cache_blocked:  # each block has to go through all of the task's tiles
+        for option in costs:
+            if option.path[-1] == (ROOT, len(in_task)) and costs[option] < math.inf:
+                return option
+    return cheapest(costs, SAME_COST)

@@ -1,0 +1,74 @@
+"""The shapes of register tiles, how far to unroll, and how much a pass takes at once."""
+
+import math
+from collections.abc import Sequence
+
+from snell.compiler.kernel.terms import Axis
+from snell.schedulers.cpu.heuristics.workload import CHUNK, CpuWorkload
+from snell.schedulers.cpu.tiles import Frame
+from snell.schedulers.stages import Stage
+
+MOST_ROWS = 8  # each needs an address register
+COLUMNS = 1, 2, 3, 4, 6, 8
+IN_FLIGHT = 8  # independent accumulators that keep the multiply-add units busy
+COLUMN_LOAD = 2  # times a row's, since the columns stream from further away
+INTENSITY_WEIGHT = 0.25  # the power of a tile's products per load: loads mostly hide behind them
+LONE_DOT_REGISTERS = 3  # for each accumulator, where one row of dots can't hide a spill
+PLAIN_TEMPORARIES = 2  # registers, for a sum that no row of the instruction table computes
+
+WHOLE_UNROLL = 8  # steps of a sum that is written out whole,
+WHOLE_UNROLL_COPIES = 128  # if its tile then has no more statements
+FEW_VECTORS = 4  # that a stage with no register tile takes at once, to hide its latency
+LONG_BODY = 12  # operations in a stage whose latency is worth hiding so
+CHUNK_STEPS = CHUNK, 64, 256, 32, 512, 1024  # its scores should stay in the first cache
+CHUNK_ROWS = 64, 32, 16, 8, 128, 256, 1  # that share each chunk of keys
+FEWEST_CHUNK_ROWS = 8  # even if threads are left idle
+
+
+def tiles(legal: Sequence[tuple[int, int]], frame: Frame, panel: int) -> list[tuple[int, int]]:
+    is_lone_dot = frame.height == 1 and frame.match and frame.match.row.depth > 1
+
+    def is_likely(rows: int, columns: int) -> bool:
+        if is_lone_dot:  # it also holds the outer sums, and bytes that are half unpacked
+            needed = rows * columns * LONE_DOT_REGISTERS
+        else:
+            needed = rows * columns + min(rows, columns)  # with the operands of the shorter side
+        elements = columns * frame.column
+        fits_panels = frame.column == 1 or elements % panel == 0 or panel % elements == 0
+        fits = needed <= frame.registers or rows * columns == 1
+        return rows <= MOST_ROWS and columns in COLUMNS and fits and fits_panels
+
+    def merit(shape: tuple[int, int]) -> float:
+        rows, columns = shape
+        accumulators = rows * columns
+        used = frame.height / math.ceil(frame.height / rows)  # on average, with the last tile
+        used *= frame.width / math.ceil(frame.width / columns / frame.column)
+        busy = min(accumulators / IN_FLIGHT, 1)
+        intensity = accumulators / (rows + COLUMN_LOAD * columns)
+        return used / accumulators * busy * math.pow(intensity, INTENSITY_WEIGHT)
+
+    return sorted((shape for shape in legal if is_likely(*shape)), key=merit, reverse=True)
+
+
+def unroll_counts(axis: Axis, steps: int, statements: int) -> list[int]:
+    """For a sum's last axis, under a register tile of so many statements."""
+    is_short = steps <= WHOLE_UNROLL and steps * statements <= WHOLE_UNROLL_COPIES
+    if is_short and axis.extent.is_constant:
+        counts = steps, 2, 4
+    elif axis.extent % 4 == 0:  # no remainder loop is needed
+        counts = 2, 1, 4
+    else:
+        counts = 1, 2, 4
+    return [min(count, steps) for count in counts]
+
+
+def vector_counts(stage: Stage, vectors: int) -> list[int]:
+    """For a stage with no operand to keep in registers, whose axis has so many vectors."""
+    wants_several = stage.reduced or vectors <= FEW_VECTORS or stage.operations > LONG_BODY
+    counts = (FEW_VECTORS, 2, 1) if wants_several else (1, 2, FEW_VECTORS)
+    return [min(count, vectors) for count in counts]
+
+
+def chunk_rows(work: CpuWorkload) -> list[int]:
+    most = max(work.per_task, FEWEST_CHUNK_ROWS)
+    return sorted(CHUNK_ROWS, key=lambda rows: rows > most)

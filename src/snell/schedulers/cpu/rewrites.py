@@ -1,0 +1,93 @@
+"""The loop rewrites that a CPU adds. Each keeps what a kernel computes, up to the order of sums."""
+
+from dataclasses import replace
+
+from snell.compiler.decisions import IllegalError, require
+from snell.compiler.kernel import terms
+from snell.compiler.kernel.terms import Apply, Reduce, Term, binary
+from snell.ir.graph import Op
+from snell.schedulers.cpu.schedule import CpuSchedule, CpuStage, Vector
+from snell.schedulers.instructions import can_deepen, computes, factors
+from snell.schedulers.rewrites import with_finest, with_kind
+from snell.schedulers.stages import Kind, Loop, new_stage
+
+
+def chunk(_: CpuSchedule, stage: CpuStage, name: str, step: int) -> CpuStage:
+    """Let a pass take `step` steps of an axis between two updates of what it carries."""
+    axis = stage.axis(name)
+    require(stage.over and step > 1 and Loop(axis) in stage.loops, "it isn't a pass")
+    return with_finest(stage, axis, step)
+
+
+def unroll(_: CpuSchedule, stage: CpuStage, *names: str) -> CpuStage:
+    """Write the inner loops out. A reduction keeps what they cover in registers."""
+    return with_kind(stage, names, Kind.UNROLLED)
+
+
+def split_reduction(_: CpuSchedule, stage: CpuStage, name: str) -> CpuStage:
+    """Unroll a loop of a reduction into independent parts, which are merged at its end."""
+    return with_kind(stage, [name], Kind.PARTIAL)
+
+
+def vectorise(_: CpuSchedule, stage: CpuStage, name: str, lanes: int) -> CpuStage:
+    """Do `lanes` steps of an axis at once."""
+    axis = stage.axis(name)
+    require(stage.vector is None and lanes in (2, 4, 8, 16), "one axis has lanes, 2 to 16 of them")
+    return replace(with_finest(stage, axis, lanes), vector=Vector(axis, lanes))
+
+
+def use(schedule: CpuSchedule, stage: CpuStage, name: str, over: str, swapped: int) -> CpuStage:
+    """Compute a vectorised sum of products by an instruction, whose depth runs `over` an axis."""
+    row = next((x for x in schedule.hardware.instructions if x.name == name), None)
+    vector, depth = stage.vector, stage.axis(over)
+    pair = factors(stage.values[0]) if stage.values else ()
+    if not row or not vector or vector.instruction or not pair:
+        raise IllegalError(f"{name} needs a vectorised sum of products")
+    require(computes(row, stage.values[0], pair[::-1] if swapped else pair), f"{name} is inexact")
+    require(row.lanes == vector.lanes, f"{name} has {row.lanes} lanes")
+    vector = replace(vector, instruction=row, swapped=bool(swapped))
+    if row.depth == 1:
+        return replace(stage, vector=vector)
+    require(depth in stage.reduced and vector.axis in stage.axes, "each lane sums for itself")
+    require(can_deepen(schedule.kernel, depth, row.depth), f"{row.depth} doesn't divide {over}")
+    return replace(with_finest(stage, depth, row.depth), vector=replace(vector, depth=depth))
+
+
+def offset(schedule: CpuSchedule, stage: CpuStage, factor: int, amount: int) -> CpuSchedule:
+    """sum(a * b) is sum((a + c) * b) - c * sum(b). This makes a signed integer `a` unsigned."""
+    require(stage.values, "a pass has no sum of its own")
+    value = stage.values[0]
+    plain = not (stage.vector and stage.vector.instruction)
+    if not isinstance(value, Reduce) or not factors(value) or value.dtype.is_float or not plain:
+        raise IllegalError("only a plain sum of integer products can be offset")
+    pair = list(factors(value))
+    correction = replace(value, body=binary(Op.MUL, pair[1 - factor], -amount))
+    pair[factor] = binary(Op.ADD, pair[factor], amount)
+    shifted = replace(stage, values=(replace(value, body=binary(Op.MUL, *pair)),))
+    corrector, total = _new_stage(schedule, correction)
+    old = terms.load(stage.tiles[0], (axis.expr for axis in stage.axes))
+    corrected = tuple(x.reading(old, binary(Op.ADD, old, total)) for x in schedule.stages)
+    return replace(schedule, stages=corrected).replacing(stage.name, corrector, shifted)
+
+
+def stage_tile(schedule: CpuSchedule, stage: CpuStage, number: int) -> CpuSchedule:
+    """Copy a stage's nth load to a tile, converted and laid out as the stage wants to read it."""
+    require(0 <= number < len(stage.loads), f"{stage.name} has no load {number}")
+    require(not schedule.kernel.is_recurrence, "a recurrence reads what it has just written")
+    value: Term = stage.loads[number]
+    if value.dtype.is_float:
+        applied = (x for x in terms.walk(stage.values) if isinstance(x, Apply))
+        value = next((x for x in applied if x.op is Op.CAST and x.args == (value,)), value)
+    copy, read = _new_stage(schedule, value)
+    return schedule.replacing(stage.name, copy, stage.reading(value, read))
+
+
+def prefetch(_: CpuSchedule, stage: CpuStage, buffer: str, distance: int) -> CpuStage:
+    """Ask for a buffer's memory so many bytes ahead of each line that the stage reads."""
+    return replace(stage, prefetch=(*stage.prefetch, (buffer, distance)))
+
+
+def _new_stage(schedule: CpuSchedule, value: Term) -> tuple[CpuStage, Term]:
+    """One that computes `value`, and the term that reads it."""
+    stage, read = new_stage(f"s{len(schedule.stages)}", value, schedule.kernel.all_axes)
+    return CpuStage.of(stage), read

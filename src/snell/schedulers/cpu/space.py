@@ -1,0 +1,98 @@
+"""The legal options of each decision. None is left out for being slow, and their order means
+nothing: `heuristics` says which to try first."""
+
+import math
+
+from snell.compiler.kernel import masks, terms
+from snell.compiler.kernel.terms import Axis, Load
+from snell.compiler.roles import Role
+from snell.ir.graph import Op
+from snell.schedulers.cpu.access import is_lookup
+from snell.schedulers.cpu.tiles import Frame, Match, Tile
+from snell.schedulers.instructions import can_deepen, computes, factors
+from snell.schedulers.stages import ROOT, Stage
+from snell.schedulers.workload import Workload
+
+# Where a size could be any number, these are its steps.
+MOST_UNROLLED = 8
+CHUNK_STEPS = [2**n for n in range(4, 12)]
+CHUNK_ROWS = [2**n for n in range(9)]
+CACHE_BLOCKS = [2**n for n in range(3, 11)]
+PREFETCH_DISTANCES = [0, *(2**n for n in range(8, 14))]  # bytes
+
+
+def vector_axes(work: Workload, stage: Stage) -> list[Axis | None]:
+    """None is scalar code. Steps that must keep their order can't share a vector."""
+    barred = work.kernel.ordered if stage.name == ROOT else ()
+    return [None, *(axis for axis in reversed(stage.span) if axis not in barred)]
+
+
+def instructions(work: Workload, stage: Stage, vector_axis: Axis) -> list[Match]:
+    """The rows that are exact for this stage's operands, offset if they have to be."""
+    value, found = stage.values[0], []
+    pair = factors(value)
+    if not pair:
+        return []
+    over = stage.reduced[-1]
+    # The operand that has the lanes goes first if it can: what is done to it serves all rows.
+    orders = sorted((False, True), key=lambda swapped: vector_axis not in pair[swapped].free)
+    for row in work.hardware.instructions:
+        fits = row.depth == 1 or (
+            vector_axis in stage.axes and can_deepen(work.kernel, over, row.depth)
+        )
+        if row.lanes != work.hardware.lanes or not fits:
+            continue
+        for swapped in orders:
+            a, b = pair[::-1] if swapped else pair
+            wants_unsigned = row.operands[0].kind == "uint" and a.dtype == row.result
+            offset = max(-a.range[0], 0) if wants_unsigned and vector_axis not in b.free else 0
+            if computes(row, value, (terms.binary(Op.ADD, a, offset) if offset else a, b)):
+                found.append(Match(row, over, swapped, offset))
+                break
+    return found
+
+
+def register_tiles(frame: Frame) -> list[tuple[int, int]]:
+    """The rows and columns whose accumulators fit in the registers."""
+    most_rows = min(frame.height, frame.registers)
+    most_columns = min(math.ceil(frame.width / frame.column), frame.registers)
+    shapes = [(r, c) for r in range(1, most_rows + 1) for c in range(1, most_columns + 1)]
+    return [(r, c) for r, c in shapes if r * c <= frame.registers] or [(1, 1)]
+
+
+def unroll_counts(steps: int) -> range:
+    """How many of a loop's steps to write out."""
+    return range(1, min(steps, MOST_UNROLLED) + 1)
+
+
+def cache_blocks(work: Workload, stage: Stage, tile: Tile) -> list[int]:
+    """Steps of a sum's outer axis that go through all of a task's tiles in turn; 0 is all of them.
+
+    Only a plain sum for each of the kernel's own elements can be interrupted so.
+    """
+    is_plain = not work.chunked and not tile.depth and not masks.limits(work.kernel)
+    if not is_plain or stage.axes != work.kernel.axes or tile.vector_axis not in stage.axes:
+        return [0]
+    outer, *inner = stage.reduced
+    lengths = {*CACHE_BLOCKS, *(max(steps // work.volume(inner), 1) for steps in CACHE_BLOCKS)}
+    return [0, *sorted(x for x in lengths if 2 * x <= work.sizes[outer])]
+
+
+def is_operand(load: Load) -> bool:
+    """Whether it is read from memory, and so could be copied or prefetched."""
+    return load.buffer.role is not Role.TILE and not is_lookup(load)
+
+
+def copies(work: Workload, load: Load, current: Stage) -> list[bool]:
+    """Whether to copy an operand to a tile. `current` lacks it once its index has been copied."""
+    return [False, True] if load in current.loads and not work.kernel.is_recurrence else [False]
+
+
+def prefetch_distances(load: Load, tile: Tile) -> list[int]:
+    return PREFETCH_DISTANCES if tile.vector_axis in load.free else [0]
+
+
+def task_lengths(axis: Axis, grain: int) -> list[int]:
+    """Powers of two, from the one that holds a tile to the one that holds the axis."""
+    least, most = ((size - 1).bit_length() for size in (grain, axis.extent.hi))
+    return [2**power for power in range(min(least, most), most + 1)]

@@ -1,0 +1,69 @@
+"""Instructions as data, and the sums that they can compute."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from snell.compiler.kernel import masks, online
+from snell.compiler.kernel.kernel import Kernel
+from snell.compiler.kernel.terms import Apply, Axis, Reduce, Term
+from snell.ir.dtypes import DType, Range
+from snell.ir.graph import Combiner, Op
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """A row of an instruction table. It computes this loop nest:
+
+        for lane < lanes: for k < depth: acc[lane] += a[lane, k] * b[lane, k]
+
+    Each operand is a vector of `lanes * depth` elements, with k running fastest.
+    """
+
+    name: str
+    text: str  # the new accumulator, from {acc}, {a} and {b}
+    operands: tuple[DType, DType]
+    result: DType
+    lanes: int
+    depth: int = 1
+    cost: float = 1  # machine instructions issued
+    temporaries: int = 0  # vector registers needed besides operands and accumulators
+    accumulator: DType | None = None  # if it isn't the result's type; `finish` then converts it
+    finish: str = "{acc}"
+    magnitude: int | None = None  # exact only while |b| is at most this,
+    product: int | None = None  # and |a * b|,
+    total: int | None = None  # and the sum of |a * b| over the whole reduction
+
+    def exact(self, a: Range, b: Range, terms: int) -> bool:
+        """Whether summing so many products of integers in these ranges loses nothing."""
+        largest_a, largest_b = (max(-low, high) for low, high in (a, b))
+        largest = largest_a * largest_b
+        limits = (largest_b, self.magnitude), (largest, self.product), (largest * terms, self.total)
+        fits = self.operands[0].holds(a) and self.operands[1].holds(b)
+        return fits and all(limit is None or value <= limit for value, limit in limits)
+
+
+def factors(value: Term) -> tuple[Term, ...]:
+    """The two factors, if `value` is a sum of products."""
+    match value:
+        case Reduce(combiner=Combiner.SUM, body=Apply(op=Op.MUL, args=args)):
+            return args
+    return ()
+
+
+def computes(row: Instruction, value: Term, operands: Iterable[Term]) -> bool:
+    """Whether a row can add up the products of `value` exactly, with its factors in this order."""
+    if value.dtype != row.result:
+        return False
+    if value.dtype.is_float or not isinstance(value, Reduce):
+        return True
+    a, b = operands
+    return row.exact(a.range, b.range, math.prod(axis.extent.hi for axis in value.axes))
+
+
+def can_deepen(kernel: Kernel, axis: Axis, depth: int) -> bool:
+    """Whether every step of `axis` is sure to have `depth` elements."""
+    if depth == 1:
+        return True
+    is_chunked = any(axis in x.body.free - x.free for x in kernel.reductions if online.is_online(x))
+    return axis.extent % depth == 0 and not is_chunked and axis not in masks.limits(kernel)
