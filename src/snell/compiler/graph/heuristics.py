@@ -1,7 +1,7 @@
 """Where a function is best cut into regions, and which values are worth not storing."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from snell.ir.graph import ELEMENTWISE, FLOAT_FUNCTIONS, REDUCTIONS, SOURCES, VIEWS, Node, Op
 
@@ -33,6 +33,11 @@ def _sums_products(node: Node) -> bool:
 
 def _is_contraction(node: Node) -> bool:
     return _sums_products(node) and any(x.op is Op.EXPAND for x in base(node.args[0]).args)
+
+
+def summed_products(nodes: Iterable[Node]) -> dict[Node, Node]:
+    """Each sum of products, and the product that it sums. A plan should never store those."""
+    return {node: base(node.args[0]) for node in nodes if _sums_products(node)}
 
 
 def cheap(nodes: Sequence[Node]) -> set[Node]:
@@ -100,8 +105,7 @@ def _chain_links(working: list[Node], skips: set[Node], unstored: set[Node]) -> 
 
 def groups(working: list[Node], order: Mapping[Node, int]) -> list[list[Node]]:
     """The working nodes of each region. `order` numbers all of the function's nodes."""
-    products = {base(x.args[0]) for x in working if _sums_products(x)}
-    unstored = oversized(list(order)) | products
+    unstored = oversized(list(order)).union(summed_products(working).values())
     skips = skip_connections(working)
     cuts = skips | _chain_links(working, skips, unstored)
     last_reader = {base(arg): node for node in working for arg in node.args}

@@ -6,7 +6,7 @@ turn. The cheapest choice is a minimum cut between the past and the future.
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
 
@@ -16,6 +16,7 @@ from snell.compiler.graph.heuristics import (
     OVERSIZED_PRESSURE,
     oversized,
     skip_connections,
+    summed_products,
 )
 from snell.ir.graph import REDUCTIONS, SOURCES, VIEWS, Function, Node, Op, needed
 from snell.ir.symbolic import product
@@ -71,15 +72,31 @@ def rematerialise(function: Function, phase_of: Callable[[Node], int], pressure:
         past = needed(done, wanted)
         again = repeated(_prices(past, pressure), wanted) if wanted else set()
         copies: dict[Node, Node] = {}
-        for node in own:
-            args = [new[arg] for arg in node.args]
-            done += _copy(args, again, copies)
-            new[node] = node.taking(tuple(copies.get(arg, arg) for arg in args))
-            done.append(new[node])
+        # Under pressure whole layers are copied. They go ahead of a product that awaits its sum,
+        # or else a region would have to end between the two.
+        for run in _unbroken_runs(own) if pressure > 1 else ([node] for node in own):
+            for node in run:
+                args = [new[arg] for arg in node.args]
+                done += _copy(args, again, copies)
+                new[node] = node.taking(tuple(copies.get(arg, arg) for arg in args))
+            done += [new[node] for node in run]
     outputs = {name: new[node] for name, node in function.outputs.items()}
     updates = {state: new[node] for state, node in function.updates.items()}
     roots = [*(new[x] for x in function.results), *(x for x in done if x.op in SOURCES)]
     return replace(function, nodes=tuple(needed(done, roots)), outputs=outputs, updates=updates)
+
+
+def _unbroken_runs(nodes: Sequence[Node]) -> Iterator[Sequence[Node]]:
+    """The nodes in the shortest runs that part no product from its sum."""
+    last_sum = {product: total for total, product in summed_products(nodes).items()}
+    awaited, start = set[Node](), 0
+    for position, node in enumerate(nodes, 1):
+        awaited.discard(node)
+        if node in last_sum:
+            awaited.add(last_sum[node])
+        if not awaited:
+            yield nodes[start:position]
+            start = position
 
 
 def _prices(past: Sequence[Node], pressure: int) -> dict[Node, Price[Node]]:
