@@ -16,7 +16,7 @@ import snell
 from snell.backends.cpu.builder import CpuBuilder
 from snell.backends.cpu.pool import Job, Pool
 from snell.backends.cpu.targets import usable_targets
-from snell.runtime import settings
+from snell.driver import settings
 from snell.store.cache import Cache
 
 SIZE = 1024

@@ -21,8 +21,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import snell
 from snell.backends import registry
 from snell.compiler.search.records import Record
+from snell.driver import settings
 from snell.llm import benchmark, synthetic
-from snell.runtime import arrays, calls, settings
+from snell.runtime import arrays, calls
 
 TURNS = 7
 SMALL_LLAMA = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256}

@@ -17,7 +17,7 @@ import results
 from cases import LANGUAGE_MODEL
 
 import snell
-from snell.runtime import settings
+from snell.driver import settings
 
 TURNS = 21  # single runs stray by a tenth
 LAYERS = 10, 100

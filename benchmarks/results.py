@@ -16,7 +16,7 @@ PACKAGES = "numpy", "torch", "onnxruntime", "llama_cpp_python"
 
 def machine():
     from snell.backends.cpu.targets import usable_targets
-    from snell.runtime import settings
+    from snell.driver import settings
 
     cpu = platform.processor()
     if (path := Path("/proc/cpuinfo")).exists():

@@ -26,7 +26,7 @@ from snell.compiler.search.candidates import Candidate, propose
 from snell.compiler.search.heuristics import BATCH
 from snell.compiler.search.records import Record
 from snell.compiler.search.rounds import Subject, Tuning
-from snell.runtime import settings
+from snell.driver import settings
 from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.store.cache import Cache
 from snell.tuning.bench import Bench

@@ -7,7 +7,7 @@ from snell.backends.cpu.builder import CpuBuilder
 from snell.backends.cpu.targets import usable_targets
 from snell.compiler.pipeline import compile_functions
 from snell.compiler.search.rounds import Tuning
-from snell.runtime import settings
+from snell.driver import settings
 from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.store.cache import Cache
 from snell.tuning.bench import Bench

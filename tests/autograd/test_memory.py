@@ -10,7 +10,7 @@ from support.compiling import normal
 
 import snell
 from snell.autograd import grad
-from snell.runtime import launch, settings
+from snell.driver import building, settings
 
 LONG, FEATURES = 8192, 32
 SCORES = LONG * LONG * 4  # bytes
@@ -40,7 +40,7 @@ def assert_near(got, expected):
 
 
 def workspace(graph):
-    return launch.workspace({"main": graph._function()}, settings.resolve())
+    return building.workspace({"main": graph._function()}, settings.resolve())
 
 
 @pytest.mark.parametrize("has_bias", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -62,13 +62,13 @@ def fused(m, q, k, v):
     ("function", "has_bias"), [(attention, False), (attention, True), (fused, False)]
 )
 def test_nor_does_it_under_torch_compile(function, has_bias, monkeypatch):
-    saved, needs, build, given = [], [], launch.build, arguments(has_bias)
+    saved, needs, build, given = [], [], building.build, arguments(has_bias)
 
     def measuring(functions, chosen, *rest):
-        needs.append(launch.workspace(functions, chosen))
+        needs.append(building.workspace(functions, chosen))
         return build(functions, chosen, *rest)
 
-    monkeypatch.setattr(launch, "build", measuring)
+    monkeypatch.setattr(building, "build", measuring)
     torch.compiler.reset()
     compiled = torch.compile(function, backend="snell", options={"fallback": False})
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
@@ -109,7 +109,7 @@ def stack():
 def test_a_memory_limit_is_met_by_computing_again(stack):
     graph, given = stack
     program = graph.compile(memory_limit=(limit := int(workspace(graph) * 0.7)))
-    assert launch.workspace(program._functions(), settings.resolve()) <= limit
+    assert building.workspace(program._functions(), settings.resolve()) <= limit
     assert_near(program(**given).values(), gradients(deep, given))
 
 

@@ -21,8 +21,8 @@ from snell.compiler.algebra import forms
 from snell.compiler.algebra import heuristics as algebra
 from snell.compiler.kernel import masks
 from snell.compiler.plan import planner
-from snell.runtime import launch
-from snell.runtime.settings import resolve
+from snell.driver import building
+from snell.driver.settings import resolve
 from snell.schedulers import stages
 from snell.schedulers.cpu.heuristics import workload
 
@@ -182,7 +182,7 @@ def scrambled(seed, folder, device):
         patch.setattr(algebra, "WORTH_REWRITING", 0)
         patch.setattr(workload, "WORTH_SPLITTING", rng.choice([0, math.inf]))
         scramble(patch, graph, target, rng, "one pass", share=0.15)
-        program = launch.build({"main": graph._function()}, resolve(), builder(target))
+        program = building.build({"main": graph._function()}, resolve(), builder(target))
     check(program, function, arrays(heads, queries, keys, features, outputs))
 
 

@@ -12,9 +12,9 @@ from support.devices import CUDA, on_webgpu, targets
 from support.random_graphs import random_graph, scramble
 
 from snell.compiler.plan import program
+from snell.driver import building
+from snell.driver.settings import resolve
 from snell.ir.verifier import verify
-from snell.runtime import launch
-from snell.runtime.settings import resolve
 
 SEEDS = st.integers(0, 2**32)
 
@@ -29,7 +29,7 @@ def check(seed, scrambled, device="cpu"):
             form = rng.choice(["as written", "one pass", "least work"])
             scramble(patch, sample.graph, target, rng, form, share=0.5)
         patch.setattr(program, "plan", compiling.verified_plan)
-        compiled = launch.build({"main": function}, resolve(), compiling.builder(target))
+        compiled = building.build({"main": function}, resolve(), compiling.builder(target))
         for assembly in compiled._engine.executable.entries["main"].assemblies:
             assembly.verify()
         reference = sample.graph.compile(device="reference")

@@ -14,8 +14,8 @@ from support.compiling import builder, cached_attention, calls, linear, normal
 import snell
 from snell.compiler.search.candidates import propose
 from snell.compiler.search.records import Record, Trial
+from snell.driver import building, settings
 from snell.explain.history import PAUSE, Clock
-from snell.runtime import launch, settings
 
 LAYERS = """\
 import numpy as np, snell
@@ -79,7 +79,7 @@ def test_c_is_in_the_json_and_in_the_text_only_on_request(report):
 
 def test_lines_come_from_this_graph_even_if_the_program_was_cached(tmp_path, monkeypatch):
     layers(tmp_path / "first.py")
-    monkeypatch.setattr(launch, "compile_functions", lambda *_: pytest.fail("it compiled again"))
+    monkeypatch.setattr(building, "compile_functions", lambda *_: pytest.fail("it compiled again"))
     monkeypatch.chdir(tmp_path)
     report = layers(tmp_path / "second.py", "\n" * 10 + LAYERS).explain()
     found = {(x.file, x.number, x.text) for kernel in report.kernels for x in kernel.lines}
@@ -192,7 +192,7 @@ def test_a_program_that_can_trace_itself_again_keeps_no_graph():
         graphs.append(weakref.ref(function))
         return {"main": function}
 
-    program = launch.build_known("a linear layer", trace, settings.resolve())
+    program = building.build_known("a linear layer", trace, settings.resolve())
     assert program.explain().kernels[0].lines[0].function == "linear"
     gc.collect()
     assert [graph() for graph in graphs] == [None, None]

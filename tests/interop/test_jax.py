@@ -17,10 +17,10 @@ from support.op_cases import CASES
 import snell
 from snell.backends.cpu import toolchain
 from snell.backends.cpu.targets import INSTRUCTION_SETS, Target
+from snell.driver.function import Block
 from snell.interop.jax import handler
 from snell.interop.jax.batching import batched
 from snell.ir.verifier import verify
-from snell.runtime.block import Block
 from snell.tensor.traces import Form, Traces, flatten
 
 

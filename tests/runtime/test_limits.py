@@ -1,7 +1,8 @@
 import psutil
 import pytest
 
-from snell.runtime import limits, settings
+from snell.driver import settings
+from snell.runtime import limits
 
 V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
 

@@ -5,7 +5,7 @@ import pytest
 from support.server import save
 
 import snell
-from snell.runtime import settings
+from snell.driver import settings
 from snell.serve.device import Device
 from snell.serve.graphs.endpoint import Endpoint
 from snell.serve.graphs.package import Declared, Deployment, Package

@@ -9,7 +9,7 @@ import snell
 from snell.backends.cpu import toolchain
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.search.records import Record, Trial
-from snell.runtime import launch
+from snell.driver import building
 from snell.store.cache import Cache
 from snell.tuning.machine import Machine
 from snell.tuning.records import Records
@@ -31,7 +31,7 @@ def test_a_second_compilation_neither_lowers_nor_compiles(cache, monkeypatch):
     x = normal(5, 96)
     first = linear("f32").compile()(x=x)["y"]
     monkeypatch.setattr(toolchain, "compile_library", None)
-    monkeypatch.setattr(launch, "compile_functions", None)
+    monkeypatch.setattr(building, "compile_functions", None)
     assert (linear("f32").compile()(x=x)["y"] == first).all()
 
 

@@ -9,10 +9,11 @@ from support.compiling import normal
 import snell
 import snell.llm
 from snell.backends.cpu.engine import CpuEngine
+from snell.cli import maintenance
 from snell.compiler.kernel.layout import Buffer, Layout
 from snell.compiler.roles import Role
 from snell.ir.symbolic import as_expr
-from snell.store import maintenance, packed, stamps
+from snell.store import packed, stamps
 from snell.store.cache import Cache
 
 X = normal(3, 64)

@@ -22,9 +22,9 @@ from snell.backends.cpu.targets import usable_targets
 from snell.compiler.graph.fold import fold
 from snell.compiler.search.candidates import propose
 from snell.compiler.search.records import Record, Trial
+from snell.driver import building
+from snell.driver.settings import resolve
 from snell.ir.dtypes import DTYPES
-from snell.runtime import launch
-from snell.runtime.settings import resolve
 from snell.store import container
 from snell.tuning.bench import Bench
 
@@ -171,7 +171,7 @@ def test_a_warm_cache_that_is_read_only_starts_without_compiling(cache, file, mo
     shutil.rmtree(cache)
     expected = snell.load(file)(x=X)["y"]
     monkeypatch.setattr(toolchain, "compile_library", None)
-    monkeypatch.setattr(launch, "compile_functions", None)
+    monkeypatch.setattr(building, "compile_functions", None)
     monkeypatch.setattr("snell.store.cache.write_whole", None)
     np.testing.assert_array_equal(snell.load(file)(x=X)["y"], expected)
 
@@ -202,7 +202,7 @@ def test_a_loaded_program_names_lines_but_no_folders(file):
 
 def test_a_program_that_kept_only_outlines_can_be_saved(file):
     def build():
-        return launch.build_known("to be saved", lambda: {"main": layer()._function()}, resolve())
+        return building.build_known("to be saved", lambda: {"main": layer()._function()}, resolve())
 
     build()
     (program := build()).save(file)

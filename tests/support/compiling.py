@@ -10,7 +10,7 @@ from snell.backends.cpu.targets import usable_targets
 from snell.compiler.pipeline import compile_functions
 from snell.compiler.plan.planner import plan
 from snell.compiler.search.rounds import Tuning
-from snell.runtime import settings
+from snell.driver import settings
 from snell.store.cache import Cache
 from snell.tuning.fixtures import Fixture
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import snell
-from snell.runtime import launch
+from snell.driver import building
 from snell.tensor import traces
 
 jit = functools.partial(snell.jit, device="reference")
@@ -26,8 +26,8 @@ Pair = collections.namedtuple("Pair", "first second")
 @pytest.fixture
 def builds(monkeypatch):
     """Grows by one for each program that is compiled."""
-    found, build = [], launch.build
-    monkeypatch.setattr(launch, "build", lambda *args: found.append(1) or build(*args))
+    found, build = [], building.build
+    monkeypatch.setattr(building, "build", lambda *args: found.append(1) or build(*args))
     return found
 
 

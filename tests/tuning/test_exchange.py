@@ -4,10 +4,10 @@ import pytest
 from support.compiling import builder, executable, linear, normal
 
 import snell
+from snell.cli import maintenance
 from snell.compiler.search.candidates import propose
 from snell.compiler.search.records import Record, Trial
 from snell.ir.digest import digest
-from snell.store import maintenance
 from snell.store.cache import Cache
 from snell.tuning import bench, exchange
 from snell.tuning.machine import Machine

@@ -5,8 +5,8 @@ from typing import Any
 from snell.backends.builder import Builder
 from snell.backends.cpu.targets import usable_targets
 from snell.backends.webgpu import adapters
+from snell.driver.settings import Settings, resolve
 from snell.runtime import limits, memory
-from snell.runtime.settings import Settings, resolve
 from snell.store.cache import Cache
 
 KINDS = "cpu", "cuda", "webgpu"

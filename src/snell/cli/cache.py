@@ -9,8 +9,8 @@ import typer
 from rich import filesize
 
 from snell.backends import registry
-from snell.runtime import settings
-from snell.store import maintenance
+from snell.cli import maintenance
+from snell.driver import settings
 from snell.tuning import exchange
 from snell.tuning.machine import Machine
 

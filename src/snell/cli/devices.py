@@ -9,7 +9,7 @@ import typer
 from snell import SnellError
 from snell.backends import registry as known
 from snell.cli.options import Json, Threads
-from snell.runtime import settings
+from snell.driver import settings
 from snell.tuning.bench import Bench
 
 

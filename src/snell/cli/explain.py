@@ -19,10 +19,10 @@ from snell.cli.options import (
     load,
     require_writable,
 )
+from snell.driver import settings
 from snell.llm.graphs import CHUNK
 from snell.llm.loading import find
 from snell.llm.model import PHASES, phase_tokens
-from snell.runtime import settings
 
 
 def explain(

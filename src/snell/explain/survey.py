@@ -17,6 +17,7 @@ from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Axis
 from snell.compiler.link.executable import Assembly, Call, Entry, Named
 from snell.compiler.search.candidates import propose
+from snell.driver import building
 from snell.errors import DeviceError
 from snell.explain import structure
 from snell.explain.findings import KernelReport, Line, Machine, Phase, Search
@@ -25,7 +26,6 @@ from snell.explain.lines import lines
 from snell.explain.report import Report
 from snell.ir.dtypes import Array
 from snell.ir.graph import Function, Op
-from snell.runtime import launch
 from snell.runtime.calls import assembly_for
 from snell.runtime.engine import Compiled
 from snell.runtime.program import Program
@@ -88,7 +88,7 @@ def explain(program: Program, cases: Sequence[Case], title: str) -> Report:
     engine = cast(Compiled, program._engine)
     arguments = [_bind(program._signatures[case.entry], case.arguments) for case in cases]
     functions, builder, executable = program._functions(), engine.builder, engine.executable
-    binaries, cold = builder.kernels(executable.kernels), launch.is_cold(functions)
+    binaries, cold = builder.kernels(executable.kernels), building.is_cold(functions)
     with Bench(builder, cold) as bench:
         runs = [
             _run(case, executable.entries[case.entry], *bound, binaries, bench)

@@ -8,8 +8,8 @@ import huggingface_hub as client  # its parts load on first use, so a folder doe
 from huggingface_hub import constants
 
 from snell import ModelError
+from snell.driver import settings
 from snell.ir.digest import digest
-from snell.runtime import settings
 from snell.store.cache import Cache
 
 _FIRST = ["config.json"]

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from snell.backends.fault import BAD_INDEX, CUT_SHORT, Fault
 from snell.compiler.link.executable import Assembly, Call, Entry, Executable, Named, Preparation
 from snell.errors import CheckError, DeviceError, DivisionError, OutOfRangeError, SnellError
 from snell.ir import checks
 from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op
 from snell.ir.symbolic import Var
+from snell.runtime.fault import BAD_INDEX, CUT_SHORT, Fault
 
 
 def assembly_for(entry: Entry, dims: Sequence[int]) -> Assembly:

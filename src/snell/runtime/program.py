@@ -94,7 +94,7 @@ class Program:
 
         Each state is saved with its first value, not its present one.
         """
-        from snell.store.saving import save  # it builds programs, so it imports this module
+        from snell.driver.saving import save  # it builds programs, so it imports this module
 
         save(self, path)
 

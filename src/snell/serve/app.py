@@ -8,9 +8,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 import snell
-from snell.serve.graphs import routes as graph_routes
 from snell.serve.graphs.protocol import Inference
 from snell.serve.guard import Guard
+from snell.serve.kserve import routes as graph_routes
 from snell.serve.models import Models
 from snell.serve.openai import routes as openai_routes
 from snell.serve.options import Options

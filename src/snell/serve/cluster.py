@@ -15,7 +15,7 @@ from fastapi import FastAPI
 from ray import serve
 
 from snell import ArgumentError, DeviceError
-from snell.runtime import settings
+from snell.driver import settings
 from snell.serve import app
 from snell.serve.options import Options, Scaling
 

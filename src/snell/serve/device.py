@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from snell.driver.settings import Settings
 from snell.runtime import cancellation
-from snell.runtime.settings import Settings
 from snell.serve.metrics import Metrics
 
 _T = TypeVar("_T")

@@ -13,9 +13,10 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from snell import ArgumentError, ProgramFileError, SnellError
+from snell.driver import settings
+from snell.driver.saving import Saved
 from snell.llm import loading
 from snell.llm.sources.exported import is_language_model
-from snell.runtime import settings
 from snell.serve.batcher import Batcher
 from snell.serve.device import Device
 from snell.serve.graphs.endpoint import Endpoint
@@ -25,7 +26,6 @@ from snell.serve.graphs.tuning import Tuner
 from snell.serve.metrics import Metrics
 from snell.serve.options import MIB, Options
 from snell.serve.replies import RefusedError, invalid, log, unknown_model
-from snell.store.saving import Saved
 
 MOST_UPLOADS = 8  # at once
 UPKEEP_SECONDS = 1

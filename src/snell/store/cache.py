@@ -21,10 +21,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from snell.backends.blob import Blob
 from snell.errors import CacheWarning
 from snell.ir.digest import digest
 from snell.store import sharing
+from snell.store.blob import Blob
 
 FORMAT = 1
 PARTIAL = r"\.[0-9a-f]{32}"  # the name of a file while it is being written

@@ -12,14 +12,15 @@ import numpy as np
 
 from snell.compiler.graph.heuristics import PRESSURES
 from snell.compiler.graph.rematerialise import rematerialise
+from snell.driver import building, settings
+from snell.driver.function import numbered
 from snell.errors import ArgumentError, DTypeError, GraphError, ResourceError
 from snell.ir import dtypes
 from snell.ir.dtypes import DType
 from snell.ir.graph import ELEMENTWISE, SOURCES, Function, Guard, Node, Op
 from snell.ir.symbolic import Expr, Var
-from snell.runtime import arrays, launch, settings
+from snell.runtime import arrays
 from snell.runtime.arrays import Zeros, is_zero
-from snell.runtime.block import numbered
 from snell.runtime.program import Program
 from snell.tensor import slices
 from snell.tensor.base import as_dtype, as_size, fail, valid_shape
@@ -214,17 +215,17 @@ def compile(  # noqa: A001
     chosen = settings.resolve(device, budget, threads)
     named = {"main": graphs} if isinstance(graphs, Graph) else graphs
     if memory_limit is None:
-        return launch.build(_functions(named, 1), chosen)
+        return building.build(_functions(named, 1), chosen)
     if not isinstance(memory_limit, int | float) or not memory_limit >= 0:
         raise ArgumentError(f"memory_limit is a number of bytes, not {memory_limit!r}")
     needs, quick = [], replace(chosen, budget=0)
     has_backward_pass = any(graph._phases for graph in named.values())
     for pressure in PRESSURES if has_backward_pass else PRESSURES[:1]:
-        need = launch.workspace(functions := _functions(named, pressure), quick)
+        need = building.workspace(functions := _functions(named, pressure), quick)
         if need <= memory_limit and chosen.budget:  # a search may change the plans
-            need = launch.workspace(functions, chosen)
+            need = building.workspace(functions, chosen)
         if need <= memory_limit:
-            return launch.build(functions, quick)
+            return building.build(functions, quick)
         needs.append(need)
     raise ResourceError(
         f"no plan fits a memory_limit of {memory_limit:,} bytes: the smallest takes {min(needs):,}"

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from snell.driver import settings
+from snell.driver.function import Block
 from snell.errors import GraphError, SnellError
 from snell.ir.digest import digest
 from snell.ir.dtypes import Array
 from snell.ir.graph import SOURCES
-from snell.runtime import arrays, forks, settings
-from snell.runtime.block import Block
+from snell.runtime import arrays, forks
 from snell.tensor.capture import kinds
 from snell.tensor.capture.guards import Guards
 from snell.tensor.capture.recording import INSTEAD, Recording

@@ -27,7 +27,7 @@ API cuGetProcAddress_v2(const char *name, void **function, int, u64, int *status
 PRELUDE = """
 import ctypes, numpy as np, snell
 from snell.backends.cuda import emulator
-from snell.runtime.cuda.builder import CudaBuilder
+from snell.backends.cuda.builder import CudaBuilder
 library = ctypes.CDLL("libcuda.so.1")
 library.emulator_configure((ctypes.c_int64 * 5)({capability}, 132, 227 << 10, 1 << 30, {version}))
 """
@@ -62,8 +62,9 @@ try:
 except snell.OutOfRangeError as error:
     print(error)
 
-from snell.runtime import devices, settings
-own = devices.builder(settings.resolve("cuda:0"))
+from snell.backends import registry
+from snell.driver import settings
+own = registry.builder(settings.resolve("cuda:0"))
 worker = own.worker(cold=False)()
 print(own.records.machine, worker.probe(None, own.hardware).memory > 0)
 """)

@@ -147,7 +147,7 @@ def test_what_cannot_be_done_is_named():
 def test_a_device_that_is_lost_says_so():
     script = """if True:
         import numpy, snell
-        from snell.runtime.webgpu.adapters import open_device
+        from snell.backends.webgpu.adapters import open_device
         (f := snell.jit(lambda x: x + 1, device="webgpu"))(x := numpy.ones(3, "f"))
         open_device("webgpu").own.destroy()
         f(x)"""

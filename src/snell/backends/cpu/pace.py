@@ -8,9 +8,9 @@ import time
 from collections.abc import Sequence
 
 from snell.backends.cpu.pool import Job, Pool
-from snell.backends.fault import Fault
 from snell.ir.dtypes import Array
 from snell.runtime import cancellation, limits, memory
+from snell.runtime.fault import Fault
 
 LONG = 0.25  # seconds
 # Seconds for an operation, until a call has been timed: at worst, and as usual.

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from snell.backends.blob import Blob, Library
-from snell.backends.fault import Fault
+from snell.runtime.fault import Fault
+from snell.store.blob import Blob, Library
 
 BUSY = -2  # as in c/base.h
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from snell.backends.blob import Blob
 from snell.backends.cuda import bindings, nvrtc
 from snell.backends.cuda.targets import OLDEST, Target
 from snell.errors import DeviceError, ResourceError, memory_size
 from snell.ir.dtypes import Array
+from snell.store.blob import Blob
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 LEAST_DRIVERS = {12: 525, 13: 580}  # the release that each version of CUDA needs

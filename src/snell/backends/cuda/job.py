@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from snell.backends.blob import Blob
 from snell.backends.cuda import blas
 from snell.backends.cuda.device import Device, Module
 from snell.backends.cuda.printer import Part
-from snell.backends.fault import Fault
 from snell.ir.symbolic import Expr
+from snell.runtime.fault import Fault
 from snell.schedulers.gpu.emit.boxes import Box
+from snell.store.blob import Blob
 
 FAULT_WORDS, SCRATCH, DIMS = 4, 4, 5  # as in kernel.cuh
 BOX_WORDS = 16

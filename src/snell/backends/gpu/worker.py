@@ -6,9 +6,9 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from snell.backends.fault import CUT_SHORT
 from snell.backends.gpu.engine import Memory
 from snell.compiler.kernel.kernel import Kernel
+from snell.runtime.fault import CUT_SHORT
 from snell.tuning import fixtures
 from snell.tuning.fixtures import Fixture, Scene, is_resident
 from snell.tuning.worker import UNTESTABLE, Binary, Timer, Worker

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from snell.backends.fault import Fault
 from snell.backends.webgpu.device import Device, Memory
 from snell.backends.webgpu.shaders import Part, shader
 from snell.errors import ResourceError, UnsupportedError
+from snell.runtime.fault import Fault
 from snell.schedulers.gpu.access import largest_index
 
 ALIGNMENT = 256  # bytes, of a uniform's binding

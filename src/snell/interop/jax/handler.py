@@ -16,13 +16,13 @@ import jaxlib.version
 from snell.backends.cpu.builder import CpuBuilder
 from snell.backends.cpu.engine import BoundCall, CpuEngine
 from snell.backends.cpu.pool import Pool
-from snell.backends.fault import BAD_INDEX, ZERO_DIVISOR, Fault
 from snell.compiler.link.executable import Call, Named
+from snell.driver.function import Block
 from snell.ir import checks
 from snell.ir.dtypes import Array
 from snell.ir.graph import Node, Op
 from snell.runtime import calls, forks, memory
-from snell.runtime.block import Block
+from snell.runtime.fault import BAD_INDEX, ZERO_DIVISOR, Fault
 
 TARGET = "snell_block"
 UNUSED = -1  # the slot of a buffer that no kernel touches

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import torch
 
+from snell.driver import settings
 from snell.errors import ArgumentError, DeviceError
-from snell.runtime import settings
 
 
 @dataclass(frozen=True)

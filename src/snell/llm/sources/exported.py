@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 
 from snell import ArgumentError, ModelError, Program
+from snell.driver import saving, settings
 from snell.llm import end_tokens
 from snell.llm.decoding.defaults import Defaults
 from snell.llm.graphs import SCORE, Capacity
@@ -17,8 +18,6 @@ from snell.llm.sources import older_exports
 from snell.llm.sources.source import Source
 from snell.llm.tokenizer import Tokenizer
 from snell.models.config import Config
-from snell.runtime import settings
-from snell.store import saving
 
 FORMAT = 2
 _MODEL, _TOKENIZER = "language model", "tokenizer.json"

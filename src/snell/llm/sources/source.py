@@ -10,6 +10,7 @@ from typing import Self
 import snell
 from snell import ArgumentError, ModelError, Program
 from snell.backends import registry
+from snell.driver import building, settings
 from snell.errors import memory_size
 from snell.llm import end_tokens, graphs, tokenizer
 from snell.llm.decoding.defaults import Defaults, checkpoint_settings
@@ -21,7 +22,6 @@ from snell.models.files import Files
 from snell.models.stored import Checkpoint
 from snell.models.weights import FLOATS, Weights
 from snell.nn.formats import FORMATS
-from snell.runtime import launch, settings
 from snell.store.packed import Origin
 
 KV_DTYPES = {"f32": snell.f32, "f16": snell.f16, "bf16": snell.bf16}
@@ -145,7 +145,7 @@ class Traced(Source):
     def program(self, entries: Sequence[str], budget: float | None, threads: int | None) -> Program:
         chosen, stored = settings.resolve(self.device, budget, threads), self.checkpoint()
 
-        def trace() -> launch.Functions:
+        def trace() -> building.Functions:
             functions = {}
             for entry in entries:
                 weights = Weights(snell.Graph(), stored, self.quant)
@@ -156,7 +156,7 @@ class Traced(Source):
 
         family, tensors = (type(self.model), self.model.config.raw), repr(stored.tensors)
         identity = repr((*family, *entries, self.quant, self.capacity, self.kv_dtype, tensors))
-        return launch.build_known(identity, trace, chosen, Origin(stored.files, self.quant))
+        return building.build_known(identity, trace, chosen, Origin(stored.files, self.quant))
 
 
 def default_kv_dtype(quant: str) -> str:

@@ -6,15 +6,16 @@ from pathlib import Path
 
 from snell import ArgumentError, Program, ProgramFileError
 from snell.compiler.link.executable import Executable
+from snell.driver import building
+from snell.driver.saving import Saved
+from snell.driver.settings import Settings
 from snell.errors import memory_size
 from snell.ir.graph import Node, Op
 from snell.llm.sources.exported import is_language_model
-from snell.runtime import calls, launch
+from snell.runtime import calls
 from snell.runtime.engine import named
-from snell.runtime.settings import Settings
 from snell.serve.graphs.encoder import Encoder
 from snell.serve.graphs.interface import Interface
-from snell.store.saving import Saved
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Package:
         require(
             passed, *(_nbytes(named(self.functions, x).values()) for x in (Op.WEIGHT, Op.STATE))
         )
-        return launch.build_saved(self.functions, self.saved.winners, None, settings, vet)
+        return building.build_saved(self.functions, self.saved.winners, None, settings, vet)
 
 
 def _nbytes(nodes: Iterable[Node]) -> int:

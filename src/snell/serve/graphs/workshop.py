@@ -15,7 +15,7 @@ from pathlib import Path
 
 from snell import ArgumentError, SnellError
 from snell.backends.builder import PACKAGE
-from snell.runtime.settings import Settings
+from snell.driver.settings import Settings
 from snell.serve.graphs.package import Deployment, Package
 
 

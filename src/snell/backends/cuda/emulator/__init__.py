@@ -13,12 +13,12 @@ from ctypes import c_char_p, c_float, c_int, c_int64, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
-from snell.backends.blob import Blob
 from snell.backends.cpu import toolchain
 from snell.backends.cpu.targets import usable_targets
 from snell.backends.cuda import bindings, printer
 from snell.backends.cuda.targets import HOPPER, Target
 from snell.errors import DeviceError
+from snell.store.blob import Blob
 
 SOURCES = Path(__file__).parent
 VERSION = 13000  # of the driver that it stands in for

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
-from snell.interop.torch import block
+from snell.interop.torch import custom_op
 from snell.interop.torch.tables import (
     factories,
     indexing,
@@ -38,7 +38,7 @@ FAMILIES = (
     views,
     windows,
 )
-table({"snell::block": block.inline})
+table({"snell::block": custom_op.inline})
 # Beyond the core set
 DECOMPOSED = """
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional

@@ -21,12 +21,13 @@ import numpy as np
 from snell.compiler.graph.fold import fold
 from snell.compiler.kernel.layout import Buffer, Layout
 from snell.compiler.roles import Role
+from snell.driver import building, settings
 from snell.errors import ArgumentError, ProgramFileError
 from snell.ir import dtypes, verifier
 from snell.ir.dtypes import Array, DType
 from snell.ir.graph import Data, Function, Node, Op
 from snell.ir.symbolic import as_expr, product
-from snell.runtime import launch, layouts, memory, settings
+from snell.runtime import layouts, memory
 from snell.runtime.arrays import Zeros, is_zero
 from snell.runtime.engine import named
 from snell.runtime.program import Program
@@ -103,7 +104,7 @@ class Saved:
         if chosen.device == "reference":  # other devices commit memory only as it is written
             states = named(functions, Op.STATE).values()
             memory.require(sum(node.bits for node in states) // 8, "the state")
-        return launch.build_saved(functions, self.winners, self.origin, chosen)
+        return building.build_saved(functions, self.winners, self.origin, chosen)
 
 
 def _as_path(path: str | os.PathLike[str]) -> Path:

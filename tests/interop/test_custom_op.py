@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import snell
-from snell.interop.torch.block import inline
+from snell.interop.torch.custom_op import inline
 
 Best = collections.namedtuple("Best", "value place")
 OFFSET = torch.arange(6.0)
@@ -146,7 +146,7 @@ def test_an_exported_graph_outlives_the_function_and_can_be_inlined(x):
     (node,) = exported.graph.find_nodes(op="call_function", target=torch.ops.snell.block.default)
     larger = snell.jit(lambda x, i: inline([-x, i], node.args[1])[0] * 2)
     torch.testing.assert_close(larger(x, i), (1 - x[i]) * 2)
-    with pytest.raises(snell.OutOfRangeError, match=r"test_block\.py:\d+"):
+    with pytest.raises(snell.OutOfRangeError, match=r"test_custom_op\.py:\d+"):
         larger(x, i + 1)
     with pytest.raises(snell.GraphError, match=r"traced for f32\[4, 8\], not Tensor\(f32\[3, 8\]"):
         larger(x[:3], i)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Protocol, overload
 
 import numpy as np
 
+from snell.driver.function import numbered
 from snell.errors import GraphError
 from snell.runtime import arrays
-from snell.runtime.block import numbered
 from snell.tensor.results import fill
 from snell.tensor.tensor import Tensor
 from snell.tensor.traces import Call, Form, Trace, Traces, flatten
@@ -79,15 +79,15 @@ def jit(
         if any(isinstance(leaf, Tensor) for leaf in leaves):  # called while another graph is built
             return fn(*args, **kwargs)
         if any(arrays.is_traced_by_torch(leaf) for leaf in leaves):
-            from snell.interop.torch import block as in_torch
+            from snell.interop.torch import custom_op as in_torch
 
             return in_torch.call(traces, structure, leaves)
         if is_compiled:
-            from snell.interop.torch import block as in_torch
+            from snell.interop.torch import custom_op as in_torch
 
             return in_torch.outside_graph(call, *args, **kwargs)
         if any(arrays.is_traced_by_jax(leaf) for leaf in leaves):
-            from snell.interop.jax import block as in_jax
+            from snell.interop.jax import primitive as in_jax
 
             return in_jax.call(traces, structure, leaves)
         return _run(traces, traces.find(structure, _forms(leaves))[1], structure, leaves)
@@ -108,12 +108,12 @@ def _run(traces: Traces, found: Call, structure: Any, leaves: list[Any]) -> Any:
     """No framework is tracing the arguments, but one may be tracing what the function captures."""
     given = list(filter(arrays.is_array, leaves))
     if found.hidden and any(map(arrays.is_traced_by_jax, found.hidden)):
-        from snell.interop.jax import block as in_jax
+        from snell.interop.jax import primitive as in_jax
 
         return in_jax.call(traces, structure, leaves)
     needs_torch = found.hidden and any(map(arrays.is_traced_by_torch, found.hidden))
     if needs_torch and (not given or any(map(arrays.is_torch, given))):
-        from snell.interop.torch import block as in_torch
+        from snell.interop.torch import custom_op as in_torch
 
         return in_torch.run(found, given)
     block, inputs = found.trace.block, found.inputs(given)

@@ -12,6 +12,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, partial_eval
 
+from snell.driver.function import Block, numbered
 from snell.errors import DeviceError, DTypeError
 from snell.interop import gradients
 from snell.interop.jax import handler
@@ -19,7 +20,6 @@ from snell.interop.jax.batching import batched
 from snell.ir import dtypes
 from snell.ir.graph import Function, Node, Op, needed
 from snell.runtime import arrays
-from snell.runtime.block import Block, numbered
 from snell.tensor.results import fill
 from snell.tensor.traces import Form, TracedBlock, Traces
 

@@ -11,12 +11,12 @@ from snell.compiler.link.executable import Executable
 from snell.compiler.pipeline import compile_functions
 from snell.compiler.search.records import Record
 from snell.compiler.search.rounds import Tuning
+from snell.driver.settings import Settings
 from snell.ir.digest import digest, signature
 from snell.ir.graph import SOURCES, Function, Op
 from snell.runtime import calls
 from snell.runtime.engine import Interpreter, named
 from snell.runtime.program import Program
-from snell.runtime.settings import Settings
 from snell.store import eviction
 from snell.store.packed import Origin
 from snell.tuning import progress, strict

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
+from snell.driver import building
+from snell.driver.settings import Settings
 from snell.ir.digest import digest
 from snell.ir.graph import Function
-from snell.runtime import arrays, dlpack, forks, launch
+from snell.runtime import arrays, dlpack, forks
 from snell.runtime.program import Program
-from snell.runtime.settings import Settings
 
 _T = TypeVar("_T")
 
@@ -34,12 +35,12 @@ class Block:
     def name(self) -> str:
         """In any process, blocks of one name compute the same thing."""
         options = self.settings.device, float(self.settings.budget), self.settings.threads
-        return digest(f"{launch.fingerprint({'main': self.function})} {options}")
+        return digest(f"{building.fingerprint({'main': self.function})} {options}")
 
     @property
     def program(self) -> Program:
         with self._lock:
-            self._program = self._program or launch.build({"main": self.function}, self.settings)
+            self._program = self._program or building.build({"main": self.function}, self.settings)
             return self._program
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:

@@ -7,9 +7,10 @@ from typing import Annotated, Any, TypeVar
 from fastapi import APIRouter, Depends, Query, Request, Response
 
 import snell
-from snell.serve.graphs import protocol, uploads
+from snell.serve.graphs import protocol
 from snell.serve.graphs.endpoint import Endpoint
 from snell.serve.graphs.package import Declared
+from snell.serve.kserve import uploads
 from snell.serve.models import Served
 from snell.serve.replies import RefusedError, reply, unknown_model
 
