@@ -17,7 +17,7 @@ from snell.runtime.engine import Compiled
 from snell.schedulers.hardware import Hardware
 from snell.schedulers.schedule import Schedule
 from snell.store.cache import Cache
-from snell.store.packed import Origin
+from snell.store.weight_cache import Origin
 from snell.tuning.machine import Machine
 from snell.tuning.records import Records
 from snell.tuning.worker import Worker

@@ -18,7 +18,7 @@ from snell.runtime import calls
 from snell.runtime.engine import Interpreter, named
 from snell.runtime.program import Program
 from snell.store import eviction
-from snell.store.packed import Origin
+from snell.store.weight_cache import Origin
 from snell.tuning import progress, strict
 from snell.tuning.bench import Bench
 from snell.tuning.records import Overlay, Winners

@@ -31,13 +31,13 @@ from snell.runtime import layouts, memory
 from snell.runtime.arrays import Zeros, is_zero
 from snell.runtime.engine import named
 from snell.runtime.program import Program
-from snell.store import container, notation, sharing
+from snell.store import container, notation, open_files
 from snell.store.cache import replacing
 from snell.store.container import Entry
-from snell.store.packed import Origin
-from snell.tuning import exchange, validation
-from snell.tuning.records import Winners
-from snell.tuning.validation import expect, fields
+from snell.store.validation import expect, fields
+from snell.store.weight_cache import Origin
+from snell.tuning import exchange
+from snell.tuning.encoding import Winners
 
 PROGRAM, ARRAYS, EXTRAS = "program", "arrays/", "extras/"  # how the names of entries start
 LARGEST_DESCRIPTION = 128 << 20  # bytes: some millions of nodes
@@ -87,7 +87,7 @@ class Saved:
         with _failing(f"{source} can't be loaded"), contextlib.ExitStack() as on_failure:
             if source.exists() and not source.is_file():
                 raise ValueError("it isn't a regular file")
-            file = sharing.open_shared(source)
+            file = open_files.open_shared(source)
             self.close = weakref.finalize(self, file.close)
             on_failure.callback(self.close)
             entries = container.read(file, source)
@@ -239,7 +239,7 @@ def _require_agreement(functions: Mapping[str, Function]) -> None:
         for node in (x for x in function.nodes if x.op in (Op.WEIGHT, Op.STATE)):
             form = node.op, node.shape, node.dtype
             same = forms.setdefault(node.name, form) == form
-            validation.expect(same, "one kind, shape and dtype for each weight or state", node.name)
+            expect(same, "one kind, shape and dtype for each weight or state", node.name)
     for node in (x for _, folds in folded for one in folds for x in one.function.nodes):
         if product(node.shape).hi > MOST_FOLDED:
             raise ValueError(f"{verifier.described(node)} is too large to compute while loading")

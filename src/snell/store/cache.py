@@ -23,7 +23,7 @@ from typing import Any
 
 from snell.errors import CacheWarning
 from snell.ir.digest import digest
-from snell.store import sharing
+from snell.store import open_files
 from snell.store.blob import Blob
 
 FORMAT = 1
@@ -168,6 +168,6 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{uuid.uuid4().hex}")
     try:
         yield partial
-        sharing.replace(partial, path)
+        open_files.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)

@@ -20,7 +20,7 @@ import numpy as np
 
 from snell.ir import dtypes
 from snell.ir.dtypes import Array, DType
-from snell.tuning.validation import expect
+from snell.store.validation import expect
 
 KIND = "snell program"
 FORMAT = 1

@@ -17,7 +17,7 @@ from snell.ir import checks
 from snell.ir.dtypes import DTYPES, DType, Scalar, u2, u3, u5, u6
 from snell.ir.graph import SOURCES, Combiner, Function, Guard, Node, Op, Rounding
 from snell.ir.symbolic import Atom, Compound, Expr, Var, as_expr, maximum, minimum
-from snell.tuning.validation import expect, fields
+from snell.store.validation import expect, fields
 
 LARGEST_DIM = 1 << 40
 LARGEST_NUMBER = (1 << 63) - 1

@@ -12,6 +12,7 @@ from typing import Any
 from snell.errors import CacheError
 from snell.ir.digest import digest
 from snell.store.cache import Cache, write_whole
+from snell.store.validation import expect, fields
 from snell.tuning import validation
 from snell.tuning.machine import Machine
 from snell.tuning.records import Shelf, Stored, Winners
@@ -115,10 +116,10 @@ def _decode(data: bytes) -> Winners:
     if not isinstance(whole, dict) or whole.get("kind") != KIND:
         raise ValueError("it isn't a file from `snell cache export`")
     version = whole.get("format")
-    validation.expect(type(version) is int and 0 < version < 1 << 16, "a format's number", version)
+    expect(type(version) is int and 0 < version < 1 << 16, "a format's number", version)
     if version != FORMAT:
         raise ValueError(f"it has format {version}, and this snell reads {FORMAT}; upgrade snell")
-    *_, checksum, machines = validation.fields(whole, "kind", "format", "checksum", "machines")
+    *_, checksum, machines = fields(whole, "kind", "format", "checksum", "machines")
     if checksum != _checksum(machines):
         raise ValueError("it is damaged or was edited, as its checksum doesn't match")
     return winners_from_json(machines)
@@ -126,20 +127,20 @@ def _decode(data: bytes) -> Winners:
 
 def winners_from_json(machines: Any) -> Winners:
     """They come out settled. Raises ValueError with the cause."""
-    validation.expect(isinstance(machines, dict), "an object of machines", machines)
+    expect(isinstance(machines, dict), "an object of machines", machines)
     winners: Winners = {}
     for name, records in machines.items():
-        validation.expect(machine := Machine.parse(name), "a machine's name", name)
-        validation.expect(isinstance(records, dict), f"an object of records for {name}", records)
+        expect(machine := Machine.parse(name), "a machine's name", name)
+        expect(isinstance(records, dict), f"an object of records for {name}", records)
         assert machine
         winners[machine] = {key: _winner(key, x) for key, x in records.items()}
     return winners
 
 
 def _winner(key: str, value: Any) -> Stored:
-    validation.expect(validation.KEY.fullmatch(key), "a record's key", key)
+    expect(validation.KEY.fullmatch(key), "a record's key", key)
     try:
-        choices, steps = validation.fields(value, "choices", "steps")
+        choices, steps = fields(value, "choices", "steps")
         return Stored(
             choices=validation.choices(choices), steps=validation.steps(steps), settled=True
         )

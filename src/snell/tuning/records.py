@@ -9,6 +9,7 @@ from typing import Any
 
 from snell.compiler.search.records import Record, Trial
 from snell.store.cache import Cache
+from snell.store.validation import fields
 from snell.tuning import validation
 from snell.tuning.machine import Machine
 
@@ -45,7 +46,7 @@ class Shelf:
         if (value := self.cache.get(_name(machine, key))) is None:
             return None
         try:
-            compiler, choices, steps, trials, settled = validation.fields(
+            compiler, choices, steps, trials, settled = fields(
                 value, "compiler", "choices", "steps", "trials", "settled"
             )
             stored = Stored(

@@ -5,10 +5,10 @@ they are replayed by the compiler, and printed in a comment of the generated C.
 """
 
 import re
-import reprlib
 from typing import Any
 
 from snell.compiler.search.records import Trial
+from snell.store.validation import expect, fields
 
 Step = tuple[str | int, ...]
 KEY = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{16})?")  # a plan's, or a kernel's
@@ -18,17 +18,6 @@ LONGEST_CHOICE = 512  # characters
 MOST_STEPS = 1024
 LONGEST_STEP = 128  # arguments
 LARGEST_NUMBER = 2**31 - 1
-
-
-def expect(condition: object, what: str, found: object) -> None:
-    if not condition:
-        raise ValueError(f"expected {what}, and found {reprlib.repr(found)}")
-
-
-def fields(value: Any, *names: str) -> list[Any]:
-    exact = isinstance(value, dict) and value.keys() == set(names)
-    expect(exact, f"an object with the fields {', '.join(names)}", value)
-    return [value[name] for name in names]
 
 
 def choices(value: Any) -> dict[str, str]:

@@ -20,7 +20,7 @@ from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.schedulers.cpu.scheduler import CpuScheduler
 from snell.schedulers.schedule import Schedule
 from snell.store.cache import Cache
-from snell.store.packed import Origin
+from snell.store.weight_cache import Origin
 
 
 def source(schedule: Schedule[Any]) -> tuple[str, int]:

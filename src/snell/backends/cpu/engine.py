@@ -18,8 +18,8 @@ from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op
 from snell.runtime import calls, cancellation, forks, layouts, memory
 from snell.runtime.arrays import is_zero
-from snell.store import packed
-from snell.store.packed import Origin
+from snell.store import weight_cache
+from snell.store.weight_cache import Origin
 
 if TYPE_CHECKING:
     from snell.backends.cpu.builder import CpuBuilder
@@ -45,7 +45,7 @@ class CpuEngine:
         forks.in_child(self, CpuEngine._forget_calls)  # another thread may have been changing them
         own = {key.name: x for key, x in self.buffers.items() if key.kind is Op.WEIGHT}
         fill = functools.partial(self._pack, weights)
-        found = packed.load(own, fill, origin, builder.cache, builder.compiler)
+        found = weight_cache.load(own, fill, origin, builder.cache, builder.compiler)
         self.stored = {Named(Op.WEIGHT, name): data for name, data in found.items()}
 
     def _forget_calls(self) -> None:

@@ -23,7 +23,7 @@ from snell.schedulers.gpu.schedule import GpuSchedule
 from snell.schedulers.gpu.scheduler import GpuScheduler
 from snell.schedulers.schedule import Schedule
 from snell.store.cache import Cache
-from snell.store.packed import Origin
+from snell.store.weight_cache import Origin
 
 _devices: dict[tuple[int, str], Device] = {}  # each is opened once in a process
 

@@ -22,7 +22,7 @@ from snell.schedulers.gpu.scheduler import GpuScheduler
 from snell.schedulers.hardware import Hardware
 from snell.schedulers.schedule import Schedule
 from snell.store.cache import Cache
-from snell.store.packed import Origin
+from snell.store.weight_cache import Origin
 from snell.tuning.fixtures import COLD_BYTES
 from snell.tuning.roofline import Roofline
 

@@ -22,7 +22,7 @@ from snell.models.files import Files
 from snell.models.stored import Checkpoint
 from snell.models.weights import FLOATS, Weights
 from snell.nn.formats import FORMATS
-from snell.store.packed import Origin
+from snell.store.weight_cache import Origin
 
 KV_DTYPES = {"f32": snell.f32, "f16": snell.f16, "bf16": snell.bf16}
 LONGEST_CONTEXT = 1 << 20  # a plan with several passes keeps rows of scores for each thread

@@ -22,7 +22,7 @@ from snell.compiler.kernel.layout import ALIGNMENT, SLACK, Buffer
 from snell.ir.digest import digest
 from snell.ir.dtypes import Array
 from snell.runtime import memory
-from snell.store import container, eviction, stamps
+from snell.store import container, eviction, file_stamps
 from snell.store.cache import WEIGHTS, Cache, replacing
 
 WORTH_KEEPING = 4 << 20  # bytes
@@ -75,12 +75,12 @@ class _Kept:
         self.stamps = self._stamps()
         self.is_settled = all(stamp.is_settled for stamp in self.stamps.values())
 
-    def _stamps(self) -> dict[str, stamps.Stamp]:
-        return {str(path): stamps.stamp(path) for path in self.origin.files}
+    def _stamps(self) -> dict[str, file_stamps.Stamp]:
+        return {str(path): file_stamps.stamp(path) for path in self.origin.files}
 
     @cached_property
     def contents(self) -> str:
-        return self.origin.checksum or stamps.contents(self.origin.files)
+        return self.origin.checksum or file_stamps.contents(self.origin.files)
 
     def _source(self) -> dict[str, Any]:
         """What an entry says of the files. Stamps that are `settled` can stand for the contents."""

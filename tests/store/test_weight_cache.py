@@ -13,7 +13,7 @@ from snell.cli import maintenance
 from snell.compiler.kernel.layout import Buffer, Layout
 from snell.compiler.roles import Role
 from snell.ir.symbolic import as_expr
-from snell.store import packed, stamps
+from snell.store import file_stamps, weight_cache
 from snell.store.cache import Cache
 
 X = normal(3, 64)
@@ -23,7 +23,7 @@ X = normal(3, 64)
 def packings(monkeypatch, cache):
     """Counts how often weights are repacked. However few, they are kept."""
     seen, pack = [], CpuEngine._pack
-    monkeypatch.setattr(packed, "WORTH_KEEPING", 1)
+    monkeypatch.setattr(weight_cache, "WORTH_KEEPING", 1)
     monkeypatch.setattr(CpuEngine, "_pack", lambda *x: seen.append(1) or pack(*x))
     return seen
 
@@ -97,7 +97,8 @@ class Model:
 
         shape = (as_expr(self.path.stat().st_size),)
         buffers = {"w": Buffer("w", shape, snell.u8, Role.WEIGHT, Layout.ordered([0]))}
-        return packed.load(buffers, fill, packed.Origin((self.path,)), self.cache, "")["w"]
+        origin = weight_cache.Origin((self.path,))
+        return weight_cache.load(buffers, fill, origin, self.cache, "")["w"]
 
     def overwrite(self, at, keep_inode=True):
         """One byte, with the file's size and time kept."""
@@ -111,7 +112,7 @@ class Model:
 
 @pytest.fixture
 def model(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(packed, "WORTH_KEEPING", 1)
+    monkeypatch.setattr(weight_cache, "WORTH_KEEPING", 1)
     cache.mkdir()
     return Model(tmp_path / "model", Cache(cache))
 
@@ -119,26 +120,26 @@ def model(tmp_path, cache, monkeypatch):
 @pytest.mark.parametrize("is_old", [False, True])
 @pytest.mark.parametrize("keep_inode", [False, True])
 def test_a_model_replaced_with_its_time_kept_is_read_again(model, monkeypatch, is_old, keep_inode):
-    monkeypatch.setattr(stamps.Stamp, "is_settled", is_old)
-    before = stamps.stamp(model.path)
+    monkeypatch.setattr(file_stamps.Stamp, "is_settled", is_old)
+    before = file_stamps.stamp(model.path)
     assert model.load()[1000] == 0
-    while stamps.stamp(model.path) == before:  # until the file system's clock has ticked
+    while file_stamps.stamp(model.path) == before:  # until the file system's clock has ticked
         model.overwrite(1000, keep_inode)
     assert model.load()[1000] == model.load()[1000] == 7
     assert model.packings == 2
 
 
 def test_an_image_whose_files_all_have_one_time_is_told_by_its_bytes(model, monkeypatch):
-    monkeypatch.setattr(stamps, "_time_of_change", lambda _: 0)
+    monkeypatch.setattr(file_stamps, "_time_of_change", lambda _: 0)
     model.load()
     model.overwrite(0)
     assert model.load()[0] == 7
 
 
 def test_an_untouched_model_is_not_read_and_a_touched_one_is_not_repacked(model, monkeypatch):
-    read, contents = [], stamps.contents
-    monkeypatch.setattr(stamps.Stamp, "is_settled", True)
-    monkeypatch.setattr(stamps, "contents", lambda paths: read.append(1) or contents(paths))
+    read, contents = [], file_stamps.contents
+    monkeypatch.setattr(file_stamps.Stamp, "is_settled", True)
+    monkeypatch.setattr(file_stamps, "contents", lambda paths: read.append(1) or contents(paths))
     model.load(), model.load()
     assert len(read) == 1
     model.path.touch()
