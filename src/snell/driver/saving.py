@@ -37,7 +37,7 @@ from snell.store.container import Entry
 from snell.store.validation import expect, fields
 from snell.store.weight_cache import Origin
 from snell.tuning import exchange
-from snell.tuning.encoding import Winners
+from snell.tuning.records import Winners
 
 PROGRAM, ARRAYS, EXTRAS = "program", "arrays/", "extras/"  # how the names of entries start
 LARGEST_DESCRIPTION = 128 << 20  # bytes: some millions of nodes
