@@ -7,7 +7,7 @@ from support.compiling import builder, linear
 
 from snell.compiler.search.records import Record, Trial
 
-TUNED = Record({"tasks": "8"}, None, {"a": Trial({"tasks": "8"}, 0.5, 9.0)})
+TUNED = Record({"tasks": "8"}, {"a": Trial({"tasks": "8"}, 0.5, 9.0)})
 
 
 def run(*words, **environment):

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from support.compiling import linear, normal
+from support.compiling import builder, executable, linear, normal
 
 import snell
 from snell.backends.cpu import toolchain
@@ -11,6 +11,7 @@ from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.search.records import Record, Trial
 from snell.driver import building
 from snell.store.cache import Cache
+from snell.tuning import encoding
 from snell.tuning.machine import Machine
 from snell.tuning.records import Records
 
@@ -70,16 +71,16 @@ def test_a_record_of_format_1_opens(tmp_path):
     )
     (path := tmp_path / "records" / "avx2-512k-2-threads" / "key.json").parent.mkdir(parents=True)
     path.write_text(text)
-    steps, trials = (("split", "out", "i", 4),), {"a": Trial({"tasks": "32"}, 0.5, 9, (1,))}
+    trials = {"a": Trial({"tasks": "32"}, 0.5, 9, (1,))}
     old, new = (Records(Cache(tmp_path), MACHINE, compiler) for compiler in ("old", "new"))
-    assert old.get("key") == Record({"tasks": "8"}, steps, trials)
+    assert old.get("key") == Record({"tasks": "8"}, trials)
     # Another compiler keeps the winner, and measures again.
-    assert new.get("key") == Record({"tasks": "8"}, steps)
+    assert new.get("key") == Record({"tasks": "8"})
 
 
 def test_a_record_of_a_newer_format_is_named_once_and_left_alone(tmp_path):
     (path := tmp_path / "records" / str(MACHINE) / "key.json").parent.mkdir(parents=True)
-    path.write_text(text := json.dumps({"format": 2, "winner": "unknown"}))
+    path.write_text(text := json.dumps({"format": 3, "winner": "unknown"}))
     records, record = Records(Cache(tmp_path), MACHINE, "compiler"), Record({"tasks": "8"})
     with pytest.warns(snell.CacheWarning) as caught:
         assert records.get("key") == Record()
@@ -98,6 +99,15 @@ def test_a_damaged_record_is_rebuilt(tmp_path, text):
     assert records.get("key") == Record()
     records.put("key", Record({"tasks": "8"}))
     assert json.loads(path.read_text())["value"]["choices"] == {"tasks": "8"}
+
+
+def test_a_warm_start_does_not_parse_trials(cache, monkeypatch):
+    graph = linear("f32", rows=256)
+    (kernel,) = executable(graph).tunable
+    builder().records.put(kernel.record, Record(trials={"a": Trial({}, 0.5, 9.0)}))
+    graph.compile()
+    monkeypatch.setattr(encoding, "_trial", None)
+    graph.compile()
 
 
 def test_a_warm_start_does_not_rename_kernels_to_find_their_records(cache, monkeypatch):

@@ -1,6 +1,7 @@
 """Format 1 stays readable, and a file that is damaged or edited does no harm."""
 
 import copy
+import json
 import random
 import re
 import shutil
@@ -69,7 +70,12 @@ def test_that_file_has_every_op_of_its_day_and_keeps_its_winners(file):
     assert {x[0] for _, graph in before["graphs"] for x in graph["nodes"]} == set(OPS.split())
     assert any(x["steps"] for records in before["winners"].values() for x in records.values())
     snell.load(file, device="reference").save(file)
-    assert saved.description(file)["winners"] == before["winners"]
+    assert saved.version_of(file) == 2
+    for records in before["winners"].values():
+        for winner in records.values():
+            del winner["steps"]
+    renamed = json.dumps(before["winners"]).replace('"lanes of', '"vector axis of')
+    assert saved.description(file)["winners"] == json.loads(renamed)
 
 
 def test_any_changed_byte_and_any_cut_is_refused(file):
@@ -82,7 +88,8 @@ def test_any_changed_byte_and_any_cut_is_refused(file):
 
 
 def test_the_checksum_covers_every_block(file):
-    saved.write(file, saved.entries(file) | {"extras/a": saved.of_bytes(bytes(container.BLOCK))})
+    extra = {"extras/a": saved.of_bytes(bytes(container.BLOCK))}
+    saved.write(file, saved.entries(file) | extra, version=1)
     assert list(snell.load(file, device="reference").state) == ["total", "seen"]
     with file.open("r+b") as opened:
         opened.seek(container.BLOCK + 1)
@@ -93,7 +100,7 @@ def test_the_checksum_covers_every_block(file):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda x: x.replace(b'"format":"1"', b'"format":"2"')[:200], "newer format 2.*upgrade"),
+        (lambda x: x.replace(b'"format":"1"', b'"format":"3"')[:200], "newer format 3.*upgrade"),
         (lambda x: x + b"\n", "truncated or damaged"),
         (lambda x: b"<html>" * 50, "isn't a file from `Program.save`"),
         (lambda x: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
@@ -150,9 +157,9 @@ def test_edited_origins_winners_and_entries_are_refused(file):
     whole = copy.deepcopy(original)
     whole["graphs"][0][1]["origins"][0] = "at /home/me/secret:1, in f"
     assert "an origin such as" in refusal(saved.redescribe(file, whole))
-    winner = {"choices": {}, "steps": [["split", "*/ abort(); /*"]]}
+    winner = {"choices": {"tile": "\n#error"}, "steps": None}
     whole = original | {"winners": {"avx2-512k-2-threads": {"a" * 32: winner}}}
-    assert "a plain name" in refusal(saved.redescribe(file, whole))
+    assert "a short line of text" in refusal(saved.redescribe(file, whole))
     assert "only the entries" in refusal(saved.write(file, parts | {"code": saved.of_bytes(b"")}))
     deep = {"program": saved.of_bytes(b"[" * 100_000)}
     assert "nested too deeply" in refusal(saved.write(file, parts | deep))

@@ -44,9 +44,11 @@ def tune(graph, option):
     """Record a winner as a search would have, and give its steps."""
     own, compiled = builder(), executable(graph)
     (kernel,) = compiled.tunable
-    candidate = propose(kernel, own.scheduler, otherwise=lambda options: options[option])
+    space = propose(kernel, own.scheduler).space
+    choices = {name: x.ranked[: x.likely][option] for name, x in space.items()}
+    candidate = propose(kernel, own.scheduler, choices)
     trials = {candidate.label: Trial(candidate.choices, 1e-3, 0)}
-    own.records.put(kernel.record, Record(candidate.choices, candidate.steps, trials))
+    own.records.put(kernel.record, Record(candidate.choices, trials))
     return candidate.schedule.steps
 
 
@@ -159,7 +161,7 @@ def test_other_hardware_starts_from_the_winners_but_is_not_tuned(cache, file, mo
     loaded = snell.load(file, threads=3)
     np.testing.assert_allclose(loaded(x=X)["y"], X @ normal(72, 96).T, atol=1e-4)
     engine = loaded._engine
-    assert engine.builder.records.best(engine.executable.tunable[0].record).choices
+    assert engine.builder.records.get(engine.executable.tunable[0].record).choices
     monkeypatch.setenv("SNELL_STRICT", "1")
     with pytest.raises(snell.UntunedError, match="2-threads has 1"):
         snell.load(file, threads=3)

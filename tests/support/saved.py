@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 
 BLOCK = 16 << 20
 
@@ -18,8 +19,12 @@ def entries(path):
     }
 
 
-def write(path, parts):
-    header, end = {"__metadata__": {"kind": "snell program", "format": "1"}}, 0
+def version_of(path):
+    return int(re.search(rb'"format":"(\d+)"', path.read_bytes())[1])
+
+
+def write(path, parts, version=2):
+    header, end = {"__metadata__": {"kind": "snell program", "format": str(version)}}, 0
     for name, (dtype, shape, data) in (parts | {"checksum": of_bytes(bytes(32))}).items():
         offsets = [end, end := end + len(data)]
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}
@@ -39,4 +44,5 @@ def description(path):
 
 
 def redescribe(path, whole):
-    return write(path, entries(path) | {"program": of_bytes(json.dumps(whole).encode())})
+    parts = entries(path) | {"program": of_bytes(json.dumps(whole).encode())}
+    return write(path, parts, version_of(path))

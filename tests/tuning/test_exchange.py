@@ -14,9 +14,9 @@ from snell.tuning.machine import Machine
 from snell.tuning.records import Records
 
 MACHINE, KEY, OTHER_KEY = Machine("avx2", 512, 2), "a" * 32 + "-" + "b" * 16, "c" * 32
-WINNER = {"choices": {"tasks": "8"}, "steps": [["split", "out", "i", 4]]}
-IMPORTED = Record({"tasks": "8"}, (("split", "out", "i", 4),), settled=True)
-LOCAL = Record({"tasks": "128"}, None, {"a": Trial({"tasks": "128"}, 0.5, 9.0)})
+WINNER = {"choices": {"tasks": "8"}}
+IMPORTED = Record({"tasks": "8"}, settled=True)
+LOCAL = Record({"tasks": "128"}, {"a": Trial({"tasks": "128"}, 0.5, 9.0)})
 
 
 def text(winner=WINNER, machine=str(MACHINE), key=KEY, **changes):
@@ -24,12 +24,8 @@ def text(winner=WINNER, machine=str(MACHINE), key=KEY, **changes):
     machines = {str(MACHINE): {OTHER_KEY: WINNER}}
     machines.setdefault(machine, {})[key] = winner
     checksum = digest(json.dumps(machines, sort_keys=True))
-    whole = {"kind": "snell tuning records", "format": 1, "checksum": checksum}
+    whole = {"kind": "snell tuning records", "format": 2, "checksum": checksum}
     return json.dumps(whole | {"machines": machines} | changes)
-
-
-def with_step(*step):
-    return text({"choices": {}, "steps": [list(step)]})
 
 
 def contents(folder):
@@ -79,10 +75,10 @@ def test_the_same_hardware_searches_nothing_and_runs_the_same(cache, tmp_path, m
 def test_an_import_replaces_the_local_winner_and_keeps_its_trials(cache, records, file):
     records.put(KEY, LOCAL)
     assert outcomes(cache, file) == {"added": 1, "replaced": 1}
-    assert records.get(KEY) == Record(IMPORTED.choices, IMPORTED.steps, LOCAL.trials, settled=True)
+    assert records.get(KEY) == Record(IMPORTED.choices, LOCAL.trials, settled=True)
     assert outcomes(cache, file) == {"unchanged": 2}
     assert maintenance.reopen(cache) == 2
-    assert records.get(KEY) == Record(IMPORTED.choices, IMPORTED.steps, LOCAL.trials)
+    assert records.get(KEY) == Record(IMPORTED.choices, LOCAL.trials)
 
 
 def test_what_was_tuned_here_can_be_kept(cache, records, file):
@@ -95,15 +91,15 @@ def test_what_was_tuned_here_can_be_kept(cache, records, file):
 def test_a_search_in_progress_does_not_undo_an_import(cache, records, file):
     exchange.import_records(cache, file)
     records.put(KEY, LOCAL)
-    assert records.get(KEY) == Record(IMPORTED.choices, IMPORTED.steps, LOCAL.trials, settled=True)
+    assert records.get(KEY) == Record(IMPORTED.choices, LOCAL.trials, settled=True)
 
 
 def test_an_import_leaves_a_record_of_a_newer_format(cache, file):
     (path := cache / "records" / str(MACHINE) / f"{KEY}.json").parent.mkdir(parents=True)
-    path.write_text('{"format": 2}')
+    path.write_text('{"format": 3}')
     with pytest.warns(snell.CacheWarning, match=KEY):
         assert outcomes(cache, file) == {"added": 1, "newer": 1}
-    assert path.read_text() == '{"format": 2}'
+    assert path.read_text() == '{"format": 3}'
 
 
 def test_an_import_that_would_be_forgotten_fails(cache, file):
@@ -124,7 +120,7 @@ BAD_FILES = {
     "empty": ("", "cut short"),
     "cut": (text()[:-20], "cut short"),
     "edited": (text().replace('"8"', '"9"'), "checksum"),
-    "newer": (text(format=2, more=1), "format 2"),
+    "newer": (text(format=3, more=1), "format 3"),
     "no format": (text(format=True), "format"),
     "something else": ('{"format": 1}', "snell cache export"),
     "nested": ("[" * 1_000_000, "nested"),
@@ -132,14 +128,9 @@ BAD_FILES = {
     "machine's path": (text(machine="../avx2-512k-2-threads"), "machine's name"),
     "key's path": (text(key=f"../../kernels/{OTHER_KEY}"), "key"),
     "key's newline": (text(key=f"{KEY}\n"), "key"),
-    "choice": (text({"choices": {"tasks": 8}, "steps": None}), "choice"),
-    "many steps": (text({"choices": {}, "steps": [["unroll", "out"]] * 2000}), "steps"),
-    "newline": (with_step("prefetch", "s1", "w0\n#error", 64), "plain name"),
-    "backslash": (with_step("prefetch", "s1", "w0\\", 64), "plain name"),
-    "negative": (with_step("split", "out", "i", -1), "whole number"),
-    "huge": (with_step("split", "out", "i", 2**64), "whole number"),
-    "list": (with_step("split", "out", "i", [4]), "whole number"),
-    "no stage": (with_step("split"), "a step"),
+    "choice": (text({"choices": {"tasks": 8}}), "choice"),
+    "newline": (text({"choices": {"tasks": "8\n#error"}}), "choice"),
+    "many choices": (text({"choices": {str(n): "" for n in range(5000)}}), "at most 4096"),
 }
 
 

@@ -5,7 +5,6 @@ import pytest
 from support.compiling import builder, executable, heaviest, linear, normal
 
 import snell
-from snell.backends.cpu.builder import source
 from snell.backends.cpu.targets import usable_targets
 from snell.compiler.search.candidates import propose
 from snell.compiler.search.records import Record, Trial
@@ -28,7 +27,7 @@ def test_the_nearest_machine_lends_its_choices_and_nothing_else(cache):
     ]
     trials = {"a": Trial({}, 1.0, 0.0)}
     for name in reversed(nearest_first):
-        record = Record({"from": name}, (("split", "out", "i", 4),), trials, settled=True)
+        record = Record({"from": name}, trials, settled=True)
         Records(Cache(cache), Machine.parse(name), "").put(f"{KEY}-{'1' * 16}", record)
         here = Records(Cache(cache), Machine("avx512", 1024, 8), "")
         assert here.get(f"{KEY}-{'2' * 16}") == Record({"from": name})
@@ -52,41 +51,13 @@ def test_another_instruction_sets_decisions_are_built_at_no_budget(cache):
     assert ours.record != theirs.record
     first = builder().kernels([ours])[ours]
     space = propose(ours, builder().scheduler).space
-    wishes = {name: options[-1] for name, options in space.items() if name.startswith("unroll")}
-    builder(other).records.put(theirs.record, Record(wishes | {"tasks": "unheard of"}, ()))
+    choices = {name: x.ranked[x.likely - 1] for name, x in space.items() if "unrolling" in name}
+    builder(other).records.put(theirs.record, Record(choices | {"tasks": "unheard of"}))
     own = builder()
-    assert own.schedule(ours) == propose(ours, own.scheduler, wishes).schedule
+    assert own.schedule(ours) == propose(ours, own.scheduler, choices).schedule
     assert own.kernels([ours])[ours] != first
     x = normal(128, 256)
     np.testing.assert_allclose(graph.compile()(x=x)["y"], x @ normal(512, 256).T, atol=1e-3)
-
-
-@pytest.mark.parametrize(
-    "steps",
-    [
-        [("split", "out", "i", 2**30), ("parallelise", "out", f"i/{2**30}")],
-        [("split", "out", "i", 10**30)],
-        [("split", "out", "i", 0)],
-        [("split", "out", "i", -4)],
-        [("split", "out", "i", 2.5)],
-        [("split", "out", "i")],
-        [("unroll", "s1", "k/1")] * 2000,
-        [("prefetch", "s1", "w0", "far")],
-        [("prefetch", "s1", "w0", -64)],
-        [("prefetch", "s1", "w0\n#error", 64)],
-        [("prefetch", "s1", "w0\\", 64)],
-        [("offset", "s5", 7, 1)],
-        [("stage_tile", "s1", 0)] * 1000,
-        [("__import__", "os")],
-        [()],
-    ],
-    ids=lambda steps: ascii(steps[0]),
-)
-def test_absurd_steps_in_the_cache_give_the_first_candidate(cache, steps):
-    quant = "q8_0" if steps[0][:1] == ("offset",) else "f32"
-    own, kernel = builder(), heaviest(linear(quant, 512, 64, rows=64))
-    own.records.put(kernel.record, Record({}, tuple(steps)))
-    assert source(own.schedule(kernel)) == source(propose(kernel, own.scheduler).schedule)
 
 
 def test_strict_mode_names_what_is_missing_on_cold_and_warm_starts(cache, monkeypatch):

@@ -58,13 +58,13 @@ class Builder(ABC, Generic[Binary]):
     def schedule(self, kernel: Kernel) -> Schedule[Any]:
         build = functools.partial(propose, kernel, self.scheduler)
         schedule: Schedule[Any] = recorded_or_first(
-            build, self.records.best(kernel.record).choices
+            build, self.records.get(kernel.record).choices
         ).schedule
         return schedule
 
     def winner_key(self, kernel: Kernel) -> str:
         """Settles a kernel's schedule, without the time that making it takes."""
-        record = self.records.best(kernel.record)
+        record = self.records.get(kernel.record)
         return f"{kernel.key} {sorted(record.choices.items())}"
 
     def printed(

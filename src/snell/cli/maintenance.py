@@ -7,18 +7,18 @@ from pathlib import Path
 
 from snell.errors import CacheError
 from snell.store.cache import CODE, ENTRY, LEDGER, PARTIAL, WEIGHTS, Cache
-from snell.tuning import validation
+from snell.tuning import encoding
 from snell.tuning.machine import Machine
-from snell.tuning.records import Shelf
+from snell.tuning.records import Database
 
 _COMPILED = CODE | {"rooflines": ENTRY, "listings": ENTRY, WEIGHTS: r"[0-9a-f]{32}\.(json|bin)"}
-_RECORD = rf"{validation.KEY.pattern}\.json"
+_RECORD = rf"{encoding.KEY.pattern}\.json"
 
 
 def records(folder: Path) -> dict[Machine, dict[str, int]]:
-    shelf, counts = Shelf(Cache(folder)), {}
-    for machine in shelf.machines():
-        found = [shelf.read(machine, key) for key in shelf.keys(machine)]
+    database, counts = Database(Cache(folder)), {}
+    for machine in database.machines():
+        found = [database.read(machine, key) for key in database.keys(machine)]
         good = [x for x in found if x]
         counts[machine] = {
             "records": len(good),
@@ -42,9 +42,9 @@ def compiled(folder: Path) -> dict[str, int]:
 
 def clear(folder: Path, keep_records: bool = False) -> dict[str, int]:
     """Remove snell's files, and the folders that this leaves empty. Count what went."""
-    shelf = Shelf(Cache(folder))
-    machines = [] if keep_records else shelf.machines()
-    counts = {"records": sum(len(shelf.keys(x)) for x in machines), "files": 0, "bytes": 0}
+    database = Database(Cache(folder))
+    machines = [] if keep_records else database.machines()
+    counts = {"records": sum(len(database.keys(x)) for x in machines), "files": 0, "bytes": 0}
     patterns = _COMPILED | {f"records/{machine}": _RECORD for machine in machines}
     for name, pattern in patterns.items():
         files = _files(folder, name, pattern)
@@ -65,11 +65,12 @@ def clear(folder: Path, keep_records: bool = False) -> dict[str, int]:
 
 def reopen(folder: Path) -> int:
     """Let the search change imported records, starting from their winners. Count them."""
-    shelf, count = Shelf(Cache(folder, must_last=True)), 0
-    for machine in shelf.machines():
-        for key in shelf.keys(machine):
-            if (stored := shelf.read(machine, key)) and stored.settled:
-                shelf.write(machine, key, replace(stored, settled=False))
+    database, count = Database(Cache(folder, must_last=True)), 0
+    for machine in database.machines():
+        for key in database.keys(machine):
+            record = database.read(machine, key)
+            if record and record.settled:
+                database.set_winner(machine, key, replace(record, settled=False))
                 count += 1
     return count
 

@@ -21,7 +21,8 @@ from snell.store import eviction
 from snell.store.weight_cache import Origin
 from snell.tuning import progress, strict
 from snell.tuning.bench import Bench
-from snell.tuning.records import Overlay, Winners
+from snell.tuning.encoding import Winners
+from snell.tuning.records import Database
 
 STAYS_IN_CACHE = 8 << 20  # bytes of weights
 Functions = Mapping[str, Function]
@@ -57,7 +58,7 @@ def build_saved(
         program = build(functions, settings)
     else:
         builder = registry.builder(settings)
-        builder.records.shelf = Overlay(builder.cache, winners)
+        builder.records.database = Database(builder.cache, winners)
         # Two tunings of one graph mustn't take each other's place in the cache.
         name = fingerprint(functions) + digest(str(winners))
         executable = _recall(name, builder, settings) or _compile(
@@ -125,7 +126,7 @@ def _recall(name: str, builder: Builder[Any], settings: Settings) -> Executable 
         return None
     found: Executable | None = builder.cache.get_object(builder.entry("programs", name))
     plans = found.plans.items() if found else ()
-    return found if all(builder.records.best(key).choices == x for key, x in plans) else None
+    return found if all(builder.records.get(key).choices == x for key, x in plans) else None
 
 
 def _compile(
@@ -149,7 +150,7 @@ def _conclude(executable: Executable, builder: Builder[Any]) -> None:
     for key, choices in executable.plans.items():
         if not records.own(key):
             records.put(key, Record(choices))
-    if imported := sum(records.best(x.record).settled for x in executable.tunable):
+    if imported := sum(records.get(x.record).settled for x in executable.tunable):
         progress.left_alone(imported, len(executable.tunable))
 
 

@@ -36,8 +36,8 @@ from snell.store.cache import replacing
 from snell.store.container import Entry
 from snell.store.validation import expect, fields
 from snell.store.weight_cache import Origin
-from snell.tuning import exchange
-from snell.tuning.records import Winners
+from snell.tuning import encoding
+from snell.tuning.encoding import Winners
 
 PROGRAM, ARRAYS, EXTRAS = "program", "arrays/", "extras/"  # how the names of entries start
 LARGEST_DESCRIPTION = 128 << 20  # bytes: some millions of nodes
@@ -52,7 +52,7 @@ def save(program: Program, path: str | os.PathLike[str], extras: Mapping[str, by
         entries = _arrays(program, functions)
         entries[PROGRAM] = Entry.of_bytes(_description(functions, program._winners))
         entries |= {EXTRAS + name: Entry.of_bytes(data) for name, data in extras.items()}
-        _parsed(entries)  # better to refuse now than on the machine that it is meant for
+        _parsed(entries, container.FORMAT)  # better to refuse now than where it is loaded
         if target.exists() and not target.is_file():
             raise ValueError("it isn't a regular file")
         with replacing(Path(os.path.realpath(target))) as partial, partial.open("x+b") as file:
@@ -90,9 +90,9 @@ class Saved:
             file = open_files.open_shared(source)
             self.close = weakref.finalize(self, file.close)
             on_failure.callback(self.close)
-            entries = container.read(file, source)
+            entries, version = container.read(file, source)
             # `reset` needs the first values long after the file is closed.
-            self.functions, self.winners = _parsed(entries, keep=np.array)
+            self.functions, self.winners = _parsed(entries, version, keep=np.array)
             self.checksum = container.stated_checksum(file).hex()
             self.origin = Origin((source.resolve(),), checksum=self.checksum)
             on_failure.pop_all()
@@ -128,7 +128,7 @@ def _failing(what: str) -> Iterator[None]:
 
 def _description(functions: Mapping[str, Function], winners: Winners) -> bytes:
     graphs = [[name, notation.to_json(verifier.unguarded(x))] for name, x in functions.items()]
-    whole = {"graphs": graphs, "winners": exchange.winners_to_json(winners)}
+    whole = {"graphs": graphs, "winners": encoding.winners_to_json(winners)}
     return json.dumps(whole, separators=(",", ":"), sort_keys=True).encode()
 
 
@@ -190,7 +190,7 @@ class _Saved:
 
 
 def _parsed(
-    entries: Mapping[str, Entry], keep: Callable[[Data], Data] = lambda first: first
+    entries: Mapping[str, Entry], version: int, keep: Callable[[Data], Data] = lambda first: first
 ) -> tuple[dict[str, Function], Winners]:
     """All that the entries say, checked. `keep` is applied to each state's first value."""
     unused = {name for name in entries if name != PROGRAM and not name.startswith(EXTRAS)}
@@ -218,7 +218,7 @@ def _parsed(
     expect(functions, "an entry point", graphs)
     expect(not unused, "only the entries that the program uses", sorted(unused))
     _require_agreement(functions)
-    return functions, exchange.winners_from_json(winners)
+    return functions, encoding.winners_from_json(winners, version)
 
 
 def _json(entries: Mapping[str, Entry]) -> Any:

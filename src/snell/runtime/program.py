@@ -17,7 +17,7 @@ from snell.ir.graph import Function, Op
 from snell.runtime import forks
 from snell.runtime.engine import Engine, named
 from snell.runtime.signature import Signature, checked
-from snell.tuning.records import Winners
+from snell.tuning.encoding import Winners
 
 if TYPE_CHECKING:
     from snell.explain import Report

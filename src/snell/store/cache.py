@@ -19,14 +19,14 @@ import uuid
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from snell.errors import CacheWarning
 from snell.ir.digest import digest
 from snell.store import open_files
 from snell.store.blob import Blob
 
-FORMAT = 1
+FORMAT = 1  # of an entry, unless its owner passes a `version` of its own
 PARTIAL = r"\.[0-9a-f]{32}"  # the name of a file while it is being written
 DEFAULT_LIMIT = 32 << 30  # bytes
 
@@ -47,6 +47,11 @@ def _spare_folder() -> Path:
     folder, owner = Path(tempfile.mkdtemp(prefix="snell-")), os.getpid()
     atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == owner else None)
     return folder
+
+
+class Entry(NamedTuple):
+    version: int  # of its format
+    value: Any  # None if the format is newer than its reader's
 
 
 class Cache:
@@ -81,15 +86,17 @@ class Cache:
             with os.fdopen(descriptor, "ab") as ledger:
                 ledger.write(bytes(blocks(nbytes)))
 
-    def _read(self, path: Path) -> tuple[bool, Any]:
-        """Whether an entry is of a newer format, and else its value, if it is whole."""
+    def _read(self, path: Path, version: int) -> Entry | None:
+        """None unless the entry is whole, or has a format newer than `version`."""
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
             entry = json.loads(path.read_bytes())
-            if type(entry["format"]) is int and entry["format"] > FORMAT:
-                return True, None
-            if (entry["format"], entry["checksum"]) == (FORMAT, digest(json.dumps(entry["value"]))):
-                return False, entry["value"]
-        return False, None
+            if type(entry["format"]) is not int or entry["format"] < 1:
+                return None
+            if entry["format"] > version:
+                return Entry(entry["format"], None)
+            if entry["checksum"] == digest(json.dumps(entry["value"])):
+                return Entry(entry["format"], entry["value"])
+        return None
 
     def names(self, folder: str) -> list[str]:
         try:
@@ -103,10 +110,13 @@ class Cache:
 
     def peek(self, path: Path) -> Any:
         """An entry's value, if it is whole and of this format."""
-        return self._read(path)[1]
+        entry = self._read(path, FORMAT)
+        return entry.value if entry else None
 
-    def is_newer(self, name: str) -> bool:
-        newer, _ = self._read(path := self.folder / f"{name}.json")
+    def is_newer(self, name: str, version: int = FORMAT) -> bool:
+        path = self.folder / f"{name}.json"
+        entry = self._read(path, version)
+        newer = entry is not None and entry.version > version
         if newer:
             self._warn(path)
         return newer
@@ -118,17 +128,22 @@ class Cache:
             warnings.warn(message, CacheWarning, stacklevel=1)
 
     def get(self, name: str) -> Any:
+        entry = self.get_entry(name, FORMAT)
+        return entry.value if entry else None
+
+    def get_entry(self, name: str, version: int) -> Entry | None:
+        """One whose format is `version` or older."""
         for path in self._places(f"{name}.json"):
-            newer, value = self._read(path)
-            if newer:
+            entry = self._read(path, version)
+            if entry and entry.version > version:
                 self._warn(path)
-            elif value is not None:
-                return value
+            elif entry:
+                return entry
         return None
 
-    def put(self, name: str, value: object) -> None:
-        entry = {"format": FORMAT, "checksum": digest(json.dumps(value)), "value": value}
-        if self.is_newer(name):
+    def put(self, name: str, value: object, version: int = FORMAT) -> None:
+        entry = {"format": version, "checksum": digest(json.dumps(value)), "value": value}
+        if self.is_newer(name, version):
             write_whole(self._spare(f"{name}.json"), json.dumps(entry).encode())
         else:
             self._write(f"{name}.json", json.dumps(entry).encode())

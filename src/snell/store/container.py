@@ -23,7 +23,7 @@ from snell.ir.dtypes import Array, DType
 from snell.store.validation import expect
 
 KIND = "snell program"
-FORMAT = 1
+FORMAT = 2
 BLOCK = 16 << 20  # bytes that are hashed apart, so that all cores can share the work
 _OPENING = re.compile(rb'\{"__metadata__":\{"kind":"%s","format":"([1-9]\d{0,8})"' % KIND.encode())
 _CHECKSUM, _CHECKSUM_BYTES = "checksum", 32
@@ -67,7 +67,8 @@ def _header(entries: Mapping[str, Entry]) -> bytes:
     header: dict[str, object] = {"__metadata__": {"kind": KIND, "format": str(FORMAT)}}
     end = 0
     for name, entry in entries.items():
-        offsets = [end, end := end + entry.nbytes]
+        offsets = [end, end + entry.nbytes]
+        end += entry.nbytes
         dtype = entry.dtype.name.upper()
         header[name] = {"dtype": dtype, "shape": entry.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
@@ -75,9 +76,12 @@ def _header(entries: Mapping[str, Entry]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def read(file: BinaryIO, path: Path) -> dict[str, Entry]:
-    """Entries that can be read while `file` is open. Raises ValueError unless it is whole."""
-    _require_format(file.read(128))
+def read(file: BinaryIO, path: Path) -> tuple[dict[str, Entry], int]:
+    """Entries that can be read while `file` is open, and the file's format.
+
+    Raises ValueError unless the file is whole.
+    """
+    version = _version(file.read(128))
     forms = _forms(path)
     end = file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
     if stated_checksum(file) != checksum(file, end):
@@ -90,7 +94,7 @@ def read(file: BinaryIO, path: Path) -> dict[str, Entry]:
         expect(code in _DTYPES, "one of snell's dtypes", code)
         entries[name] = _ending_at(end, file, _DTYPES[code], shape)
         end -= entries[name].nbytes
-    return entries
+    return entries, version
 
 
 def _forms(path: Path) -> dict[str, tuple[str, tuple[int, ...]]]:
@@ -105,20 +109,22 @@ def _forms(path: Path) -> dict[str, tuple[str, tuple[int, ...]]]:
         raise ValueError(f"it is truncated or damaged ({error})") from None
 
 
-def _require_format(start: bytes) -> None:
+def _version(start: bytes) -> int:
+    """The format that a file's first bytes state, if this snell reads it."""
     if found := _OPENING.match(start, 8):
-        if (version := int(found[1])) > FORMAT:
+        version = int(found[1])
+        if version > FORMAT:
             raise ValueError(
                 f"it has the newer format {version}, and this snell reads {FORMAT}; upgrade snell"
             )
-    elif start.startswith(b"version https://git-lfs"):
+        return version
+    if start.startswith(b"version https://git-lfs"):
         raise ValueError("it is a Git LFS pointer: run `git lfs pull`")
-    elif len(start) < 128:
+    if len(start) < 128:
         raise ValueError(
             f"it is truncated, or isn't from `Program.save`: it has {len(start)} bytes"
         )
-    else:
-        raise ValueError("it isn't a file from `Program.save`, or its start is damaged")
+    raise ValueError("it isn't a file from `Program.save`, or its start is damaged")
 
 
 def _ending_at(end: int, file: BinaryIO, dtype: DType, shape: tuple[int, ...]) -> Entry:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from snell.compiler.kernel.kernel import Kernel
 from snell.errors import UntunedError
+from snell.tuning.machine import Machine
 from snell.tuning.records import Records
 
 
@@ -12,11 +13,9 @@ def require_records(kernels: Sequence[Kernel], records: Records) -> None:
     missing = [x.record for x in kernels if not records.own(x.record)]
     if not missing:
         return
-    holders = Counter(
-        machine
-        for key in missing
-        for machine in {x[0] for x in records.elsewhere(key) if records.shelf.read(*x)}
-    )
+    holders = Counter[Machine]()
+    for key in missing:
+        holders.update({x.machine for x in records.elsewhere(key) if records.database.read(*x)})
     nearest = sorted(sorted(holders), key=records.machine.distance)
     others = ", ".join(f"{machine} has {holders[machine]}" for machine in nearest)
     raise UntunedError(
