@@ -70,7 +70,7 @@ class CompilerError(SnellError):
 
 
 class CacheWarning(RuntimeWarning):
-    """The cache holds an entry in a newer format, which is left as it is."""
+    """The cache holds an entry in a newer format, or a tuning record that is stale."""
 
 
 class FallbackWarning(RuntimeWarning):

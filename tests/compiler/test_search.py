@@ -163,7 +163,8 @@ def test_a_plan_that_is_timed_as_faster_is_taken_and_kept(cache):
 def test_a_record_that_no_longer_applies_gives_the_first_candidate(job):
     own, kernel, _, _ = job
     own.records.put(kernel.record, Record({"tile of x y z": "(3, 3)"}))
-    assert own.schedule(kernel) == propose(kernel, own.scheduler).schedule
+    with pytest.warns(snell.CacheWarning, match="is stale"):
+        assert own.schedule(kernel) == propose(kernel, own.scheduler).schedule
 
 
 def test_a_tiny_graph_is_not_searched(monkeypatch):

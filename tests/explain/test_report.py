@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.compiling import builder, cached_attention, calls, linear, normal
+from support.compiling import builder, cached_attention, calls, executable, linear, normal
 
 import snell
 from snell.compiler.search.candidates import propose
@@ -172,6 +172,24 @@ def test_it_tells_a_winner_from_a_first_candidate_and_notices_a_later_search(cac
     assert (found.tuned, found.loops, report.notes) == (True, str(best.schedule), ())
     assert [(x.at, x.won) for x in found.trials] == [(0, False), (2, True)]
     assert "whole: 25%" in report.html()
+
+
+def test_it_shows_stale_records_even_after_a_warm_start(cache):
+    graph, records = linear("f32", 256, 512, rows=128), builder().records
+    compiled = executable(graph)
+    for key in (*compiled.plans, *(x.record for x in compiled.tunable)):
+        records.put(key, Record({"a decision that is gone": "1"}))
+    with pytest.warns(snell.CacheWarning, match="is stale"):
+        graph.compile()
+    program = graph.compile()
+    with pytest.warns(snell.CacheWarning, match="is stale"):
+        report = program.explain()
+    whole = json.loads(report.json())
+    assert [x["stale"] for x in whole["phases"][0]["kernels"]] == [True]
+    assert whole["search"]["stale_plans"] == 1
+    for form in (str(report), report.html()):
+        assert "records of 1 kernel and 1 plan are stale" in form
+        assert "stale: some choices" in form
 
 
 def test_the_search_clock_stops_between_searches():

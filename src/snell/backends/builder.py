@@ -56,10 +56,12 @@ class Builder(ABC, Generic[Binary]):
         return f"{folder}/{digest(self._context + key)}"
 
     def schedule(self, kernel: Kernel) -> Schedule[Any]:
-        build = functools.partial(propose, kernel, self.scheduler)
-        schedule: Schedule[Any] = recorded_or_first(
-            build, self.records.get(kernel.record).choices
-        ).schedule
+        """The one that its record gives, as far as that applies, and else the first candidate."""
+        recorded = self.records.get(kernel.record).choices
+        candidate = recorded_or_first(functools.partial(propose, kernel, self.scheduler), recorded)
+        if not candidate.follows(recorded):
+            self.records.report_unfit(kernel.record)
+        schedule: Schedule[Any] = candidate.schedule
         return schedule
 
     def winner_key(self, kernel: Kernel) -> str:

@@ -39,6 +39,7 @@ class Decisions:
         self.recorded, self.shuffled = recorded, shuffled
         self.choices: dict[str, str] = {}  # of the decisions that had more than one option,
         self.space: dict[str, Options] = {}  # and what those options were
+        self.forced: dict[str, str] = {}  # the only option of each other decision
         self._latest: dict[str, str] = {}
 
     def choose(self, name: str, legal: Iterable[T], likely: Iterable[T] | None = None) -> T:
@@ -54,6 +55,8 @@ class Decisions:
             label = options.ranked[0]
         if name not in self._latest and len(by_label) > 1:
             self.choices[name], self.space[name] = label, options
+        elif name not in self._latest:
+            self.forced[name] = label
         self._latest[name] = label
         return by_label[label]
 

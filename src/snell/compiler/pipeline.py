@@ -45,11 +45,13 @@ def compile_functions(
     preparations = _prepare(program, [each for x in folded.values() for each in x.folds])
     nodes = [node for x in folded.values() for node in x.function.nodes]
     resident = [node for node in nodes if node.op in (Op.WEIGHT, Op.STATE)]
+    unfit = [x for x in program.region_plans.values() if not x.follows_record]
     return Executable(
         entries,
         preparations,
         buffers={Named(node.op, node.name): program.buffer(node) for node in resident},
         plans={key: tuning.records.get(key).choices for key in program.region_plans},
+        substitutes={x.key: x.chosen.choices for x in unfit},
         tunable=tuple(shares),
     )
 

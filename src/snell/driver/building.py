@@ -137,21 +137,24 @@ def _compile(
         tuning = Tuning(builder.records, bench, settings.budget, report)
         executable = compile_functions(functions, builder.scheduler, tuning)
     if settings.budget:
-        _conclude(executable, builder)
+        executable = _conclude(executable, builder)
     builder.cache.put_object(builder.entry("programs", name), executable)
     if settings.debug:
         _show(functions, executable, builder, settings.debug)
     return executable
 
 
-def _conclude(executable: Executable, builder: Builder[Any]) -> None:
+def _conclude(executable: Executable, builder: Builder[Any]) -> Executable:
     """A plan that no rival beat is a result too: unrecorded, it would be searched on import."""
-    records = builder.records
-    for key, choices in executable.plans.items():
-        if not records.own(key):
-            records.put(key, Record(choices))
+    records, plans, substitutes = builder.records, {**executable.plans}, {**executable.substitutes}
+    for key in plans:
+        own = records.own(key)
+        if own is None or (key in substitutes and not own.settled):
+            plans[key] = substitutes.pop(key, plans[key])
+            records.put(key, Record(plans[key]))
     if imported := sum(records.get(x.record).settled for x in executable.tunable):
         progress.left_alone(imported, len(executable.tunable))
+    return replace(executable, plans=plans, substitutes=substitutes)
 
 
 def _load(

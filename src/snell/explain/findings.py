@@ -44,6 +44,7 @@ class KernelReport:
     trials: tuple[Attempt, ...]
     source: str
     library: str | None = None  # that won over snell's own candidates
+    stale: bool = False  # whether this machine's record has choices that no longer apply
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,11 @@ class RegionReport:
 
 @dataclass(frozen=True)
 class Lifetime:
+    """Where a temporary value lies in the arena, and from which wave to which."""
+
     offset: int
     nbytes: int
-    first: int  # wave
+    first: int
     last: int
     kernel: str  # that writes it first
 
@@ -103,7 +106,7 @@ class Phase:
 class Machine:
     instruction_set: str
     threads: int
-    lanes: int
+    lanes: int  # of a vector, or of a warp
     peak: float  # vector instructions a second
     bandwidths: dict[str, float]  # bytes a second, from memory and from each cache
     unit: str = "thread"  # that `threads` counts
@@ -117,6 +120,7 @@ class Search:
     candidates: int
     resumed: tuple[float, ...]  # where each search after the first begins
     plans: tuple[Attempt, ...]  # other ways to fuse a region
+    stale_plans: int = 0  # records of plans that have choices that no longer apply
 
 
 @dataclass(frozen=True, repr=False)

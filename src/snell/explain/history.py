@@ -13,11 +13,16 @@ PAUSE = 1  # seconds that stand for such a gap
 class Clock:
     def __init__(self, records: Iterable[Record]) -> None:
         moments = [trial.at for record in records for trial in record.trials.values()]
-        self.candidates, self.seconds, self.resumed = len(moments), 0.0, list[float]()
+        self.candidates = len(moments)
+        self.seconds = 0.0
+        self.resumed: list[float] = []  # where each search after the first begins
         self._elapsed = dict.fromkeys(sorted(moments), 0.0)
         for before, now in itertools.pairwise(list(self._elapsed)):
-            self.seconds += PAUSE if now - before > IDLE else now - before
-            self.resumed += [self.seconds] * (now - before > IDLE)
+            if now - before > IDLE:
+                self.seconds += PAUSE
+                self.resumed.append(self.seconds)
+            else:
+                self.seconds += now - before
             self._elapsed[now] = self.seconds
 
     def attempts(self, record: Record) -> tuple[Attempt, ...]:

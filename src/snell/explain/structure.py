@@ -21,7 +21,7 @@ def regions(
 ) -> tuple[RegionReport, ...]:
     """In the order in which they first run. Those that became the same kernels are given once."""
     calls = defaultdict[int, list[Call]](list)
-    for call in (call for wave in assembly.waves for call in wave):
+    for call in assembly.calls:
         if call.region is not None:
             calls[call.region].append(call)
     repeats = defaultdict[object, list[int]](list)
@@ -70,17 +70,18 @@ def _kernels(calls: Iterable[Call], assembly: Assembly, reports: Reports) -> tup
     writers: dict[int, int] = {}  # the vertex that last wrote each slot
     vertices: list[Vertex] = []
     for call in calls:
-        slots, inputs = dict(zip(call.kernel.buffers, call.slots, strict=True)), []
+        slots = dict(zip(call.kernel.buffers, call.slots, strict=True))
+        inputs = []
         for number in (slots[buffer] for buffer in call.kernel.reads):
             slot = assembly.slots[number]
             if number not in writers:
                 if isinstance(slot, Named) and slot.kind is Op.WEIGHT:
                     continue
                 writers[number] = len(vertices)
-                label, detail = (
-                    (slot.name, str(slot)) if isinstance(slot, Named) else ("earlier", "")
-                )
-                vertices.append(Vertex(label, detail, (), ()))
+                if isinstance(slot, Named):
+                    vertices.append(Vertex(slot.name, str(slot), (), ()))
+                else:
+                    vertices.append(Vertex("earlier", "", (), ()))
             inputs.append(writers[number])
         writers |= {slots[buffer]: len(vertices) for buffer in call.kernel.writes}
         report = reports[call.kernel]
@@ -92,7 +93,7 @@ def _kernels(calls: Iterable[Call], assembly: Assembly, reports: Reports) -> tup
 def arena(assembly: Assembly, reports: Reports, dims: Mapping[Var, int]) -> Arena:
     offsets, total = assembly.arena([dims[dim] for dim in assembly.dims])
     writers: dict[int, str] = {}
-    for call in (call for wave in assembly.waves for call in wave):
+    for call in assembly.calls:
         for number in call.slots:  # its first user writes it
             writers.setdefault(number, reports[call.kernel].name)
     buffers = (

@@ -24,6 +24,7 @@ from snell.explain.findings import KernelReport, Line, Machine, Phase, Search
 from snell.explain.history import Clock
 from snell.explain.lines import lines
 from snell.explain.report import Report
+from snell.explain.units import counted
 from snell.ir.dtypes import Array
 from snell.ir.graph import Function, Op
 from snell.runtime.calls import assembly_for
@@ -41,6 +42,10 @@ EMULATED = "These are the emulator's times, which say nothing of a GPU's."
 RETUNED = (
     "A search has found other winners since this program was compiled. The report describes"
     " those, which the next compilation will use."
+)
+STALE = (
+    "The tuning records of {} and {} are stale: some of their choices no longer apply."
+    " To replace them, tune again, after `snell cache reopen` if they were imported."
 )
 
 
@@ -98,15 +103,20 @@ def explain(program: Program, cases: Sequence[Case], title: str) -> Report:
     survey, hardware = _Survey(engine, functions, roofs, cold), builder.hardware
     kind = builder.records.machine.kind
     unit = "thread" if kind == "cpu" else "multiprocessor"
-    return Report(
-        title,
-        Machine(
-            hardware.name, hardware.threads, hardware.lanes, roofs.peak, roofs.bandwidths, unit
-        ),
-        tuple(map(survey.phase, runs)),
-        survey.search(),
-        (RETUNED,) * (not engine.is_current()) + (EMULATED,) * (kind == "emulated"),
+    machine = Machine(
+        hardware.name, hardware.threads, hardware.lanes, roofs.peak, roofs.bandwidths, unit
     )
+    phases, search = tuple(map(survey.phase, runs)), survey.search()
+    notes = []
+    if not engine.is_current():
+        notes.append(RETUNED)
+    if kind == "emulated":
+        notes.append(EMULATED)
+    stale = {x.key for phase in phases for x in phase.kernels if x.stale}
+    if stale or search.stale_plans:
+        counts = counted(len(stale), "kernel"), counted(search.stale_plans, "plan")
+        notes.append(STALE.format(*counts))
+    return Report(title, machine, phases, search, tuple(notes))
 
 
 def passes(schedule: Schedule[Any]) -> Counter[Axis]:
@@ -133,8 +143,9 @@ def _run(
     bench: Bench,
 ) -> _Run:
     assembly = assembly_for(entry, values)
-    dims, calls = dict(zip(assembly.dims, values, strict=True)), defaultdict(list)
-    for call in (call for wave in assembly.waves for call in wave):
+    dims = dict(zip(assembly.dims, values, strict=True))
+    calls = defaultdict(list)
+    for call in assembly.calls:
         calls[call.kernel].append(call)
     timed = {}
     for kernel, own in calls.items():
@@ -158,7 +169,8 @@ def _steering(call: Call, assembly: Assembly, inputs: Mapping[str, Array]) -> di
 def _roofline(kernels: Sequence[_Timed], bench: Bench) -> Roofline:
     roofs = bench.roofline()
     bounds = ((roofs.bound(x.demand, bench.cold).seconds, x.seconds) for x in kernels)
-    return bench.roofline(again=any(t and bound > t * TOO_FAST for bound, t in bounds))
+    is_beaten = any(seconds and bound > seconds * TOO_FAST for bound, seconds in bounds)
+    return bench.roofline(again=is_beaten)
 
 
 class _Survey:
@@ -177,12 +189,16 @@ class _Survey:
         clock = self.clock
         plans = (x for key in self.plans for x in clock.attempts(self.records[key]))
         rivals = tuple(sorted(plans, key=lambda x: x.at))
-        return Search(clock.seconds, clock.candidates, tuple(clock.resumed), rivals)
+        # A warm start doesn't plan again, so the executable says which records didn't fit.
+        unfit = self.engine.executable.substitutes
+        stale = sum(self.builder.records.own(key) is not None for key in unfit)
+        return Search(clock.seconds, clock.candidates, tuple(clock.resumed), rivals, stale)
 
     def phase(self, run: _Run) -> Phase:
         case, assembly, regions = run.case, run.assembly, self.regions[run.case.entry]
         sizes = dict(zip(self.functions[case.entry].dims, run.values, strict=True))
-        total, reports = sum(x.total for x in run.kernels.values()), dict[Kernel, KernelReport]()
+        total = sum(x.total for x in run.kernels.values())
+        reports: dict[Kernel, KernelReport] = {}
         for kernel, timed in sorted(run.kernels.items(), key=lambda x: -x[1].total):
             places = ((x.region, n) for x in timed.calls if x.region is not None for n in x.nodes)
             origins = lines({regions[region].nodes[n] for region, n in places}, sizes)
@@ -228,4 +244,5 @@ class _Survey:
             trials=self.clock.attempts(self.records[kernel.record]),
             source=self.builder.source(schedule),
             library=getattr(schedule, "library", None) or None,
+            stale=self.builder.records.is_stale(kernel.record),
         )

@@ -12,8 +12,9 @@ LONGEST_EXCERPT = 72  # characters of a user's line, in a table
 def render(report: Findings, details: bool, source: bool) -> str:
     parts = ["\n".join([report.title, *_machine(report.machine), *report.notes])]
     parts += ["\n".join(_summary(phase)) for phase in report.phases]
-    for phase in report.phases if details else ():
-        parts += ["\n".join(_details(phase, kernel, source)) for kernel in phase.kernels]
+    if details:
+        for phase in report.phases:
+            parts += ["\n".join(_details(phase, kernel, source)) for kernel in phase.kernels]
     return "\n\n".join(parts)
 
 
@@ -30,12 +31,22 @@ def passes(kernel: KernelReport) -> str:
 
 
 def provenance(kernel: KernelReport) -> str:
-    trials = counted(len(kernel.trials), "candidate")
+    """Where a kernel's schedule came from."""
+    if kernel.stale:
+        return "stale: some choices in its tuning record no longer apply"
+    source = "tuned" if kernel.tuned else "first candidate"
     if kernel.library:
-        return f"{kernel.library} won" + f", the best of {trials}" * bool(kernel.trials)
-    if kernel.tuned:
-        return f"tuned, the best of {trials}" if kernel.trials else "tuned"
-    return f"first candidate, the best of {trials}" if kernel.trials else "first candidate"
+        source = f"{kernel.library} won"
+    if not kernel.trials:
+        return source
+    return f"{source}, the best of {counted(len(kernel.trials), 'candidate')}"
+
+
+def status(kernel: KernelReport) -> str:
+    """Its provenance in one word."""
+    if kernel.stale:
+        return "stale"
+    return kernel.library or ("tuned" if kernel.tuned else "first")
 
 
 def timing(kernel: KernelReport) -> str:
@@ -62,7 +73,7 @@ def _summary(phase: Phase) -> Iterator[str]:
     calls = counted(sum(kernel.calls for kernel in phase.kernels), "call")
     share = percent(phase.bound / phase.seconds if phase.seconds else None)
     launches = f" ({phase.launches} launched)" if phase.launches else ""
-    yield f"== {phase.name}" + f": {phase.summary}" * bool(phase.summary)
+    yield f"== {phase.name}: {phase.summary}" if phase.summary else f"== {phase.name}"
     yield (
         f"{duration(phase.seconds)} in {calls} of {counted(len(phase.kernels), 'kernel')}"
         f"{launches}, {share} of the roofline; the arena takes {size(phase.arena.nbytes)}"
@@ -74,12 +85,14 @@ def _summary(phase: Phase) -> Iterator[str]:
 
 def _row(kernel: KernelReport) -> Sequence[str]:
     origin = "a copy into a state"
-    for line in kernel.lines[:1]:
-        cut = line.text[:LONGEST_EXCERPT] + "..." * (len(line.text) > LONGEST_EXCERPT)
-        origin = f"{where(line)}  {cut}"
+    if kernel.lines:
+        origin = f"{where(kernel.lines[0])}  {_excerpt(kernel.lines[0].text)}"
     times = duration(kernel.seconds), percent(kernel.share), percent(kernel.roofline_share)
-    schedule = kernel.library or ("tuned" if kernel.tuned else "first")
-    return kernel.name, str(kernel.calls), *times, kernel.roof, schedule, origin
+    return kernel.name, str(kernel.calls), *times, kernel.roof, status(kernel), origin
+
+
+def _excerpt(text: str) -> str:
+    return f"{text[:LONGEST_EXCERPT]}..." if len(text) > LONGEST_EXCERPT else text
 
 
 def _table(rows: Sequence[Sequence[str]], alignments: str) -> Iterator[str]:

@@ -28,8 +28,11 @@ def amount(count: float) -> str:
 
 
 def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.0%}" if share >= 0.0995 else f"{share:.1%}"
+    if share is None:
+        return "-"
+    return f"{share:.0%}" if share >= 0.0995 else f"{share:.1%}"
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
+    return f"{count:,} {noun if count == 1 else plural}"

@@ -1,12 +1,15 @@
 """Tuning records in the cache: this machine's own, or else the nearest machine's as a start."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
+from snell.compiler.decisions import Choices
 from snell.compiler.search.records import Record
+from snell.errors import CacheWarning
 from snell.store.cache import Cache
 from snell.tuning import encoding
 from snell.tuning.encoding import Winners
@@ -82,6 +85,7 @@ class Records:
     def __init__(self, cache: Cache, machine: Machine, compiler: str) -> None:
         self.database, self.machine, self.compiler = Database(cache), machine, compiler
         self._given: dict[str, tuple[Address, Record]] = {}  # the last winner for each key
+        self._stale: dict[str, Choices] = {}  # by key
 
     def get(self, key: str) -> Record:
         return self.own(key) or self._borrow(key)
@@ -98,6 +102,34 @@ class Records:
         merged = replace(winner, trials={**before.trials, **record.trials})
         self.database.write(self.machine, key, merged, self.compiler)
         self._remember(key, Address(self.machine, key), merged)
+
+    def report_unfit(self, key: str) -> None:
+        """This machine's own record is then stale. Borrowed choices aren't expected to fit."""
+        own = self.own(key)
+        if own is None:
+            return
+        if not self._stale:  # one warning speaks for the whole program
+            warnings.warn(self._advice(key, own), CacheWarning, stacklevel=1)
+        self._stale[key] = own.choices
+
+    def is_stale(self, key: str) -> bool:
+        """Whether its record was reported as unfit, and has not been replaced since."""
+        own = self.own(key) if key in self._stale else None
+        return own is not None and own.choices == self._stale[key]
+
+    def _advice(self, key: str, record: Record) -> str:
+        place = f"in {self.database.cache.folder}"
+        remedy = "tune again (`snell tune`, or a budget)"
+        if key in self.database.winners.get(self.machine, ()):
+            place = "in the saved program"
+            remedy = "compile its graph again with a budget, and save that"
+        elif record.settled:
+            remedy = f"run `snell cache reopen`, and then {remedy}"
+        return (
+            f"the tuning record {self.machine}/{key} {place} is stale: some of its choices don't "
+            "apply with this version of snell and these settings, so the program may run slower "
+            f"than it was tuned to. To replace it, {remedy}. `explain` shows any others"
+        )
 
     def used(self, keys: Iterable[str]) -> Winners:
         """The winners that were last given for these keys, each under the machine that had it."""

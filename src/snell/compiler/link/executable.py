@@ -103,6 +103,7 @@ class Executable:
     preparations: tuple[Preparation, ...]
     buffers: Mapping[Named, Buffer]  # the weights and state, with their layouts
     plans: Mapping[str, Choices]  # the recorded choices that each region was planned with
+    substitutes: Mapping[str, Choices]  # those that were taken, where the recorded ones didn't fit
     tunable: tuple[Kernel, ...]  # the kernels that are worth a search
 
     @property

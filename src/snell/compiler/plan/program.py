@@ -52,6 +52,9 @@ class RegionPlans:
         recorded = records.get(self.key).choices
         if recorded:
             self.chosen = plan(self.forms, self.scheduler, recorded)
+        self.follows_record = recorded.items() <= self.chosen.choices.items()
+        if not self.follows_record:
+            records.report_unfit(self.key)
 
     def requests(self, given: LayoutItems) -> Layouts:
         """The layouts that its first plan asks for."""

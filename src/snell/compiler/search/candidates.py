@@ -1,7 +1,7 @@
 """A candidate: what one set of decisions gives."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic
 
@@ -16,6 +16,7 @@ class Candidate(Generic[S]):
     schedules: tuple[S, ...]  # of one kernel, or of each kernel in a plan
     choices: Choices
     space: Mapping[str, Options]  # all that was open at each of those decisions
+    forced: Choices = field(default_factory=dict)  # at the decisions that had one option
 
     @property
     def schedule(self) -> S:
@@ -27,7 +28,7 @@ class Candidate(Generic[S]):
 
     def follows(self, recorded: Choices) -> bool:
         """If not, the record is stale: it names a decision or an option that is gone."""
-        return recorded.items() <= self.choices.items()
+        return recorded.items() <= {**self.forced, **self.choices}.items()
 
 
 Build = Callable[[Choices], Candidate[Any]]
@@ -39,7 +40,7 @@ def propose(
     """The schedule that takes each recorded option where it is open, and else the first."""
     decisions = Decisions(recorded, shuffled)
     schedule = scheduler.schedule(kernel, decisions)
-    return Candidate((schedule,), decisions.choices, decisions.space)
+    return Candidate((schedule,), decisions.choices, decisions.space, decisions.forced)
 
 
 def recorded_or_first(build: Callable[[Choices], Candidate[S]], recorded: Choices) -> Candidate[S]:

@@ -27,3 +27,6 @@ class Record:
 class Records(Protocol):
     def get(self, key: str) -> Record: ...
     def put(self, key: str, record: Record) -> None: ...
+
+    def report_unfit(self, key: str) -> None:
+        """Some of the choices that `get` gave don't apply, so others were taken."""

@@ -140,6 +140,13 @@ class Subject:
             seconds[label] = cycles * heuristics.SECONDS_PER_CYCLE
         return [sum(seconds[x.label] for x in candidate.schedules) for candidate in field]
 
+    def begin(self) -> None:
+        """Record the incumbent, even if it is the first candidate, by choices that apply here."""
+        if self.record.choices and not self.best.follows(self.record.choices):
+            self.tuning.records.report_unfit(self.key)
+            self.record = replace(self.record, choices=self.best.choices)
+        self.tuning.records.put(self.key, self.record)
+
     def round(self, batch: Field) -> None:
         field = [self.best, *batch]
         seconds = self.time(field)
@@ -181,8 +188,8 @@ class Subject:
 def search(subjects: Sequence[Subject], deadline: float) -> None:
     """Give each round to the subject that is expected to gain most by it."""
     for subject in subjects:
-        if not subject.done:  # that the first candidate leads is worth recording too
-            subject.tuning.records.put(subject.key, subject.record)
+        if not subject.done:
+            subject.begin()
     while unfinished := [x for x in subjects if not x.done and x.fruitless < heuristics.PATIENCE]:
         subject = max(unfinished, key=lambda x: x.gain)
         batch = []
