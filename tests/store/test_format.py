@@ -87,12 +87,12 @@ def test_any_changed_byte_and_any_cut_is_refused(file):
         assert "truncated" in refusal(file)
 
 
-def test_the_checksum_covers_every_block(file):
-    extra = {"extras/a": saved.of_bytes(bytes(container.BLOCK))}
+def test_the_checksum_covers_every_piece(file):
+    extra = {"extras/a": saved.of_bytes(bytes(container.PIECE))}
     saved.write(file, saved.entries(file) | extra, version=1)
     assert list(snell.load(file, device="reference").state) == ["total", "seen"]
     with file.open("r+b") as opened:
-        opened.seek(container.BLOCK + 1)
+        opened.seek(container.PIECE + 1)
         opened.write(b"!")
     assert "checksum doesn't match" in refusal(file)
 

@@ -23,7 +23,7 @@ X = normal(3, 64)
 def packings(monkeypatch, cache):
     """Counts how often weights are repacked. However few, they are kept."""
     seen, pack = [], CpuEngine._pack
-    monkeypatch.setattr(weight_cache, "WORTH_KEEPING", 1)
+    monkeypatch.setattr(weight_cache, "WORTH_CACHING", 1)
     monkeypatch.setattr(CpuEngine, "_pack", lambda *x: seen.append(1) or pack(*x))
     return seen
 
@@ -112,7 +112,7 @@ class Model:
 
 @pytest.fixture
 def model(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(weight_cache, "WORTH_KEEPING", 1)
+    monkeypatch.setattr(weight_cache, "WORTH_CACHING", 1)
     cache.mkdir()
     return Model(tmp_path / "model", Cache(cache))
 
@@ -120,7 +120,7 @@ def model(tmp_path, cache, monkeypatch):
 @pytest.mark.parametrize("is_old", [False, True])
 @pytest.mark.parametrize("keep_inode", [False, True])
 def test_a_model_replaced_with_its_time_kept_is_read_again(model, monkeypatch, is_old, keep_inode):
-    monkeypatch.setattr(file_stamps.Stamp, "is_settled", is_old)
+    monkeypatch.setattr(file_stamps.Stamp, "is_reliable", is_old)
     before = file_stamps.stamp(model.path)
     assert model.load()[1000] == 0
     while file_stamps.stamp(model.path) == before:  # until the file system's clock has ticked
@@ -138,7 +138,7 @@ def test_an_image_whose_files_all_have_one_time_is_told_by_its_bytes(model, monk
 
 def test_an_untouched_model_is_not_read_and_a_touched_one_is_not_repacked(model, monkeypatch):
     read, contents = [], file_stamps.contents
-    monkeypatch.setattr(file_stamps.Stamp, "is_settled", True)
+    monkeypatch.setattr(file_stamps.Stamp, "is_reliable", True)
     monkeypatch.setattr(file_stamps, "contents", lambda paths: read.append(1) or contents(paths))
     model.load(), model.load()
     assert len(read) == 1

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 
-BLOCK = 16 << 20
+PIECE = 16 << 20
 
 
 def entries(path):
@@ -30,8 +30,8 @@ def write(path, parts, version=2):
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     whole = len(text).to_bytes(8, "little") + text + b"".join(x[2] for x in parts.values())
-    blocks = (hashlib.sha256(whole[n : n + BLOCK]).digest() for n in range(0, len(whole), BLOCK))
-    path.write_bytes(whole + hashlib.sha256(b"".join(blocks)).digest())
+    pieces = (hashlib.sha256(whole[n : n + PIECE]).digest() for n in range(0, len(whole), PIECE))
+    path.write_bytes(whole + hashlib.sha256(b"".join(pieces)).digest())
     return path
 
 

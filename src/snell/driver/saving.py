@@ -142,7 +142,8 @@ def _arrays(program: Program, functions: Mapping[str, Function]) -> dict[str, En
         for name, node in named(functions, Op.WEIGHT).items()
     }
     for name, node in program._states.items():
-        if not is_zero(np.asarray(first := node.attrs[1])):
+        first = node.attrs[1]
+        if not is_zero(np.asarray(first)):
             entries[ARRAYS + name] = _entry(node, functools.partial(np.asarray, first))
     return entries
 
@@ -151,10 +152,12 @@ def _entry(node: Node, read: Callable[[], Array]) -> Entry:
     shape = tuple(size.lo for size in node.shape)
     if not node.dtype.is_field:
         return Entry(node.dtype, shape, read)
-    nbytes = (flat := _flat(shape, node.dtype)).nbytes.lo if all(shape) else 0
+    flat = _flat(shape, node.dtype)
+    nbytes = flat.nbytes.lo if all(shape) else 0
 
     def packed() -> Array:
-        layouts.pack(flat.layout, np.ravel(read()), data := np.empty(nbytes, np.uint8))
+        data = np.empty(nbytes, np.uint8)
+        layouts.pack(flat.layout, np.ravel(read()), data)
         return data
 
     return Entry(dtypes.u8, (nbytes,), packed)
@@ -167,7 +170,7 @@ def _flat(shape: tuple[int, ...], dtype: DType) -> Buffer:
 
 
 @dataclass(frozen=True)
-class _Saved:
+class _LazyArray:
     """The value of a weight or a state, which is read from its entry on demand."""
 
     read: Callable[[], Array]
@@ -197,14 +200,16 @@ def _parsed(
     first_value = functools.cache(keep)  # entry points share a state
 
     def data(node: Node) -> Data:
-        shape, entry = tuple(size.lo for size in node.shape), entries.get(ARRAYS + node.name)
+        shape = tuple(size.lo for size in node.shape)
+        entry = entries.get(ARRAYS + node.name)
         unused.discard(ARRAYS + node.name)
         if entry is None:
             expect(node.op is Op.STATE, "an array for each weight", node.name)
             return Zeros(shape, node.dtype.numpy)
-        wanted, found = ((x.dtype, x.shape) for x in (_entry(node, entry.read), entry))
+        expected = _entry(node, entry.read)
+        wanted, found = (expected.dtype, expected.shape), (entry.dtype, entry.shape)
         expect(found == wanted, f"the array {node.name!r:.80} to be {wanted}", found)
-        value = _Saved(entry.read, shape, node.dtype)
+        value = _LazyArray(entry.read, shape, node.dtype)
         return first_value(value) if node.op is Op.STATE else value
 
     graphs, winners = fields(_json(entries), "graphs", "winners")

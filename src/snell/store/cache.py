@@ -34,18 +34,25 @@ ENTRY = r"[0-9a-f]{32}\.json"
 WEIGHTS = "weights"  # the folder
 # The folders of compiled code, and the names that snell gives the files in each.
 CODE = dict.fromkeys(["kernels", "programs", "outlines"], ENTRY) | {"blobs": r"[0-9a-f]{64}\.bin"}
-# This file grows by a byte for each block of code that is written, so one `stat` tells the total.
-LEDGER, BLOCK = "snell-ledger", 4096
+# This file grows by a byte for each unit of code that is written, so one `stat` tells the total.
+LEDGER = "snell-ledger"
+LEDGER_UNIT = 4096  # bytes
 
 
-def blocks(nbytes: int) -> int:
-    return -(-nbytes // BLOCK)
+def ledger_units(nbytes: int) -> int:
+    return -(-nbytes // LEDGER_UNIT)
 
 
 @functools.cache
 def _spare_folder() -> Path:
+    """Takes what can't go to a cache's own folder, until this process ends."""
     folder, owner = Path(tempfile.mkdtemp(prefix="snell-")), os.getpid()
-    atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == owner else None)
+
+    def remove() -> None:
+        if os.getpid() == owner:  # and not a fork of it
+            shutil.rmtree(folder, ignore_errors=True)
+
+    atexit.register(remove)
     return folder
 
 
@@ -58,7 +65,7 @@ class Cache:
     def __init__(self, folder: Path, must_last: bool = False, limit: int = DEFAULT_LIMIT) -> None:
         """With `must_last`, a folder that can't be written raises OSError."""
         self.folder, self.must_last, self.limit = folder, must_last, limit
-        self._named: set[Path] = set()  # in a warning
+        self._warned: set[Path] = set()
 
     def _places(self, name: str) -> list[Path]:
         """What couldn't go to the folder is newer than anything that is there."""
@@ -84,7 +91,7 @@ class Cache:
         with contextlib.suppress(OSError):
             descriptor = os.open(self.folder / LEDGER, os.O_WRONLY | os.O_APPEND)
             with os.fdopen(descriptor, "ab") as ledger:
-                ledger.write(bytes(blocks(nbytes)))
+                ledger.write(bytes(ledger_units(nbytes)))
 
     def _read(self, path: Path, version: int) -> Entry | None:
         """None unless the entry is whole, or has a format newer than `version`."""
@@ -122,8 +129,8 @@ class Cache:
         return newer
 
     def _warn(self, path: Path) -> None:
-        if path not in self._named:
-            self._named.add(path)
+        if path not in self._warned:
+            self._warned.add(path)
             message = f"{path} is in a newer snell's format, so it is neither used nor changed"
             warnings.warn(message, CacheWarning, stacklevel=1)
 
@@ -149,7 +156,9 @@ class Cache:
             self._write(f"{name}.json", json.dumps(entry).encode())
 
     def get_blob(self, checksum: str | None) -> Blob | None:
-        for path in self._places(f"blobs/{checksum}.bin") if checksum else ():
+        if not checksum:
+            return None
+        for path in self._places(f"blobs/{checksum}.bin"):
             with contextlib.suppress(OSError):
                 data = path.read_bytes()
                 if hashlib.sha256(data).hexdigest() == checksum:

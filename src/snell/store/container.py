@@ -24,7 +24,7 @@ from snell.store.validation import expect
 
 KIND = "snell program"
 FORMAT = 2
-BLOCK = 16 << 20  # bytes that are hashed apart, so that all cores can share the work
+PIECE = 16 << 20  # bytes that are hashed apart, so that all cores can share the work
 _OPENING = re.compile(rb'\{"__metadata__":\{"kind":"%s","format":"([1-9]\d{0,8})"' % KIND.encode())
 _CHECKSUM, _CHECKSUM_BYTES = "checksum", 32
 _DTYPES = {x.name.upper(): x for x in dtypes.DTYPES if x != dtypes.u4}
@@ -149,8 +149,8 @@ def stated_checksum(file: BinaryIO) -> bytes:
 def checksum(file: BinaryIO, nbytes: int) -> bytes:
     """Of the first so many bytes. On Windows, mapping them moves the file's position."""
 
-    def block(start: int) -> bytes:
-        return hashlib.sha256(_mapped(file, start, min(start + BLOCK, nbytes)).data).digest()
+    def piece(start: int) -> bytes:
+        return hashlib.sha256(_mapped(file, start, min(start + PIECE, nbytes)).data).digest()
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        return hashlib.sha256(b"".join(pool.map(block, range(0, nbytes, BLOCK)))).digest()
+        return hashlib.sha256(b"".join(pool.map(piece, range(0, nbytes, PIECE)))).digest()

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from snell.store.cache import BLOCK, CODE, LEDGER, PARTIAL, WEIGHTS, Cache, blocks
+from snell.store.cache import CODE, LEDGER, LEDGER_UNIT, PARTIAL, WEIGHTS, Cache, ledger_units
 
 CODE_SHARE = 1 / 32  # of the limit
 REFILL = 3 / 4  # of its share, that code is cut down to: a survey of every file is then rare
@@ -41,13 +41,14 @@ def room_for_weights(cache: Cache, nbytes: int) -> bool:
 
 def _live_weights(cache: Cache) -> Iterator[_Item]:
     for path in cache.files(WEIGHTS, r"[0-9a-f]{32}\.json"):
-        if not isinstance(entry := cache.peek(path), dict):  # it isn't ours, or is a newer snell's
+        entry = cache.peek(path)
+        if not isinstance(entry, dict):  # it isn't ours, or is a newer snell's
             continue
-        block = path.with_suffix(".bin")
-        if not _has_its_files(entry) and _removed((block, path)):
+        weights = path.with_suffix(".bin")
+        if not _has_its_files(entry) and _removed((weights, path)):
             continue
         with contextlib.suppress(FileNotFoundError):
-            yield _Item(path.stat().st_mtime, block.stat().st_size, (block, path))
+            yield _Item(path.stat().st_mtime, weights.stat().st_size, (weights, path))
 
 
 def _has_its_files(entry: dict[str, Any]) -> bool:
@@ -66,7 +67,7 @@ def _has_its_files(entry: dict[str, Any]) -> bool:
 def _trim_code(cache: Cache) -> None:
     share, ledger = cache.limit * CODE_SHARE, cache.folder / LEDGER
     with contextlib.suppress(FileNotFoundError):
-        if ledger.stat().st_size * BLOCK <= share:
+        if ledger.stat().st_size * LEDGER_UNIT <= share:
             return
     ledger.write_bytes(b"")  # first, so that it counts what others write meanwhile
     items = []
@@ -76,7 +77,7 @@ def _trim_code(cache: Cache) -> None:
             with contextlib.suppress(FileNotFoundError):
                 status = path.stat()
                 last_used = max(status.st_atime, status.st_mtime)
-                items.append(_Item(last_used, blocks(status.st_size) * BLOCK, (path,)))
+                items.append(_Item(last_used, ledger_units(status.st_size) * LEDGER_UNIT, (path,)))
     cache.account(_trim(items, share * REFILL))
 
 

@@ -19,6 +19,8 @@ CLOCK_TICK = 2 * 10**9  # nanoseconds, on the file system with the coarsest time
 
 
 class Stamp(NamedTuple):
+    """What is quick to learn about a file, and changes when its contents do."""
+
     size: int
     modified: int
     changed: int  # the system sets this time at every write, and no program can set it back
@@ -26,14 +28,15 @@ class Stamp(NamedTuple):
     sample: str  # for a read-only image, in which even those two are made up
 
     @property
-    def is_settled(self) -> bool:
+    def is_reliable(self) -> bool:
         """Whether another write would be sure to give another stamp."""
         return abs(time.time_ns() - self.changed) > CLOCK_TICK
 
 
 def stamp(path: Path) -> Stamp:
     with path.open("rb", buffering=0) as file:
-        status, sample = os.fstat(file.fileno()), hashlib.sha256()
+        status = os.fstat(file.fileno())
+        sample = hashlib.sha256()
         for n in range(SAMPLES):
             file.seek(status.st_size * n // SAMPLES)
             sample.update(file.read(SAMPLE_BYTES))

@@ -1,7 +1,7 @@
 """A function as JSON, and back.
 
 Reading trusts nothing, and raises ValueError with the cause. It checks that each part is of its
-kind and of a sane size. Whether the parts fit together is for `soundness` to say.
+kind and of a sane size. Whether the parts fit together is for the verifier to say.
 """
 
 import math
@@ -106,7 +106,8 @@ def _attribute(value: Any) -> object:
         case Combiner() | Rounding():
             return value.name
         case float():
-            return "-" * (math.copysign(1, value) < 0) + repr(abs(value))
+            sign = "-" if math.copysign(1, value) < 0 else ""  # a NaN has one too
+            return sign + repr(abs(value))
         case None | bool() | str():
             return value
     return operator.index(value)
@@ -117,10 +118,15 @@ def _size(size: Expr) -> object:
         return [atom.op, _size(atom.a), _size(atom.b)] if isinstance(atom, Compound) else repr(atom)
 
     def joined(sign: str, parts: list[object], empty: int) -> object:
-        return [sign, *parts] if len(parts) > 1 else parts[0] if parts else empty
+        if len(parts) > 1:
+            return [sign, *parts]
+        return parts[0] if parts else empty
 
-    terms = (joined("*", [c] * (c != 1) + [*map(factor, m)], 1) for m, c in size.terms.items())
-    return joined("+", list(terms), 0)
+    terms = []
+    for monomial, coefficient in size.terms.items():
+        factors = [factor(atom) for atom in monomial]
+        terms.append(joined("*", factors if coefficient == 1 else [coefficient, *factors], 1))
+    return joined("+", terms, 0)
 
 
 def _without_folders(origin: str) -> str:
@@ -204,7 +210,9 @@ def _flag(value: Any) -> bool:
 
 class _Reader:
     def __init__(self, dims: Any, origins: Any, data: Callable[[Node], object]) -> None:
-        self.data, self.nodes, self.sizes = data, list[Node](), dict[str, Expr]()
+        self.data = data
+        self.nodes: list[Node] = []
+        self.sizes: dict[str, Expr] = {}  # that have been read, by their text
         self.dims = {
             text(name): Var(name, _number(low, 0, LARGEST_DIM), _number(high, low, LARGEST_DIM))
             for name, low, high in rows(_list(dims, MOST_DIMS), 3, "a dim")
@@ -266,7 +274,8 @@ class _Reader:
         return _number(value)
 
     def size(self, value: Any) -> Expr:
-        if (key := repr(value)) not in self.sizes:
+        key = repr(value)
+        if key not in self.sizes:
             expect(_terms(value) <= MOST_TERMS, f"a size of at most {MOST_TERMS} terms", value)
             self.sizes[key] = self._evaluated(value)
         return self.sizes[key]

@@ -1,6 +1,6 @@
-"""A model's weights as its kernels read them, in one block of huge pages where the system has them.
+"""A model's weights as its kernels read them, in one array on huge pages if the system has them.
 
-If they come from files, the cache keeps that block, and the next start maps it. Each model and
+If they come from files, the cache keeps that array, and the next start maps it. Each model and
 format has one such file, which the next version replaces. An entry beside it says which files it
 was made from, and gives its checksum, which is tested only if it has been touched since.
 """
@@ -25,7 +25,7 @@ from snell.runtime import memory
 from snell.store import container, eviction, file_stamps
 from snell.store.cache import WEIGHTS, Cache, replacing
 
-WORTH_KEEPING = 4 << 20  # bytes
+WORTH_CACHING = 4 << 20  # bytes
 DISK_SHARE = 1 / 4  # of what is free, at most
 
 
@@ -50,30 +50,32 @@ def load(
     rooms = (-(-size // ALIGNMENT) * ALIGNMENT + SLACK for size in sizes.values())
     *starts, nbytes = itertools.accumulate(rooms, initial=0)
 
-    def split(block: Array) -> dict[str, Array]:
-        return {name: block[at : at + sizes[name]] for name, at in zip(sizes, starts, strict=True)}
+    def split(whole: Array) -> dict[str, Array]:
+        return {name: whole[at : at + sizes[name]] for name, at in zip(sizes, starts, strict=True)}
 
-    kept, mapped = None, None
-    if origin and nbytes >= WORTH_KEEPING:
+    cached = mapped = None
+    if origin and nbytes >= WORTH_CACHING:
         layout = digest(str([compiler, *((name, buffers[name].key) for name in sizes)]))
         with contextlib.suppress(OSError):  # its files are gone, which reading them will say
-            kept = _Kept(cache, origin, layout, nbytes)
-            mapped = kept.recall()
+            cached = _CachedWeights(cache, origin, layout, nbytes)
+            mapped = cached.read()
     if mapped is not None:
         return split(mapped)
-    fill(split(block := memory.reserve(nbytes, dense=True)))
+    whole = memory.reserve(nbytes, dense=True)
+    fill(split(whole))
     with contextlib.suppress(OSError):  # the next start only takes longer
-        mapped = kept.keep(block) if kept else None
-    return split(block if mapped is None else mapped)
+        mapped = cached.write(whole) if cached else None
+    return split(whole if mapped is None else mapped)
 
 
-class _Kept:
+class _CachedWeights:
     def __init__(self, cache: Cache, origin: Origin, layout: str, nbytes: int) -> None:
-        self.cache, self.origin, self.layout, self.nbytes = cache, origin, layout, nbytes
+        self.cache, self.origin = cache, origin
+        self.layout, self.nbytes = layout, nbytes
         self.name = f"{WEIGHTS}/{digest(repr((origin.files, origin.form)))}"
         self.path = cache.folder / f"{self.name}.bin"
         self.stamps = self._stamps()
-        self.is_settled = all(stamp.is_settled for stamp in self.stamps.values())
+        self.is_reliable = all(stamp.is_reliable for stamp in self.stamps.values())
 
     def _stamps(self) -> dict[str, file_stamps.Stamp]:
         return {str(path): file_stamps.stamp(path) for path in self.origin.files}
@@ -83,11 +85,11 @@ class _Kept:
         return self.origin.checksum or file_stamps.contents(self.origin.files)
 
     def _source(self) -> dict[str, Any]:
-        """What an entry says of the files. Stamps that are `settled` can stand for the contents."""
+        """What an entry says of the files. Reliable stamps can stand for the contents."""
         files = {path: list(stamp) for path, stamp in self.stamps.items()}
-        return {"files": files, "settled": self.is_settled}
+        return {"files": files, "settled": self.is_reliable}
 
-    def recall(self) -> Array | None:
+    def read(self) -> Array | None:
         entry, source = self.cache.get(self.name), self._source()
         is_alike = entry and entry.get("layout") == self.layout
         is_untouched = is_alike and entry["settled"] and entry["files"] == source["files"]
@@ -103,16 +105,16 @@ class _Kept:
     def _mapped(self, entry: Mapping[str, Any]) -> Array | None:
         with contextlib.suppress(OSError), self.path.open("rb") as file:
             status = os.fstat(file.fileno())
-            if status.st_size == self.nbytes and (
-                status.st_mtime_ns == entry["written"]
-                or container.checksum(file, self.nbytes).hex() == entry["checksum"]
-            ):
+            if status.st_size != self.nbytes:
+                return None
+            is_untouched = status.st_mtime_ns == entry["written"]
+            if is_untouched or container.checksum(file, self.nbytes).hex() == entry["checksum"]:
                 pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
                 memory.advise(pages, "HUGEPAGE")
                 return np.frombuffer(pages, np.uint8)
         return None
 
-    def keep(self, block: Array) -> Array | None:
+    def write(self, whole: Array) -> Array | None:
         """Gives the same bytes, mapped from the cache, if it takes them."""
         if self._stamps() != self.stamps or self.cache.is_newer(self.name):
             return None
@@ -124,7 +126,7 @@ class _Kept:
         self.path.parent.mkdir(exist_ok=True)
         entry = self._source() | {"layout": self.layout, "contents": self.contents}
         with replacing(self.path) as partial, partial.open("x+b") as file:
-            file.write(block.data)
+            file.write(whole.data)
             file.flush()
             os.fsync(file.fileno())
             entry["checksum"] = container.checksum(file, self.nbytes).hex()

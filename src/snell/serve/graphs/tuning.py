@@ -19,6 +19,7 @@ from snell.serve.replies import log
 
 QUIET = 1  # second without a request, before a search starts
 START = 5  # seconds of a search that don't count if it is stopped: it has timed little by then
+LAST_BUDGET = 0.01  # seconds: a search whose budget is spent still has to compile the winners
 
 
 class Tuner:
@@ -37,14 +38,15 @@ class Tuner:
         self.builder = await asyncio.to_thread(registry.builder, self.device.settings)
         while True:
             await asyncio.sleep(QUIET / 4)
-            for endpoint in [x for x in self.endpoints() if not x.is_tuned and self.left.get(x, 1)]:
+            untuned = [x for x in self.endpoints() if not x.is_tuned and self.left.get(x) != 0]
+            for endpoint in untuned:
                 try:
-                    await self._attend(endpoint)
+                    await self._tune(endpoint)
                 except Exception as error:
                     log.warning("%r stays as it is, as tuning failed: %s", endpoint.name, error)
                     self.left[endpoint] = 0
 
-    async def _attend(self, endpoint: Endpoint) -> None:
+    async def _tune(self, endpoint: Endpoint) -> None:
         cache, checksum = self.builder.cache, endpoint.package.saved.checksum
         note = self.builder.entry("programs", f"tuned {checksum}")
         if not cache.get(note) and self.device.idle_seconds >= QUIET:
@@ -57,7 +59,8 @@ class Tuner:
 
     async def _search(self, endpoint: Endpoint) -> bool:
         """Whether it came to its end."""
-        left, start = self.left.get(endpoint, self.options.idle_budget), time.monotonic()
+        left = self.left.get(endpoint, self.options.idle_budget)
+        start = time.monotonic()
         settings = replace(self.device.settings, budget=left, strict=False)
         limit = self.options.max_graph_memory * MIB
         search = asyncio.create_task(workshop.prepare(endpoint.deployment, settings, limit))
@@ -70,6 +73,7 @@ class Tuner:
             await asyncio.wait([search])
         if search in done:
             search.result()
-        else:  # a last moment of search still has to compile the winners
-            self.left[endpoint] = max(left - max(time.monotonic() - start - START, 0), 0.01)
-        return search in done
+            return True
+        spent = max(time.monotonic() - start - START, 0)
+        self.left[endpoint] = max(left - spent, LAST_BUDGET)
+        return False
