@@ -3,7 +3,8 @@
 import importlib
 from typing import Any
 
-from snell.driver.saving import load
+from snell.driver.loading import load
+from snell.driver.program import Program
 from snell.errors import (
     ArgumentError,
     CacheError,
@@ -31,7 +32,6 @@ from snell.interop.jit import jit
 from snell.ir.dtypes import DType, bf16, f16, f32, f64, i8, i16, i32, i64, u4, u8, u16, u32, u64
 from snell.ir.dtypes import boolean as bool  # noqa: A004
 from snell.ir.graph import Op
-from snell.runtime.program import Program
 from snell.tensor.graph import Graph, compile  # noqa: A004
 from snell.tensor.random import dropout, rand, randint, randn, randperm
 from snell.tensor.tensor import Tensor, arange, cat, einsum, full, ones, stack, where, zeros

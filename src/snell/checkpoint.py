@@ -9,10 +9,10 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from snell.driver.program import Program
 from snell.errors import CheckpointError
 from snell.ir import dtypes
 from snell.ir.dtypes import Array
-from snell.runtime.program import Program
 from snell.store.cache import replacing
 
 __all__ = ["load", "save"]

@@ -260,7 +260,7 @@ def test_a_call_with_numpy_arrays_runs_outside_the_graph(x):
 def test_a_block_that_only_ran_eagerly_lasts_until_its_backward_pass_and_no_longer(x):
     y = snell.jit(lambda x: x * 1234.5, device="reference")(x.requires_grad_())
     gc.collect()
-    reference = weakref.ref(y.grad_fn.block)
+    reference = weakref.ref(y.grad_fn.compiled)
     assert (torch.autograd.grad(y.sum(), x)[0] == 1234.5).all()
     del y
     gc.collect()

@@ -17,7 +17,7 @@ from support.op_cases import CASES
 import snell
 from snell.backends.cpu import toolchain
 from snell.backends.cpu.targets import INSTRUCTION_SETS, Target
-from snell.driver.function import Block
+from snell.driver.function import CompiledFunction
 from snell.interop.jax import handler
 from snell.interop.jax.batching import batched
 from snell.ir.verifier import verify
@@ -110,7 +110,7 @@ def test_every_operation_can_be_batched():
             verify(function := batched(block.function, [y is x for y in xs], 2))
             rows = [[y if y is not x else row for y in xs] for row in (x, np.flip(x))]
             inputs = [y if y is not x else np.stack([x, np.flip(x)]) for y in xs]
-            got = Block(name, function, block.settings).run(inputs)
+            got = CompiledFunction(name, function, block.settings).run(inputs)
             for a, *bs in zip(got, *map(block.run, rows), strict=True):
                 np.testing.assert_allclose(np.float64(a), np.float64(bs), 1e-6, err_msg=name)
 

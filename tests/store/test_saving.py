@@ -16,7 +16,7 @@ from support.devices import CUDA
 from support.random_graphs import random_graph
 
 import snell
-from snell.backends import registry
+from snell.backends.cpu import backend as cpu_backend
 from snell.backends.cpu import toolchain
 from snell.backends.cpu.targets import usable_targets
 from snell.compiler.graph.fold import fold
@@ -54,7 +54,7 @@ def tune(graph, option):
 
 def steps(program):
     engine = program._engine
-    return engine.builder.schedule(*engine.executable.tunable).steps
+    return program._builder.schedule(*engine.executable.tunable).steps
 
 
 def contents(folder):
@@ -157,11 +157,11 @@ def test_other_hardware_starts_from_the_winners_but_is_not_tuned(cache, file, mo
     tune(graph := layer(), -1)
     graph.compile().save(file)
     shutil.rmtree(cache)
-    monkeypatch.setattr(registry, "usable_targets", lambda: usable_targets()[-1:])
+    monkeypatch.setattr(cpu_backend, "usable_targets", lambda: usable_targets()[-1:])
     loaded = snell.load(file, threads=3)
     np.testing.assert_allclose(loaded(x=X)["y"], X @ normal(72, 96).T, atol=1e-4)
     engine = loaded._engine
-    assert engine.builder.records.get(engine.executable.tunable[0].record).choices
+    assert loaded._builder.records.get(engine.executable.tunable[0].record).choices
     monkeypatch.setenv("SNELL_STRICT", "1")
     with pytest.raises(snell.UntunedError, match="2-threads has 1"):
         snell.load(file, threads=3)

@@ -4,7 +4,7 @@ import support.layer_cases  # noqa: F401
 from support.devices import CUDA, IS_EMULATED, WEBGPU, on_webgpu
 from support.op_cases import CASES, assert_agrees
 
-from snell.backends import registry
+from snell.backends.cpu import backend as cpu_backend
 from snell.backends.cpu.targets import usable_targets
 
 
@@ -25,5 +25,5 @@ def test_agrees_with_pytorch(name, device):
     "name", [x for x in CASES if any(w in x for w in ("float", "cast", "matmul"))]
 )
 def test_agrees_with_pytorch_on_portable_vectors(name, monkeypatch):
-    monkeypatch.setattr(registry, "usable_targets", lambda: usable_targets()[-1:])
+    monkeypatch.setattr(cpu_backend, "usable_targets", lambda: usable_targets()[-1:])
     assert_agrees(name, "cpu")

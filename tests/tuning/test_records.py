@@ -5,6 +5,7 @@ import pytest
 from support.compiling import builder, executable, heaviest, linear, normal
 
 import snell
+from snell.backends.cpu.builder import CpuBuilder
 from snell.backends.cpu.targets import usable_targets
 from snell.compiler.search.candidates import propose
 from snell.compiler.search.records import Record, Trial
@@ -29,7 +30,7 @@ def test_the_nearest_machine_lends_its_choices_and_nothing_else(cache):
     for name in reversed(nearest_first):
         record = Record({"from": name}, trials, settled=True)
         Records(Cache(cache), Machine.parse(name), "").put(f"{KEY}-{'1' * 16}", record)
-        here = Records(Cache(cache), Machine("avx512", 1024, 8), "")
+        here = Records(Cache(cache), Machine("avx512", 1024, 8), "", CpuBuilder.kinship)
         assert here.get(f"{KEY}-{'2' * 16}") == Record({"from": name})
     assert here.get("b" * 32) == Record()
     here.put(f"{KEY}-{'2' * 16}", Record())
@@ -39,14 +40,14 @@ def test_the_nearest_machine_lends_its_choices_and_nothing_else(cache):
 def test_a_record_that_knows_nothing_does_not_hide_a_farther_one(cache):
     Records(Cache(cache), Machine("avx2", 512, 3), "").put(KEY, Record())
     Records(Cache(cache), Machine("neon", 512, 4), "").put(KEY, Record({"v1": "store"}))
-    assert Records(Cache(cache), Machine("avx2", 512, 4), "").get(KEY).choices == {"v1": "store"}
+    here = Records(Cache(cache), Machine("avx2", 512, 4), "", CpuBuilder.kinship)
+    assert here.get(KEY).choices == {"v1": "store"}
 
 
 def test_another_instruction_sets_decisions_are_built_at_no_budget(cache):
     graph, best = linear("f32", 256, 512, rows=128), usable_targets()[0]
-    other = replace(
-        best, isa=replace(best.isa, name="other", lanes=4 if best.isa.lanes > 8 else 16)
-    )
+    name, lanes = ("neon", 4) if best.isa.lanes > 8 else ("avx512", 16)
+    other = replace(best, isa=replace(best.isa, name=name, lanes=lanes))
     ours, theirs = heaviest(graph), heaviest(graph, other)
     assert ours.record != theirs.record
     first = builder().kernels([ours])[ours]

@@ -27,7 +27,8 @@ def test_a_search_finds_kernels_that_agree_with_pytorch(script, tmp_path):
     np.savez(tmp_path / "given.npz", q=q, k=k, v=v)
     script("""
         import numpy as np, snell
-        from snell.runtime import settings, upkeep
+        from snell.cli import maintenance
+        from snell.driver import settings
 
         @snell.jit(budget=5, device="cpu")
         def attention(q, k, v):
@@ -35,7 +36,7 @@ def test_a_search_finds_kernels_that_agree_with_pytorch(script, tmp_path):
 
         with np.load("given.npz") as given:
             np.save("found.npy", attention(given["q"], given["k"], given["v"]))
-        (counts,) = upkeep.records(settings.resolve().cache).values()
+        (counts,) = maintenance.records(settings.resolve().cache).values()
         assert counts["tuned"]
     """)
     expected = torch.nn.functional.scaled_dot_product_attention(

@@ -8,8 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import snell
-from snell import Op, Tensor
+from snell.tensor import Op, Tensor, arange, f32, zeros
 
 LN2 = math.log(2)
 
@@ -117,7 +116,7 @@ def _sum(grad: Tensor, out: Tensor, x: Tensor, *dims: int) -> Grads:
 @derivative(Op.MAX_REDUCE)
 def _max(grad: Tensor, out: Tensor, x: Tensor, *dims: int) -> Grads:
     lower = x < _spread(out, x, dims)
-    ties = (~lower).sum(dims, dtype=snell.f32)
+    ties = (~lower).sum(dims, dtype=f32)
     return (Only(_spread((grad / ties).type_as(x), x, dims), lower, False),)
 
 
@@ -132,7 +131,7 @@ def _scan(grad: Tensor, out: Tensor, x: Tensor, dim: int, combiner: str) -> Grad
 
 
 def zeros_like(x: Tensor) -> Tensor:
-    return snell.zeros(x.shape, dtype=x.dtype)
+    return zeros(x.shape, dtype=x.dtype)
 
 
 @derivative(Op.GATHER)
@@ -149,8 +148,8 @@ def _scatter(grad: Tensor, out: Tensor, base: Tensor, values: Tensor, *rest: Any
         kept, won = ~(base < out), ~(values < out.gather_nd(at))
         share = grad / kept.int().scatter_nd(at, won, accumulate=True)
         return Only(share, kept), Only(share.gather_nd(at), won)
-    turns = snell.arange(values.numel()).reshape(values.shape)
-    last = snell.zeros(base.shape, dtype=turns.dtype).scatter_nd(at, turns).gather_nd(at)
+    turns = arange(values.numel()).reshape(values.shape)
+    last = zeros(base.shape, dtype=turns.dtype).scatter_nd(at, turns).gather_nd(at)
     return grad.scatter_nd(at, 0), Only(grad.gather_nd(at), last == turns)
 
 

@@ -10,9 +10,9 @@ import operator
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import snell
-from snell import DTypeError, GraphError, ShapeError, Tensor
 from snell.autograd.rules import POINTWISE, RULES, Only, zeros_like
+from snell.errors import DTypeError, GraphError, ShapeError
+from snell.tensor import Tensor, full, where
 
 Tensors = Tensor | Sequence[Tensor] | Mapping[Any, Tensor]
 _Condition = tuple[int, bool]  # a test's serial, and the outcome that lets a gradient through
@@ -30,7 +30,7 @@ class _Flow(NamedTuple):
         grad = self.grad
         for _, test, wanted in reversed(self.masks):
             if (test.serial, wanted) not in keep:
-                grad = snell.where(test, grad, 0) if wanted else snell.where(test, 0, grad)
+                grad = where(test, grad, 0) if wanted else where(test, 0, grad)
         return grad
 
 
@@ -81,7 +81,7 @@ def _check(tensors: Sequence[Tensor], role: str) -> None:
 def _seed(output: Tensor, cotangent: Any) -> Tensor:
     if getattr(cotangent, "shape", ()) not in ((), output.shape):
         raise ShapeError(f"{output} can't take a cotangent of shape {tuple(cotangent.shape)}")
-    return snell.full(output.shape, cotangent, dtype=output.dtype)
+    return full(output.shape, cotangent, dtype=output.dtype)
 
 
 def _sweep(

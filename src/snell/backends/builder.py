@@ -1,54 +1,55 @@
 """Turns kernels into loadable code, through the cache. Each kind of device has a subclass."""
 
 import functools
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.executable import Executable
 from snell.compiler.scheduler import Scheduler
 from snell.compiler.search.candidates import propose, recorded_or_first
+from snell.errors import DeviceError
 from snell.ir.digest import digest
 from snell.ir.graph import Data
-from snell.runtime.engine import Compiled
+from snell.runtime.engine import CompiledEngine
 from snell.schedulers.hardware import Hardware
 from snell.schedulers.schedule import Schedule
 from snell.store.cache import Cache
+from snell.store.versions import compiler_version
 from snell.store.weight_cache import Origin
-from snell.tuning.machine import Machine
+from snell.tuning.machine import Kinship, Machine
 from snell.tuning.records import Records
 from snell.tuning.worker import Worker
 
-PACKAGE = Path(__file__).parents[1]
-_CODE = ".py", ".egg", ".h", ".c", ".cuh", ".cu", ".cpp", ".wgsl"
 Binary = TypeVar("Binary")
 _T = TypeVar("_T")
 
 
-@functools.cache
-def code_version(*folders: str) -> str:
-    """Changes whenever the code in these folders of the package does."""
-    found = (path for folder in folders for path in (PACKAGE / folder).rglob("*"))
-    files = sorted(path for path in found if path.suffix in _CODE)
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
+class DeviceScheduler(Scheduler[Any], Protocol):
+    """A scheduler, with the description of the hardware that it schedules for."""
+
+    @property
+    def hardware(self) -> Hardware: ...
 
 
 class Builder(ABC, Generic[Binary]):
+    """`source`, `kernels` and `load` run programs. To time them, see `can_time`."""
+
+    can_time = False  # whether it has `candidates` and `worker`, which a search and `explain` need
+    slowdown = 1  # how many times its scheduler's estimate a candidate is allowed for
+    core = "thread"  # what a report calls the hardware that runs one task
+    caveats: tuple[str, ...] = ()  # for a report, about its times
+    kinship = Kinship()
+
     def __init__(
-        self,
-        scheduler: Scheduler[Any],
-        hardware: Hardware,
-        cache: Cache,
-        toolchain: str,
-        system: str,
+        self, scheduler: DeviceScheduler, cache: Cache, toolchain: str, system: str = ""
     ) -> None:
-        self.scheduler, self.hardware, self.cache = scheduler, hardware, cache
-        machine = Machine.of(hardware)
-        self.compiler = f"{code_version('ir', 'compiler', 'schedulers', 'backends')} {toolchain}"
-        self.records = Records(cache, machine, self.compiler)
+        """Cached code holds for one `toolchain` and `system`, and trials for one `toolchain`."""
+        self.scheduler, self.hardware, self.cache = scheduler, scheduler.hardware, cache
+        machine = Machine.of(self.hardware)
+        self.compiler = f"{compiler_version()} {toolchain}"
+        self.records = Records(cache, machine, self.compiler, self.kinship)
         self._context = f"{self.compiler} {machine} {system}"
 
     def entry(self, folder: str, key: str) -> str:
@@ -86,28 +87,34 @@ class Builder(ABC, Generic[Binary]):
         rows = dict.fromkeys(x.name.partition("/")[0] for x in self.hardware.instructions)
         return {"model": str(self.records.machine), "features": [*rows]}
 
+    def is_current(self, engine: CompiledEngine) -> bool:
+        """Whether the records still give the kernels that an engine was loaded with."""
+        return self.kernels(engine.executable.kernels) == engine.code
+
     @abstractmethod
-    def source(self, schedule: Schedule[Any]) -> str: ...
+    def source(self, schedule: Schedule[Any]) -> str:
+        """The generated code, for people to read."""
 
     @abstractmethod
     def kernels(self, kernels: Sequence[Kernel]) -> dict[Kernel, Binary]:
         """Each kernel's best known schedule. What is cached isn't even scheduled again."""
 
     @abstractmethod
+    def load(
+        self, executable: Executable, weights: Mapping[str, Data], origin: Origin | None
+    ) -> CompiledEngine:
+        """`origin` names the files that the weights come from, if they do."""
+
     def candidates(
         self, schedules: Sequence[Schedule[Any]], cache: Cache
     ) -> Sequence[Binary | None]:
-        """None for one that isn't worth running."""
+        """They are built in a `cache` that is thrown away. None for one not worth running."""
+        raise DeviceError(f"{self.hardware.name} can't time candidates")
 
-    @abstractmethod
-    def load(
-        self, executable: Executable, weights: Mapping[str, Data], origin: Origin | None
-    ) -> Compiled: ...
-
-    @abstractmethod
     def worker(self, cold: bool) -> Callable[[], Worker[Binary]]:
         """Makes the one that checks and times candidates. It is pickled to another process."""
+        raise DeviceError(f"{self.hardware.name} can't time candidates")
 
-    @abstractmethod
     def probe(self) -> Binary | None:
         """The code with which that worker measures the roofline, if it needs any."""
+        return None

@@ -1,55 +1,95 @@
-"""From a device's name to its builder, and its memory."""
+"""From a device's name to its back end, which is imported when it is first asked for."""
 
-from typing import Any
+import importlib
+import re
+from typing import TYPE_CHECKING, Any
 
+from snell.backends.backend import Backend, DeviceSettings
 from snell.backends.builder import Builder
-from snell.backends.cpu.targets import usable_targets
-from snell.backends.webgpu import adapters
-from snell.driver.settings import Settings, resolve
-from snell.runtime import limits, memory
-from snell.store.cache import Cache
+from snell.errors import ArgumentError, DeviceError
 
-KINDS = "cpu", "cuda", "webgpu"
-UNKNOWN_SPARE = 1 << 30  # bytes that a GPU which doesn't say is supposed to have left
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoints
 
-
-def names(kind: str) -> list[str]:
-    """The devices of a kind. If it has none, this raises the reason."""
-    if kind == "cuda":
-        from snell.backends.cuda.builder import open_device
-
-        first = open_device("cuda", Cache(resolve().cache))
-        return [f"cuda:{n}" for n in range(first.call("DeviceGetCount"))]
-    return [f"webgpu:{n}" for n in range(len(adapters.listed()))] if kind == "webgpu" else [kind]
+BUILT_IN = {
+    "cpu": "snell.backends.cpu.backend:CpuBackend",
+    "cuda": "snell.backends.cuda.backend:CudaBackend",
+    "webgpu": "snell.backends.webgpu.backend:WebGpuBackend",
+}
+ENTRY_POINTS = "snell.backends"  # the group in which other packages add rows
+REFERENCE = "reference"  # the graph's interpreter, which is a device but compiles nothing
+_NAME = re.compile(r"[a-z][a-z0-9]{0,15}")
+_loaded: dict[str, Backend] = {}
 
 
-def builder(settings: Settings) -> Builder[Any]:
-    """A back end is imported when it is first asked for."""
-    cache = Cache(settings.cache, limit=settings.cache_limit)
-    if settings.device.startswith("cuda"):
-        from snell.backends.cuda.builder import CudaBuilder
-
-        return CudaBuilder(settings.device, cache, settings.tf32, settings.libraries)
-    if settings.device.startswith("webgpu"):
-        adapters.open_device(settings.device)  # which says so if wgpu can't be imported
-        from snell.backends.webgpu.builder import WebGpuBuilder
-
-        return WebGpuBuilder(settings.device, cache)
-    from snell.backends.cpu.builder import CpuBuilder
-
-    return CpuBuilder(usable_targets()[0], settings.threads, cache)
+def register(name: str, backend: Backend) -> None:
+    """Add a back end to this process. It comes before an installed one of the same name."""
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ArgumentError(
+            f"a back end's name is a lower-case letter and up to 15 more or digits, not {name!r}"
+        )
+    if name in BUILT_IN or name == REFERENCE:
+        raise ArgumentError(f"{name} is one of snell's own devices, so choose another name")
+    if not isinstance(backend, Backend):
+        raise ArgumentError(f"a back end is an instance of a subclass of Backend, not {backend!r}")
+    _loaded[name] = backend
 
 
-def require_memory(device: str | None, nbytes: int, what: str, advice: str = "") -> int:
-    """Raises unless a device has so much free, and else gives what it has."""
-    if (chosen := resolve(device)).device.startswith("cuda"):
-        from snell.backends.cuda.builder import open_device
+def names() -> list[str]:
+    """Of every back end, snell's own first."""
+    others = {*_loaded, *_installed().names}.difference(BUILT_IN, [REFERENCE])
+    return [*BUILT_IN, *sorted(others)]
 
-        with (gpu := open_device(chosen.device, Cache(chosen.cache))).current():
-            gpu.require(nbytes, what, advice)
-            return gpu.available()
-    if chosen.device.startswith("webgpu"):
-        (adapter := adapters.open_device(chosen.device)).require(nbytes, what, advice)
-        return adapter.available() if adapter.available else nbytes + UNKNOWN_SPARE
-    memory.require(nbytes, what, advice)
-    return limits.free_memory()
+
+def backend(device: str) -> Backend:
+    """The reference device runs on the host, so the CPU's back end answers for it."""
+    if device == REFERENCE:
+        return backend("cpu")
+    if isinstance(device, str):
+        name = device.partition(":")[0]
+        found = _loaded.get(name) or _load(name)
+        if found and re.fullmatch(found.suffixes, device.removeprefix(name)):
+            return found
+    raise DeviceError(f"there is no device {device!r}; snell has {_listing()}")
+
+
+def builder(settings: DeviceSettings) -> Builder[Any]:
+    return backend(settings.device).builder(settings)
+
+
+def require_memory(settings: DeviceSettings, nbytes: int, what: str, advice: str = "") -> int:
+    return backend(settings.device).require_memory(settings, nbytes, what, advice)
+
+
+def _load(name: str) -> Backend | None:
+    if name in BUILT_IN:
+        module, _, attribute = BUILT_IN[name].partition(":")
+        made = getattr(importlib.import_module(module), attribute)()
+        return _loaded.setdefault(name, made)
+    installed = _installed()
+    if name not in installed.names:
+        return None
+    entry = installed[name]
+    failure = f"the back end {name!r} can't be loaded from {entry.value}"
+    try:
+        made = entry.load()()
+    except Exception as error:
+        raise DeviceError(f"{failure}: {type(error).__name__}: {error}") from error
+    if not isinstance(made, Backend):
+        raise DeviceError(f"{failure}: that isn't a subclass of Backend")
+    return _loaded.setdefault(name, made)
+
+
+def _installed() -> "EntryPoints":
+    from importlib.metadata import entry_points  # slow, so snell's own devices never come here
+
+    return entry_points(group=ENTRY_POINTS)
+
+
+def _listing() -> str:
+    """Other packages' back ends are only named, since to import one may fail."""
+    shown = []
+    for name in names():
+        suffixes = backend(name).usual_suffixes if name in BUILT_IN else ("",)
+        shown += [name + suffix for suffix in suffixes]
+    return f"{', '.join(shown)} and {REFERENCE}"

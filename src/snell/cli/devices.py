@@ -7,14 +7,16 @@ from typing import Annotated, Any
 import typer
 
 from snell import SnellError
-from snell.backends import registry as known
+from snell.backends import registry
 from snell.cli.options import Json, Threads
 from snell.driver import settings
 from snell.tuning.bench import Bench
 
 
 def _described(name: str, threads: int | None, again: bool) -> dict[str, Any]:
-    builder = known.builder(settings.resolve(name, threads=threads))
+    builder = registry.builder(settings.resolve(name, threads=threads))
+    if not builder.can_time:
+        return builder.description()
     with Bench(builder, cold=False) as bench:
         roofs = bench.roofline(again)
     rates = {"bytes_per_s": roofs.memory, "flops": roofs.peak * builder.hardware.lanes * 2}
@@ -22,13 +24,13 @@ def _described(name: str, threads: int | None, again: bool) -> dict[str, Any]:
 
 
 def _each(threads: int | None, again: bool) -> Iterator[dict[str, Any]]:
-    """Each kind's devices, or else why it has none."""
-    for kind in known.KINDS:
+    """Each back end's devices, or else why it has none."""
+    for backend in registry.names():
         try:
-            names = known.names(kind)
+            names = registry.backend(backend).devices(settings.resolve(backend))
         except SnellError as error:
             names = []
-            yield {"name": kind, "available": False, "why": str(error)}
+            yield {"name": backend, "available": False, "why": str(error)}
         for name in names:
             try:
                 yield {"name": name, "available": True} | _described(name, threads, again)
@@ -42,7 +44,7 @@ def devices(
     as_json: Json = False,
 ) -> None:
     """List each device with its features, bandwidth and peak, or why it can't be used."""
-    default, found = settings.resolve().device, list(_each(threads, again))
+    default, found = settings.resolve(threads=threads).device, list(_each(threads, again))
     if as_json:
         return print(json.dumps({"default": default, "devices": found}))
     for x in found:
@@ -50,5 +52,6 @@ def devices(
         if not x["available"]:
             print(f"{name}: unavailable\n  {x['why']}")
             continue
-        speeds = f"{x['bytes_per_s'] / 1e9:,.1f} GB/s, {x['flops'] / 1e9:,.1f} GFLOP/s in f32"
-        print(f"{name}: {x['model']}\n  {', '.join(x['features'])}\n  {speeds}")
+        print(f"{name}: {x['model']}\n  {', '.join(x['features'])}")
+        if "flops" in x:
+            print(f"  {x['bytes_per_s'] / 1e9:,.1f} GB/s, {x['flops'] / 1e9:,.1f} GFLOP/s in f32")

@@ -1,35 +1,37 @@
 """From functions to a program on a device, skipping whatever the cache already holds."""
 
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from snell.backends import registry
-from snell.backends.builder import Builder, code_version
+from snell.backends.builder import Builder
+from snell.backends.registry import REFERENCE
 from snell.compiler.link.executable import Executable
 from snell.compiler.pipeline import compile_functions
 from snell.compiler.search.records import Record
 from snell.compiler.search.rounds import Tuning
+from snell.driver.program import Program
 from snell.driver.settings import Settings
 from snell.ir.digest import digest, signature
 from snell.ir.graph import SOURCES, Function, Op
 from snell.runtime import calls
 from snell.runtime.engine import Interpreter, named
-from snell.runtime.program import Program
 from snell.store import eviction
+from snell.store.versions import code_version
 from snell.store.weight_cache import Origin
 from snell.tuning import progress, strict
-from snell.tuning.bench import Bench
+from snell.tuning.bench import Bench, is_cold
 from snell.tuning.encoding import Winners
 from snell.tuning.records import Database
 
-STAYS_IN_CACHE = 8 << 20  # bytes of weights
 Functions = Mapping[str, Function]
 
 
 def build(functions: Functions, settings: Settings, builder: Builder[Any] | None = None) -> Program:
-    if settings.device == "reference":
+    if settings.device == REFERENCE:
         return Program(functions, Interpreter(functions), settings.device)
     builder, name = builder or registry.builder(settings), fingerprint(functions)
     executable = _recall(name, builder, settings) or _compile(name, functions, builder, settings)
@@ -38,7 +40,7 @@ def build(functions: Functions, settings: Settings, builder: Builder[Any] | None
 
 def workspace(functions: Functions, settings: Settings) -> int:
     """Plans them, and gives the bytes for the values in between, at the largest sizes."""
-    if settings.device == "reference":
+    if settings.device == REFERENCE:
         return 0
     builder, name = registry.builder(settings), fingerprint(functions)
     executable = _recall(name, builder, settings) or _compile(name, functions, builder, settings)
@@ -54,7 +56,7 @@ def build_saved(
 ) -> Program:
     """As `build`, with winners that come before the cache's records. `vet` sees the plans before
     any memory is taken for them."""
-    if settings.device == "reference":
+    if settings.device == REFERENCE:
         program = build(functions, settings)
     else:
         builder = registry.builder(settings)
@@ -79,7 +81,7 @@ def build_known(
     `identity` must settle what `trace` returns. Its weights are cached with it, so they should be
     references to files.
     """
-    if settings.device == "reference":
+    if settings.device == REFERENCE:
         return build(trace(), settings)
     builder, key = registry.builder(settings), f"outlines/{digest(identity + code_version('.'))}"
     name, outlines = builder.cache.get_object(key) or ("", {})
@@ -93,11 +95,6 @@ def build_known(
     program = _load(outlines, executable, builder, settings, origin)
     program._trace = trace
     return program
-
-
-def is_cold(functions: Functions) -> bool:
-    """Whether the weights are too large to stay in a cache from call to call."""
-    return sum(node.bits for node in named(functions, Op.WEIGHT).values()) > 8 * STAYS_IN_CACHE
 
 
 def _outline(function: Function) -> Function:
@@ -132,6 +129,10 @@ def _recall(name: str, builder: Builder[Any], settings: Settings) -> Executable 
 def _compile(
     name: str, functions: Functions, builder: Builder[Any], settings: Settings
 ) -> Executable:
+    if settings.budget and not builder.can_time:
+        message = f"the device {settings.device} can't time candidates, so the budget is ignored"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        settings = replace(settings, budget=0)
     cold = is_cold(functions)
     with Bench(builder, cold) as bench, progress.searching(settings.budget) as report:
         tuning = Tuning(builder.records, bench, settings.budget, report)
@@ -167,7 +168,8 @@ def _load(
     if settings.strict:
         strict.require_records(executable.tunable, builder.records)
     weights = {name: node.attrs[1] for name, node in named(functions, Op.WEIGHT).items()}
-    program = Program(functions, builder.load(executable, weights, origin), settings.device)
+    engine = builder.load(executable, weights, origin)
+    program = Program(functions, engine, settings.device, builder)
     keys = (*executable.plans, *(kernel.record for kernel in executable.kernels))
     program._winners = builder.records.used(keys)
     eviction.tidy(builder.cache)

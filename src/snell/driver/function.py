@@ -1,4 +1,4 @@
-"""A block: a function from a list of arrays to a list of arrays, compiled when it is first run."""
+"""A function from a list of arrays to a list of arrays, compiled when it is first run."""
 
 import threading
 from collections.abc import Iterable, Sequence
@@ -6,22 +6,22 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from snell.driver import building
+from snell.driver.program import Program
 from snell.driver.settings import Settings
 from snell.ir.digest import digest
 from snell.ir.graph import Function
 from snell.runtime import arrays, dlpack, forks
-from snell.runtime.program import Program
 
 _T = TypeVar("_T")
 
 
 def numbered(values: Iterable[_T]) -> dict[str, _T]:
-    """A block's inputs and outputs are named by their places."""
+    """A compiled function's inputs and outputs are named by their places."""
     return {str(n): value for n, value in enumerate(values)}
 
 
-class Block:
-    """Its function has fixed shapes and no state, and its weights are named by their values."""
+class CompiledFunction:
+    """Its graph has fixed shapes and no state, and its weights are named by their values."""
 
     def __init__(self, title: str, function: Function, settings: Settings) -> None:
         self.title, self.function, self.settings = title, function, settings
@@ -33,7 +33,7 @@ class Block:
 
     @cached_property
     def name(self) -> str:
-        """In any process, blocks of one name compute the same thing."""
+        """In any process, those of one name compute the same thing."""
         options = self.settings.device, float(self.settings.budget), self.settings.threads
         return digest(f"{building.fingerprint({'main': self.function})} {options}")
 

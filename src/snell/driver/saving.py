@@ -1,4 +1,4 @@
-"""Saves a program as a `.snell` file, and loads one. docs/format.md specifies the file.
+"""Saves a program as a `.snell` file, and reads one. docs/format.md specifies the file.
 
 Weights are read back from the device, and so saved as the program computes with them: folded, and
 whatever has become of the arrays that they were copied from.
@@ -11,26 +11,26 @@ import math
 import os
 import shutil
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from snell.backends.registry import REFERENCE
 from snell.compiler.graph.fold import fold
 from snell.compiler.kernel.layout import Buffer, Layout
 from snell.compiler.roles import Role
-from snell.driver import building, settings
 from snell.errors import ArgumentError, ProgramFileError
 from snell.ir import dtypes, verifier
 from snell.ir.dtypes import Array, DType
 from snell.ir.graph import Data, Function, Node, Op
 from snell.ir.symbolic import as_expr, product
-from snell.runtime import layouts, memory
+from snell.runtime import layouts
 from snell.runtime.arrays import Zeros, is_zero
 from snell.runtime.engine import named
-from snell.runtime.program import Program
+from snell.runtime.program import LoadedProgram
 from snell.store import container, notation, open_files
 from snell.store.cache import replacing
 from snell.store.container import Entry
@@ -44,13 +44,19 @@ LARGEST_DESCRIPTION = 128 << 20  # bytes: some millions of nodes
 MOST_FOLDED = 1 << 36  # elements of a node that is computed while the program loads
 
 
-def save(program: Program, path: str | os.PathLike[str], extras: Mapping[str, bytes] = {}) -> None:
-    target, functions = _as_path(path), program._functions()
-    if program.device != "reference":
+def save(
+    program: LoadedProgram,
+    functions: Mapping[str, Function],
+    winners: Winners,
+    path: str | os.PathLike[str],
+    extras: Mapping[str, bytes],
+) -> None:
+    target = as_path(path)
+    if program.device != REFERENCE:
         functions = {name: fold(function).function for name, function in functions.items()}
     with _failing(f"{target} can't be saved"):
         entries = _arrays(program, functions)
-        entries[PROGRAM] = Entry.of_bytes(_description(functions, program._winners))
+        entries[PROGRAM] = Entry.of_bytes(_description(functions, winners))
         entries |= {EXTRAS + name: Entry.of_bytes(data) for name, data in extras.items()}
         _parsed(entries, container.FORMAT)  # better to refuse now than where it is loaded
         if target.exists() and not target.is_file():
@@ -59,25 +65,6 @@ def save(program: Program, path: str | os.PathLike[str], extras: Mapping[str, by
             if target.exists():
                 shutil.copymode(target, partial)
             container.write(file, entries)
-
-
-def load(
-    path: str | os.PathLike[str],
-    *,
-    device: str | None = None,
-    budget: float | None = None,
-    threads: int | None = None,
-) -> Program:
-    """The program that `Program.save` wrote. The options are those of `Graph.compile`.
-
-    A budget is spent only on what the file has no winner for, on this hardware.
-    """
-    source, chosen = _as_path(path), settings.resolve(device, budget, threads)
-    saved = Saved(source)
-    try:
-        return saved.program(chosen, list(saved.functions))
-    finally:
-        saved.close()
 
 
 class Saved:
@@ -99,15 +86,8 @@ class Saved:
         own = (x for x in entries.items() if x[0].startswith(EXTRAS))
         self.extras = {name.removeprefix(EXTRAS): entry for name, entry in own}
 
-    def program(self, chosen: settings.Settings, entries: Sequence[str]) -> Program:
-        functions = {name: self.functions[name] for name in entries}
-        if chosen.device == "reference":  # other devices commit memory only as it is written
-            states = named(functions, Op.STATE).values()
-            memory.require(sum(node.bits for node in states) // 8, "the state")
-        return building.build_saved(functions, self.winners, self.origin, chosen)
 
-
-def _as_path(path: str | os.PathLike[str]) -> Path:
+def as_path(path: str | os.PathLike[str]) -> Path:
     try:
         return Path(path)
     except TypeError:
@@ -132,7 +112,7 @@ def _description(functions: Mapping[str, Function], winners: Winners) -> bytes:
     return json.dumps(whole, separators=(",", ":"), sort_keys=True).encode()
 
 
-def _arrays(program: Program, functions: Mapping[str, Function]) -> dict[str, Entry]:
+def _arrays(program: LoadedProgram, functions: Mapping[str, Function]) -> dict[str, Entry]:
     def weight(name: str) -> Array:
         with program._lock:
             return program._engine.weight(name)

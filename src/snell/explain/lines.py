@@ -9,11 +9,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from snell.backends.builder import PACKAGE
 from snell.explain.findings import Line
 from snell.ir import checks
 from snell.ir.graph import REDUCTIONS, VIEWS, Node, Op
 from snell.ir.symbolic import Var
+from snell.store.versions import PACKAGE
 
 _ORIGIN = re.compile(r"at (.*):(\d+), in (.*)", re.DOTALL)
 

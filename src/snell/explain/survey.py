@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
+from snell.backends.builder import Builder
+from snell.backends.registry import REFERENCE
 from snell.compiler.estimates import typical
 from snell.compiler.graph.fold import fold
 from snell.compiler.graph.regions import partition
@@ -17,7 +19,6 @@ from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Axis
 from snell.compiler.link.executable import Assembly, Call, Entry, Named
 from snell.compiler.search.candidates import propose
-from snell.driver import building
 from snell.errors import DeviceError
 from snell.explain import structure
 from snell.explain.findings import KernelReport, Line, Machine, Phase, Search
@@ -28,17 +29,16 @@ from snell.explain.units import counted
 from snell.ir.dtypes import Array
 from snell.ir.graph import Function, Op
 from snell.runtime.calls import assembly_for
-from snell.runtime.engine import Compiled
-from snell.runtime.program import Program
+from snell.runtime.engine import CompiledEngine
+from snell.runtime.program import LoadedProgram
 from snell.runtime.signature import Signature
 from snell.schedulers.schedule import Schedule
-from snell.tuning.bench import Bench
+from snell.tuning.bench import Bench, is_cold
 from snell.tuning.demand import Demand, demand
 from snell.tuning.fixtures import Scene
 from snell.tuning.roofline import Roofline
 
 TOO_FAST = 1.05  # of the roofline: the machine may have been busy when that was measured
-EMULATED = "These are the emulator's times, which say nothing of a GPU's."
 RETUNED = (
     "A search has found other winners since this program was compiled. The report describes"
     " those, which the next compilation will use."
@@ -81,42 +81,58 @@ class _Run:
 
 
 def require_kernels(device: str) -> None:
-    if device == "reference":
+    if device == REFERENCE:
         raise DeviceError(
             "the reference device interprets the graph, so it has no kernels to explain;"
             " use the cpu device"
         )
 
 
-def explain(program: Program, cases: Sequence[Case], title: str) -> Report:
-    require_kernels(program.device)
-    engine = cast(Compiled, program._engine)
+def explain(
+    program: LoadedProgram,
+    functions: Mapping[str, Function],
+    builder: Builder[Any],
+    cases: Sequence[Case],
+    title: str,
+) -> Report:
+    engine = cast(CompiledEngine, program._engine)
+    _require_support(program.device, builder, engine.executable.kernels)
     arguments = [_bind(program._signatures[case.entry], case.arguments) for case in cases]
-    functions, builder, executable = program._functions(), engine.builder, engine.executable
-    binaries, cold = builder.kernels(executable.kernels), building.is_cold(functions)
+    executable = engine.executable
+    binaries, cold = builder.kernels(executable.kernels), is_cold(functions)
     with Bench(builder, cold) as bench:
         runs = [
             _run(case, executable.entries[case.entry], *bound, binaries, bench)
             for case, bound in zip(cases, arguments, strict=True)
         ]
         roofs = _roofline([x for run in runs for x in run.kernels.values()], bench)
-    survey, hardware = _Survey(engine, functions, roofs, cold), builder.hardware
-    kind = builder.records.machine.kind
-    unit = "thread" if kind == "cpu" else "multiprocessor"
+    survey, hardware = _Survey(engine, builder, functions, roofs, cold), builder.hardware
     machine = Machine(
-        hardware.name, hardware.threads, hardware.lanes, roofs.peak, roofs.bandwidths, unit
+        hardware.name, hardware.threads, hardware.lanes, roofs.peak, roofs.bandwidths, builder.core
     )
     phases, search = tuple(map(survey.phase, runs)), survey.search()
     notes = []
-    if not engine.is_current():
+    if not builder.is_current(engine):
         notes.append(RETUNED)
-    if kind == "emulated":
-        notes.append(EMULATED)
+    notes += builder.caveats
     stale = {x.key for phase in phases for x in phase.kernels if x.stale}
     if stale or search.stale_plans:
         counts = counted(len(stale), "kernel"), counted(search.stale_plans, "plan")
         notes.append(STALE.format(*counts))
     return Report(title, machine, phases, search, tuple(notes))
+
+
+def _require_support(device: str, builder: Builder[Any], kernels: Sequence[Kernel]) -> None:
+    """A back end from another package may lack what a report is made from."""
+    if not builder.can_time:
+        problem = "can't time its kernels"
+    elif kernels and not isinstance(builder.schedule(kernels[0]), Schedule):
+        problem = "has schedules of its own"
+    else:
+        return
+    raise DeviceError(
+        f"the device {device} {problem}, so there is no report; SNELL_DEBUG=3 prints the kernels"
+    )
 
 
 def passes(schedule: Schedule[Any]) -> Counter[Axis]:
@@ -175,9 +191,14 @@ def _roofline(kernels: Sequence[_Timed], bench: Bench) -> Roofline:
 
 class _Survey:
     def __init__(
-        self, engine: Compiled, functions: Mapping[str, Function], roofs: Roofline, cold: bool
+        self,
+        engine: CompiledEngine,
+        builder: Builder[Any],
+        functions: Mapping[str, Function],
+        roofs: Roofline,
+        cold: bool,
     ) -> None:
-        self.engine, self.builder, self.plans = engine, engine.builder, engine.executable.plans
+        self.engine, self.builder, self.plans = engine, builder, engine.executable.plans
         self.functions, self.roofs, self.cold = functions, roofs, cold
         # From the live graph, since a cached program may have been compiled from other lines.
         self.regions = {name: partition(fold(x).function).regions for name, x in functions.items()}

@@ -69,11 +69,11 @@ def jit(
         if not kwargs and not is_compiled and _NUMPY.issuperset(map(type, args)):
             found = traces.find_positional(args)
             if type(found) is Trace:
-                return fill(found.result, found.block.run_arrays(args) if found.block else [])
+                return fill(found.result, found.compiled.run_arrays(args) if found.compiled else [])
             assert isinstance(found, Call)
             if _NUMPY.issuperset(map(type, found.hidden)):
-                block, inputs = found.trace.block, found.inputs(args)
-                return fill(found.trace.result, block.run_arrays(inputs) if block else [])
+                compiled, inputs = found.trace.compiled, found.inputs(args)
+                return fill(found.trace.result, compiled.run_arrays(inputs) if compiled else [])
             return _run(traces, found, *flatten((args, kwargs)))
         structure, leaves = flatten((args, kwargs))
         if any(isinstance(leaf, Tensor) for leaf in leaves):  # called while another graph is built
@@ -94,11 +94,11 @@ def jit(
 
     def explain(*args: Any, **kwargs: Any) -> "Report":
         structure, leaves = flatten((args, kwargs))
-        block, found = traces.find(structure, _forms(leaves))
-        if block is None:
+        compiled, found = traces.find(structure, _forms(leaves))
+        if compiled is None:
             raise GraphError(f"{traces.title} returns no tensor, so there is nothing to explain")
         inputs = numbered(found.inputs(list(filter(arrays.is_array, leaves))))
-        return replace(block.program.explain(**inputs), title=block.title)
+        return replace(compiled.program.explain(**inputs), title=compiled.title)
 
     call.explain = explain  # type: ignore[attr-defined]
     return call
@@ -116,8 +116,8 @@ def _run(traces: Traces, found: Call, structure: Any, leaves: list[Any]) -> Any:
         from snell.interop.torch import custom_op as in_torch
 
         return in_torch.run(found, given)
-    block, inputs = found.trace.block, found.inputs(given)
-    return fill(found.trace.result, block.run(inputs) if block else [])
+    compiled, inputs = found.trace.compiled, found.inputs(given)
+    return fill(found.trace.result, compiled.run(inputs) if compiled else [])
 
 
 def _forms(leaves: list[Any]) -> list[Any]:

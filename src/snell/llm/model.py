@@ -81,7 +81,7 @@ class LanguageModel:
         self, *, prompt_tokens: int | None = None, depth: int = 0, phase: str | None = None
     ) -> "Report":
         """The kernels of one call of prefill and one of decoding, each after `depth` tokens."""
-        from snell.explain import Case, explain  # generating shouldn't wait to import it
+        from snell.explain import Case  # generating shouldn't wait to import it
 
         cases, program = [], self._engine.program
         for name, count in phase_tokens(self.context, prompt_tokens, depth, phase).items():
@@ -89,7 +89,7 @@ class LanguageModel:
             summary = f"{count} token{'s' * (count != 1)} at depth {depth}"
             given = {"positions": positions} | page_table(program, MAIN)
             cases.append(Case(name, MAIN, given, summary))
-        return explain(program, cases, "language model")
+        return program._explain(cases, "language model")
 
     @cached_property
     def _scorer(self) -> Program:

@@ -1,1 +1,1 @@
-"""Running what the compiler made: programs, memory, the cache and the timing process."""
+"""Running what the compiler made: programs, calls, arrays and memory."""

@@ -1,11 +1,13 @@
 """What a program asks of a device, and the `reference` device, which interprets the graph."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from copy import copy
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 
+from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.executable import Assembly, Executable
 from snell.ir.dtypes import Array
 from snell.ir.graph import Function, Node, Op
@@ -13,46 +15,54 @@ from snell.ir.reference import interpret
 from snell.runtime.dlpack import Borrowed
 
 
-class Engine(Protocol):
+class Engine(ABC):
     """Its arguments are already checked, and only one thread uses it at a time."""
 
     def adopt(self, value: Any, what: str) -> Borrowed | None:
         """An input as it is, if it is already in the device's own memory."""
+        return None
 
-    def run(self, entry: str, inputs: Mapping[str, Any], dims: Sequence[int]) -> dict[str, Any]: ...
-    def read(self, state: str) -> Array: ...
-    def write(self, state: str, value: Array) -> None: ...
-    def clone(self) -> Self: ...
+    @abstractmethod
+    def run(self, entry: str, inputs: Mapping[str, Any], dims: Sequence[int]) -> dict[str, Any]:
+        """Updates the state, and gives new arrays. `dims` are in the order of the entry's."""
+
+    @abstractmethod
+    def read(self, state: str) -> Array:
+        """A copy of a state's value."""
+
+    @abstractmethod
+    def write(self, state: str, value: Array) -> None:
+        """Each state is written before the first call."""
+
+    @abstractmethod
+    def clone(self) -> Self:
+        """One that shares its weights and code, with a copy of its state."""
+
+    @abstractmethod
     def weight(self, name: str) -> Array:
         """A weight that it holds, not to be changed. A compiled engine holds the folded ones."""
 
 
-class Compiled(Engine, Protocol):
+class CompiledEngine(Engine):
     executable: Executable
+    code: Mapping[Kernel, Any]  # what its builder made of each kernel
 
-    @property
-    def builder(self) -> Any: ...
     def launches(self, assembly: Assembly) -> int | None:
-        """How many kernels a GPU is given, some of which do the work of several."""
-
-    def is_current(self) -> bool:
-        """Whether the records still give the kernels that it has."""
+        """How many kernels a GPU is given, if some of them do the work of several."""
+        return None
 
 
 def named(functions: Mapping[str, Function], op: Op) -> dict[str, Node]:
     return {node.name: node for function in functions.values() for node in function.sources(op)}
 
 
-class Interpreter:
+class Interpreter(Engine):
     def __init__(self, functions: Mapping[str, Function]) -> None:
         self.functions, self.state = functions, dict[str, Array]()
         self.weights = {
             name: np.array(np.asarray(x.attrs[1]))
             for name, x in named(functions, Op.WEIGHT).items()
         }
-
-    def adopt(self, value: Any, what: str) -> None:
-        return None
 
     def run(self, entry: str, inputs: Mapping[str, Array], dims: Sequence[int]) -> dict[str, Array]:
         function = self.functions[entry]

@@ -1,13 +1,12 @@
-"""A compiled program: its entry points and its state."""
+"""A program that is on a device: its entry points and its state."""
 
 from __future__ import annotations
 
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,28 +16,16 @@ from snell.ir.graph import Function, Op
 from snell.runtime import forks
 from snell.runtime.engine import Engine, named
 from snell.runtime.signature import Signature, checked
-from snell.tuning.encoding import Winners
-
-if TYPE_CHECKING:
-    from snell.explain import Report
 
 
-class Program:
-    """Call it with arrays by name, and get a dict of new NumPy arrays.
-
-    On a GPU, if any input is already there, the results stay there, as arrays for DLPack.
-
-    With several entry points, call `program[name](...)`. Calls from several threads take turns.
-    """
+class LoadedProgram:
+    """All that calls need. Users get its subclass `Program`, which can also save and explain."""
 
     def __init__(self, functions: Mapping[str, Function], engine: Engine, device: str) -> None:
         self.device = device
         self._signatures = {name: Signature(function) for name, function in functions.items()}
         self._states = named(functions, Op.STATE)
         self._engine, self._lock = engine, self._new_lock()
-        # Set if `functions` are only outlines: it gives them whole.
-        self._trace: Callable[[], Mapping[str, Function]] | None = None
-        self._winners: Winners = {}  # the records that it was built from
         self.reset()
 
     def _new_lock(self) -> threading.Lock:
@@ -82,44 +69,12 @@ class Program:
             for name, node in self._states.items():
                 self._engine.write(name, np.asarray(node.attrs[1]))
 
-    def clone(self) -> Program:
+    def clone(self) -> Self:
         """A program that shares this one's weights and code, with a copy of its present state."""
         twin = copy(self)
         with self._lock:
             twin._engine, twin._lock = self._engine.clone(), self._new_lock()
         return twin
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file for `snell.load`: the graphs, the weights and what was tuned.
-
-        Each state is saved with its first value, not its present one.
-        """
-        from snell.driver.saving import save  # it builds programs, so it imports this module
-
-        save(self, path)
-
-    def explain(self, /, **arguments: Any) -> Report:
-        """Each kernel of each entry point: where it came from, how it runs, and how fast.
-
-        It takes any of a call's arguments: dims, and inputs, whose shapes set dims and whose
-        integers are used as they are. The rest is made up. The program's state doesn't change.
-        """
-        from snell.explain import Case, explain  # few processes ask, so none waits to import it
-
-        known = {entry: [*x.dims, *x.inputs] for entry, x in self._signatures.items()}
-        names = list(dict.fromkeys(name for own in known.values() for name in own))
-        for name in (name for name in arguments if name not in names):
-            raise ArgumentError(f"there is no dim or input {name!r}, only {names}")
-        cases = [
-            Case(entry, entry, {name: x for name, x in arguments.items() if name in own})
-            for entry, own in known.items()
-        ]
-        return explain(self, cases, "program")
-
-    def _functions(self) -> Mapping[str, Function]:
-        if self._trace:
-            return self._trace()
-        return {entry: signature.function for entry, signature in self._signatures.items()}
 
 
 class UnknownStateError(ArgumentError, KeyError):
@@ -127,7 +82,7 @@ class UnknownStateError(ArgumentError, KeyError):
 
 
 class State(Mapping[str, Array]):
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: LoadedProgram) -> None:
         self._program, self._nodes = program, program._states
 
     def __iter__(self) -> Iterator[str]:

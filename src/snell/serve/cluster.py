@@ -15,6 +15,7 @@ from fastapi import FastAPI
 from ray import serve
 
 from snell import ArgumentError, DeviceError
+from snell.backends import registry
 from snell.driver import settings
 from snell.serve import app
 from snell.serve.options import Options, Scaling
@@ -53,10 +54,10 @@ def _bound(options: Options, scaling: Scaling) -> Any:
     chosen = settings.resolve(options.device, options.budget, options.threads)
     store = str(options.store_folder)
     options = replace(options, device=chosen.device, threads=chosen.threads, store=store)
-    is_gpu = chosen.device.startswith("cuda") and "emulated" not in chosen.device
+    gpus = registry.backend(chosen.device).cluster_gpus(chosen.device)
     deployment = serve.deployment(
         name=NAME,
-        ray_actor_options={"num_cpus": chosen.threads, "num_gpus": int(is_gpu)},
+        ray_actor_options={"num_cpus": chosen.threads, "num_gpus": gpus},
         # Far past a replica's own limit, so that it is the one to refuse, in the API's words.
         max_ongoing_requests=4 * (options.max_queue + TARGET),
         max_queued_requests=max(options.max_queue, 1),  # while there is no replica

@@ -3,4 +3,13 @@
 Each module adds one family of methods to the class of the one before: `base`, `views`,
 `arithmetic`, `functions`, `reductions` and `indexing`. The other families build on those, and
 `tensor` joins them all.
+
+The names here are those of `snell` that autograd is written in. It can't import `snell` itself,
+whose `jit` differentiates with it.
 """
+
+from snell.ir.dtypes import f32
+from snell.ir.graph import Op
+from snell.tensor.tensor import Tensor, arange, full, where, zeros
+
+__all__ = ["Op", "Tensor", "arange", "f32", "full", "where", "zeros"]

@@ -14,6 +14,7 @@ from snell.compiler.graph.heuristics import PRESSURES
 from snell.compiler.graph.rematerialise import rematerialise
 from snell.driver import building, settings
 from snell.driver.function import numbered
+from snell.driver.program import Program
 from snell.errors import ArgumentError, DTypeError, GraphError, ResourceError
 from snell.ir import dtypes
 from snell.ir.dtypes import DType
@@ -21,7 +22,6 @@ from snell.ir.graph import ELEMENTWISE, SOURCES, Function, Guard, Node, Op
 from snell.ir.symbolic import Expr, Var
 from snell.runtime import arrays
 from snell.runtime.arrays import Zeros, is_zero
-from snell.runtime.program import Program
 from snell.tensor import slices
 from snell.tensor.base import as_dtype, as_size, fail, valid_shape
 from snell.tensor.ops.arithmetic import RECORDING
@@ -72,7 +72,7 @@ class Graph:
         return self._source(Op.INPUT, name, shape, as_dtype(dtype))
 
     def _argument(self, place: int, shape: Sequence[Any], dtype: DType) -> Tensor:
-        """An input of some of the blocks that are cut from this graph."""
+        """An input of some of the functions that are cut from this graph."""
         return Tensor._make(Op.INPUT, (), valid_shape(shape)[0], dtype, (str(place),), graph=self)
 
     def _between(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Function:

@@ -21,7 +21,7 @@ _CONTAINERS = list, tuple, dict, collections.OrderedDict
 
 @dataclass(frozen=True)
 class Output:
-    """Stands for one of the block's outputs."""
+    """Stands for one of the compiled function's outputs."""
 
     place: int
 

@@ -1,4 +1,4 @@
-"""Traces a Python function into a block, and again whenever what it has read has changed."""
+"""Traces a Python function into a graph, and again whenever what it has read has changed."""
 
 import collections
 import contextlib
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snell.driver import settings
-from snell.driver.function import Block
+from snell.driver.function import CompiledFunction
 from snell.errors import GraphError, SnellError
 from snell.ir.digest import digest
 from snell.ir.dtypes import Array
@@ -40,7 +40,7 @@ class Form(NamedTuple):
     dtype: np.dtype[Any]
 
 
-class TracedBlock(Block):
+class TracedFunction(CompiledFunction):
     """One that still has its tensors, from which its derivatives can be made."""
 
     def __init__(
@@ -56,7 +56,7 @@ class TracedBlock(Block):
 
     @functools.cached_property
     def full_name(self) -> str:
-        """Blocks that share it have the same derivatives too, which `detach` alone could change."""
+        """Those that share it have the same derivatives too, which `detach` alone could change."""
         places: dict[int, int] = {}
         lines, pending = [self.name], list(self.outputs)
 
@@ -77,7 +77,7 @@ class TracedBlock(Block):
 
 @dataclass(eq=False, slots=True)
 class Trace:
-    block: TracedBlock | None  # none if the function returned no tensor
+    compiled: TracedFunction | None  # none if the function returned no tensor
     result: Any  # a template for `fill`
     guards: Guards | None  # none if the function read nothing but its arguments
     held: Sequence[Any]  # for each hidden input: its array, or None if the guards find it
@@ -98,7 +98,7 @@ class Trace:
 
 
 class Call(NamedTuple):
-    """A trace, and what one call gives its block after the arrays among the arguments."""
+    """A trace, and what one call gives its function after the arrays among the arguments."""
 
     trace: Trace
     hidden: Sequence[Any]
@@ -147,13 +147,13 @@ class Traces:
         self.in_graphs = SimpleNamespace()  # what `torch.compile`'s graphs take from its traces
         self._fn, self._options, self._freeze = fn, (device, budget, threads), freeze
         self._known: dict[Hashable, tuple[Trace, ...]] = {}  # the newest first
-        # The blocks of the last traces that won't be kept for long, which the next may equal
-        self._recent = collections.deque[TracedBlock](maxlen=MOST_VARIANTS)
+        # The functions of the last traces that won't be kept for long, which the next may equal
+        self._recent = collections.deque[TracedFunction](maxlen=MOST_VARIANTS)
         self._lock = forks.renewed(threading.RLock())
 
     def find(
         self, structure: Any, leaves: Sequence[Any], narrow: bool = False
-    ) -> tuple[TracedBlock | None, Call]:
+    ) -> tuple[TracedFunction | None, Call]:
         """For a flattened (args, kwargs), with a form in place of each array.
 
         With `narrow`, no hidden input has 64 bits.
@@ -164,7 +164,7 @@ class Traces:
         if call is None:
             with self._lock:
                 call = self._recall(key, roots) or self._add(key, roots, structure, leaves, narrow)
-        return call.trace.block, call
+        return call.trace.compiled, call
 
     def find_positional(self, args: Sequence[Array]) -> Trace | Call:
         """The same, and sooner, for a call with nothing but NumPy arrays.
@@ -238,16 +238,16 @@ class Traces:
     def _trace(self, key: Hashable, recording: Recording, template: Template) -> Trace:
         guards = recording.guards()
         is_volatile = recording.is_volatile or template.has_outsiders
-        block = None
+        compiled = None
         if template.outputs:
             chosen = settings.resolve(*self._options)
             inputs = recording.inputs
-            block = TracedBlock(self.title, recording.graph, inputs, template.outputs, chosen)
-            block = self._earlier(key, block) or block
-            if (is_volatile or recording.has_derived) and block not in self._recent:
-                self._recent.append(block)
+            compiled = TracedFunction(self.title, recording.graph, inputs, template.outputs, chosen)
+            compiled = self._earlier(key, compiled) or compiled
+            if (is_volatile or recording.has_derived) and compiled not in self._recent:
+                self._recent.append(compiled)
         return Trace(
-            block,
+            compiled,
             template.value,
             None if guards.is_empty else guards,
             recording.held_inputs(),
@@ -257,12 +257,12 @@ class Traces:
             recording.has_derived,
         )
 
-    def _earlier(self, key: Hashable, block: TracedBlock) -> TracedBlock | None:
-        """An equal block, which has been compiled already."""
-        variants = [x.block for x in self._known.get(key, ()) if x.block]
-        size = len(block.function.nodes)
+    def _earlier(self, key: Hashable, compiled: TracedFunction) -> TracedFunction | None:
+        """An equal function, which has been compiled already."""
+        variants = [x.compiled for x in self._known.get(key, ()) if x.compiled]
+        size = len(compiled.function.nodes)
         similar = (x for x in (*variants, *self._recent) if len(x.function.nodes) == size)
-        return next((x for x in similar if x.full_name == block.full_name), None)
+        return next((x for x in similar if x.full_name == compiled.full_name), None)
 
     def _keep(self, key: Hashable, trace: Trace, anchors: Sequence[object]) -> None:
         known = self._known

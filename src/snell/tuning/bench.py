@@ -10,24 +10,49 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
-from snell.backends.builder import PACKAGE, Builder, code_version
 from snell.compiler.kernel.kernel import Kernel
+from snell.compiler.scheduler import Scheduler
 from snell.errors import DeviceError, MiscompileWarning, SnellError
+from snell.ir.graph import Function, Op
+from snell.runtime.engine import named
+from snell.schedulers.hardware import Hardware
 from snell.schedulers.schedule import Schedule
 from snell.store.cache import Cache
+from snell.store.versions import PACKAGE
 from snell.tuning import worker
 from snell.tuning.demand import demand
 from snell.tuning.fixtures import Scene
 from snell.tuning.roofline import Roofline
-from snell.tuning.worker import UNTESTABLE
+from snell.tuning.worker import UNTESTABLE, Worker
 
 PATIENCE = 60  # seconds for an answer, besides what the kernel's size calls for
 SECONDS_PER_CYCLE = 1e-7  # some hundreds of runs
+STAYS_IN_CACHE = 8 << 20  # bytes of weights
+
+
+def is_cold(functions: Mapping[str, Function]) -> bool:
+    """Whether the weights are too large to stay in a cache from call to call."""
+    return sum(node.bits for node in named(functions, Op.WEIGHT).values()) > 8 * STAYS_IN_CACHE
+
+
+class CandidateBuilder(Protocol):
+    """What a bench needs of a back end's `Builder`, where each of these is described."""
+
+    cache: Cache
+    hardware: Hardware
+    slowdown: int
+
+    @property
+    def scheduler(self) -> Scheduler[Any]: ...
+    def entry(self, folder: str, key: str) -> str: ...
+    def candidates(self, schedules: Sequence[Schedule[Any]], cache: Cache) -> Sequence[Any]: ...
+    def worker(self, cold: bool) -> Callable[[], Worker[Any]]: ...
+    def probe(self) -> Any: ...
 
 
 class WorkerLostError(Exception):
@@ -35,7 +60,7 @@ class WorkerLostError(Exception):
 
 
 class Bench:
-    def __init__(self, builder: Builder[Any], cold: bool) -> None:
+    def __init__(self, builder: CandidateBuilder, cold: bool) -> None:
         """`cold` says that the program's weights are too large to stay in a cache."""
         self.builder, self.cold = builder, cold
         self.process: subprocess.Popen[bytes] | None = None
@@ -92,7 +117,7 @@ class Bench:
         builder = self.builder
         if self._roofline and not again:
             return self._roofline
-        name = builder.entry("rooflines", f"{platform.node()} {code_version('tuning')}")
+        name = builder.entry("rooflines", platform.node())
         found = Roofline(**stored) if (stored := builder.cache.get(name)) else None
         if again or not found:
             probe = builder.probe()
@@ -122,7 +147,8 @@ class Bench:
     ) -> Any:
         """The worker has time for these schedules, and for so many more `cycles`."""
         process = self.process or self.start()
-        cycles += sum(self.builder.scheduler.workload(x.kernel).serial for x in schedules)
+        estimate = sum(self.builder.scheduler.workload(x.kernel).serial for x in schedules)
+        cycles += estimate * self.builder.slowdown
         patience = PATIENCE + cycles * SECONDS_PER_CYCLE
         watchdog = threading.Timer(patience, process.kill)
         watchdog.start()

@@ -2,14 +2,13 @@
 
 import math
 import re
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
-from snell.backends.cpu.targets import INSTRUCTION_SETS
 from snell.schedulers.hardware import Hardware
 
 _NAME = re.compile(r"([a-z][a-z0-9-]{0,31})-(0|[1-9][0-9]{0,6})k-([1-9][0-9]{0,3})-threads")
-_FAMILIES = {isa.name: (isa.architecture, isa.lanes) for isa in INSTRUCTION_SETS}
 
 
 @dataclass(frozen=True, order=True)
@@ -31,23 +30,35 @@ class Machine:
     def __str__(self) -> str:
         return f"{self.isa}-{self.private_cache}k-{self.threads}-threads"
 
-    @property
-    def kind(self) -> str:
-        """Decisions carry over only between machines of one kind."""
-        kinds = "cuda", "emulated", "webgpu"
-        return next((x for x in kinds if self.isa.startswith(f"{x}-")), "cpu")
 
-    def distance(self, other: Self) -> tuple[float, ...]:
+class Family(NamedTuple):
+    kind: str  # decisions carry over only between machines of one kind
+    architecture: str | None
+    lanes: int
+
+
+@dataclass(frozen=True)
+class Kinship:
+    """A machine's kind is the first word of its name, unless its back end lists that name here."""
+
+    families: Mapping[str, Family] = field(default_factory=dict)
+
+    def _family(self, machine: Machine) -> Family:
+        first_word = machine.isa.partition("-")[0]
+        return self.families.get(machine.isa, Family(first_word, machine.isa, 0))
+
+    def are_kin(self, a: Machine, b: Machine) -> bool:
+        return self._family(a).kind == self._family(b).kind
+
+    def distance(self, a: Machine, b: Machine) -> tuple[float, ...]:
         """A key that sorts the nearest first."""
-        (ours, our_lanes), (theirs, their_lanes) = (
-            _FAMILIES.get(x.isa, (x.isa, 0)) for x in (self, other)
-        )
+        ours, theirs = self._family(a), self._family(b)
         return (
-            self.isa != other.isa,
-            ours != theirs,
-            _doublings(our_lanes, their_lanes),
-            _doublings(self.private_cache, other.private_cache),
-            _doublings(self.threads, other.threads),
+            a.isa != b.isa,
+            ours.architecture != theirs.architecture,
+            _doublings(ours.lanes, theirs.lanes),
+            _doublings(a.private_cache, b.private_cache),
+            _doublings(a.threads, b.threads),
         )
 
 

@@ -13,7 +13,7 @@ from snell.errors import CacheWarning
 from snell.store.cache import Cache
 from snell.tuning import encoding
 from snell.tuning.encoding import Winners
-from snell.tuning.machine import Machine
+from snell.tuning.machine import Kinship, Machine
 
 FORMAT = 2  # of a record's file. The cache's other entries have a number of their own.
 
@@ -82,8 +82,11 @@ def _name(machine: Machine, key: str) -> str:
 class Records:
     """What the compiler sees of the records, on one machine."""
 
-    def __init__(self, cache: Cache, machine: Machine, compiler: str) -> None:
+    def __init__(
+        self, cache: Cache, machine: Machine, compiler: str, kinship: Kinship | None = None
+    ) -> None:
         self.database, self.machine, self.compiler = Database(cache), machine, compiler
+        self.kinship = kinship or Kinship()
         self._given: dict[str, tuple[Address, Record]] = {}  # the last winner for each key
         self._stale: dict[str, Choices] = {}  # by key
 
@@ -141,17 +144,20 @@ class Records:
     def _remember(self, key: str, source: Address, record: Record) -> None:
         self._given[key] = source, replace(record, trials={})
 
+    def distance(self, other: Machine) -> tuple[float, ...]:
+        return self.kinship.distance(self.machine, other)
+
     def elsewhere(self, key: str) -> list[Address]:
         """Where other machines keep their records of the same computation, the nearest first."""
         found = self._others.get(_computation(key), ())
-        return sorted(found, key=lambda x: (self.machine.distance(x.machine), x.key != key, x))
+        return sorted(found, key=lambda x: (self.distance(x.machine), x.key != key, x))
 
     @cached_property
     def _others(self) -> dict[str, list[Address]]:
         """The records of other machines of this kind, by their computation."""
         found = defaultdict(list)
         for machine in self.database.machines():
-            if machine != self.machine and machine.kind == self.machine.kind:
+            if machine != self.machine and self.kinship.are_kin(machine, self.machine):
                 for key in self.database.keys(machine):
                     found[_computation(key)].append(Address(machine, key))
         return found

@@ -16,7 +16,7 @@ def require_records(kernels: Sequence[Kernel], records: Records) -> None:
     holders = Counter[Machine]()
     for key in missing:
         holders.update({x.machine for x in records.elsewhere(key) if records.database.read(*x)})
-    nearest = sorted(sorted(holders), key=records.machine.distance)
+    nearest = sorted(sorted(holders), key=records.distance)
     others = ", ".join(f"{machine} has {holders[machine]}" for machine in nearest)
     raise UntunedError(
         f"SNELL_STRICT is set, and {len(missing)} of {len(kernels)} kernels have no tuning record "

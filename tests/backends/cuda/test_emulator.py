@@ -8,8 +8,7 @@ from support.compiling import builder, problems
 from support.gpu import matmul, schedule_of
 
 import snell
-from snell.backends.cuda import builder as builders
-from snell.backends.cuda import printer, targets
+from snell.backends.cuda import opening, printer, targets
 from snell.schedulers.gpu.hardware import Fragment
 from snell.store.cache import Cache
 
@@ -112,9 +111,9 @@ def test_it_takes_the_text_that_a_gpu_would():
 
 def test_two_copies_of_it_can_take_turns_with_one_kernel(monkeypatch, tmp_path):
     """Each cache has a copy of its own, and architectures often share a kernel's text."""
-    monkeypatch.setattr(builders, "_devices", {})
+    monkeypatch.setattr(opening, "_devices", {})
     for name in ("sm_80", "sm_89"):
-        builders.open_device(f"cuda:emulated:{name}", Cache(tmp_path / name))
+        opening.open_device(f"cuda:emulated:{name}", Cache(tmp_path / name))
     graph = snell.Graph()
     graph.output("y", graph.input("x", (999,)).sum())
     first, second = (graph.compile(device=f"cuda:emulated:{x}") for x in ("sm_80", "sm_89"))

@@ -36,11 +36,11 @@ def test_a_search_keeps_the_answer_and_records_it_for_this_device_alone(cache):
     assert folder.name.startswith("emulated-" if IS_EMULATED else "cuda-")
 
     own.put(kernel.record, Record({"tile": "anything"}))
-    other = "cuda" if IS_EMULATED else "emulated"
+    kind, other = ("emulated", "cuda") if IS_EMULATED else ("cuda", "emulated")
     for name, borrows in [
         ("avx2", False),
         (f"{other}-sm90", False),
-        (f"{own.machine.kind}-sm1", True),
+        (f"{kind}-sm1", True),
     ]:
         assert (
             bool(Records(Cache(cache), Machine(name, 227, 132), "").get(kernel.record).choices)

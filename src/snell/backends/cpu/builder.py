@@ -9,18 +9,19 @@ from snell.backends.builder import Builder
 from snell.backends.cpu import printer, probe, toolchain
 from snell.backends.cpu.engine import CpuEngine
 from snell.backends.cpu.pool import Binary
-from snell.backends.cpu.targets import Target
+from snell.backends.cpu.targets import INSTRUCTION_SETS, Target
 from snell.backends.cpu.worker import CpuWorker
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.executable import Executable
 from snell.ir.graph import Data
-from snell.runtime import limits
+from snell.runtime import calls, limits, memory
 from snell.schedulers.cpu.emit import emit
 from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.schedulers.cpu.scheduler import CpuScheduler
 from snell.schedulers.schedule import Schedule
 from snell.store.cache import Cache
 from snell.store.weight_cache import Origin
+from snell.tuning.machine import Family, Kinship
 
 
 def source(schedule: Schedule[Any]) -> tuple[str, int]:
@@ -31,12 +32,14 @@ def source(schedule: Schedule[Any]) -> tuple[str, int]:
 
 
 class CpuBuilder(Builder[Binary]):
+    can_time = True
+    kinship = Kinship({x.name: Family("cpu", x.architecture, x.lanes) for x in INSTRUCTION_SETS})
+
     def __init__(self, target: Target, threads: int, cache: Cache) -> None:
-        self.target, system = target, f"{target.architecture} {target.system}"
-        hardware = target.hardware(threads)
-        super().__init__(
-            CpuScheduler(hardware), hardware, cache, f"zig {toolchain.version()}", system
-        )
+        self.target = target
+        scheduler = CpuScheduler(target.hardware(threads))
+        system = f"{target.architecture} {target.system}"
+        super().__init__(scheduler, cache, f"zig {toolchain.version()}", system)
 
     def source(self, schedule: Schedule[Any]) -> str:
         return source(schedule)[0]
@@ -56,7 +59,11 @@ class CpuBuilder(Builder[Binary]):
     def load(
         self, executable: Executable, weights: Mapping[str, Data], origin: Origin | None
     ) -> CpuEngine:
-        return CpuEngine(executable, weights, origin, self)
+        memory.require(calls.weight_bytes(executable), "the weights")
+        code = self.kernels(executable.kernels)
+        engine = CpuEngine(executable, code, self.pool(), self.hardware.threads)
+        engine.load_weights(weights, origin, self.cache, self.compiler)
+        return engine
 
     def worker(self, cold: bool) -> Callable[[], CpuWorker]:
         return functools.partial(CpuWorker, self.pool(), self.hardware.threads, cold)

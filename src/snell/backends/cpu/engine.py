@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from copy import copy
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -18,34 +18,31 @@ from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op
 from snell.runtime import calls, cancellation, forks, layouts, memory
 from snell.runtime.arrays import is_zero
+from snell.runtime.engine import CompiledEngine
 from snell.store import weight_cache
+from snell.store.cache import Cache
 from snell.store.weight_cache import Origin
-
-if TYPE_CHECKING:
-    from snell.backends.cpu.builder import CpuBuilder
 
 MOST_READY = 1024
 
 
-class CpuEngine:
+class CpuEngine(CompiledEngine):
     def __init__(
-        self,
-        executable: Executable,
-        weights: Mapping[str, Data],
-        origin: Origin | None,
-        builder: CpuBuilder,
+        self, executable: Executable, code: Mapping[Kernel, Binary], pool: Binary, threads: int
     ) -> None:
-        self.executable, self.buffers, self.builder = executable, executable.buffers, builder
-        memory.require(calls.weight_bytes(executable), "the weights")
-        self.binaries: Mapping[Kernel, Binary] = builder.kernels(executable.kernels)
-        self.pool, self.threads = builder.pool(), builder.hardware.threads
+        self.executable, self.buffers, self.code = executable, executable.buffers, code
+        self.pool, self.threads = pool, threads
         self.stored: dict[Named, Array] = {}
         self.blank: set[Named] = set()  # states that are known to be all zeros
         self._forget_calls()
         forks.in_child(self, CpuEngine._forget_calls)  # another thread may have been changing them
+
+    def load_weights(
+        self, weights: Mapping[str, Data], origin: Origin | None, cache: Cache, compiler: str
+    ) -> None:
         own = {key.name: x for key, x in self.buffers.items() if key.kind is Op.WEIGHT}
         fill = functools.partial(self._pack, weights)
-        found = weight_cache.load(own, fill, origin, builder.cache, builder.compiler)
+        found = weight_cache.load(own, fill, origin, cache, compiler)
         self.stored = {Named(Op.WEIGHT, name): data for name, data in found.items()}
 
     def _forget_calls(self) -> None:
@@ -65,15 +62,6 @@ class CpuEngine:
         self._forget_calls()
         for name in calls.plain_weights(self.executable, weights):
             keep(name, np.asarray(weights[name]))
-
-    def launches(self, assembly: Assembly) -> None:
-        return None
-
-    def is_current(self) -> bool:
-        return self.builder.kernels(self.executable.kernels) == self.binaries
-
-    def adopt(self, value: Any, what: str) -> None:
-        return None
 
     def run(self, entry: str, inputs: Mapping[str, Array], dims: Sequence[int]) -> dict[str, Array]:
         self.blank.clear()
@@ -105,7 +93,7 @@ class CpuEngine:
     def _prepare(self, entry: Entry, dims: tuple[int, ...]) -> _Ready:
         assembly = calls.assembly_for(entry, dims)
         if (call := self.calls.get(id(assembly))) is None:
-            call = self.calls[id(assembly)] = BoundCall(assembly, self.binaries, self.stored)
+            call = self.calls[id(assembly)] = BoundCall(assembly, self.code, self.stored)
         job, room = call.job, call.arena.room
         grows = call.arena.grow(dims) > len(self.arena)
         crowded = job.scratch_bytes * self.threads > len(self.scratch)

@@ -1,56 +1,42 @@
 """Compiles kernels for a GPU, or for its emulator."""
 
 import functools
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from snell.backends.builder import Builder, code_version
 from snell.backends.cuda import blas, emulator, nvrtc, printer
-from snell.backends.cuda.device import Device
-from snell.backends.cuda.engine import CudaEngine
+from snell.backends.cuda.engine import CudaEngine, all_launches
 from snell.backends.cuda.job import Binary
+from snell.backends.cuda.opening import open_device
 from snell.backends.cuda.printer import Part
-from snell.backends.cuda.targets import EXAMPLES
 from snell.backends.cuda.worker import CudaWorker
+from snell.backends.gpu.builder import SOFTWARE_SLOWDOWN, GpuBuilder
+from snell.backends.gpu.engine import require_room
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.executable import Executable
 from snell.ir.graph import Data
 from snell.runtime import limits
+from snell.runtime.engine import CompiledEngine
 from snell.schedulers.gpu.schedule import GpuSchedule
 from snell.schedulers.gpu.scheduler import GpuScheduler
 from snell.schedulers.schedule import Schedule
 from snell.store.cache import Cache
 from snell.store.weight_cache import Origin
 
-_devices: dict[tuple[int, str], Device] = {}  # each is opened once in a process
+EMULATED = "These are the emulator's times, which say nothing of a GPU's."
 
 
-def open_device(name: str, cache: Cache) -> Device:
-    """`name` is cuda, cuda:N, cuda:emulated, or that and an architecture."""
-    kind, _, architecture = name.removeprefix("cuda").removeprefix(":").partition(":")
-    key = os.getpid(), (architecture or "sm_90a") if kind == "emulated" else kind or "0"
-    if key not in _devices and kind == "emulated":
-        entry = f"kernels/emulator-{code_version('backends/cuda/emulator')}-{emulator.host()}"
-        if not (blob := cache.get_blob(cache.get(entry))):
-            blob = cache.put_blob(emulator.compile_driver())
-            cache.put(entry, blob.checksum)
-        driver = emulator.Driver(blob, EXAMPLES[key[1]], limits.free_memory())
-        _devices.setdefault(key, Device(driver, 0, is_emulated=True))
-    return _devices.get(key) or _devices.setdefault(key, Device.real(int(key[1])))
-
-
-class CudaBuilder(Builder[Binary]):
+class CudaBuilder(GpuBuilder[Binary]):
     def __init__(self, name: str, cache: Cache, tf32: bool = False, libraries: bool = True) -> None:
         self.name, self.device, self.tf32 = name, open_device(name, cache), tf32
         target = self.device.target
         toolchain = emulator.host() if self.device.is_emulated else f"nvrtc {nvrtc.version()}"
         hardware = target.hardware(tf32, blas.libraries(self.device) if libraries else ())
-        super().__init__(
-            GpuScheduler(hardware), hardware, cache, toolchain, str(hardware.libraries)
-        )
+        super().__init__(GpuScheduler(hardware), cache, toolchain, str(hardware.libraries))
+        if self.device.is_emulated:
+            self.slowdown, self.caveats = SOFTWARE_SLOWDOWN, (EMULATED,)
 
     def compile(self, text: str) -> nvrtc.Compiled:
         if self.device.is_emulated:
@@ -101,13 +87,17 @@ class CudaBuilder(Builder[Binary]):
     def load(
         self, executable: Executable, weights: Mapping[str, Data], origin: Origin | None
     ) -> CudaEngine:
-        return CudaEngine(executable, weights, self)
+        require_room(executable, self.device)
+        parts = self.parts(executable.kernels)
+        launches = all_launches(executable, parts)
+        binaries = dict(zip(launches, self.binaries(launches, self.cache), strict=True))
+        return CudaEngine(executable, parts, binaries, weights, self.device, self.tf32)
+
+    def is_current(self, engine: CompiledEngine) -> bool:
+        return self.parts(engine.executable.kernels) == engine.code
 
     def worker(self, cold: bool) -> Callable[[], CudaWorker]:
         return functools.partial(_worker, self.name, self.cache.folder, self.tf32, cold)
-
-    def probe(self) -> None:
-        return None
 
 
 def _part(schedule: Schedule[Any]) -> Part:

@@ -6,7 +6,7 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -23,9 +23,6 @@ from snell.ir.graph import Data, Op
 from snell.runtime import arrays, calls, dlpack
 from snell.runtime.dlpack import Borrowed
 from snell.schedulers.gpu.hardware import VECTOR
-
-if TYPE_CHECKING:
-    from snell.backends.cuda.builder import CudaBuilder
 
 MOST_PARTS = 8  # in one launch
 
@@ -47,27 +44,30 @@ def launches(assembly: Assembly, parts: Mapping[Kernel, Part]) -> list[list[Call
     return found
 
 
+def all_launches(executable: Executable, parts: Mapping[Kernel, Part]) -> list[tuple[Part, ...]]:
+    """Each is compiled as one binary."""
+    entries = (*executable.entries.values(), *(x.entry for x in executable.preparations))
+    assemblies = {id(x): x for entry in entries for x in entry.assemblies}.values()
+    groups = (group for assembly in assemblies for group in launches(assembly, parts))
+    return [tuple(parts[call.kernel] for call in group) for group in groups]
+
+
 class CudaEngine(GpuEngine):
     def __init__(
-        self, executable: Executable, weights: Mapping[str, Data], builder: CudaBuilder
+        self,
+        executable: Executable,
+        parts: Mapping[Kernel, Part],
+        binaries: Mapping[tuple[Part, ...], Binary],
+        weights: Mapping[str, Data],
+        device: Device,
+        tf32: bool,
     ) -> None:
-        super().__init__(executable, builder.device)
-        self.builder = builder
-        self.parts = builder.parts(executable.kernels)
-        entries = (*executable.entries.values(), *(x.entry for x in executable.preparations))
-        assemblies = {id(x): x for entry in entries for x in entry.assemblies}.values()
-        groups = [self._parts(x) for assembly in assemblies for x in launches(assembly, self.parts)]
-        self.binaries = dict(zip(groups, builder.binaries(groups, builder.cache), strict=True))
+        super().__init__(executable, device)
+        self.code, self.binaries, self.tf32 = parts, binaries, tf32
         self._load_weights(weights)
 
-    def _parts(self, group: Sequence[Call]) -> tuple[Part, ...]:
-        return tuple(self.parts[call.kernel] for call in group)
-
     def launches(self, assembly: Assembly) -> int:
-        return len(launches(assembly, self.parts))
-
-    def is_current(self) -> bool:
-        return self.builder.parts(self.executable.kernels) == self.parts
+        return len(launches(assembly, self.code))
 
     def _forget_calls(self) -> None:
         self.calls: dict[int, _Call] = {}
@@ -150,10 +150,9 @@ class CudaEngine(GpuEngine):
         return outputs if resident else {name: np.asarray(x) for name, x in outputs.items()}
 
     def _prepare(self, assembly: Assembly) -> _Call:
-        groups = launches(assembly, self.parts)
-        call = _Call(
-            assembly, groups, [self.binaries[self._parts(x)] for x in groups], self.builder
-        )
+        groups = launches(assembly, self.code)
+        binaries = [self.binaries[tuple(self.code[x.kernel] for x in group)] for group in groups]
+        call = _Call(assembly, groups, binaries, self.device, self.tf32)
         for number, slot in enumerate(assembly.slots):
             if isinstance(slot, Named) and slot.kind in (Op.WEIGHT, Op.STATE):
                 call.job.memory[number] = self._held(slot).address
@@ -170,13 +169,14 @@ class _Call:
         assembly: Assembly,
         groups: Sequence[Sequence[Call]],
         binaries: Sequence[Binary],
-        builder: CudaBuilder,
+        device: Device,
+        tf32: bool,
     ) -> None:
         slots = [
             (binary, [call.slots for call in group])
             for binary, group in zip(binaries, groups, strict=True)
         ]
-        self.job = Job(builder.device, slots, len(assembly.slots), len(assembly.dims), builder.tf32)
+        self.job = Job(device, slots, len(assembly.slots), len(assembly.dims), tf32)
         self.arena, self.passed = calls.Arena(assembly), list[tuple[int, Named]]()
         self.order = [call for group in groups for call in group]
         self.can_fail = any(call.kernel.can_fail for call in self.order)

@@ -1,6 +1,6 @@
 """Keeps a program's weights and state on a GPU."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping
 from copy import copy
 from typing import Any, Self
@@ -12,20 +12,25 @@ from snell.compiler.link.executable import Executable, Named, Preparation
 from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op
 from snell.runtime import arrays, calls, layouts
+from snell.runtime.engine import CompiledEngine
 
 Memory = Any  # the back end's own, with an `address` and `nbytes`
 
 
-class GpuEngine(ABC):
+def require_room(executable: Executable, device: Any) -> None:
+    """For a program's weights and state. It is checked before any kernel is compiled."""
+    held = sum(x.nbytes.hi for x in executable.buffers.values())
+    what = "the weights" + " and state" * (held > calls.weight_bytes(executable))
+    with device.current():
+        device.require(held, what)
+
+
+class GpuEngine(CompiledEngine):
     pools: dict[object, Memory]  # for the values within a call, and those that pass through
 
     def __init__(self, executable: Executable, device: Any) -> None:
         self.executable, self.buffers = executable, executable.buffers
         self.device, self.stored = device, dict[Named, Memory]()  # all but states of zeros
-        held = sum(x.nbytes.hi for x in self.buffers.values())
-        what = "the weights" + " and state" * (held > calls.weight_bytes(executable))
-        with device.current():
-            device.require(held, what)
 
     @abstractmethod
     def _forget_calls(self) -> None: ...

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from snell.backends.builder import Builder
+from snell.backends.gpu.builder import SOFTWARE_SLOWDOWN, GpuBuilder
+from snell.backends.gpu.engine import require_room
 from snell.backends.gpu.worker import CACHED_BYTES, GpuWorker, Launches
 from snell.backends.webgpu import printer
 from snell.backends.webgpu.adapters import open_device
@@ -29,11 +30,12 @@ from snell.tuning.roofline import Roofline
 PROBE_STEPS = 16 * 2048  # multiply-adds in each thread of peak.wgsl
 
 
-class WebGpuBuilder(Builder[Part]):
+class WebGpuBuilder(GpuBuilder[Part]):
     def __init__(self, name: str, cache: Cache) -> None:
         self.name, self.device = name, open_device(name)
-        hardware = self.device.target.hardware()
-        super().__init__(GpuScheduler(hardware), hardware, cache, "wgsl", "")
+        super().__init__(GpuScheduler(self.device.target.hardware()), cache, "wgsl")
+        if self.device.target.is_software:
+            self.slowdown = SOFTWARE_SLOWDOWN
 
     def source(self, schedule: Schedule[Any]) -> str:
         part = _part(schedule)
@@ -59,7 +61,8 @@ class WebGpuBuilder(Builder[Part]):
     def load(
         self, executable: Executable, weights: Mapping[str, Data], origin: Origin | None
     ) -> WebGpuEngine:
-        return WebGpuEngine(executable, weights, self)
+        require_room(executable, self.device)
+        return WebGpuEngine(executable, self.kernels(executable.kernels), weights, self.device)
 
     def worker(self, cold: bool) -> Callable[[], "WebGpuWorker"]:
         return functools.partial(WebGpuWorker, self.name, cold)

@@ -2,26 +2,30 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from snell.backends.gpu.engine import GpuEngine, Memory
+from snell.backends.webgpu.device import Device
 from snell.backends.webgpu.job import Job
+from snell.backends.webgpu.shaders import Part
+from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.arena import Transient
-from snell.compiler.link.executable import Assembly, Entry, Executable, Named, Preparation
+from snell.compiler.link.executable import Entry, Executable, Named, Preparation
 from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op
 from snell.runtime import calls
 
-if TYPE_CHECKING:
-    from snell.backends.webgpu.builder import WebGpuBuilder
-
 
 class WebGpuEngine(GpuEngine):
     def __init__(
-        self, executable: Executable, weights: Mapping[str, Data], builder: "WebGpuBuilder"
+        self,
+        executable: Executable,
+        code: Mapping[Kernel, Part],
+        weights: Mapping[str, Data],
+        device: Device,
     ) -> None:
-        super().__init__(executable, builder.device)
-        self.builder, self.parts = builder, builder.kernels(executable.kernels)
+        super().__init__(executable, device)
+        self.code = code
         self._load_weights(weights)
 
     def _forget_calls(self) -> None:
@@ -30,15 +34,6 @@ class WebGpuEngine(GpuEngine):
     def _prepared(self, step: Preparation, inputs: Mapping[str, Array]) -> dict[str, Memory]:
         results = self._run(step.entry, inputs, ()).items()
         return {name: self._packed(Named(Op.WEIGHT, step.outputs[name]), x) for name, x in results}
-
-    def launches(self, assembly: Assembly) -> None:
-        return None
-
-    def is_current(self) -> bool:
-        return self.builder.kernels(self.executable.kernels) == self.parts
-
-    def adopt(self, value: Any, what: str) -> None:
-        return None
 
     def run(self, entry: str, inputs: Mapping[str, Array], dims: Sequence[int]) -> dict[str, Array]:
         with self.device.current():
@@ -50,7 +45,7 @@ class WebGpuEngine(GpuEngine):
         assembly, device = calls.assembly_for(entry, dims), self.device
         order = [call for wave in assembly.waves for call in wave]
         if id(assembly) not in self.jobs:
-            launches = [(self.parts[x.kernel], x.slots) for x in order]
+            launches = [(self.code[x.kernel], x.slots) for x in order]
             self.jobs[id(assembly)] = (
                 Job(device, launches, len(assembly.slots), len(dims)),
                 calls.Arena(assembly),

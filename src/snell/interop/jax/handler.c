@@ -1,4 +1,4 @@
-// The custom call that XLA makes: finds a block by its name, and runs it on snell's thread pool.
+// The custom call that XLA makes: finds a function by its name, and runs it on snell's thread pool.
 
 #include "pool.c"
 #include "xla/ffi/api/c_api.h"
@@ -18,7 +18,7 @@ typedef struct {
   const char *lines;  // a check's start with its message
 } Blame;
 
-typedef struct Block {
+typedef struct Callee {
   const char *name;
   Pool *pool;
   Job *job;
@@ -27,33 +27,33 @@ typedef struct Block {
   const Blame *blames;
   i64 port_count, blame_count;
   void *turn;  // held while a call uses the job and its arena
-  struct Block *next;
-} Block;
+  struct Callee *next;
+} Callee;
 
 // A hash table that only grows, so that it is read without a lock.
-static Block *chains[CHAINS];
+static Callee *chains[CHAINS];
 
-static Block **chain(const char *name) {
+static Callee **chain(const char *name) {
   u64 hash = 0;
   for (int n = 0; n < NAME_LENGTH; n++) hash = 31 * hash + name[n];
   return &chains[hash % CHAINS];
 }
 
 // One thread at a time calls this.
-EXPORT void enrol(Block *block) {
-  block->turn = block->pool->system.new_lock();
-  block->next = *chain(block->name);
-  WRITE(*chain(block->name), block);
+EXPORT void enrol(Callee *callee) {
+  callee->turn = callee->pool->system.new_lock();
+  callee->next = *chain(callee->name);
+  WRITE(*chain(callee->name), callee);
 }
 
-static Block *find(const XLA_FFI_Attrs *attrs) {
+static Callee *find(const XLA_FFI_Attrs *attrs) {
   if (attrs->size != 1 || attrs->types[0] != XLA_FFI_AttrType_STRING) return 0;
   const XLA_FFI_ByteSpan *name = attrs->attrs[0];
   if (name->len != NAME_LENGTH) return 0;
-  for (Block *block = READ(*chain(name->ptr)); block; block = block->next) {
+  for (Callee *callee = READ(*chain(name->ptr)); callee; callee = callee->next) {
     int same = 0;
-    while (same < NAME_LENGTH && block->name[same] == name->ptr[same]) same++;
-    if (same == NAME_LENGTH) return block;
+    while (same < NAME_LENGTH && callee->name[same] == name->ptr[same]) same++;
+    if (same == NAME_LENGTH) return callee;
   }
   return 0;
 }
@@ -89,11 +89,11 @@ static XLA_FFI_Error *error(const XLA_FFI_Api *api, XLA_FFI_Error_Code code, con
   return api->XLA_FFI_Error_Create(&args);
 }
 
-static XLA_FFI_Error *explained(const XLA_FFI_Api *api, const Block *block) {
-  const Job *job = block->job;
+static XLA_FFI_Error *explained(const XLA_FFI_Api *api, const Callee *callee) {
+  const Job *job = callee->job;
   const char *lines = "";
   char message[2048];
-  for (const Blame *blame = block->blames; blame < block->blames + block->blame_count; blame++)
+  for (const Blame *blame = callee->blames; blame < callee->blames + callee->blame_count; blame++)
     if (blame->fault == job->fault && blame->launch == job->culprit &&
         (job->fault != BAD_INDEX || blame->size == job->size)) {
       if (!blame->check)
@@ -102,24 +102,24 @@ static XLA_FFI_Error *explained(const XLA_FFI_Api *api, const Block *block) {
         return error(api, XLA_FFI_Error_Code_INVALID_ARGUMENT, blame->lines);
     }
   if (job->fault == ZERO_DIVISOR) {
-    block->print(message, sizeof message, "integer division by zero%s", lines);
+    callee->print(message, sizeof message, "integer division by zero%s", lines);
     return error(api, XLA_FFI_Error_Code_INVALID_ARGUMENT, message);
   }
-  block->print(message, sizeof message, "index %lld is out of range for size %lld%s",
+  callee->print(message, sizeof message, "index %lld is out of range for size %lld%s",
                (long long)job->index, (long long)job->size, lines);
   return error(api, XLA_FFI_Error_Code_OUT_OF_RANGE, message);
 }
 
-static XLA_FFI_Error *run(const XLA_FFI_CallFrame *frame, const Block *block) {
-  const Port *ports = block->ports;
-  void **memory = (void **)block->job->memory;
-  for (i64 n = 0; n < block->port_count; n++)
+static XLA_FFI_Error *run(const XLA_FFI_CallFrame *frame, const Callee *callee) {
+  const Port *ports = callee->ports;
+  void **memory = (void **)callee->job->memory;
+  for (i64 n = 0; n < callee->port_count; n++)
     if (ports[n].slot >= 0) memory[ports[n].slot] = ports[n].copy ?: buffer(frame, n)->data;
   u64 flushing = swap_flushing(0);
-  i64 fault = pool_run(block->pool, block->job);
+  i64 fault = pool_run(callee->pool, callee->job);
   swap_flushing(flushing);
-  if (fault) return explained(frame->api, block);
-  for (i64 n = 0; n < block->port_count; n++)
+  if (fault) return explained(frame->api, callee);
+  for (i64 n = 0; n < callee->port_count; n++)
     if (ports[n].copy) copy_bytes(buffer(frame, n)->data, ports[n].copy, ports[n].nbytes);
   return 0;
 }
@@ -133,13 +133,13 @@ EXPORT XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame) {
     metadata->traits = 0, metadata->state_type_id.type_id = 0;
     return 0;
   }
-  Block *block = find(&frame->attrs);
-  if (!block)
+  Callee *callee = find(&frame->attrs);
+  if (!callee)
     return error(frame->api, XLA_FFI_Error_Code_NOT_FOUND,
                  "this module calls a snell function that this process hasn't compiled: first run "
                  "it under jax.jit, with the same shapes and settings");
-  block->pool->system.acquire(block->turn, 1);
-  XLA_FFI_Error *failure = run(frame, block);
-  block->pool->system.release(block->turn);
+  callee->pool->system.acquire(callee->turn, 1);
+  XLA_FFI_Error *failure = run(frame, callee);
+  callee->pool->system.release(callee->turn);
   return failure;
 }

@@ -1,4 +1,4 @@
-"""The Python side of `handler.c`: makes a block's program callable by XLA, under its name."""
+"""The Python side of `handler.c`: makes a compiled function callable by XLA, under its name."""
 
 # mypy: allow-untyped-calls
 
@@ -17,7 +17,7 @@ from snell.backends.cpu.builder import CpuBuilder
 from snell.backends.cpu.engine import BoundCall, CpuEngine
 from snell.backends.cpu.pool import Pool
 from snell.compiler.link.executable import Call, Named
-from snell.driver.function import Block
+from snell.driver.function import CompiledFunction
 from snell.ir import checks
 from snell.ir.dtypes import Array
 from snell.ir.graph import Node, Op
@@ -36,7 +36,7 @@ class _Blame(ctypes.Structure):
     _fields_ = (*((x, c_int64) for x in ("fault", "launch", "size", "check")), ("lines", c_char_p))
 
 
-class _Block(ctypes.Structure):
+class _Callee(ctypes.Structure):
     _fields_ = (
         ("name", c_char_p),
         *((x, c_void_p) for x in ("pool", "job", "print", "ports", "blames")),
@@ -46,12 +46,12 @@ class _Block(ctypes.Structure):
 
 
 class _Callable:
-    """A block as the handler sees it. It owns everything that `native` points to."""
+    """A function as the handler sees it. It owns everything that `native` points to."""
 
-    def __init__(self, block: Block) -> None:
-        self.engine = engine = cast(CpuEngine, block.program._engine)
+    def __init__(self, compiled: CompiledFunction) -> None:
+        self.engine = engine = cast(CpuEngine, compiled.program._engine)
         (assembly,) = engine.executable.entries["main"].assemblies
-        self.call = BoundCall(assembly, engine.binaries, engine.stored)
+        self.call = BoundCall(assembly, engine.code, engine.stored)
         job, launches = self.call.job, [x for wave in assembly.waves for x in wave]
         self.memory: list[Array] = []
         job.native.scratch = self._reserve(job.scratch_bytes * engine.threads)
@@ -62,11 +62,11 @@ class _Callable:
         read = {x.slots[x.kernel.buffers.index(y)] for x in launches for y in x.kernel.reads}
         inputs = [
             _Port(slots.get(Named(Op.INPUT, node.name), UNUSED), _nbytes(node))
-            for node in block.function.sources(Op.INPUT)
+            for node in compiled.function.sources(Op.INPUT)
         ]
         outputs = [
             _Port(slots.get(Named(None, name), UNUSED), _nbytes(node))
-            for name, node in block.function.outputs.items()
+            for name, node in compiled.function.outputs.items()
         ]
         # A kernel that reads an output back may read into its slack, and XLA's buffers have none.
         for port in (port for port in outputs if port.slot in read):
@@ -74,8 +74,8 @@ class _Callable:
         self.ports = (_Port * (len(inputs) + len(outputs)))(*inputs, *outputs)
         blames = list(_blames(launches))
         self.blames = (_Blame * len(blames))(*blames)
-        self.native = _Block(
-            block.name.encode(),
+        self.native = _Callee(
+            compiled.name.encode(),
             Pool.shared(engine.pool, engine.threads).address,
             addressof(job.native),
             ctypes.cast(ctypes.pythonapi.PyOS_snprintf, c_void_p),
@@ -112,19 +112,20 @@ class _Handler:
 
     def __init__(self) -> None:
         self._library: Any = None
-        self._blocks: dict[str, _Callable] = {}
+        self._callables: dict[str, _Callable] = {}
         self._lock = forks.renewed(threading.Lock())
         # XLA doesn't say when an executable's last call has ended, and one may still be running
         # while the interpreter shuts down. So nothing here is ever freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
-    def enrol(self, block: Block) -> None:
-        """Compile a block, unless one of its name is known, and let XLA call it from now on."""
+    def enrol(self, compiled: CompiledFunction) -> None:
+        """Compile a function, unless one of its name is known, and let XLA call it from now on."""
         with self._lock:
-            if block.name not in self._blocks:
-                ready = _Callable(block)
-                self._library = self._library or _register(ready.engine.builder)
-                self._blocks[block.name] = ready
+            if compiled.name not in self._callables:
+                ready = _Callable(compiled)
+                builder = cast(CpuBuilder, compiled.program._builder)
+                self._library = self._library or _register(builder)
+                self._callables[compiled.name] = ready
                 self._library.enrol(ctypes.byref(ready.native))
 
 

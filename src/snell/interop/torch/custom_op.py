@@ -1,4 +1,4 @@
-"""A jitted function as a PyTorch custom op, `snell::block`, which names the block that it runs."""
+"""A jitted function as a PyTorch custom op, `snell::block`, which is told what to run by name."""
 
 # mypy: allow-untyped-calls, allow-untyped-decorators
 
@@ -25,15 +25,17 @@ from snell.ir.graph import Op
 from snell.runtime import arrays
 from snell.tensor.results import fill
 from snell.tensor.tensor import Tensor
-from snell.tensor.traces import Call, Form, TracedBlock, Traces
+from snell.tensor.traces import Call, Form, TracedFunction, Traces
 
 _NUMBERS = int, float, torch.SymInt, torch.SymFloat
 # Dynamo would hand over any other object half built, or not notice that it has changed.
 _GUARDED = torch.Tensor, np.ndarray, np.generic, *_NUMBERS, str, NoneType, Enum, dtypes.DType
 
 _KEYS = itertools.count()
-_known = weakref.WeakValueDictionary[str, TracedBlock]()
-_kept: set[TracedBlock] = set()  # a graph holds only their names, and may outlive their functions
+_known = weakref.WeakValueDictionary[str, TracedFunction]()
+_kept: set[TracedFunction] = (
+    set()
+)  # a graph holds only their names, and may outlive their functions
 
 
 def call(traces: Traces, structure: Any, leaves: Sequence[Any]) -> Any:
@@ -51,10 +53,10 @@ def call(traces: Traces, structure: Any, leaves: Sequence[Any]) -> Any:
 
 
 def run(found: Call, given: Sequence[Any]) -> Any:
-    block, inputs = found.trace.block, found.inputs(given)
-    block = block and _enrol(block, _is_making_graph())
+    compiled, inputs = found.trace.compiled, found.inputs(given)
+    compiled = compiled and _enrol(compiled, _is_making_graph())
     try:
-        outputs = _apply(block.title, block.full_name, inputs) if block else []
+        outputs = _apply(compiled.title, compiled.full_name, inputs) if compiled else []
     except TypeError as error:
         for x in filter(arrays.is_symbolic, inputs):
             raise ArgumentError(f"a snell function can't take a {type(x).__name__}") from error
@@ -107,30 +109,32 @@ def _apply(title: str, name: str, inputs: Sequence[Any]) -> Any:
     tensors = [_tensor(x) for x in inputs]
     if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise GraphError(f"the snell function {title} has no forward-mode derivative")
-    return _block(tensors, name) if name else []
+    return _op(tensors, name) if name else []
 
 
 def inline(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
     """The outputs of `snell::block(inputs, name)`, as tensors of the inputs' own graph."""
-    block = _find(name)
-    values = dict(zip(block.function.sources(Op.INPUT), inputs, strict=True))
+    compiled = _find(name)
+    values = dict(zip(compiled.function.sources(Op.INPUT), inputs, strict=True))
     for node, given in values.items():
         if (given._shape, given.dtype) != (node.shape, node.dtype):
-            raise GraphError(f"{block} was traced for {node.dtype}{list(node.shape)}, not {given}")
-    for node in (node for node in block.function.nodes if node.op is not Op.INPUT):
+            raise GraphError(
+                f"{compiled} was traced for {node.dtype}{list(node.shape)}, not {given}"
+            )
+    for node in (node for node in compiled.function.nodes if node.op is not Op.INPUT):
         args = [values[arg] for arg in node.args]
         values[node] = made = Tensor._make(node.op, args, node.shape, node.dtype, node.attrs)
         made._node = replace(made._node, origin=node.origin)  # for errors, the user's own line
     if graph := next((x.graph for x in inputs if x.graph), None):
-        graph._checks.extend(values[node]._node for node in block.function.checks)
-    return [values[node] for node in block.function.outputs.values()]
+        graph._checks.extend(values[node]._node for node in compiled.function.checks)
+    return [values[node] for node in compiled.function.outputs.values()]
 
 
 @torch.compiler.assume_constant_result
 def _prepare(traces: Traces, structure: Any, *described: Any) -> tuple[str, str]:
-    """The block's name, and the key of its result and hidden inputs, if a graph can hold it."""
+    """The function's name, and the key of its result and hidden inputs, if a graph can hold it."""
     forms = _forms(described)
-    block, found = traces.find(structure, forms)
+    compiled, found = traces.find(structure, forms)
     trace, (_, roots) = found.trace, traces.identify(structure, forms)
     are_tensors = all(type(x) is np.ndarray or isinstance(x, torch.Tensor) for x in found.hidden)
     if trace.is_volatile or trace.has_objects or trace.updates or not are_tensors:
@@ -142,12 +146,12 @@ def _prepare(traces: Traces, structure: Any, *described: Any) -> tuple[str, str]
     # Dynamo can't take a dict from here, nor see a key that is added to one.
     key = f"call_{next(_KEYS)}"
     setattr(traces.in_graphs, key, (trace.result, tuple(found.hidden)))
-    return _enrol(block, keep=True).full_name if block else "", key
+    return _enrol(compiled, keep=True).full_name if compiled else "", key
 
 
-def _enrol(block: TracedBlock, keep: bool) -> TracedBlock:
-    """The block that its name stands for, for as long as that is referred to, or is kept."""
-    known = _known.setdefault(block.full_name, block)
+def _enrol(compiled: TracedFunction, keep: bool) -> TracedFunction:
+    """The function that its name stands for, for as long as that is referred to, or is kept."""
+    known = _known.setdefault(compiled.full_name, compiled)
     if keep:
         _kept.add(known)
     return known
@@ -167,21 +171,21 @@ def _tensor(array: Any) -> torch.Tensor:
     return cast(torch.Tensor, arrays.like(copy, torch.empty(0)))
 
 
-def _find(name: str) -> TracedBlock:
-    if (block := _known.get(name)) is None:
+def _find(name: str) -> TracedFunction:
+    if (compiled := _known.get(name)) is None:
         raise ArgumentError(
             "this graph calls a snell function that this process hasn't traced: first export or"
             " compile a module that calls it, with the same shapes and settings"
         )
-    return block
+    return compiled
 
 
 @torch.library.custom_op("snell::block", mutates_args=())
-def _block(inputs: list[torch.Tensor], name: str) -> list[torch.Tensor]:
+def _op(inputs: list[torch.Tensor], name: str) -> list[torch.Tensor]:
     return _find(name).run(inputs)
 
 
-@_block.register_fake
+@_op.register_fake
 def _(inputs: list[torch.Tensor], name: str) -> list[torch.Tensor]:
     example = next((x for x in inputs if not x.is_cpu), inputs[0])
     return [
@@ -192,7 +196,7 @@ def _(inputs: list[torch.Tensor], name: str) -> list[torch.Tensor]:
 
 def _remember(ctx: Any, inputs: tuple[list[torch.Tensor], str], output: Any) -> None:
     tensors, name = inputs
-    ctx.block = _find(name)
+    ctx.compiled = _find(name)
     ctx.wanted = [x.requires_grad for x in tensors]
     ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
@@ -202,10 +206,10 @@ def _backward(ctx: Any, grads: list[Any]) -> tuple[list[torch.Tensor | None], No
     given = [dtype_of(x) if x is not None and x.is_floating_point() else None for x in grads]
     keep = _is_making_graph()
     with _disable_current_modes():
-        block = _enrol(gradients.backward(ctx.block, ctx.wanted, given), keep)
-        name = block.full_name
-    found = iter(_block([*ctx.saved_tensors, *itertools.compress(grads, given)], name))
+        compiled = _enrol(gradients.backward(ctx.compiled, ctx.wanted, given), keep)
+        name = compiled.full_name
+    found = iter(_op([*ctx.saved_tensors, *itertools.compress(grads, given)], name))
     return [next(found) if is_wanted else None for is_wanted in ctx.wanted], None
 
 
-_block.register_autograd(_backward, setup_context=_remember)
+_op.register_autograd(_backward, setup_context=_remember)

@@ -11,6 +11,7 @@ import tokenizers
 
 from snell import ArgumentError, ModelError, Program
 from snell.driver import saving, settings
+from snell.driver.loading import load_entries
 from snell.llm import end_tokens
 from snell.llm.decoding.defaults import Defaults
 from snell.llm.graphs import SCORE, Capacity
@@ -36,7 +37,7 @@ def write(
     about["chat_template"] = text.templates.sources.get("default", text.template)
     about["tool_use_template"] = text.templates.sources.get("tool_use")
     extras = {_MODEL: json.dumps(about).encode(), _TOKENIZER: text.native.to_str().encode()}
-    saving.save(source.program(entries, budget, threads), path, extras)
+    source.program(entries, budget, threads)._save(path, extras)
 
 
 def is_language_model(file: saving.Saved) -> bool:
@@ -127,4 +128,4 @@ class Exported(Source):
     def program(self, entries: Sequence[str], budget: float | None, threads: int | None) -> Program:
         if missing := set(entries) - self.file.functions.keys():
             raise ModelError(f"{self.name} lacks the entry point {missing.pop()}")
-        return self.file.program(settings.resolve(self.device, budget, threads), entries)
+        return load_entries(self.file, entries, settings.resolve(self.device, budget, threads))

@@ -109,7 +109,9 @@ class Traced(Source):
         weights = int(model.parameters * _BITS[quant] / 8) if quant in _BITS else stored
         least = int(model.parameters * _BITS["q4_0"] / 8)
         advice = f"; with --quant q4_0 they take {memory_size(least)}" * (least < weights * 0.9)
-        free = registry.require_memory(device, weights, f"the weights of {name}", advice)
+        free = registry.require_memory(
+            settings.resolve(device), weights, f"the weights of {name}", advice
+        )
         per_token = 2 * model.layers * model.kv_heads * model.head_dim
         self._weights, self._per_token = weights, per_token * KV_DTYPES[kv_dtype].itemsize
         # A power of two, so that tuned kernels still fit when a little less memory is free.
@@ -129,15 +131,15 @@ class Traced(Source):
 
     def _affordable(self, tokens: int, kind: str) -> int:
         what = f"the weights and a {kind} of {tokens} tokens"
-        registry.require_memory(self.device, self._weights + tokens * self._per_token, what)
+        nbytes = self._weights + tokens * self._per_token
+        registry.require_memory(settings.resolve(self.device), nbytes, what)
         return tokens
 
     def widened(self, cache_tokens: int | None, batch: int | None) -> Capacity:
         usual = max(self.context, min(SHARED_TOKENS, self._fits))
         tokens = self._affordable(cache_tokens, "cache") if cache_tokens else usual
-        # A CPU's arithmetic is its limit long before a GPU's.
-        is_gpu = settings.resolve(self.device).device not in ("cpu", "reference")
-        return replace(self.capacity, cache_tokens=tokens, batch=batch or (64 if is_gpu else 16))
+        backend = registry.backend(settings.resolve(self.device).device)
+        return replace(self.capacity, cache_tokens=tokens, batch=batch or backend.usual_batch)
 
     @abstractmethod
     def checkpoint(self) -> Checkpoint: ...

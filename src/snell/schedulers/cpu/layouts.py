@@ -19,8 +19,8 @@ from snell.compiler.scheduler import Layouts
 from snell.ir.symbolic import Expr, product
 from snell.schedulers.cpu.access import is_one_vector, stride
 from snell.schedulers.cpu.hardware import Cpu
+from snell.schedulers.cpu.heuristics.panels import panels_for
 from snell.schedulers.cpu.heuristics.workload import CpuWorkload, workload
-from snell.schedulers.cpu.panels import panels_for
 from snell.schedulers.cpu.tiles import Tile
 from snell.schedulers.cpu.tiling import Tiler
 from snell.schedulers.stages import Stage

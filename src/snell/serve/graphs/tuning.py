@@ -33,10 +33,10 @@ class Tuner:
         self.left = WeakKeyDictionary[Endpoint, float]()  # seconds of each one's budget
 
     async def run(self) -> None:
-        if not self.options.idle_budget or self.device.settings.device == "reference":
+        if not self.options.idle_budget or self.device.settings.device == registry.REFERENCE:
             return
         self.builder = await asyncio.to_thread(registry.builder, self.device.settings)
-        while True:
+        while self.builder.can_time:
             await asyncio.sleep(QUIET / 4)
             untuned = [x for x in self.endpoints() if not x.is_tuned and self.left.get(x) != 0]
             for endpoint in untuned:

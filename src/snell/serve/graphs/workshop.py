@@ -14,9 +14,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from snell import ArgumentError, SnellError
-from snell.backends.builder import PACKAGE
 from snell.driver.settings import Settings
 from snell.serve.graphs.package import Deployment, Package
+from snell.store.versions import PACKAGE
 
 
 async def prepare(deployment: Deployment, settings: Settings, memory_limit: int) -> None:

@@ -5,7 +5,7 @@
 import contextlib
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -13,10 +13,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from snell.tensor.base import Base
-from snell.tensor.capture.watching import unwrapped, view_for
-
-if TYPE_CHECKING:
-    from snell.tensor.capture.recording import Recording
+from snell.tensor.capture.reach import Reach
+from snell.tensor.capture.watching import Watcher, unwrapped, view_for
 
 _FORM = {"shape", "ndim", "dtype", "size", "dim", "numel", "__len__", "is_floating_point"}
 _FORM |= {"__hash__", "device", "is_cpu"}
@@ -25,8 +23,21 @@ _OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift".spl
 _UPDATES = {"__setitem__", "__set__", *(f"__i{name}__" for name in _OPERATORS)}
 
 
+class TorchWatcher(Watcher, Protocol):
+    """The parts of a `Recording` that PyTorch's functions are reported to."""
+
+    reach: Reach
+    freezes: bool
+    is_busy: bool
+    is_volatile: bool
+    has_derived: bool
+
+    def has_captured(self, value: object) -> bool: ...
+    def refuse_update(self, array: Any) -> None: ...
+
+
 @contextlib.contextmanager
-def watched(recording: "Recording", captured: Sequence[Any]) -> Iterator[None]:
+def watched(recording: TorchWatcher, captured: Sequence[Any]) -> Iterator[None]:
     """Tensors are read for real, unless they are PyTorch's own stand-ins, as under its `export`."""
     tensors = [x for x in captured if isinstance(x, torch.Tensor)]
     are_real = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors)
@@ -40,7 +51,7 @@ def watched(recording: "Recording", captured: Sequence[Any]) -> Iterator[None]:
 
 
 class _Mode(TorchFunctionMode):
-    def __init__(self, recording: "Recording") -> None:
+    def __init__(self, recording: TorchWatcher) -> None:
         super().__init__()
         self._recording, self._has_gradients = recording, torch.is_grad_enabled()
         self._made: dict[int, object] = {}  # kept, so that no other tensor gets the same id

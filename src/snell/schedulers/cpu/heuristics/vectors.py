@@ -11,8 +11,8 @@ from snell.compiler.kernel.work import term_cost
 from snell.compiler.roles import Role
 from snell.schedulers.cpu import space
 from snell.schedulers.cpu.access import is_lookup, is_one_vector, varies
+from snell.schedulers.cpu.heuristics.panels import panels_for
 from snell.schedulers.cpu.heuristics.workload import CpuWorkload
-from snell.schedulers.cpu.panels import panels_for
 from snell.schedulers.cpu.tiles import Match, Tile
 from snell.schedulers.schedule import Sizes
 from snell.schedulers.stages import Stage
