@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
+from typing import NamedTuple
 
 from snell.compiler.estimates import typical_size
 from snell.compiler.kernel import masks, terms
@@ -14,6 +15,11 @@ from snell.ir.symbolic import product
 from snell.schedulers import heuristics, stages
 from snell.schedulers.hardware import Hardware
 from snell.schedulers.stages import Stage
+
+
+class Division(NamedTuple):
+    cycles: float
+    axes: frozenset[Axis]  # that tasks divide among them
 
 
 class Workload(ABC):

@@ -8,9 +8,9 @@ from ctypes import byref, c_float, c_int32, c_int64, c_uint64, c_void_p
 from typing import Any
 
 from snell.backends.cuda.device import Device
+from snell.backends.cuda.targets import VECTOR_BYTES
 from snell.errors import DeviceError
 from snell.ir import dtypes
-from snell.schedulers.gpu.hardware import VECTOR
 from snell.schedulers.gpu.library import Gemm, Operand
 
 NAME = "cublaslt"
@@ -99,7 +99,7 @@ def plan(device: Device, gemm: Gemm, tf32: bool) -> Call:
     _set(device, "MatmulPreference", wishes, _MAX_WORKSPACE, c_uint64(WORKSPACE))
     _set(device, "MatmulPreference", wishes, _REDUCTION_SCHEMES, c_int32(_IN_COMPUTE_TYPE))
     for attribute in _ALIGNMENTS:
-        _set(device, "MatmulPreference", wishes, attribute, c_int32(VECTOR))
+        _set(device, "MatmulPreference", wishes, attribute, c_int32(VECTOR_BYTES))
     choice, count, handle = (c_uint64 * _HEURISTIC_WORDS)(), c_int32(), _handle(device)
     _call(
         device,

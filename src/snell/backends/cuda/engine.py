@@ -14,6 +14,7 @@ from snell.backends.cuda.arrays import GpuArray
 from snell.backends.cuda.device import Device, Memory
 from snell.backends.cuda.job import Binary, Job
 from snell.backends.cuda.printer import Part
+from snell.backends.cuda.targets import VECTOR_BYTES
 from snell.backends.gpu.engine import GpuEngine, is_plain
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.executable import Assembly, Call, Entry, Executable, Named, Preparation
@@ -22,7 +23,6 @@ from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op
 from snell.runtime import arrays, calls, dlpack
 from snell.runtime.dlpack import Borrowed
-from snell.schedulers.gpu.hardware import VECTOR
 
 MOST_PARTS = 8  # in one launch
 
@@ -103,7 +103,7 @@ class CudaEngine(GpuEngine):
 
     def _address(self, slot: Named, value: Array | Borrowed) -> int:
         """Kernels load vectors, so an input that isn't aligned for them is copied."""
-        if isinstance(value, Borrowed) and value.address % VECTOR == 0 and value.nbytes:
+        if isinstance(value, Borrowed) and value.address % VECTOR_BYTES == 0 and value.nbytes:
             return value.address
         address: int = self._pool(slot, value.nbytes, str(slot)).address
         if isinstance(value, Borrowed):

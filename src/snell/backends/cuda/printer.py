@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 
+from snell.backends.cuda.targets import VECTOR_BYTES
 from snell.backends.cuda.values import Values, c_type, combined, index_type
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Index, Load
@@ -14,10 +15,10 @@ from snell.schedulers.gpu import library
 from snell.schedulers.gpu.emit import nest
 from snell.schedulers.gpu.emit.boxes import Box
 from snell.schedulers.gpu.emit.emitter import emit
-from snell.schedulers.gpu.emit.nest import Nest
+from snell.schedulers.gpu.emit.nest import ThreadProgram
 from snell.schedulers.gpu.library import Gemm
 from snell.schedulers.gpu.schedule import GpuSchedule
-from snell.schedulers.gpu.storage import Space
+from snell.schedulers.gpu.storage import Memory
 from snell.schedulers.nest import Declare, For, If, Let
 
 SOURCES = Path(__file__).with_name("cu")
@@ -60,13 +61,13 @@ def part(schedule: GpuSchedule) -> Part:
     return Part(
         name,
         "\n".join(lines),
-        schedule.threads,
-        code.blocks,
-        code.storage.shared_bytes,
-        code.storage.scratch_bytes * code.blocks,
-        len(kernel.buffers),
-        tuple((kernel.buffers.index(x.source), x) for x in code.boxes),
-        any(x.product for x in schedule.stages),
+        threads=schedule.threads,
+        blocks=code.blocks,
+        shared_bytes=code.storage.shared_bytes,
+        scratch_bytes=code.storage.scratch_bytes * code.blocks,
+        buffers=len(kernel.buffers),
+        boxes=tuple((kernel.buffers.index(x.source), x) for x in code.boxes),
+        uses_matrices=any(x.product for x in schedule.stages),
     )
 
 
@@ -87,8 +88,8 @@ def source(parts: Sequence[Part]) -> str:
 
 
 class _Printer(Values):
-    def __init__(self, code: Nest) -> None:
-        super().__init__(code.storage.homes)
+    def __init__(self, code: ThreadProgram) -> None:
+        super().__init__(code.storage.allocations)
         self.code = code
 
     def body(self) -> list[str]:
@@ -103,32 +104,30 @@ class _Printer(Values):
             word = len(kernel.buffers) + number
             self.line(f"const Box *const box_{number} = argument<const Box>(call, {word});")
             self.line(f"if (thread == 0) acquire_box(box_{number});")
-        for name, home in self.homes.items():
-            kind, own = (
-                c_type(home.buffer.dtype),
-                f"scratch(call) + (i64)block * {code.storage.scratch_bytes}",
-            )
-            start = "shared_memory()" if home.space is Space.SHARED else own
-            self.line(f"{kind} *const {name} = ({kind} *)({start} + {home.offset});")
+        for name, allocation in self.allocations.items():
+            kind = c_type(allocation.buffer.dtype)
+            own = f"scratch(call) + (i64)block * {code.storage.scratch_bytes}"
+            start = "shared_memory()" if allocation.memory is Memory.SHARED else own
+            self.line(f"{kind} *const {name} = ({kind} *)({start} + {allocation.offset});")
         self.statements(code.body)
         return self.lines
 
     @contextlib.contextmanager
-    def block(self, head: str) -> Iterator[None]:
+    def braces(self, head: str) -> Iterator[None]:
         self.line(f"{head} {{")
         self.indent += "  "
         yield
         self.indent = self.indent[:-2]
         self.line("}")
 
-    def statements(self, block: nest.Block) -> None:
-        for statement in block:
+    def statements(self, body: nest.Body) -> None:
+        for statement in body:
             self.begin()
             if isinstance(statement, For | If | nest.Unrolled | nest.When):
-                with self.block(self.head(statement)):
+                with self.braces(self.head(statement)):
                     self.statements(statement.body)
                 if isinstance(statement, If) and statement.otherwise:
-                    with self.block("else"):
+                    with self.braces("else"):
                         self.statements(statement.otherwise)
             else:
                 self.line(f"{self.statement(statement)};")
@@ -152,10 +151,12 @@ class _Printer(Values):
                 text = self.index(value.expr) if isinstance(value, Index) else self.value(value)
                 return f"const {index_type(local.expr)} {local} = {text}"
             case Declare(array):
-                return f"alignas(16) {c_type(array.dtype)} {array.name}[{array.shape[0]}]"
+                return (
+                    f"alignas({VECTOR_BYTES}) {c_type(array.dtype)} {array.name}[{array.shape[0]}]"
+                )
             case nest.Assign():
                 return self.assign(statement)
-            case nest.Accumulate(target, row, operands, real):
+            case nest.MultiplyAdd(target, row, operands, real):
                 self.begin(operands, real)
                 a, b, acc = map(self.value, (*operands, target))
                 return f"{acc} = {row.text.format(acc=acc, a=a, b=b)}"
@@ -187,12 +188,13 @@ class _Printer(Values):
                 return (
                     f"load_matrices<{count}, {transposed:d}>({address(target)}, {address(source)})"
                 )
-            case nest.Multiply(row, c, a, b):
-                turned = ", ".join(
-                    f"{x.transposed:d}" for x in (a, b) if isinstance(x, nest.Operand)
-                )
+            case nest.MatrixMultiply(row, c, a, b):
+                flags = (f"{x.transposed:d}" for x in (a, b) if isinstance(x, nest.Operand))
                 return row.text.format(
-                    acc=address(c), a=self.operand(a), b=self.operand(b), turned=turned
+                    acc=address(c),
+                    a=self.operand(a),
+                    b=self.operand(b),
+                    transposed=", ".join(flags),
                 )
             case nest.BeginProducts(arrays):
                 return f"{_pinned(arrays)}, begin_products()"
@@ -200,7 +202,7 @@ class _Printer(Values):
                 return "commit_products()"
             case nest.AwaitProducts(arrays, pending):
                 return f"await_products<{pending}>(), {_pinned(arrays)}"
-            case nest.Prefetch(first, nbytes):
+            case nest.PrefetchRange(first, nbytes):
                 return f"prefetch({address(first)}, {nbytes})"
         assert isinstance(statement, nest.AwaitEarlier)
         return "await_earlier()"
@@ -219,8 +221,9 @@ class _Printer(Values):
     def operand(self, operand: Load | nest.Operand) -> str:
         if isinstance(operand, Load):
             return self.address(operand)
-        swizzle = self.homes[operand.first.buffer.name].swizzle
-        distances = f"{operand.panel_stride if operand.transposed else 16}, {operand.group_stride}"
+        swizzle = self.allocations[operand.first.buffer.name].swizzle
+        leading = operand.strip_stride if operand.transposed else VECTOR_BYTES
+        distances = f"{leading}, {operand.group_stride}"
         return f"describe({self.address(operand.first, False)}, {distances}, {swizzle})"
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from snell.backends.cuda.targets import VECTOR_BYTES
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.terms import Apply, Const, Index, Load, Loaded, Term
 from snell.compiler.roles import Role
@@ -15,8 +16,8 @@ from snell.ir import dtypes
 from snell.ir.dtypes import DType, Scalar
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Atom, Compound, Expr
-from snell.schedulers.gpu.emit.nest import TRUE, Exchange, Sound, Word
-from snell.schedulers.gpu.storage import Home
+from snell.schedulers.gpu.emit.nest import TRUE, Exchange, NoFault, Word
+from snell.schedulers.gpu.storage import Allocation
 
 _STORED_AS = {dtypes.boolean: "u8", dtypes.f16: "u16", dtypes.bf16: "u16"}
 _OPERATORS: dict[object, str] = {Op.ADD: "+", Op.MUL: "*", Op.DIV: "/", Op.MOD: "%", Op.AND: "&"}
@@ -66,8 +67,8 @@ def _arithmetic(op: Op, dtype: DType, a: str, b: str) -> str:
 
 
 class Values:
-    def __init__(self, homes: dict[str, Home]) -> None:
-        self.homes, self.lines, self.indent = homes, list[str](), "  "
+    def __init__(self, allocations: dict[str, Allocation]) -> None:
+        self.allocations, self.lines, self.indent = allocations, list[str](), "  "
         self.numbers = itertools.count()
         self.known: dict[object, str] = {}  # within one statement
         self.real = "true"
@@ -104,9 +105,8 @@ class Values:
         if not isinstance(atom, Compound):
             return str(atom)
         a, b = self.index(atom.a), self.index(atom.b)
-        signed, unsigned = (
-            ("int", "u32") if is_narrow(atom.a) and is_narrow(atom.b) else ("i64", "u64")
-        )
+        both_narrow = is_narrow(atom.a) and is_narrow(atom.b)
+        signed, unsigned = ("int", "u32") if both_narrow else ("i64", "u64")
         if atom.op in ("min", "max"):
             return f"{'least' if atom.op == 'min' else 'most'}<{signed}>({a}, {b})"
         b = b if atom.b.lo > 0 else f"most<{signed}>({b}, 1)"  # an empty tensor's size
@@ -117,12 +117,13 @@ class Values:
 
     def is_own(self, access: Load) -> bool:
         """Whether it is in one of the thread's own arrays."""
-        return access.buffer.role is Role.TILE and access.buffer.name not in self.homes
+        return access.buffer.role is Role.TILE and access.buffer.name not in self.allocations
 
     def address(self, access: Load, swizzled: bool = True) -> str:
         name, offsets = access.buffer.name, [self.index(x) for x in access.index]
-        if (home := self.homes.get(name)) and home.swizzle and swizzled:
-            mask = (home.swizzle - 16) // access.dtype.itemsize
+        allocation = self.allocations.get(name)
+        if allocation and allocation.swizzle and swizzled:
+            mask = (allocation.swizzle - VECTOR_BYTES) // access.dtype.itemsize
             return f"{name} + swizzled({offsets[0]}, {offsets[1]}, {mask})"
         return " + ".join([name, *(f"({x})" if " " in x else x for x in offsets if x != "0")])
 
@@ -162,13 +163,12 @@ class Values:
                 return f"word({self.address(first)})"
             case Exchange(value=value, mask=mask):
                 return f"exchange({self.known[value]}, {mask})"
-            case Sound():
-                return "is_sound(call)"
+            case NoFault():
+                return "no_fault(call)"
         assert isinstance(term, Apply)
-        if signed := terms.magnitude_of(term):
-            return (
-                f"magnitude({self.known[signed]})" if signed.dtype.bits > 16 else self._apply(term)
-            )
+        signed = terms.magnitude_of(term)
+        if signed and signed.dtype.bits > 16:
+            return f"magnitude({self.known[signed]})"
         return self._apply(term)
 
     def _apply(self, term: Apply) -> str:

@@ -5,7 +5,7 @@ from snell.backends.cuda.device import Device
 from snell.backends.cuda.job import Binary, Job
 from snell.backends.gpu.worker import CACHED_BYTES, GpuWorker, Launches
 from snell.compiler.kernel.kernel import Kernel
-from snell.schedulers.gpu.workload import GpuWorkload
+from snell.schedulers.gpu.heuristics.workload import GpuWorkload
 from snell.schedulers.hardware import Hardware
 from snell.tuning.fixtures import COLD_BYTES, Fixture
 from snell.tuning.roofline import Roofline

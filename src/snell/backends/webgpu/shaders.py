@@ -65,8 +65,11 @@ def shader(part: Part, groups: Groups, words: int, target: Target) -> tuple[str,
     for starts, count in groups:
         # Another thread may be writing the rest of a byte's word.
         writes, is_mixed = part.writes(starts), (part.mixed | {"scratch"}) & starts.keys()
-        form = VECTOR if part.vectors & starts.keys() and not writes else "u32"
-        form, mode = ATOMIC if is_mixed else form, "read_write" if writes else "read"
+        if is_mixed:
+            form = ATOMIC
+        else:
+            form = VECTOR if part.vectors & starts.keys() and not writes else "u32"
+        mode = "read_write" if writes else "read"
         pieces = {n: f"memory_{n}" for n in range(len(kinds), len(kinds) + count)}
         for n, x in pieces.items():
             lines.append(f"@group(0) @binding({n}) var<storage, {mode}> {x}: array<{form}>;")

@@ -18,6 +18,9 @@ LIMITS = {
 THREADS, BLOCKS = 256, 65535  # the most that every adapter allows in a workgroup, and of those
 # WebGPU doesn't say how many multiprocessors there are, so these are typical.
 _UNITS = {"DiscreteGPU": 64, "CPU": 8}
+_OTHER_UNITS = 16
+_EXCHANGE_BYTES = 8 * THREADS  # of workgroup memory, that `exchange` in kernel.wgsl takes
+VECTOR_BYTES = 16  # of a vec4u
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,20 @@ class Target:
         dot = "{acc} + dot4I8Packed(u32({a}), u32({b}))"
         fma = Instruction("fma_f32", "fma({a}, {b}, {acc})", (f32, f32), f32, lanes)
         rows = fma, Instruction("dot4", dot, (i8, i8), i32, lanes, 4)
-        name = f"webgpu-{card}" + "-bare" * (not self.features)
-        shared = self.shared_bytes - 8 * THREADS  # what `exchange` leaves
-        sizes = lanes, 128, _UNITS.get(self.kind, 16), shared
-        return Gpu(name, *sizes, rows, most_threads=THREADS, most_blocks=BLOCKS)
+        # WebGPU tells nothing of registers, banks or issue width, so these are typical too.
+        return Gpu(
+            name=f"webgpu-{card}" + ("" if self.features else "-bare"),
+            lanes=lanes,
+            registers=128,
+            threads=_UNITS.get(self.kind, _OTHER_UNITS),
+            private_cache=self.shared_bytes - _EXCHANGE_BYTES,
+            instructions=rows,
+            register_file=64 << 10,
+            resident_threads=2048,
+            issue_width=128,
+            vector_bytes=VECTOR_BYTES,
+            sector_bytes=32,
+            bank_bytes=128,
+            most_threads=THREADS,
+            most_blocks=BLOCKS,
+        )

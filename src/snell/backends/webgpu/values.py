@@ -8,14 +8,15 @@ from functools import reduce
 
 import numpy as np
 
+from snell.backends.webgpu.target import VECTOR_BYTES
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.terms import Apply, Const, Index, Load, Loaded, Term
 from snell.compiler.roles import Role
 from snell.ir.dtypes import DType, boolean, f32, f64, i32, u32, u64
 from snell.ir.graph import Op, Rounding
 from snell.ir.symbolic import Atom, Compound, Expr
-from snell.schedulers.gpu.emit.nest import Exchange, Sound, Word
-from snell.schedulers.gpu.storage import Home
+from snell.schedulers.gpu.emit.nest import Exchange, NoFault, Word
+from snell.schedulers.gpu.storage import Allocation
 
 _SIGNS: dict[object, str] = {Op.ADD: "+", Op.MUL: "*", Op.AND: "&"}
 
@@ -30,18 +31,22 @@ def _pair(word: int) -> str:
 
 def _wrapped(x: str, dtype: DType) -> str:
     """An i32's low bits, as a narrower type has them."""
-    signed, masked = f"extractBits({x}, 0, {dtype.bits})", f"({x} & {2**dtype.bits - 1})"
-    return x if dtype.bits >= 32 else signed if dtype.kind == "int" else masked
+    if dtype.bits >= 32:
+        return x
+    if dtype.kind == "int":
+        return f"extractBits({x}, 0, {dtype.bits})"
+    return f"({x} & {2**dtype.bits - 1})"
 
 
 class Values:
-    def __init__(self, homes: dict[str, Home]) -> None:
-        self.homes, self.lines, self.numbers = homes, list[str](), itertools.count()
+    def __init__(self, allocations: dict[str, Allocation]) -> None:
+        self.allocations, self.lines, self.numbers = allocations, list[str](), itertools.count()
         self.known: dict[object, str] = {}  # within one statement
         self.real = "true"  # whether its element isn't padding, so that a check counts
 
     def define(self, text: str) -> str:
-        self.lines.append(f"let {(name := f't{next(self.numbers)}')} = {text};")
+        name = f"t{next(self.numbers)}"
+        self.lines.append(f"let {name} = {text};")
         return name
 
     def index(self, expr: Expr) -> str:
@@ -68,16 +73,18 @@ class Values:
     def place(self, access: Load) -> tuple[str, str]:
         """The word in which an element starts, and its first bit there."""
         item, offsets = access.dtype.itemsize, [self.index(x) for x in access.index]
-        at, home = f"({' + '.join(offsets)})", self.homes.get(access.buffer.name)
-        if home and home.swizzle:
-            at = f"swizzled({offsets[0]}, {offsets[1]}, {(home.swizzle - 16) // item})"
+        at, allocation = f"({' + '.join(offsets)})", self.allocations.get(access.buffer.name)
+        if allocation and allocation.swizzle:
+            mask = (allocation.swizzle - VECTOR_BYTES) // item
+            at = f"swizzled({offsets[0]}, {offsets[1]}, {mask})"
         if item < 4:
-            return f"({(at := self.define(at))} >> {3 - item})", f"u32(({at} * {8 * item}) & 31)"
+            at = self.define(at)
+            return f"({at} >> {3 - item})", f"u32(({at} * {8 * item}) & 31)"
         return (at if item == 4 else self.define(f"{at} * 2")), "0"
 
     def is_own(self, access: Load) -> bool:
         """Whether it is in one of the thread's own arrays."""
-        return access.buffer.role is Role.TILE and access.buffer.name not in self.homes
+        return access.buffer.role is Role.TILE and access.buffer.name not in self.allocations
 
     def word(self, access: Load, at: str) -> str:
         name = access.buffer.name
@@ -92,7 +99,9 @@ class Values:
 
     def pair(self, term: Term) -> str:
         x = self.value(term)
-        return x if is_pair(term) else f"vec2u(u32({x}), 0)" if term.dtype == u32 else f"wide({x})"
+        if is_pair(term):
+            return x
+        return f"vec2u(u32({x}), 0)" if term.dtype == u32 else f"wide({x})"
 
     def low(self, term: Term) -> str:
         return f"i32({self.value(term)}.x)" if is_pair(term) else self.value(term)
@@ -113,8 +122,10 @@ class Values:
             case Const(dtype=dtype, value=value):
                 if dtype.is_float:
                     value = int(np.array(value, dtype.numpy).view(f"u{dtype.itemsize}"))
-                if is_pair(term) or dtype == f32:
-                    return _pair(int(value)) if is_pair(term) else f"constant({value:#x})"
+                if is_pair(term):
+                    return _pair(int(value))
+                if dtype == f32:
+                    return f"constant({value:#x})"
                 return f"i32({(int(value) + 2**31) % 2**32 - 2**31})"
             case Index(expr=expr) if is_pair(term):
                 factors = ([_pair(c), *map(self._wide, m)] for m, c in expr.terms.items())
@@ -134,7 +145,7 @@ class Values:
                 return f"i32({self.word(first, self.place(first)[0])})"
             case Exchange(value=value, mask=mask):
                 return self._from_words(term, [f"exchange({x}, {mask})" for x in self.words(value)])
-            case Sound():
+            case NoFault():
                 return "i32(atomicLoad(&fault[5]) == 0)"
             case Apply(op=Op.CAST, args=(x,), attrs=(rounding,)):
                 return self._cast(term, x, rounding)
@@ -181,7 +192,8 @@ class Values:
             text = f"i32({kind}({x}) / {kind}({y}))"
             text = _wrapped(text if op is Op.DIV else f"({x} - {text} * {y})", dtype)
             return f"wide({text})" if is_pair(term) else text
-        is_shift = a.range[0] >= 0 and b.range == (2 ** (shift := b.range[0].bit_length() - 1),) * 2
+        shift = b.range[0].bit_length() - 1
+        is_shift = a.range[0] >= 0 and b.range == (2**shift, 2**shift)
         text = f"right64({x}, {shift})" if is_shift else f"div_{dtype}({x}, {y})"
         text = text if op is Op.DIV else f"sub64({x}, mul64({text}, {y}))"
         return text if is_pair(term) else f"i32({text}.x)"
@@ -191,8 +203,10 @@ class Values:
         if rounding:
             own = "round" if rounding is Rounding.EVEN else rounding
             x = f"{rounding}_f64({x})" if old == f64 else f"{own}({x})"
+        if old == new and old.is_float:
+            return x
         if old == new:
-            return x if old.is_float else self.pair(source) if is_pair(term) else self.low(source)
+            return self.pair(source) if is_pair(term) else self.low(source)
         if old.is_float and old.bits == 16:
             return f"from_{old}({x})"
         if new.is_float and new.bits == 16:

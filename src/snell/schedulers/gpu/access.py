@@ -1,6 +1,6 @@
 """How a load or a store moves through global memory as each axis steps."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -10,7 +10,7 @@ from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.terms import Apply, Axis, Index, Load, Loaded, Reduce, Store, Term
 from snell.compiler.roles import Role
 from snell.ir.symbolic import Expr, Size, Var, as_expr, product
-from snell.schedulers.gpu.hardware import VECTOR
+from snell.schedulers.gpu.hardware import WORD, Gpu
 
 Access = Load | Store
 
@@ -31,9 +31,12 @@ def accesses(values: Iterable[Term]) -> list[Access]:
         term = pending.pop()
         if isinstance(term, Load | Store):
             found[term] = None
-        inner = term.children if isinstance(term, Apply | Reduce) else ()
-        inner = (term.value,) if isinstance(term, Store) else inner
-        pending += (fresh := [x for x in reversed(inner) if x not in seen])
+        if isinstance(term, Store):
+            inner: Sequence[Term] = [term.value]
+        else:
+            inner = term.children if isinstance(term, Apply | Reduce) else []
+        fresh = [x for x in reversed(inner) if x not in seen]
+        pending += fresh
         seen.update(fresh)
     return list(found)
 
@@ -90,41 +93,47 @@ class Run:
 
 
 @lru_cache(maxsize=4096)
-def run(kernel: Kernel, access: Access, most: int) -> Run | None:
+def run(kernel: Kernel, access: Access, vector_bytes: int, most: int | None = None) -> Run | None:
     """The longest run that one instruction can move, of at most so many elements."""
-    buffer, order = access.buffer, address_order(access)
+    order = address_order(access)
     may_be_empty = any(isinstance(x, Loaded) and x.extent.lo < 1 for x in terms.leaves(access))
     if not order or order[0] in _indirect(access) or may_be_empty:
         return None
-    axis, each = order[0], 2 if buffer.layout.packed else 1
-    for length in (
-        1 << n for n in range(log2(min(most, VECTOR * each // buffer.dtype.itemsize)), 0, -1)
-    ):
-        step = Var("step", 0, length - 1)
-        index = [at.substitute({axis: axis.expr * length + step.expr}) for at in access.index]
-        where, field = buffer.layout.locate(buffer.shape, index)
-        start, items = where.substitute({step: 0}), length // each
-        place = where - start
-        alone = place.leaves | field.leaves <= {step} and (each > 1 or place == step.expr)
-        is_aligned = alone and (place.lo, place.hi + 1) == (0, items) and start % items == 0
-        if is_aligned and is_exact(kernel, axis, length):
-            return Run(axis, length, step, place, field)
+    per_item = 2 if access.buffer.layout.packed else 1
+    longest = vector_bytes * per_item // access.buffer.dtype.itemsize
+    for power in range(log2(min(longest, most or longest)), 0, -1):
+        found = _aligned_run(access, order[0], 1 << power, per_item)
+        if found and is_exact(kernel, found.axis, found.length):
+            return found
     return None
 
 
-def run_length(kernel: Kernel, access: Access, most: int = 2 * VECTOR) -> int:
-    found = run(kernel, access, most)
+def _aligned_run(access: Access, axis: Axis, length: int, per_item: int) -> Run | None:
+    buffer, step, items = access.buffer, Var("step", 0, length - 1), length // per_item
+    index = [at.substitute({axis: axis.expr * length + step.expr}) for at in access.index]
+    where, field = buffer.layout.locate(buffer.shape, index)
+    start = where.substitute({step: 0})
+    place = where - start
+    if not place.leaves | field.leaves <= {step} or (per_item == 1 and place != step.expr):
+        return None
+    is_aligned = (place.lo, place.hi + 1) == (0, items) and start % items == 0
+    return Run(axis, length, step, place, field) if is_aligned else None
+
+
+def run_length(kernel: Kernel, access: Access, hardware: Gpu, most: int | None = None) -> int:
+    found = run(kernel, access, hardware.vector_bytes, most)
     return found.length if found else 1
 
 
 def largest_index(kernel: Kernel, sizes: Mapping[Var, int]) -> int:
     """At these sizes: of its counters, its offsets in words or less, and what it divides."""
     counts = [product(x.extent for x in kernel.axes), *(x.extent for x in kernel.all_axes)]
-    counts += (x.nbytes // min(x.dtype.itemsize, 4) for x in kernel.buffers)
+    counts += (x.nbytes // min(x.dtype.itemsize, WORD) for x in kernel.buffers)
     pending = [x.expr for x in kernel.terms if isinstance(x, Index)]
     pending += (at for x in kernel.terms if isinstance(x, Load | Store) for at in x.index)
     while pending:
-        counts += (inner := [x for atom in pending.pop().compounds for x in (atom.a, atom.b)])
+        inner = [x for atom in pending.pop().compounds for x in (atom.a, atom.b)]
+        counts += inner
         pending += inner
     ranges: dict[Var, Size] = dict(sizes)
     for var in (x for count in counts for x in count.leaves if x.extent):

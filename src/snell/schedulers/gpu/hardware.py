@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from snell.schedulers.hardware import Hardware
 from snell.schedulers.instructions import Instruction
 
-VECTOR = 16  # bytes that a thread moves at once
-BANKS = 128  # bytes across all the banks of shared memory
+WORD = 4  # bytes in one lane of a register
 
 
 @dataclass(frozen=True)
@@ -33,10 +32,38 @@ class Matrix(Instruction):
     a: Fragment
     b: Fragment | None
     c: Fragment
+    can_transpose: bool = False  # an operand in shared memory may have m or n fastest, and not k
 
     @property
     def is_asynchronous(self) -> bool:
         return self.b is None
+
+    @property
+    def family(self) -> str:
+        """Rows that differ only in their columns are named "family/columns"."""
+        return self.name.partition("/")[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatrixLoads:
+    """A warp can read small matrices from shared memory into fragments, as by `ldmatrix`.
+
+    Each lane gives the address of one row, and receives one word of each matrix."""
+
+    rows: int
+    row_bytes: int
+    most: int  # matrices at once
+
+
+@dataclass(frozen=True, kw_only=True)
+class BulkCopies:
+    """The limits of an engine that copies a whole box of an array to shared memory, as TMA does."""
+
+    most_dims: int
+    longest_side: int  # elements of a box
+    longest_extent: int  # elements of the array
+    longest_stride: int  # bytes
+    alignment: int  # bytes, of the array's start and of its strides
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,13 +71,34 @@ class Gpu(Hardware):
     """`lanes` are a warp's, `registers` are a thread's, `threads` counts the multiprocessors, and
     `private_cache` is the shared memory that one block may have."""
 
-    most_threads: int = 1024  # in a block
+    register_file: int  # registers of a multiprocessor, which its threads divide among them
+    resident_threads: int  # that a multiprocessor can hold at once
+    issue_width: int  # operations on one lane that a multiprocessor does in a cycle
+    vector_bytes: int  # that a thread moves at once
+    sector_bytes: int  # that global memory moves as one
+    bank_bytes: int  # across all the banks of shared memory
+    most_threads: int  # in a block
     most_blocks: int | None = None  # in a launch. By default a few for each multiprocessor
-    asynchronous_copies: bool = False  # of a few bytes by each thread, into shared memory
-    bulk_copies: bool = False  # of a whole box, by an engine of its own
+    # The fewest bytes that a thread can copy to shared memory without waiting, if it can at all.
+    least_asynchronous_copy: int | None = None
+    bulk_copies: BulkCopies | None = None
+    matrix_loads: MatrixLoads | None = None  # without them, each lane reads its own elements
     starts_early: bool = False  # a kernel can prefetch while the one ahead of it runs
     libraries: tuple[str, ...] = ()  # that have a matrix product
 
     @property
     def matrices(self) -> list[Matrix]:
         return [row for row in self.instructions if isinstance(row, Matrix)]
+
+    @property
+    def swizzle_rows(self) -> int:
+        """The rows after which a swizzle repeats: one for each vector across the banks."""
+        return self.bank_bytes // self.vector_bytes
+
+    @property
+    def swizzle_bytes(self) -> int:
+        return self.swizzle_rows * self.bank_bytes
+
+    def registers_for(self, threads: int) -> int:
+        """The most that each thread can have in a block of so many."""
+        return min(self.registers, self.register_file // threads)

@@ -45,12 +45,8 @@ def match(kernel: Kernel) -> Gemm | None:
     """A library's call is fixed in the program, so its sizes must be too."""
     out = kernel.stores[0]
     total = _uncast(out.value)
-    if (
-        kernel.dims
-        or len(kernel.stores) > 1
-        or not kernel.is_definition
-        or not isinstance(total, Reduce)
-    ):
+    is_single = len(kernel.stores) == 1 and kernel.is_definition
+    if kernel.dims or not is_single or not isinstance(total, Reduce):
         return None
     loads = [x for x in map(_uncast, factors(total)) if isinstance(x, Load)]
     if len(loads) != 2 or len(total.axes) != 1 or total.dtype != dtypes.f32:
@@ -62,17 +58,24 @@ def match(kernel: Kernel) -> Gemm | None:
         return None
     if out.dtype not in (dtype, dtypes.f32) or any(k not in x.free for x in loads):
         return None
-    for a, b in (loads, loads[::-1]):
-        down, across, batch = a.free - b.free, b.free - a.free, (a.free & b.free) - {k}
-        if len(down) == len(across) == 1 >= len(batch) and down | across | batch == {*kernel.axes}:
-            (m,), (n,), outer = down, across, next(iter(batch), None)
-            x, y = _operand(kernel, a, m, k, outer), _operand(kernel, b, k, n, outer)
-            z = _operand(kernel, out, m, n, outer)
-            if x and y and z and not z.is_transposed:
-                return Gemm(
-                    m.extent.lo, n.extent.lo, k.extent.lo, outer.extent.lo if outer else 1, x, y, z
-                )
-    return None
+    first, second = loads
+    return _gemm(kernel, first, second, k) or _gemm(kernel, second, first, k)
+
+
+def _gemm(kernel: Kernel, left: Load, right: Load, k: Axis) -> Gemm | None:
+    """With the rows from `left`, and the columns from `right`."""
+    down, across = left.free - right.free, right.free - left.free
+    batches = (left.free & right.free) - {k}
+    if len(down) != 1 or len(across) != 1 or len(batches) > 1:
+        return None
+    if down | across | batches != set(kernel.axes):
+        return None
+    (m,), (n,), batch = down, across, next(iter(batches), None)
+    a, b = _operand(kernel, left, m, k, batch), _operand(kernel, right, k, n, batch)
+    c = _operand(kernel, kernel.stores[0], m, n, batch)
+    if not (a and b and c) or c.is_transposed:
+        return None
+    return Gemm(m.extent.lo, n.extent.lo, k.extent.lo, batch.extent.lo if batch else 1, a, b, c)
 
 
 def _operand(

@@ -15,6 +15,8 @@ from snell.schedulers.instructions import computes, factors
 from snell.schedulers.stages import Stage
 
 PIECES = {dtypes.bf16: 1, dtypes.f16: 2, dtypes.f32: 3}  # of bf16, that hold all of a type's bits
+# Shrunk by under half a step of bf16, a float that fits rounds to itself, and none to infinity.
+SHRINK = 1 - 2**-9
 
 
 def by_side(value: Term, rows: Sequence[Axis]) -> tuple[Term, Term]:
@@ -42,34 +44,36 @@ def precision(term: Term, stages: Sequence[Stage]) -> DType:
 def pieces(factor: Term, dtype: DType, stages: Sequence[Stage]) -> list[Term]:
     """Terms of `dtype` that add up to the factor, the largest first, if there are any."""
     if not dtype.is_float:
-        return [terms.cast(factor, dtype)] * dtype.holds(factor.range)
+        return [terms.cast(factor, dtype)] if dtype.holds(factor.range) else []
     have = precision(factor, stages)
     if have == dtype == dtypes.bf16 and isinstance(factor, Load) and factor.dtype != dtype:
         word = terms.apply(Op.BITCAST, dtypes.u32, (factor,))  # it is rounded already
-        return [
-            terms.apply(Op.BITCAST, dtype, (terms.cast(binary(Op.DIV, word, 1 << 16), dtypes.u16),))
-        ]
+        high_half = terms.cast(binary(Op.DIV, word, 1 << 16), dtypes.u16)
+        return [terms.apply(Op.BITCAST, dtype, (high_half,))]
     if dtype in (have, dtypes.f32):
-        return [
-            _narrowed(factor) if _narrowed(factor).dtype == dtype else terms.cast(factor, dtype)
-        ]
+        narrowed = _narrowed(factor)
+        return [narrowed if narrowed.dtype == dtype else terms.cast(factor, dtype)]
     if dtype != dtypes.bf16 or have not in PIECES:
         return []
-    # Shrunk by under half a step, a float that fits still rounds to itself, and none to infinity.
     found, rest = list[Term](), factor
     for n in range(PIECES[have]):
-        near = (
-            rest if n or have == dtypes.f16 else binary(Op.MUL, rest, Const(rest.dtype, 1 - 2**-9))
-        )
+        near = rest
+        if n == 0 and have != dtypes.f16:
+            near = binary(Op.MUL, rest, Const(rest.dtype, SHRINK))
         found.append(terms.cast(near, dtype))
         rest = binary(Op.ADD, rest, binary(Op.MUL, terms.cast(found[-1], rest.dtype), -1))
     return found
 
 
+def _significant(a: int, b: int) -> list[tuple[int, int]]:
+    """Of factors in so many pieces, the pairs whose products reach an f32's last bits."""
+    return [(m, n) for m in range(a) for n in range(b) if m + n < PIECES[dtypes.f32]]
+
+
 def pairs(a: Sequence[Load], b: Sequence[Load]) -> tuple[tuple[Load, Load], ...]:
-    """The products that reach an f32's last bits, the largest last."""
-    ranked = [(m + n, x, y) for m, x in enumerate(a) for n, y in enumerate(b) if m + n < 3]
-    return tuple((x, y) for _, x, y in sorted(ranked, key=lambda pair: -pair[0]))
+    """The products to add up, the largest last."""
+    smallest_first = sorted(_significant(len(a), len(b)), key=lambda pair: -sum(pair))
+    return tuple((a[m], b[n]) for m, n in smallest_first)
 
 
 def products(row: Matrix, value: Term, stages: Sequence[Stage]) -> int:
@@ -78,13 +82,15 @@ def products(row: Matrix, value: Term, stages: Sequence[Stage]) -> int:
     if not pair or not computes(row, value, pair):
         return 0
     a, b = (len(pieces(x, row.operands[0], stages)) for x in pair)
-    return sum(m + n < 3 for m in range(a) for n in range(b))
+    return len(_significant(a, b))
 
 
 def leading_axis(factor: Term, schedule: GpuSchedule) -> Axis | None:
     """The axis along which most of what a factor reads lies side by side."""
-    for access in sorted(accesses([factor]), key=lambda x: -len(x.free))[:1]:
-        if (maker := schedule.makers.get(access.buffer)) is None:
-            return next(iter(address_order(access)), None)
-        return maker.panels.columns[0] if maker.panels else None
-    return None
+    largest = max(accesses([factor]), key=lambda x: len(x.free), default=None)
+    if largest is None:
+        return None
+    maker = schedule.makers.get(largest.buffer)
+    if maker is None:
+        return next(iter(address_order(largest)), None)
+    return maker.shared_layout.columns[0] if maker.shared_layout else None

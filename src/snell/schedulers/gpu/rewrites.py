@@ -9,8 +9,9 @@ from snell.compiler.kernel import terms
 from snell.compiler.kernel.terms import Apply, Axis, Load, Term
 from snell.ir.graph import Op
 from snell.schedulers.gpu import operands
-from snell.schedulers.gpu.access import in_memory, is_exact
-from snell.schedulers.gpu.schedule import GpuSchedule, GpuStage, Panels, Product, Ring
+from snell.schedulers.gpu.access import in_memory, is_exact, log2
+from snell.schedulers.gpu.hardware import Matrix
+from snell.schedulers.gpu.schedule import Bit, GpuSchedule, GpuStage, Product, Ring, SharedLayout
 from snell.schedulers.instructions import computes, factors
 from snell.schedulers.rewrites import with_finest
 from snell.schedulers.stages import Stage, new_stage
@@ -18,6 +19,11 @@ from snell.schedulers.stages import Stage, new_stage
 
 def _axes(stage: Stage, names: str) -> tuple[Axis, ...]:
     return tuple(stage.axis(name) for name in names.split())
+
+
+def _bit(stage: Stage, name: str) -> Bit | None:
+    axis, _, worth = name.partition("/")
+    return (stage.axis(axis), log2(int(worth))) if worth else None
 
 
 def _fresh(schedule: GpuSchedule, values: Sequence[Term], skip: int = 0) -> GpuStage:
@@ -48,9 +54,7 @@ def tile(_: GpuSchedule, stage: Stage, *sizes: Any) -> Stage:
 def spread(_: GpuSchedule, stage: GpuStage, *bits: str) -> Stage:
     """Hand a tile out: "j/4" gives the bit of `j` that is worth 4 to the next bit of the threads'
     numbers, and "-" lets that bit's threads do the same work."""
-    pairs = (bit.partition("/") for bit in bits)
-    found = ((_axes(stage, x)[0], int(n).bit_length() - 1) if n else None for x, _, n in pairs)
-    return replace(stage, spread=tuple(found))
+    return replace(stage, spread=tuple(_bit(stage, name) for name in bits))
 
 
 def use(schedule: GpuSchedule, stage: GpuStage, name: str, over: str) -> Stage:
@@ -65,11 +69,13 @@ def use(schedule: GpuSchedule, stage: GpuStage, name: str, over: str) -> Stage:
 def stage_tile(
     schedule: GpuSchedule, stage: GpuStage, number: int, rows: str, columns: str
 ) -> GpuSchedule:
-    """Copy the nth thing that a stage reads from global memory to panels in shared memory."""
+    """Copy the nth thing that a stage reads from global memory to a matrix in shared memory."""
     load = in_memory(stage.values)[number]
     require(load.buffer not in schedule.kernel.writes, "it changes while the kernel runs")
     copy = _fresh(schedule, [load])
-    copy = replace(copy, panels=Panels(_axes(copy, rows), _axes(copy, columns)), is_copy=True)
+    copy = replace(
+        copy, shared_layout=SharedLayout(_axes(copy, rows), _axes(copy, columns)), is_copy=True
+    )
     return schedule.replacing(stage.name, copy, stage.reading(load, _reads(copy)[0]))
 
 
@@ -85,19 +91,26 @@ def use_matrix(
     for factor, side, dtype in zip(pair, sides, row.operands, strict=True):
         pieces = operands.pieces(factor, dtype, schedule.stages)
         require(pieces, f"{name} is inexact")
-        first, turns = pieces[0], dtype.bits == 16  # only such tiles can be read either way round
-        maker = schedule.makers.get(first.buffer) if isinstance(first, Load) else None
-        leading = maker.panels.columns[0] if maker and maker.panels else None
-        if len(pieces) == 1 and (leading == depth or (turns and leading == side[0])):
+        if len(pieces) == 1 and _is_operand(schedule, pieces[0], row, side, depth):
             tiles.append(terms.loads(pieces))
             continue
-        made.append(fresh := _fresh(schedule, pieces, len(made)))
-        across = turns and operands.leading_axis(factor, schedule) == side[0]
-        panels = Panels((depth,), side) if across else Panels(side, (depth,))
-        made[-1] = replace(fresh, panels=panels)
-        tiles.append(_reads(fresh))
+        is_transposed = row.can_transpose and operands.leading_axis(factor, schedule) == side[0]
+        layout = SharedLayout((depth,), side) if is_transposed else SharedLayout(side, (depth,))
+        made.append(replace(_fresh(schedule, pieces, len(made)), shared_layout=layout))
+        tiles.append(_reads(made[-1]))
     product = Product(row, *sides, depth, operands.pairs(*tiles))
     return schedule.replacing(stage.name, *made, replace(stage, product=product))
+
+
+def _is_operand(
+    schedule: GpuSchedule, factor: Term, row: Matrix, side: Sequence[Axis], depth: Axis
+) -> bool:
+    """Whether a factor is already a tile that the instruction can read."""
+    maker = schedule.makers.get(factor.buffer) if isinstance(factor, Load) else None
+    if not (maker and maker.shared_layout):
+        return False
+    leading = maker.shared_layout.columns[0]
+    return leading == depth or (row.can_transpose and leading == side[0])
 
 
 def seed(schedule: GpuSchedule, stage: GpuStage) -> GpuSchedule:
@@ -107,9 +120,11 @@ def seed(schedule: GpuSchedule, stage: GpuStage) -> GpuSchedule:
     adds = isinstance(value, Apply) and value.op is Op.ADD and value.args[1] == load
     require(adds and reader.axes == stage.axes and stage.product, "nothing is added to it")
     order = [x.name for x in schedule.stages]
-    needs = (schedule.makers.get(x.buffer) for x in terms.loads(value.children[:1]))
-    late = (x and not x.carry and order.index(x.name) >= order.index(stage.name) for x in needs)
-    require(not any(late), "what is added to it comes later")
+    earlier = order[: order.index(stage.name)]
+    for needed in terms.loads(value.children[:1]):
+        maker = schedule.makers.get(needed.buffer)
+        is_ready = maker is None or maker.carry or maker.name in earlier
+        require(is_ready, "what is added to it comes later")
     changed = {
         stage.name: replace(stage, seed=value.children[0]),
         reader.name: replace(reader, values=(load,)),

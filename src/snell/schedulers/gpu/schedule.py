@@ -38,7 +38,7 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Panels:
+class SharedLayout:
     """A tile in shared memory as a matrix, whose rows and columns list their axes from the fastest.
     What lies past the end of an axis is zero."""
 
@@ -61,7 +61,7 @@ class GpuStage(Stage):
     instruction: tuple[Instruction, Axis] | None = None  # a lane's own, and the axis of its depth
     product: Product | None = None
     seed: Term | None = None  # what its sum starts from
-    panels: Panels | None = None
+    shared_layout: SharedLayout | None = None
     is_copy: bool = False  # of global memory, which nothing has to be done to
     rings: tuple[Ring, ...] = ()
 
@@ -70,7 +70,7 @@ class GpuStage(Stage):
     @cached_property
     def loads(self) -> list[Load]:
         operands = itertools.chain(*self.product.pairs) if self.product else self.values
-        return terms.loads([*operands, *filter(None, [self.seed])])
+        return terms.loads([*operands, self.seed] if self.seed else list(operands))
 
     @cached_property
     def steps(self) -> dict[Axis, int]:
@@ -99,8 +99,10 @@ class GpuStage(Stage):
 
     def fragment(self, tile: Load) -> Fragment | None:
         assert self.product
-        a, b = zip(*self.product.pairs, strict=True)
-        return self.product.row.a if tile in a else self.product.row.b if tile in b else None
+        firsts, seconds = zip(*self.product.pairs, strict=True)
+        if tile in firsts:
+            return self.product.row.a
+        return self.product.row.b if tile in seconds else None
 
 
 def restricted(spread: Spread, axes: Sequence[Axis] | frozenset[Axis]) -> Spread:
@@ -131,19 +133,16 @@ class GpuSchedule(Schedule[GpuStage]):
 
     def options(self, stage: Stage, placed: dict[str, Placement]) -> list[Placement]:
         """What a sum starts from is needed before that sum's loops."""
-        seeded = (x for x in self.stages if x.seed)
         late = {
             (x.name, len(x.axes) + 1)
-            for x in seeded
-            if any(load.buffer in stage.tiles for load in terms.loads(filter(None, [x.seed])))
+            for x in self.stages
+            if x.seed and any(load.buffer in stage.tiles for load in terms.loads([x.seed]))
         }
         return [x for x in super().options(stage, placed) if late.isdisjoint(x.path)]
 
     def room(self, stage: Stage) -> dict[Axis, int]:
         """The most that is left of each axis where a stage is placed."""
-        full = {axis: axis.extent.hi for axis in self.kernel.all_axes}
-        left = self.windows(self.placements[stage.name], full)[1]
-        return left | {axis: full[axis] for axis in stage.walked}
+        return self.extents(stage, {axis: axis.extent.hi for axis in self.kernel.all_axes})[1]
 
     def kept(self, stage: Stage) -> dict[Axis, int]:
         """The size of what a stage keeps for its readers. A carry lasts for its whole pass."""
@@ -180,39 +179,44 @@ class GpuSchedule(Schedule[GpuStage]):
 
     def verify(self) -> None:
         for stage in self.stages:
-            left = {a: n for a, n in self.room(stage).items() if n < a.extent.hi}
-            for loop in stage.loops:
-                nests = loop.step == ceil_power(loop.step) <= left.get(loop.axis, loop.step)
-                require(nests, f"{loop.name} must divide the step of the loop around it")
-                require(loop.kind is Kind.SERIAL or stage.name == ROOT, "only the root has tasks")
-                left[loop.axis] = loop.step
+            self._verify_loops(stage)
             if not stage.over:
-                taken = [bit for bit in stage.spread if bit]
-                valid = len(set(taken)) == len(taken) and set(taken) <= set(stage.bits(stage.span))
-                require(
-                    valid and 1 << len(stage.spread) == self.threads, "elements would be missed"
-                )
+                self._verify_spread(stage)
+        self._verify_order()
+
+    def _verify_loops(self, stage: GpuStage) -> None:
+        left = {axis: size for axis, size in self.room(stage).items() if size < axis.extent.hi}
+        for loop in stage.loops:
+            nests = loop.step == ceil_power(loop.step) <= left.get(loop.axis, loop.step)
+            require(nests, f"{loop.name} must divide the step of the loop around it")
+            require(loop.kind is Kind.SERIAL or stage.name == ROOT, "only the root has tasks")
+            left[loop.axis] = loop.step
+
+    def _verify_spread(self, stage: GpuStage) -> None:
+        taken = [bit for bit in stage.spread if bit]
+        is_valid = len(set(taken)) == len(taken) and set(taken) <= set(stage.bits(stage.span))
+        require(is_valid and 1 << len(stage.spread) == self.threads, "elements would be missed")
+
+    def _verify_order(self) -> None:
         root, ordered = self[ROOT], self.kernel.ordered
         loops = [loop for loop in root.loops if loop.axis in ordered]
-        keeps = [x.axis for x in loops] == list(ordered) and all(x.step == 1 for x in loops[:-1])
-        alone = all(x.kind is Kind.SERIAL for x in loops) and not any(
-            restricted(root.spread, ordered)
-        )
-        require(keeps and alone, "steps that touch the same element must keep their order")
+        in_order = [x.axis for x in loops] == list(ordered) and all(x.step == 1 for x in loops[:-1])
+        in_one_task = all(x.kind is Kind.SERIAL for x in loops)
+        in_one_thread = in_one_task and not any(restricted(root.spread, ordered))
+        require(in_order and in_one_thread, "steps that touch one element must keep their order")
 
     def __str__(self) -> str:
         if self.library:
             return f"{self.library}: {self.kernel.stores[0]}"
-        return "\n".join(self._lines(self[ROOT], "", {}))
+        return "\n".join(self._lines(self[ROOT], ""))
 
-    def _lines(self, stage: Stage, indent: str, steps: dict[Axis, int]) -> Iterator[str]:
+    def _lines(self, stage: GpuStage, indent: str) -> Iterator[str]:
         """Loops with a single step aren't shown."""
-        stage = self[stage.name]
         left = self.room(stage)
         for depth in range(len(stage.loops) + 1):
             for child in self.children.get((stage.name, depth), ()):
-                yield f"{indent}{child.name}:{self._home(self[child.name])}"
-                yield from self._lines(child, indent + "  ", steps)
+                yield f"{indent}{child.name}:{self._kept_in(child)}"
+                yield from self._lines(child, indent + "  ")
             for loop in stage.loops[depth : depth + 1]:
                 if loop.step < left[loop.axis]:
                     yield f"{indent}for {loop.name}{_remark(stage, loop)}"
@@ -226,7 +230,7 @@ class GpuSchedule(Schedule[GpuStage]):
             start = f"{stage.seed} + " if stage.seed else ""
             yield f"{indent}{target}{start}{value}" + (f"  # {row.name}" if row else "")
 
-    def _home(self, stage: GpuStage) -> str:
+    def _kept_in(self, stage: GpuStage) -> str:
         if stage.over or not stage.tiles:
             return ""
         return "  # in registers" if stage.name in self.in_registers else "  # shared"
@@ -250,11 +254,12 @@ def _remark(stage: GpuStage, loop: Loop) -> str:
 
 
 def runs(bits: Sequence[Bit]) -> list[tuple[Axis, int, int]]:
-    """Stretches of consecutive bits: each one's axis, lowest bit and length."""
+    """Runs of consecutive bits: each one's axis, lowest bit and length."""
     found: list[tuple[Axis, int, int]] = []
     for axis, n in bits:
         if found and found[-1][0] == axis and sum(found[-1][1:]) == n:
-            found[-1] = axis, found[-1][1], found[-1][2] + 1
+            _, low, length = found.pop()
+            found.append((axis, low, length + 1))
         else:
             found.append((axis, n, 1))
     return found

@@ -11,10 +11,11 @@ from snell.compiler.plan.layouts import division_free
 from snell.compiler.roles import Role
 from snell.compiler.scheduler import Layouts
 from snell.schedulers.gpu import recipe
-from snell.schedulers.gpu.counts import counts
 from snell.schedulers.gpu.hardware import Gpu
+from snell.schedulers.gpu.heuristics import memory
+from snell.schedulers.gpu.heuristics.counts import counts
+from snell.schedulers.gpu.heuristics.workload import WAVE, GpuWorkload, workload
 from snell.schedulers.gpu.schedule import GpuSchedule
-from snell.schedulers.gpu.workload import WAVE, GpuWorkload, workload
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,6 @@ class GpuScheduler:
 
 
 def _as_read(load: Load) -> Layout | None:
-    """Rows suit every reader. Fields of up to four bits take four each, so that a word holds two
-    dot products' worth. Wider ones take a byte."""
-    buffer, last = load.buffer, len(load.index) - 1
-    if buffer.role is Role.WEIGHT and 1 < buffer.dtype.bits <= 4 and last >= 0:
-        outer = ((dim, 1) for dim in range(last))
-        return Layout((*outer, (last, 8), (last, 1), (last, 4)), packed=4)
-    return division_free(load) if buffer.role is Role.TEMPORARY else None
+    if load.buffer.role is Role.WEIGHT:
+        return memory.packing(load.buffer)
+    return division_free(load) if load.buffer.role is Role.TEMPORARY else None

@@ -7,151 +7,172 @@ is cheaper than meeting them in shared memory.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from snell.compiler.kernel.terms import Axis, Load
-from snell.schedulers.gpu.access import address_order, axes_of, log2, run_length
-from snell.schedulers.gpu.contractions import Block
-from snell.schedulers.gpu.hardware import VECTOR
+from snell.schedulers.gpu import space
+from snell.schedulers.gpu.access import Access, address_order, axes_of, log2, run_length
+from snell.schedulers.gpu.heuristics import spreading, tiles
 from snell.schedulers.gpu.schedule import Bit, GpuSchedule, GpuStage, Spread, restricted
+from snell.schedulers.gpu.tiles import ContractionTile
 from snell.schedulers.gpu.tiling import Tiler
 from snell.schedulers.stages import ROOT
 
-MEETING = 40  # instructions that a trip through shared memory is worth, besides its elements
-MOST_FOLLOWING = 128  # elements in a thread
+
+class _Neighbour(NamedTuple):
+    """A tile that a stage has in common with one whose spread is decided."""
+
+    size: int
+    axes: Sequence[Axis]
+    spread: Spread
 
 
 class Spreader:
     def __init__(self, schedule: GpuSchedule, tiler: Tiler) -> None:
-        self.schedule, self.tiler, self.width = schedule, tiler, log2(schedule.threads)
-        self.lanes = log2(schedule.hardware.lanes)
+        self.schedule, self.tiler, self.hardware = schedule, tiler, schedule.hardware
+        self.thread_bits = log2(schedule.threads)
         self.spreads: dict[str, Spread] = {}
         self.edges = [
             (schedule[name], reader, load)
             for name, uses in schedule.users.items()
             for reader, load in uses
-            if reader.name != name and schedule.aligned(schedule[name], reader)
-            if not schedule[name].is_copy and self.may_hold(schedule[name], reader, load)
+            if self.may_hold(schedule[name], reader, load)
         ]
 
     def may_hold(self, maker: GpuStage, reader: GpuStage, load: Load) -> bool:
-        """An instruction's first operand stays in registers if a tile makes it each time."""
-        if not reader.product or not maker.panels:
-            return reader.name not in self.tiler.blocks or reader.product is not None
-        runs = [
-            self.schedule.windows(self.schedule.placements[x.name], self.tiler.work.sizes)[0]
-            for x in (maker, reader)
-        ]
-        from_tiles = any(x.buffer in self.schedule.makers for x in maker.loads)
-        return from_tiles and runs[0] >= runs[1] and load in (a for a, _ in reader.product.pairs)
+        """Whether a tile could stay in registers between two stages. An instruction's first
+        operand can, if it is made from other tiles each time."""
+        schedule = self.schedule
+        if reader.name == maker.name or maker.is_copy or not schedule.aligned(maker, reader):
+            return False
+        if reader.product is None:
+            return reader.name not in self.tiler.contractions
+        if maker.shared_layout is None:
+            return True
+        made, read = (schedule.extents(x, self.tiler.work.sizes)[0] for x in (maker, reader))
+        from_tiles = any(x.buffer in schedule.makers for x in maker.loads)
+        return from_tiles and made >= read and load in (a for a, _ in reader.product.pairs)
 
     def assign(self) -> dict[str, Spread]:
         stages = {x.name: x for x in self.schedule.stages if x.values}
-        for name, block in self.tiler.blocks.items():
-            self.spreads[name] = self.of_block(stages[name], block)
+        for name, tile in self.tiler.contractions.items():
+            self.spreads[name] = self.of_contraction(stages[name], tile)
         for name in self.tiler.streams:
             self.spreads[name] = self.own(stages[name])
         while pending := [x for x in stages.values() if x.name not in self.spreads]:
             stage = max(pending, key=self.urgency)
-            own, followed = self.own(stage), self.followed(stage)
-            self.spreads[stage.name] = (
-                followed if followed and self.follows(stage, followed, own) else own
-            )
+            spread, followed = self.own(stage), self.followed(stage)
+            if followed and self.follows(stage, followed, spread):
+                spread = followed
+            self.spreads[stage.name] = spread
         return self.spreads
 
-    def neighbours(self, stage: GpuStage) -> list[tuple[int, Sequence[Axis], Spread]]:
-        """The tiles that it has in common with stages that are decided, the largest first."""
+    # Following neighbours
+
+    def neighbours(self, stage: GpuStage) -> list[_Neighbour]:
+        """The largest first."""
         found = []
         for maker, reader, load in self.edges:
-            size = math.prod(maker.steps[axis] for axis in maker.axes)
             if reader is stage and maker.name in self.spreads:
-                found.append((size, maker.axes, restricted(self.spreads[maker.name], maker.axes)))
+                spread = restricted(self.spreads[maker.name], maker.axes)
             elif maker is stage and reader.name in self.spreads:
-                decided = replace(reader, spread=self.spreads[reader.name])
-                found.append((size, maker.axes, decided.holders(load)))
-        return sorted(found, key=lambda x: -x[0])
+                spread = replace(reader, spread=self.spreads[reader.name]).holders(load)
+            else:
+                continue
+            size = math.prod(maker.steps[axis] for axis in maker.axes)
+            found.append(_Neighbour(size, maker.axes, spread))
+        return sorted(found, key=lambda x: -x.size)
 
-    def urgency(self, stage: GpuStage) -> tuple[float, int, bool]:
+    def urgency(self, stage: GpuStage) -> tuple[bool, int, bool]:
+        """First come the stages whose whole tile a neighbour has spread, and then the largest."""
         size, near = math.prod(stage.steps.values()), self.neighbours(stage)
-        is_covered = bool(near) and near[0][0] == size
-        return is_covered, size, bool(self.tiler.main(stage))
+        is_covered = bool(near) and near[0].size == size
+        return is_covered, size, bool(self.tiler.global_accesses(stage))
 
     def followed(self, stage: GpuStage) -> Spread | None:
-        if not (near := self.neighbours(stage)):
+        """The spread that agrees with as many of its neighbours as it can."""
+        near = self.neighbours(stage)
+        if not near:
             return None
-        spread, taken = list[Bit | None]([None] * self.width), set[Axis]()
-        for _, axes, theirs in near:
-            fresh = restricted(theirs, frozenset(axes) - taken)
-            if all(not (a and b) for a, b in zip(spread, fresh, strict=True)):
+        spread: list[Bit | None] = [None] * self.thread_bits
+        taken: set[Axis] = set()
+        for neighbour in near:
+            fresh = restricted(neighbour.spread, frozenset(neighbour.axes) - taken)
+            if not any(a and b for a, b in zip(spread, fresh, strict=True)):
                 spread = [a or b for a, b in zip(spread, fresh, strict=True)]
-                taken.update(axes)
+                taken.update(neighbour.axes)
         spare = iter([bit for bit in self.ranked(stage) if bit[0] not in taken])
         return tuple(bit or next(spare, None) for bit in spread)
 
     def follows(self, stage: GpuStage, followed: Spread, own: Spread) -> bool:
         if stage.name == ROOT and any(restricted(followed, self.schedule.kernel.ordered)):
             return False
-        ours, theirs = (
-            math.prod(stage.steps.values()) >> sum(map(bool, x)) for x in (own, followed)
-        )
-        work = stage.operations + 1
-        cheaper = theirs * work <= ours * (work + 2) + theirs + MEETING and theirs <= MOST_FOLLOWING
-        if stage.name == ROOT and self.tiler.blocks and followed != own:
-            return bool(self.tiler.choose("stored from registers", (cheaper, not cheaper)))
-        return cheaper
+        is_cheaper = spreading.is_following_cheaper(stage, followed, own)
+        if stage.name == ROOT and self.tiler.contractions and followed != own:
+            likely = is_cheaper, not is_cheaper
+            return self.tiler.choose("stored from registers", space.EITHER, likely)
+        return is_cheaper
+
+    # A stage's own spread
+
+    def own(self, stage: GpuStage) -> Spread:
+        bits = self.ranked(stage)[: self.thread_bits]
+        return (*bits, *[None] * (self.thread_bits - len(bits)))
 
     def ranked(self, stage: GpuStage) -> list[Bit]:
         """Its bits, from the best for a lane: neighbours in memory, a vector apart."""
-        kernel, order, main = self.schedule.kernel, self.tiler.order(stage), self.tiler.main(stage)
-        if stage.panels and not stage.is_copy and not main:
-            order = list(dict.fromkeys([*stage.panels.columns, *order]))
-        ordered = kernel.ordered if stage.name == ROOT else ()
+        order, moved = self.tiler.order(stage), self.tiler.global_accesses(stage)
+        if stage.shared_layout and not stage.is_copy and not moved:
+            order = list(dict.fromkeys([*stage.shared_layout.columns, *order]))
+        ordered = self.schedule.kernel.ordered if stage.name == ROOT else ()
         bits = stage.bits([axis for axis in order if axis not in ordered])
-        vectors: list[Bit] = []
-        for access in main[:2]:
-            length = run_length(kernel, access)
-            vectors += [(address_order(access)[0], n) for n in range(log2(length))]
-        if not main and order:
-            vectors = [
-                (order[0], n)
-                for n in range(log2(VECTOR // max(x.dtype.itemsize for x in stage.values)))
-            ]
-        vectors = [bit for bit in dict.fromkeys(vectors) if bit in bits]
-        if not (stage.is_copy or stage.name in self.tiler.streams):  # rather no thread idle
-            vectors = vectors[: max(len(bits) - self.width, 0)]
+        vectors = [bit for bit in self.vector_bits(stage, order, moved) if bit in bits]
+        is_stream = stage.name in self.tiler.streams
+        if not (stage.is_copy or is_stream):  # shorter vectors are better than idle threads
+            vectors = vectors[: max(len(bits) - self.thread_bits, 0)]
         rest = [bit for bit in bits if bit not in vectors]
-        if stage.name in self.tiler.streams:  # what shares a stream's elements stays in one thread
-            moving = axes_of(main[0])
-            rest.sort(key=lambda bit: bit[0] not in moving)
-            lanes, warps = rest[: self.lanes], rest[self.lanes :]
-            shares = any(x.free < moving and x.free & {*stage.reduced} for x in stage.loads)
-            options = ("along", "across") if shares else ("across", "along")
-            if self.tiler.decide(stage, "warps", options) == "across":
-                warps.sort(
-                    key=lambda bit: (
-                        bit[0] not in moving,
-                        bit[0] in stage.reduced
-                        or bit[0] not in self.tiler.work.inherited[stage.name],
-                    )
-                )
-            return lanes + warps
-        return rest
+        return self.ranked_for_stream(stage, rest, axes_of(moved[0])) if is_stream else rest
 
-    def own(self, stage: GpuStage) -> Spread:
-        bits = self.ranked(stage)[: self.width]
-        return (*bits, *[None] * (self.width - len(bits)))
+    def vector_bits(self, stage: GpuStage, order: list[Axis], moved: list[Access]) -> list[Bit]:
+        """Those that a thread should keep to itself, so that it moves whole vectors."""
+        if order and not moved:
+            length = self.hardware.vector_bytes // max(x.dtype.itemsize for x in stage.values)
+            return [(order[0], n) for n in range(log2(length))]
+        found: list[Bit] = []
+        for access in moved[: tiles.COALESCED]:
+            length = run_length(self.schedule.kernel, access, self.hardware)
+            found += [(address_order(access)[0], n) for n in range(log2(length))]
+        return list(dict.fromkeys(found))
 
-    def of_block(self, stage: GpuStage, block: Block) -> Spread:
-        found = block.contraction
-        down, across = stage.bits(found.m), stage.bits(found.n)
-        if block.row is None:
+    def ranked_for_stream(
+        self, stage: GpuStage, bits: list[Bit], moving: frozenset[Axis]
+    ) -> list[Bit]:
+        """What shares a stream's elements comes last, and so stays in one thread."""
+        bits = sorted(bits, key=lambda bit: bit[0] not in moving)
+        lane_bits = log2(self.hardware.lanes)
+        lanes, warps = bits[:lane_bits], bits[lane_bits:]
+        shares = any(x.free < moving and not x.free.isdisjoint(stage.reduced) for x in stage.loads)
+        likely = spreading.warp_directions(shares)
+        if self.tiler.decide("warps", stage, space.WARP_DIRECTIONS, likely) == space.ACROSS:
+            outputs = self.tiler.work.inherited[stage.name].difference(stage.reduced)
+            warps.sort(key=lambda bit: (bit[0] not in moving, bit[0] not in outputs))
+        return lanes + warps
+
+    # Contractions
+
+    def of_contraction(self, stage: GpuStage, tile: ContractionTile) -> Spread:
+        """Lanes go as the instruction has them. Warps take the highest bits of the longer side,
+        which keeps each warp's patch square."""
+        row = tile.row
+        down, across = stage.bits(tile.contraction.m), stage.bits(tile.contraction.n)
+        if row is None:
             return self.of_patches(stage, down, across)
-        spread: list[Bit | None] = list(stage.named(block.row.c.threads))
-        down, across = down[log2(block.row.rows) :], across[log2(block.row.columns) :]
-        tall = log2(block.row.rows // block.row.columns or 1)
-        while len(spread) < self.width:  # the highest bits, which keeps each warp's patch square
-            by_rows = (
-                block.is_chained or block.row.is_asynchronous or len(down) + tall > len(across)
-            )
+        spread: list[Bit | None] = list(stage.named(row.c.threads))
+        down, across = down[log2(row.rows) :], across[log2(row.columns) :]
+        taller = log2(row.rows // row.columns or 1)
+        keeps_rows_whole = tile.is_chained or row.is_asynchronous
+        while len(spread) < self.thread_bits:
+            by_rows = keeps_rows_whole or len(down) + taller > len(across)
             side = down if down and (by_rows or not across) else across
             spread.append(side.pop() if side else None)
         return tuple(spread)
@@ -159,13 +180,15 @@ class Spreader:
     def of_patches(self, stage: GpuStage, down: list[Bit], across: list[Bit]) -> Spread:
         """Threads take the lowest bits, but for those that a vector in shared memory covers."""
         makers = (self.schedule.makers.get(x.buffer) for x in stage.loads)
-        leading = {x.panels.columns[0] for x in makers if x and x.panels}
-        spare = len(down) + len(across) - self.width
-        shares = [min(max(spare // 2, spare - len(across)), len(down))]
-        shares.append(spare - shares[0])
-        sides = []
-        for bits, share in zip((down, across), shares, strict=True):
-            skip = min(share, 2) if bits and bits[0][0] in leading else 0
-            sides.append(bits[skip : skip + len(bits) - share])
-        rows, columns = sides
-        return (*columns[:3], *rows[:2], *columns[3:], *rows[2:])
+        leading = {x.shared_layout.columns[0] for x in makers if x and x.shared_layout}
+
+        def for_threads(bits: list[Bit], kept: int) -> list[Bit]:
+            is_leading = bits and bits[0][0] in leading
+            skipped = min(kept, log2(spreading.PATCH_VECTOR)) if is_leading else 0
+            return bits[skipped : skipped + len(bits) - kept]
+
+        patch = len(down) + len(across) - self.thread_bits  # the bits that each thread keeps
+        height = min(max(patch // 2, patch - len(across)), len(down))
+        rows, columns = for_threads(down, height), for_threads(across, patch - height)
+        wide, tall = log2(spreading.LANES_ACROSS), log2(spreading.LANES_DOWN)
+        return (*columns[:wide], *rows[:tall], *columns[wide:], *rows[tall:])

@@ -34,7 +34,7 @@ INLINE void fail(Call call, int kind, i64 index, i64 size) {
     call.frame[CULPRIT] = call.first, call.frame[FAULT_INDEX] = index, call.frame[FAULT_SIZE] = size;
   }
 }
-INLINE bool is_sound(Call call) { return *(volatile i64 *)(call.frame + FAULT) == 0; }
+INLINE bool no_fault(Call call) { return *(volatile i64 *)(call.frame + FAULT) == 0; }
 
 INLINE i64 checked(Call call, i64 index, i64 size, bool real) {
   if ((u64)index < (u64)size) return index;

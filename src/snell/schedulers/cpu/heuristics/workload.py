@@ -2,7 +2,6 @@
 
 import math
 from functools import cached_property, lru_cache
-from typing import NamedTuple
 
 from snell.compiler.estimates import typical_size
 from snell.compiler.kernel import terms
@@ -13,7 +12,7 @@ from snell.compiler.roles import RESIDENT, Role
 from snell.ir.symbolic import product
 from snell.schedulers.cpu.hardware import Cpu
 from snell.schedulers.stages import Stage
-from snell.schedulers.workload import Workload
+from snell.schedulers.workload import Division, Workload
 
 ISSUE_WIDTH = 2  # vector instructions in a cycle
 LOOP_COST = 0.25  # instructions in each step, besides its terms
@@ -36,11 +35,6 @@ TASKS_PER_THREAD = 2  # at least, so that a slow core can take fewer
 WORTH_SPLITTING = 100_000  # cycles in a kernel, to pay for a second that merges the parts
 PARTS_PER_THREAD = 4, 16  # of a split reduction. With the first as tasks, there is no need to split
 RELAYOUT_READS = 2  # of each element, for a temporary to be worth writing in panels
-
-
-class Division(NamedTuple):
-    cycles: float
-    axes: frozenset[Axis]  # that tasks divide among them
 
 
 class CpuWorkload(Workload):

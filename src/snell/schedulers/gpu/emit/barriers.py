@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.terms import Load, Store, Term
 from snell.schedulers.gpu.emit import nest
-from snell.schedulers.gpu.emit.nest import Barrier, Block, Code, Operand, Statement
+from snell.schedulers.gpu.emit.nest import Barrier, Body, Code, Operand, Statement
 from snell.schedulers.nest import For, If
 
 
@@ -22,21 +22,21 @@ class Touched:
         return Touched(self.read | other.read, self.written | other.written)
 
 
-def insert(block: Block, tiles: Container[str]) -> Code:
-    return _visit(block, tiles, Touched())[0]
+def insert(body: Body, tiles: Container[str]) -> Code:
+    return _visit(body, tiles, Touched())[0]
 
 
-def _visit(block: Block, tiles: Container[str], since: Touched) -> tuple[Code, Touched]:
+def _visit(body: Body, tiles: Container[str], since: Touched) -> tuple[Code, Touched]:
     code: Code = []
-    for statement in block:
+    for statement in body:
         if isinstance(statement, For | If):
-            body, after = _visit(statement.body, tiles, since)
+            inner, after = _visit(statement.body, tiles, since)
             if isinstance(statement, For):  # a step also follows the one before it
-                body, after = _visit(body, tiles, since | after)
+                inner, after = _visit(inner, tiles, since | after)
             else:
                 otherwise, besides = _visit(statement.otherwise, tiles, since)
                 statement, after = replace(statement, otherwise=otherwise), after | besides
-            code.append(replace(statement, body=body))
+            code.append(replace(statement, body=inner))
             since |= after
             continue
         own = _touched(statement, tiles)
@@ -64,5 +64,7 @@ def _touched(statement: Statement, tiles: Container[str]) -> Touched:
 def _terms(statement: Statement) -> Iterator[tuple[str, Term]]:
     for role, value in vars(statement).items():
         for part in value if isinstance(value, tuple) else [value]:
-            if isinstance(part := part.first if isinstance(part, Operand) else part, Term):
+            if isinstance(part, Operand):
+                yield role, part.first
+            elif isinstance(part, Term):
                 yield role, part

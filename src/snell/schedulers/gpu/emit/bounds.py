@@ -29,24 +29,24 @@ def stop(places: Places, axis: Axis, scope: Scope, code: Code) -> Expr:
     extent = index_value(axis.extent)
     furthest = terms.select(terms.less(furthest, extent), furthest, extent)
     local = Local(places.name(f"{axis}_stop"), min(axis.extent.lo, least), axis.extent.hi // unit)
-    blocks = binary(Op.DIV, binary(Op.ADD, furthest, unit - 1), unit) if unit > 1 else furthest
-    code.append(Let(local, blocks))
+    chunks = binary(Op.DIV, binary(Op.ADD, furthest, unit - 1), unit) if unit > 1 else furthest
+    code.append(Let(local, chunks))
     return local.expr * unit
 
 
 def _unit(schedule: GpuSchedule, axis: Axis) -> int:
-    """A pass whose operands come in whole tiles goes on to the end of its block, and so tests no
+    """A pass whose operands come in whole tiles goes on to the end of its chunk, and so tests no
     bound; unless indices are loaded along the axis, since those past the mask may be anything."""
     step = max(x.steps.get(axis, 1) for x in schedule.stages)
     leaves = (x for term in schedule.kernel.terms for x in terms.leaves(term))
     is_indexed = any(isinstance(x, Loaded) and axis in x.value.free for x in leaves)
-    is_tiled = any(x.panels and axis in x.axes for x in schedule.stages)
+    is_tiled = any(x.shared_layout and axis in x.axes for x in schedule.stages)
     is_pass = any(axis in x.over for x in schedule.stages)
     return step if is_pass and is_tiled and axis.extent % step == 0 and not is_indexed else 1
 
 
 def start(places: Places, stage: GpuStage, axis: Axis, end: Expr, scope: Scope, code: Code) -> Expr:
-    """A pass skips the blocks at its start that a mask hides from every element."""
+    """A pass skips the chunks at its start that a mask hides from every element."""
     first = masks.starts(places.schedule.kernel).get(axis) if axis in stage.over else None
     if first is None or axis.extent.hi <= (unit := stage.steps[axis]):
         return ZERO
@@ -59,10 +59,8 @@ def start(places: Places, stage: GpuStage, axis: Axis, end: Expr, scope: Scope, 
 
 def _largest(places: Places, value: Term, least: Term, scope: Scope, code: Code) -> Term:
     """Each warp finds it for itself."""
-    found, lanes = (
-        places.declare("largest", dtypes.i64, [], code).at({}),
-        places.schedule.hardware.lanes,
-    )
+    found = places.declare("largest", dtypes.i64, [], code).at({})
+    lanes = places.schedule.hardware.lanes
 
     def larger(other: Term) -> Code:
         return [Assign(replace(assign(found, other), combiner=Combiner.MAX))]

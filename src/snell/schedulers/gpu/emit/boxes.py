@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Axis
 from snell.ir.symbolic import Expr, as_expr
-from snell.schedulers.gpu.access import Access, axes_of, strides
-from snell.schedulers.gpu.hardware import VECTOR
+from snell.schedulers.gpu.access import Access, axes_of, log2, strides
+from snell.schedulers.gpu.hardware import Gpu
 from snell.schedulers.gpu.schedule import GpuStage
-from snell.schedulers.gpu.storage import Home, panel_bits
-
-MOST_DIMS, LONGEST_SIDE, LONGEST_STRIDE = 5, 256, 2**40
+from snell.schedulers.gpu.storage import Allocation, strip_bits
 
 
 @dataclass(frozen=True)
@@ -27,27 +25,31 @@ class Box:
     swizzle: int
 
 
-def box(stage: GpuStage, source: Access, home: Home) -> Box | None:
-    """The box that fills one panel of a tile, if there is one."""
-    if (found := strides(source)) is None or not home.swizzle or not stage.panels:
+def box(stage: GpuStage, source: Access, allocation: Allocation, hardware: Gpu) -> Box | None:
+    """The box that fills one strip of a tile, if there is one."""
+    found, layout, limits = strides(source), stage.shared_layout, hardware.bulk_copies
+    if not (found and layout and limits and allocation.swizzle):
         return None
-    (steps, start), (row, rows, _), item = found, panel_bits(stage), source.dtype.itemsize
+    (steps, start), bits = found, strip_bits(stage, hardware)
     merged, extent = dict[Axis, int](), as_expr(1)
-    for axis in stage.panels.columns:  # whole axes that follow each other are one dim
+    for axis in layout.columns:  # whole axes that follow each other are one dim
         if steps[axis] != extent or extent != math.prod(stage.steps[x] for x in merged):
             break
         merged[axis], extent = extent.lo, extent * axis.extent
-    others = list(dict.fromkeys([*stage.panels.rows, *sorted(axes_of(source) - merged.keys())]))
-    sizes = 1 << len(row), *(stage.steps[x] if x in stage.panels.rows else 1 for x in others)
+    others = list(dict.fromkeys([*layout.rows, *sorted(axes_of(source) - merged.keys())]))
+    sizes = 1 << len(bits.row), *(stage.steps[x] if x in layout.rows else 1 for x in others)
     extents, distances = (extent, *(x.extent for x in others)), [steps[x] for x in others]
+    in_bytes = [x * source.dtype.itemsize for x in (start, *distances)]
     conditions = (
-        len(rows) >= 3 and {axis for axis, _ in row} <= merged.keys(),  # whole swizzles of one dim
-        len(sizes) <= MOST_DIMS and max(sizes) <= LONGEST_SIDE,
-        all(x.hi < 2**31 for x in extents),
-        all(x.lo >= 0 and x.hi * item < LONGEST_STRIDE for x in (start, *distances)),
-        all(x * item % VECTOR == 0 for x in (start, *distances)),
+        len(bits.rows) >= log2(hardware.swizzle_rows),  # whole patterns of the swizzle
+        all(axis in merged for axis, _ in bits.row),
+        len(sizes) <= limits.most_dims and max(sizes) <= limits.longest_side,
+        all(x.hi <= limits.longest_extent for x in extents),
+        all(x.lo >= 0 and x.hi <= limits.longest_stride for x in in_bytes),
+        all(x % limits.alignment == 0 for x in in_bytes),
     )
     if not all(conditions):
         return None
     dims = (merged, *({x: 1} for x in others))
-    return Box(source.buffer, start, dims, extents, (as_expr(1), *distances), sizes, home.swizzle)
+    all_strides = as_expr(1), *distances
+    return Box(source.buffer, start, dims, extents, all_strides, sizes, allocation.swizzle)

@@ -6,18 +6,18 @@ from functools import partial
 from snell.compiler.kernel.terms import Const
 from snell.schedulers.gpu.emit import barriers, bounds, loops, reductions
 from snell.schedulers.gpu.emit.boxes import Box
-from snell.schedulers.gpu.emit.nest import AwaitEarlier, AwaitProducts, Barrier, Code, Nest
+from snell.schedulers.gpu.emit.nest import AwaitEarlier, AwaitProducts, Barrier, Code, ThreadProgram
 from snell.schedulers.gpu.emit.places import Array, Places, Scope
 from snell.schedulers.gpu.emit.pointwise import Pointwise
 from snell.schedulers.gpu.emit.products import Products, accumulators
 from snell.schedulers.gpu.emit.rings import Pipeline
 from snell.schedulers.gpu.emit.tasks import Grid
 from snell.schedulers.gpu.schedule import GpuSchedule, GpuStage
-from snell.schedulers.stages import ROOT
+from snell.schedulers.stages import ROOT, carries_of
 
 
-def emit(schedule: GpuSchedule) -> Nest:
-    return _Emitter(schedule).nest()
+def emit(schedule: GpuSchedule) -> ThreadProgram:
+    return _Emitter(schedule).program()
 
 
 class _Emitter:
@@ -26,7 +26,7 @@ class _Emitter:
         self.bulk: set[str] = set()  # the copies that no thread makes
         self.pending: dict[str, int] = {}  # steps by which a stage's instructions lag its loop
 
-    def nest(self) -> Nest:
+    def program(self) -> ThreadProgram:
         schedule, places, root = self.schedule, self.places, self.schedule[ROOT]
         grid = Grid(places)
         body = grid.checks()
@@ -34,18 +34,32 @@ class _Emitter:
         body += grid.each(scope, lambda x: self.descend(root, len(grid.loops), x, None))
         code = [*grid.prefetches(), AwaitEarlier(), *grid.if_busy(body)]
         rings = {x.name for x in schedule.stages if schedule.ring_of(x)}
-        code = places.preamble + barriers.insert(code, places.storage.homes.keys() - rings)
-        sizes = places.thread, grid.block, grid.blocks, grid.tasks
-        return Nest(schedule, *sizes, code, places.storage, self.boxes, self.publishes())
+        code = places.preamble + barriers.insert(code, places.storage.allocations.keys() - rings)
+        return ThreadProgram(
+            schedule,
+            thread=places.thread,
+            block=grid.block,
+            blocks=grid.blocks,
+            tasks=grid.tasks,
+            body=code,
+            storage=places.storage,
+            boxes=self.boxes,
+            publishes=self.publishes(),
+        )
 
     def publishes(self) -> bool:
         schedule = self.schedule
         readers = (x for x in schedule.stages if x.product and x.product.row.is_asynchronous)
         makers = (schedule.makers[x.buffer] for reader in readers for x in reader.loads)
-        return any(x.panels and x.name not in self.bulk | schedule.in_registers for x in makers)
+        return any(
+            x.shared_layout and x.name not in self.bulk | schedule.in_registers for x in makers
+        )
 
-    def carries(self, stage: GpuStage) -> list[GpuStage]:
-        return [x for x in self.schedule.stages if x.carry and x.carry.name == stage.name]
+    def begun_by(self, stage: GpuStage) -> list[GpuStage]:
+        """The stages whose tiles begin where this one is placed: its own, or its carries'."""
+        if stage.carry:
+            return []
+        return [self.schedule[x.name] for x in carries_of(stage, self.schedule.stages)] or [stage]
 
     def enter(self, stage: GpuStage, scope: Scope, code: Code) -> Scope:
         """The scope of a stage that is placed here: it starts some axes anew."""
@@ -56,22 +70,22 @@ class _Emitter:
             stop = stop or bounds.stop(self.places, axis, scope, code)
             start = bounds.start(self.places, stage, axis, stop, scope, code)
             inner = replace(inner.narrowed(axis, start, None), stops={**inner.stops, axis: stop})
-        names = [] if stage.carry else [x.name for x in self.carries(stage) or [stage]]
+        names = [x.name for x in self.begun_by(stage)]
         return replace(inner, origins={**inner.origins, **dict.fromkeys(names, inner.starts)})
 
     def children(self, owner: GpuStage, depth: int, scope: Scope, code: Code) -> Scope:
         """Compute the stages that are placed here, and return a scope that sees their tiles."""
         schedule, places = self.schedule, self.places
-        for stage in (schedule[x.name] for x in schedule.children.get((owner.name, depth), ())):
+        for stage in schedule.children.get((owner.name, depth), ()):
             inner = self.enter(stage, scope, code)
             scope = replace(scope, origins=inner.origins)
             if schedule.ring_of(stage):
                 continue
-            for maker in [] if stage.carry else self.carries(stage) or [stage]:
-                for x in maker.tiles if maker.name in schedule.in_registers else ():
-                    places.arrays[x.name] = places.declare(
-                        x.name, x.dtype, accumulators(maker), code
-                    )
+            for maker in self.begun_by(stage):
+                if maker.name in schedule.in_registers:
+                    bits = accumulators(maker)
+                    for tile in maker.tiles:
+                        places.arrays[tile.name] = places.declare(tile.name, tile.dtype, bits, code)
                 code += self.clear(maker, inner)
             code += self.descend(stage, 0, inner, None)
         return scope
@@ -107,26 +121,32 @@ class _Emitter:
             code += loops.nested(
                 places, [loop], scope, lambda x: self.descend(stage, depth + 1, x, sums)
             )
-        return code + (reductions.finish(places, stage, scope, sums) if begins and sums else [])
+        if begins and sums:
+            code += reductions.finish(places, stage, scope, sums)
+        return code
 
     def pipelined(self, stage: GpuStage, depth: int, scope: Scope, sums: Array | None) -> Code:
         schedule, loop = self.schedule, stage.loops[depth]
         ring = next(x for x in stage.rings if x.loop == loop.name)
-        inside = (schedule[x.name] for x in schedule.children[stage.name, depth + 1])
-        copies = [x for x in inside if x.is_copy]
+        copies = [x for x in schedule.children[stage.name, depth + 1] if x.is_copy]
         pipeline = Pipeline(self.places, stage, ring, copies, self.boxes)
         self.bulk.update(pipeline.boxes)
-        # An asynchronous instruction that reads nothing but the ring can run on into the next step.
-        product, is_last = stage.product, depth + 1 == len(stage.loops)
-        operands = (
-            {schedule.makers[x.buffer] for pair in product.pairs for x in pair} if product else None
-        )
-        lags = product and product.row.is_asynchronous and is_last and operands == set(copies)
-        lag = self.pending[stage.name] = int(bool(lags and ring.slots > 2))
+        is_last = depth + 1 == len(stage.loops)
+        lag = int(is_last and ring.slots > 2 and self.can_lag(stage, copies))
+        self.pending[stage.name] = lag
         code = pipeline.write(
             loop, scope, self.enter, lambda x: self.descend(stage, depth + 1, x, sums), lag
         )
-        return code + ([AwaitProducts((sums.buffer,), 0), Barrier()] if lag and sums else [])
+        if lag and sums:
+            code += [AwaitProducts((sums.buffer,), 0), Barrier()]
+        return code
+
+    def can_lag(self, stage: GpuStage, copies: list[GpuStage]) -> bool:
+        """An asynchronous instruction that reads only the ring can run on into the next step."""
+        if not (stage.product and stage.product.row.is_asynchronous):
+            return False
+        operands = {self.schedule.makers[x.buffer] for pair in stage.product.pairs for x in pair}
+        return operands == set(copies)
 
     def innermost(self, stage: GpuStage, scope: Scope, sums: Array | None) -> Code:
         if sums and stage.product:

@@ -12,7 +12,7 @@ from snell.schedulers.gpu.schedule import GpuStage
 from snell.schedulers.nest import For, If, Local
 from snell.schedulers.stages import Loop
 
-Body = Callable[[Scope], Code]
+BodyWriter = Callable[[Scope], Code]
 
 
 def steps(loop: Loop, scope: Scope) -> tuple[Expr, int]:
@@ -29,7 +29,7 @@ def at_step(loop: Loop, scope: Scope, step: Expr | int) -> Scope:
     return scope.narrowed(loop.axis, scope.starts[loop.axis] + step * loop.step, loop.step)
 
 
-def nested(places: Places, loops: Sequence[Loop], scope: Scope, body: Body) -> Code:
+def nested(places: Places, loops: Sequence[Loop], scope: Scope, body: BodyWriter) -> Code:
     if not loops:
         return body(scope)
     loop, (count, most) = loops[0], steps(loops[0], scope)
@@ -37,9 +37,8 @@ def nested(places: Places, loops: Sequence[Loop], scope: Scope, body: Body) -> C
         inner = nested(places, loops[1:], at_step(loop, scope, 0), body)
         return inner if count.lo > 0 else [If(count, inner)]
     counter = Local(places.name(str(loop.axis)), 0, most - 1)
-    return [
-        For(counter, count, nested(places, loops[1:], at_step(loop, scope, counter.expr), body))
-    ]
+    inner = nested(places, loops[1:], at_step(loop, scope, counter.expr), body)
+    return [For(counter, count, inner)]
 
 
 def strided(

@@ -47,17 +47,17 @@ class Exchange(Term):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sound(Term):
+class NoFault(Term):
     """Whether no check has failed so far in this call."""
 
     def __post_init__(self) -> None:
-        self._seal("sound")
+        self._seal("no fault")
 
 
 @dataclass(frozen=True)
 class Unrolled:
     counter: Local
-    body: Block
+    body: Body
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class When:
     """For the threads in which a test holds."""
 
     test: Term
-    body: Block
+    body: Body
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,9 @@ class Assign:
 
 
 @dataclass(frozen=True)
-class Accumulate:
+class MultiplyAdd:
+    """Adds the operands' product to the target, by one of a lane's own instructions."""
+
     target: Load
     row: Instruction
     operands: tuple[Term, Term]
@@ -146,7 +148,7 @@ class Barrier:
 
 @dataclass(frozen=True)
 class LoadMatrices:
-    """A warp reads `count` matrices of 8 rows by 16 bytes. Each lane gives one row's address."""
+    """A warp reads `count` matrices, as its `MatrixLoads` describe."""
 
     target: Load
     source: Load
@@ -159,13 +161,13 @@ class Operand:
     """A matrix that an instruction reads from shared memory by itself. Distances are in bytes."""
 
     first: Load
-    panel_stride: int
-    group_stride: int  # from eight rows to the next eight
+    strip_stride: int
+    group_stride: int  # from the rows of one swizzle pattern to those of the next
     transposed: bool
 
 
 @dataclass(frozen=True)
-class Multiply:
+class MatrixMultiply:
     row: Matrix
     c: Load
     a: Load | Operand
@@ -193,7 +195,7 @@ class AwaitProducts:
 
 
 @dataclass(frozen=True)
-class Prefetch:
+class PrefetchRange:
     """Asks for aligned bytes to be brought into the cache that all blocks share."""
 
     first: Load
@@ -206,30 +208,32 @@ class AwaitEarlier:
 
 
 Statement: TypeAlias = (
-    For["Statement"] | If["Statement"] | Unrolled | When | Let | Declare[Buffer] | Assign
-    | Accumulate | Move | Copy | CommitCopies
-    | AwaitCopies | Signal | Expect | CopyBox | AwaitBoxes | Barrier | LoadMatrices | Multiply
-    | BeginProducts | CommitProducts | AwaitProducts | Prefetch | AwaitEarlier
+    For["Statement"] | If["Statement"] | Unrolled | When | Barrier
+    | Let | Declare[Buffer] | Assign | MultiplyAdd | Move
+    | Copy | CommitCopies | AwaitCopies  # only with asynchronous copies
+    | Signal | Expect | CopyBox | AwaitBoxes  # only with bulk copies
+    | LoadMatrices | MatrixMultiply | BeginProducts | CommitProducts | AwaitProducts
+    | PrefetchRange | AwaitEarlier
 )  # fmt: skip
-Block = Sequence[Statement]
+Body = Sequence[Statement]
 Code = list[Statement]
 
 
 @dataclass(frozen=True)
-class Nest:
+class ThreadProgram:
     schedule: GpuSchedule
     thread: Local
     block: Local
     blocks: int  # that are launched. Each takes every so many tasks
     tasks: Expr
-    body: Block
+    body: Body
     storage: Storage
     boxes: Sequence[Box]
     publishes: bool  # threads write to shared memory that an asynchronous instruction reads
 
 
-def flattened(block: Block) -> Iterator[Statement]:
-    for statement in block:
+def flattened(body: Body) -> Iterator[Statement]:
+    for statement in body:
         yield statement
         if isinstance(statement, For | If | Unrolled | When):
             yield from flattened(statement.body)

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.layout import Buffer
@@ -22,9 +22,8 @@ from snell.schedulers.nest import Declare, Let, Local, element
 
 ZERO = as_expr(0)
 _Key = TypeVar("_Key", bound=Hashable)
-Digits = Mapping[
-    Bit, tuple[Expr, int]
-]  # the number that each bit is taken from, and its place there
+# For each bit, the number that it is taken from, and its place there.
+Digits = Mapping[Bit, tuple[Expr, int]]
 
 
 @dataclass(frozen=True)
@@ -34,9 +33,7 @@ class Scope:
     starts: Mapping[Axis, Expr]
     stops: Mapping[Axis, Expr]  # a mask may bring one forward
     spans: Mapping[Axis, int | None] = field(default_factory=dict)  # the step of the loop around
-    origins: Mapping[str, Mapping[Axis, Expr]] = field(
-        default_factory=dict
-    )  # of the tiles in sight
+    origins: Mapping[str, Mapping[Axis, Expr]] = field(default_factory=dict)  # of tiles in sight
     slots: Mapping[str, Expr] = field(default_factory=dict)  # of those that are in a ring
 
     def narrowed(self, axis: Axis, start: Expr, span: int | None) -> "Scope":
@@ -57,18 +54,36 @@ class Array:
         return terms.load(self.buffer, [self.number(digits)])
 
 
+class _BitField(NamedTuple):
+    """Consecutive bits of a number, whose weights double."""
+
+    number: Expr
+    low: int
+    width: int
+    weight: int  # of the lowest
+
+    @property
+    def next_bit(self) -> "_BitField":
+        return _BitField(self.number, self.low + self.width, 1, self.weight << self.width)
+
+    @property
+    def value(self) -> Expr:
+        return self.number // (1 << self.low) % (1 << self.width) * self.weight
+
+
 def gather(digits: Mapping[_Key, tuple[Expr, int]], weights: Sequence[tuple[_Key, int]]) -> Expr:
     """The sum of some bits, each times its weight. A bit with no digit is zero."""
-    stretches: list[tuple[Expr, int, int, int]] = []
+    fields: list[_BitField] = []
     for bit, weight in weights:
-        if bit in digits:
-            number, place = digits[bit]
-            last = stretches[-1] if stretches else None
-            if last and (last[0], last[1] + last[2], last[3] << last[2]) == (number, place, weight):
-                stretches[-1] = number, last[1], last[2] + 1, last[3]
-            else:
-                stretches.append((number, place, 1, weight))
-    return total(x // (1 << low) % (1 << count) * weight for x, low, count, weight in stretches)
+        if bit not in digits:
+            continue
+        number, place = digits[bit]
+        alone = _BitField(number, place, 1, weight)
+        if fields and fields[-1].next_bit == alone:
+            fields[-1] = fields[-1]._replace(width=fields[-1].width + 1)
+        else:
+            fields.append(alone)
+    return total(x.value for x in fields)
 
 
 def along(digits: Digits, axis: Axis) -> Expr:
@@ -99,7 +114,7 @@ class Places:
         self.preamble: Code = []  # what depends on nothing but the thread
         self.known: dict[Expr, Expr] = {}
         self.arrays: dict[str, Array] = {}  # the tiles that are in registers
-        self.sound: Term = TRUE  # whether state may be written
+        self.may_write_state: Term = TRUE
 
     def name(self, stem: str) -> str:
         return f"{stem}_{next(self.numbers[stem])}"
@@ -145,12 +160,12 @@ class Places:
     def in_memory(self, tile: Buffer, scope: Scope, spread: Spread, digits: Digits) -> Load:
         """The element of a tile that a thread with this spread has in the register of `digits`."""
         maker = self.schedule.makers[tile]
-        home = self.storage.homes[maker.tiles[0].name if maker.carry else tile.name]
-        buffer, origin, threads = home.buffer, scope.origins[maker.name], self.threads(spread)
+        allocation = self.storage.allocations[maker.tiles[0].name if maker.carry else tile.name]
+        buffer, origin, threads = allocation.buffer, scope.origins[maker.name], self.threads(spread)
         mine = [along(threads, axis) for axis in maker.axes]
         rest = [scope.starts[a] - origin[a] + along(digits, a) for a in maker.axes]
         first, second = (buffer.layout.locate(buffer.shape, x)[0] for x in (mine, rest))
-        slot = scope.slots.get(maker.name, ZERO) * (home.pitch // buffer.dtype.itemsize)
+        slot = scope.slots.get(maker.name, ZERO) * (allocation.pitch // buffer.dtype.itemsize)
         return terms.load(buffer, [self.own(buffer.name, first), second + slot])
 
     def tile(self, tile: Buffer, scope: Scope, spread: Spread, digits: Digits) -> Load:

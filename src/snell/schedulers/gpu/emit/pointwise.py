@@ -4,6 +4,7 @@ They go in batches: everything that a batch reads is loaded first, in vectors wh
 that the loads are in flight together.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -24,7 +25,7 @@ from snell.ir import dtypes
 from snell.ir.graph import Op
 from snell.ir.symbolic import Expr, Var, as_expr
 from snell.schedulers.gpu.access import Access, Run, accesses, axes_of, log2, run
-from snell.schedulers.gpu.emit.nest import TRUE, Accumulate, Assign, Code, Copy, Move, When, Word
+from snell.schedulers.gpu.emit.nest import TRUE, Assign, Code, Copy, Move, MultiplyAdd, When, Word
 from snell.schedulers.gpu.emit.places import (
     Array,
     Digits,
@@ -35,13 +36,12 @@ from snell.schedulers.gpu.emit.places import (
     assign,
     both,
 )
-from snell.schedulers.gpu.hardware import VECTOR
+from snell.schedulers.gpu.hardware import WORD
+from snell.schedulers.gpu.heuristics import emit as heuristics
 from snell.schedulers.gpu.schedule import Bit, GpuStage
 from snell.schedulers.instructions import factors
 from snell.schedulers.nest import If, element
 
-BATCH, CROWDED_BATCH = 48, 16  # registers for what is loaded ahead; with a large tile live
-WORTH_UNSWITCHING = 5  # bits of a register's number
 EVERY_BYTE = 0x01010101
 
 
@@ -67,9 +67,12 @@ class Transfer:
     def step(self, digits: Digits) -> dict[Var, Expr]:
         """Where an element is along the run."""
         assert self.run
-        return {
-            self.run.step: along({x: digits[x] for x in self.vector if x in digits}, self.run.axis)
-        }
+        own = {bit: digits[bit] for bit in self.vector if bit in digits}
+        return {self.run.step: along(own, self.run.axis)}
+
+    def count(self, batch: Sequence[Bit]) -> int:
+        """The runs in a batch."""
+        return 1 << (len(self.bits(batch)) - len(self.vector))
 
     @property
     def nbytes(self) -> int:
@@ -89,26 +92,27 @@ class Pointwise:
         return Element(self.places, self.stage, self.scope, digits)
 
     def transfer(self, access: Access) -> Transfer:
-        if access.buffer.role is not Role.TILE:
-            whole = run(self.schedule.kernel, access, 2 * VECTOR)
-            most = self.contiguous(whole.axis) if whole else 1
-            return Transfer(access, run(self.schedule.kernel, access, most) if most > 1 else None)
+        is_tile = access.buffer.role is Role.TILE
+        return Transfer(access, self.tile_run(access) if is_tile else self.global_run(access))
+
+    def global_run(self, access: Access) -> Run | None:
+        kernel, vector_bytes = self.schedule.kernel, self.schedule.hardware.vector_bytes
+        longest = run(kernel, access, vector_bytes)
+        most = self.contiguous(longest.axis) if longest else 1
+        return run(kernel, access, vector_bytes, most) if most > 1 else None
+
+    def tile_run(self, access: Access) -> Run | None:
         maker = self.schedule.makers[access.buffer]
-        buffer = self.places.storage.homes[maker.tiles[0].name].buffer
-        sizes = [size.lo for size in buffer.layout.sizes(buffer.shape)]
-        digits = [
-            (maker.axes[d], n)
-            for (d, _), n in zip(buffer.layout.digits, sizes, strict=True)
-            if n > 1
-        ]
-        if not digits:
-            return Transfer(access, None)
-        axis, size = digits[-1]
-        length = min(self.contiguous(axis), size & -size, VECTOR // access.dtype.itemsize)
+        buffer = self.places.storage.allocations[maker.tiles[0].name].buffer
+        digits = zip(buffer.layout.digits, buffer.layout.sizes(buffer.shape), strict=True)
+        slowest_first = [(maker.axes[dim], size.lo) for (dim, _), size in digits if size.lo > 1]
+        if not slowest_first:
+            return None
+        axis, size = slowest_first[-1]
+        vector = self.schedule.hardware.vector_bytes // access.dtype.itemsize
+        length = math.gcd(self.contiguous(axis), size, vector)
         step = Var("step", 0, length - 1)
-        return Transfer(
-            access, Run(axis, length, step, step.expr, as_expr(0)) if length > 1 else None
-        )
+        return Run(axis, length, step, step.expr, as_expr(0)) if length > 1 else None
 
     def contiguous(self, axis: Axis) -> int:
         """How many neighbours along an axis each thread has."""
@@ -135,8 +139,8 @@ class Pointwise:
         if vector is None or vector.items == vector.length:
             return array.at(digits), array.at(digits)
         step = transfer.step(digits)
-        chunk = Array(array.buffer, array.bits[len(transfer.vector) :]).number(digits)
-        place = chunk * vector.items + vector.place.substitute(step)
+        number = Array(array.buffer, array.bits[len(transfer.vector) :]).number(digits)
+        place = number * vector.items + vector.place.substitute(step)
         field, packed = vector.field.substitute(step), transfer.access.buffer.layout.packed
         return terms.load(array.buffer, [place]), element(array.buffer, place, field, packed)
 
@@ -148,46 +152,66 @@ class Pointwise:
         apart: Sequence[Bit] = (),
     ) -> Code:
         """Runs `body` for each element, or for each group of those that differ in `apart`."""
-        kernel, self.arrays = self.schedule.kernel, {}
-        loads = [x for x in accesses(values) if isinstance(x, Load) and self.is_memory(x)]
-        loads = [x for x in loads if x.buffer not in kernel.writes]
-        reads = [self.transfer(x) for x in loads]
-        reads = [x for x in reads if x.run or x.access.buffer.role is not Role.TILE]
-        reads = [x for x in reads if x.run or not x.access.buffer.layout.packed]
-        plain = (x for x in written if not (isinstance(x, Store) and x.combiner))
-        writes = [x for x in map(self.transfer, plain) if x.run and not kernel.is_recurrence]
-        batch = list(dict.fromkeys([*apart, *(bit for x in reads + writes for bit in x.vector)]))
-        most = CROWDED_BATCH if len(self.stage.registers(self.stage.axes)) > 5 else BATCH
-        for bit in sorted(self.registers, key=lambda bit: bit[0] in self.stage.reduced):
-            words = sum(
-                max(x.nbytes // 4, 1) << len(x.bits([*batch, bit])) - len(x.vector) for x in reads
-            )
-            if bit not in batch and words <= most and (reads or not writes):
-                batch.append(bit)
-        outer = sorted(
-            (x for x in self.registers if x not in batch), key=lambda x: x[0] in self.stage.reduced
-        )
-        if kernel.ordered and not self.stage.tiles:  # its steps must come in their own order
-            batch = [bit for bit in self.registers if bit in batch]
+        self.arrays = {}
+        reads, writes = self.reads(values), self.writes(written)
+        batch = self.batch(reads, writes, apart)
+        outer = [bit for bit in self.results_first() if bit not in batch]
 
         def one(digits: Digits) -> Code:
             code: Code = []
             for transfer in reads + writes:
-                bits, name = transfer.bits(batch), transfer.access.buffer.name
-                count = transfer.nbytes // transfer.access.dtype.itemsize << len(bits) - len(
-                    transfer.vector
-                )
-                array = self.places.declare(
-                    f"{name}_held", transfer.access.dtype, bits, code, count
-                )
-                self.arrays[transfer.access] = transfer, array
-            code += (x for transfer in reads for x in self.move(transfer, digits, inward=True))
+                access, bits = transfer.access, transfer.bits(batch)
+                items = transfer.count(batch) * transfer.nbytes // access.dtype.itemsize
+                name = f"{access.buffer.name}_held"
+                array = self.places.declare(name, access.dtype, bits, code, items)
+                self.arrays[access] = transfer, array
+            for transfer in reads:
+                code += self.move(transfer, digits, inward=True)
             code += self.places.unrolled([x for x in batch if x not in apart], digits, body)
-            return code + [
-                x for transfer in writes for x in self.move(transfer, digits, inward=False)
-            ]
+            for transfer in writes:
+                code += self.move(transfer, digits, inward=False)
+            return code
 
         return self.places.unrolled(outer, {}, one)
+
+    def reads(self, values: Sequence[Term]) -> list[Transfer]:
+        """What is loaded ahead: any vector, and whole elements of global memory."""
+        found = []
+        for load in (x for x in accesses(values) if isinstance(x, Load) and self.is_memory(x)):
+            if load.buffer in self.schedule.kernel.writes:
+                continue
+            transfer = self.transfer(load)
+            if transfer.run or not (load.buffer.role is Role.TILE or load.buffer.layout.packed):
+                found.append(transfer)
+        return found
+
+    def writes(self, written: Sequence[Access]) -> list[Transfer]:
+        """What is stored in vectors, at the end of a batch."""
+        if self.schedule.kernel.is_recurrence:
+            return []
+        plain = (x for x in written if not (isinstance(x, Store) and x.combiner))
+        return [transfer for transfer in map(self.transfer, plain) if transfer.run]
+
+    def results_first(self) -> list[Bit]:
+        return sorted(self.registers, key=lambda bit: bit[0] in self.stage.reduced)
+
+    def batch(
+        self, reads: list[Transfer], writes: list[Transfer], apart: Sequence[Bit]
+    ) -> list[Bit]:
+        """The bits in which a batch's elements differ: whole vectors, and what else there is room
+        to load ahead."""
+        vectors = (bit for transfer in reads + writes for bit in transfer.vector)
+        batch = list(dict.fromkeys([*apart, *vectors]))
+        results = 1 << len(self.stage.registers(self.stage.axes))
+        is_crowded = results > heuristics.CROWDED_RESULTS
+        most = heuristics.CROWDED_BATCH if is_crowded else heuristics.BATCH
+        for bit in self.results_first():
+            words = sum(max(x.nbytes // WORD, 1) * x.count([*batch, bit]) for x in reads)
+            if bit not in batch and words <= most and (reads or not writes):
+                batch.append(bit)
+        if self.schedule.kernel.ordered and not self.stage.tiles:  # steps keep their own order
+            return [bit for bit in self.registers if bit in batch]
+        return batch
 
     def move(self, transfer: Transfer, digits: Digits, inward: bool) -> Code:
         array = self.arrays[transfer.access][1]
@@ -198,11 +222,9 @@ class Pointwise:
             if not inward:
                 is_tile = transfer.access.buffer.role is Role.TILE
                 return when(TRUE if is_tile else real, [Move(theirs, ours, transfer.nbytes)])
-            return [
-                Move(ours, theirs, transfer.nbytes, real)
-                if transfer.run
-                else Assign(assign(ours, theirs), real)
-            ]
+            if transfer.run:
+                return [Move(ours, theirs, transfer.nbytes, real)]
+            return [Assign(assign(ours, theirs), real)]
 
         return self.places.unrolled(array.bits[len(transfer.vector) :], digits, one)
 
@@ -219,8 +241,10 @@ class Pointwise:
     def unswitched(self) -> Code:
         """A stage's values. A tile in which a test of indices holds throughout doesn't make it."""
         values = self.stage.values
+        if 1 << len(self.registers) < heuristics.WORTH_UNSWITCHING:
+            return self.compute(values)
         tests = (x for x in terms.walk(values) if isinstance(x, Apply) and x.op is Op.LESS_THAN)
-        for test in tests if len(self.registers) >= WORTH_UNSWITCHING else ():
+        for test in tests:
             if (margin := self.margin(test)) is not None:
                 plain = self.stage.reading(test, TRUE).values
                 return [If(margin, self.compute(plain), self.compute(values))]
@@ -232,10 +256,10 @@ class Pointwise:
         if left is None or right is None or not test.free:
             return None
         gap, worst = right - left + int(test.attrs[0]), dict[Var, Expr]()
+        if any(isinstance(x, Loaded) for x in gap.leaves):
+            return None
         for axis in test.free:
-            if (stride := gap.stride(axis)) is None or any(
-                isinstance(x, Loaded) for x in gap.leaves
-            ):
+            if (stride := gap.stride(axis)) is None:
                 return None
             worst[axis] = self.scope.starts[axis] + (self.stage.steps[axis] - 1) * (stride < 0)
         return gap.substitute(worst)
@@ -250,19 +274,15 @@ class Pointwise:
             for x, v in zip(stage.tiles, values, strict=False)
         ]
         stores = [x for x in tiles or values if isinstance(x, Store)]
-        summed = (
-            [a for x, _ in self.schedule.users[stage.name] if x.product for a in x.reduced]
-            if stage.panels
-            else []
-        )
+        # An instruction sums an operand's padding too, so that must be zero.
+        uses = self.schedule.users[stage.name] if stage.shared_layout else []
+        summed = [axis for reader, _ in uses if reader.product for axis in reader.reduced]
 
         def body(digits: Digits) -> Code:
             code, here = Code(), self.element(digits)
             for store in stores:
-                value, real = (
-                    known(digits) if known else self.value(store.value, digits),
-                    here.real(stage.axes),
-                )
+                value = known(digits) if known else self.value(store.value, digits)
+                real = here.real(stage.axes)
                 value = terms.select(here.real(summed), value, Const(value.dtype, 0))
                 if store in self.arrays:
                     code.append(Assign(assign(self.arrays[store][1].at(digits), value), real))
@@ -280,7 +300,7 @@ class Pointwise:
             return code
         is_first = places.is_first(stage.spread, lambda bit: not bit or bit[0] not in stage.axes)
         is_state = any(x.buffer.role is Role.STATE for x in stores)
-        return when(both(is_first, places.sound) if is_state else is_first, code)
+        return when(both(is_first, places.may_write_state) if is_state else is_first, code)
 
     def copy(self) -> Code:
         """Starts a copy stage's loads, which go straight to shared memory."""
@@ -311,7 +331,7 @@ class Pointwise:
                 code.append(Assign(replace(store, combiner=value.combiner), real))
             else:
                 a, b = (self.operands(x, deep, digits, code) for x in factors(value))
-                code += (Accumulate(target, row, (x, y), real) for x in a for y in b)
+                code += (MultiplyAdd(target, row, (x, y), real) for x in a for y in b)
             return when(here.real(stage.reduced), code)
 
         return self.batches([value.body], [], body, deep)
@@ -335,14 +355,13 @@ class Pointwise:
     def word(self, source: Term, deep: list[Bit], digits: Digits) -> Term | None:
         """Four steps of a load, if they came in as the bytes of one word."""
         transfer, array = self.arrays.get(source, (None, None))
-        if not (transfer and array and transfer.run and transfer.vector[:2] == deep):
+        if not (transfer and array and transfer.run and transfer.vector[: log2(WORD)] == deep):
             return None
-        vector, steps = transfer.run, [{transfer.run.step: n} for n in range(4)]
-        if any(
-            (vector.place.evaluate(x), vector.field.evaluate(x)) != (n, 0)
-            for n, x in enumerate(steps)
-        ):
-            return None
+        vector = transfer.run
+        for n in range(WORD):
+            step = {vector.step: n}
+            if vector.place.evaluate(step) != n or vector.field.evaluate(step) != 0:
+                return None
         word = Word(dtypes.u32, self.held(transfer, array, digits)[0])
         if not source.dtype.is_field:
             return word
@@ -351,14 +370,16 @@ class Pointwise:
         return binary(Op.AND, half, source.dtype.range[1] * EVERY_BYTE)
 
 
+def _holds(cast: Term, argument: Term) -> bool:
+    return not argument.dtype.is_float and cast.dtype.holds(argument.range)
+
+
 def _offset_bytes(factor: Term) -> tuple[Term, int]:
     """A factor as signed bytes and a small constant to add, if that is what it is."""
     source, offset = factor, 0
     while True:
         match source:
-            case Apply(op=Op.CAST, args=(x,)) if not x.dtype.is_float and source.dtype.holds(
-                x.range
-            ):
+            case Apply(op=Op.CAST, args=(x,)) if _holds(source, x):
                 source = x
             case Apply(op=Op.ADD, args=(x, Const(value=value))) if (
                 source.range != source.dtype.range

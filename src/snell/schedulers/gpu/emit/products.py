@@ -1,7 +1,7 @@
 """Writes out a stage that a matrix instruction computes: its fragments, and each instruction."""
 
 import math
-from collections.abc import Sequence
+from functools import partial
 
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.terms import Const, Load, Term
@@ -14,15 +14,13 @@ from snell.schedulers.gpu.emit.nest import (
     Code,
     CommitProducts,
     LoadMatrices,
-    Multiply,
+    MatrixMultiply,
     Operand,
 )
 from snell.schedulers.gpu.emit.places import Array, Digits, Places, Scope, assign
-from snell.schedulers.gpu.hardware import Fragment
+from snell.schedulers.gpu.hardware import WORD, Fragment, MatrixLoads
 from snell.schedulers.gpu.schedule import Bit, GpuStage
-from snell.schedulers.gpu.storage import panel_bits
-
-MATRICES = 4  # that a warp can load at once
+from snell.schedulers.gpu.storage import StripBits, strip_bits
 
 
 def accumulators(stage: GpuStage) -> list[Bit]:
@@ -42,7 +40,7 @@ class Products:
     def __init__(self, places: Places, stage: GpuStage, scope: Scope) -> None:
         assert stage.product
         self.places, self.stage, self.scope, self.product = places, stage, scope, stage.product
-        self.row = stage.product.row
+        self.row, self.hardware = stage.product.row, places.schedule.hardware
         sizes = (self.row.rows, self.row.columns, self.row.depth)
         sides = (self.product.m, self.product.n, (self.product.k,))
         # The bits that tell one instruction from the next.
@@ -55,95 +53,96 @@ class Products:
         """An asynchronous instruction may leave so many of its steps `pending`.
 
         The products of lesser pieces have sums of their own: see `corrected`."""
-        lesser = self.places.arrays.get(f"{self.stage.name}_lesser", sums)
-        firsts, seconds = (list(dict.fromkeys(x)) for x in zip(*self.product.pairs, strict=True))
+        places, row, pairs = self.places, self.row, self.product.pairs
+        lesser = places.arrays.get(f"{self.stage.name}_lesser", sums)
+        firsts, seconds = (list(dict.fromkeys(x)) for x in zip(*pairs, strict=True))
         arrays: dict[Load, Array] = {}
+
+        def instruction(pair: tuple[Load, Load], digits: Digits) -> Code:
+            a, b = (arrays[x].at(digits) if x in arrays else self.operand(x, digits) for x in pair)
+            own = sums if pair == pairs[-1] else lesser
+            return [MatrixMultiply(row, own.at(digits), a, b)]
 
         def multiply(digits: Digits) -> Code:
             code: Code = []
-            for pair in self.product.pairs:
-
-                def one(digits: Digits, pair: Sequence[Load] = pair) -> Code:
-                    a, b = (
-                        arrays[x].at(digits) if x in arrays else self.operand(x, digits)
-                        for x in pair
-                    )
-                    own = sums if pair == self.product.pairs[-1] else lesser
-                    return [Multiply(self.row, own.at(digits), a, b)]
-
-                code += self.places.unrolled(self.across + self.down, digits, one)
+            for pair in pairs:
+                code += places.unrolled(self.across + self.down, digits, partial(instruction, pair))
             return code
 
         def step(digits: Digits) -> Code:
+            assert row.b
             code: Code = []
-            assert self.row.b
-            arrays.update(
-                {x: self.fragments(x, self.row.a, self.down, digits, code) for x in firsts}
-            )
-            arrays.update(
-                {x: self.fragments(x, self.row.b, self.across, digits, code) for x in seconds}
-            )
+            for load in firsts:
+                arrays[load] = self.fragments(load, row.a, self.down, digits, code)
+            for load in seconds:
+                arrays[load] = self.fragments(load, row.b, self.across, digits, code)
             return code + multiply(digits)
 
-        if not self.row.is_asynchronous:
-            return self.places.unrolled(self.deep, {}, step)
+        if not row.is_asynchronous:
+            return places.unrolled(self.deep, {}, step)
         code: Code = []
         for load in filter(self.is_held, firsts):
-            arrays[load] = self.fragments(load, self.row.a, self.down + self.deep, {}, code)
+            arrays[load] = self.fragments(load, row.a, self.down + self.deep, {}, code)
         lent = tuple(dict.fromkeys(x.buffer for x in (sums, lesser, *arrays.values())))
-        issued = self.places.unrolled(self.deep, {}, multiply)
+        issued = places.unrolled(self.deep, {}, multiply)
         return [*code, BeginProducts(lent), *issued, CommitProducts(), AwaitProducts(lent, pending)]
 
     def is_held(self, load: Load) -> bool:
         schedule = self.places.schedule
         return schedule.makers[load.buffer].name in schedule.in_registers
 
+    def strips(self, load: Load) -> StripBits:
+        return strip_bits(self.places.schedule.makers[load.buffer], self.hardware)
+
     def is_transposed(self, load: Load) -> bool:
-        return panel_bits(self.places.schedule.makers[load.buffer])[0][0][0] != self.product.k
+        fastest, _ = self.strips(load).row[0]
+        return fastest != self.product.k
 
     def fragments(
         self, load: Load, fragment: Fragment, others: list[Bit], digits: Digits, code: Code
     ) -> Array:
         """An operand's elements in the order that the instruction takes them."""
-        places, stage = self.places, self.stage
-        bits = stage.named(fragment.elements) + others
+        places, stage, loads = self.places, self.stage, self.hardware.matrix_loads
+        bits, lanes = stage.named(fragment.elements) + others, stage.named(fragment.threads)
         array = places.declare(f"{load.buffer.name}_fragments", load.dtype, bits, code)
-        if self.is_held(load):
-
-            def move(digits: Digits) -> Code:
-                return [
-                    Assign(
-                        assign(array.at(digits), places.tile(load.buffer, self.scope, (), digits))
-                    )
-                ]
-
-            code += places.unrolled(bits, digits, move)
+        if loads and not self.is_held(load):
+            code += self.load_matrices(loads, load, array, lanes, digits)
             return array
-        # A register holds part of a matrix's row. The lanes' lowest bits pick a row to fetch, and
-        # their highest pick one of the matrices.
-        in_word, lanes = log2(4 // load.dtype.itemsize), stage.named(fragment.threads)
-        picks, transposed = bits[in_word:][: log2(MATRICES)], self.is_transposed(load)
-        rows = bits[:in_word] + lanes[:2] if transposed else lanes[2:]
-        spread = (
-            *rows,
-            *picks,
-            *[None] * (log2(MATRICES) - len(picks)),
-            *stage.spread[len(lanes) :],
-        )
+        holders = (*lanes, *stage.spread[len(lanes) :])
 
-        def fetch(digits: Digits) -> Code:
-            source = places.in_memory(load.buffer, self.scope, spread, digits)
-            return [LoadMatrices(array.at(digits), source, 1 << len(picks), transposed)]
+        def move(digits: Digits) -> Code:
+            element = places.tile(load.buffer, self.scope, holders, digits)
+            return [Assign(assign(array.at(digits), element))]
 
-        code += places.unrolled(bits[in_word + len(picks) :], digits, fetch)
+        code += places.unrolled(bits, digits, move)
         return array
 
+    def load_matrices(
+        self, loads: MatrixLoads, load: Load, array: Array, lanes: list[Bit], digits: Digits
+    ) -> Code:
+        """A register holds part of a matrix's row. The lanes' lowest bits pick a row to fetch, and
+        their highest pick one of the matrices."""
+        bits, is_transposed = list(array.bits), self.is_transposed(load)
+        in_word, in_row = log2(WORD // load.dtype.itemsize), log2(loads.row_bytes // WORD)
+        rows = bits[:in_word] + lanes[:in_row] if is_transposed else lanes[in_row:]
+        matrices = bits[in_word:][: log2(loads.most)]
+        unused = [None] * (log2(loads.most) - len(matrices))
+        spread = (*rows, *matrices, *unused, *self.stage.spread[len(lanes) :])
+
+        def fetch(digits: Digits) -> Code:
+            source = self.places.in_memory(load.buffer, self.scope, spread, digits)
+            return [LoadMatrices(array.at(digits), source, 1 << len(matrices), is_transposed)]
+
+        return self.places.unrolled(bits[in_word + len(matrices) :], digits, fetch)
+
     def operand(self, load: Load, digits: Digits) -> Operand:
-        maker = self.places.schedule.makers[load.buffer]
-        row, rows, _ = panel_bits(maker)
         group = log2(self.row.lanes)  # all of whose threads give the same address
-        first = self.places.in_memory(
-            load.buffer, self.scope, (*[None] * group, *self.stage.spread[group:]), digits
+        spread = (*[None] * group, *self.stage.spread[group:])
+        bits = self.strips(load)
+        row_bytes = load.dtype.itemsize << len(bits.row)
+        return Operand(
+            first=self.places.in_memory(load.buffer, self.scope, spread, digits),
+            strip_stride=row_bytes << len(bits.rows),
+            group_stride=row_bytes * self.hardware.swizzle_rows,
+            transposed=self.is_transposed(load),
         )
-        width = load.dtype.itemsize << len(row)
-        return Operand(first, width << len(rows), 8 * width, self.is_transposed(load))

@@ -16,7 +16,7 @@ from snell.ir.symbolic import ceil_div, minimum
 from snell.schedulers.gpu import storage
 from snell.schedulers.gpu.access import log2
 from snell.schedulers.gpu.emit import loops
-from snell.schedulers.gpu.emit.nest import TRUE, Assign, Code, Exchange
+from snell.schedulers.gpu.emit.nest import Assign, Code, Exchange
 from snell.schedulers.gpu.emit.places import Array, Digits, Element, Places, Scope, assign, gather
 from snell.schedulers.gpu.emit.pointwise import Pointwise, when
 from snell.schedulers.gpu.emit.products import accumulators, corrected
@@ -117,10 +117,8 @@ def finish(places: Places, stage: GpuStage, scope: Scope, sums: Array) -> Code:
 
 
 def _across_warps(places: Places, stage: GpuStage, sums: Array, warps: list[Bit]) -> Code:
-    parts, threads = (
-        places.storage.homes[f"{stage.name}_parts"].buffer,
-        places.threads(stage.spread),
-    )
+    parts = places.storage.allocations[f"{stage.name}_parts"].buffer
+    threads = places.threads(stage.spread)
     order = [*(x for x in stage.spread if x and x[0] in stage.axes), *sums.bits, *warps]
     weights = [(bit, 1 << n) for n, bit in enumerate(order)]
 
@@ -141,11 +139,8 @@ def _across_warps(places: Places, stage: GpuStage, sums: Array, warps: list[Bit]
         ]
 
     is_first = places.is_first(stage.spread, lambda bit: bit not in order)
-    needs = (
-        TRUE
-        if stage.name in places.schedule.in_registers
-        else places.is_first(stage.spread, warps.__contains__)
-    )
-    return when(is_first, places.unrolled(sums.bits, {}, leave)) + when(
-        needs, places.unrolled(sums.bits, {}, merge)
-    )
+    code = when(is_first, places.unrolled(sums.bits, {}, leave))
+    merged = places.unrolled(sums.bits, {}, merge)
+    if stage.name in places.schedule.in_registers:
+        return code + merged
+    return code + when(places.is_first(stage.spread, lambda bit: bit in warps), merged)

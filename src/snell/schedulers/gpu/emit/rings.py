@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from snell.compiler.kernel import terms
-from snell.compiler.kernel.terms import Const, Load, index_value
+from snell.compiler.kernel.terms import Axis, Const, Load, index_value
 from snell.ir import dtypes
 from snell.ir.symbolic import Expr, as_expr, total
 from snell.schedulers.gpu import storage
@@ -48,15 +48,16 @@ class Pipeline:
     ) -> None:
         """The boxes that its copies take are added to `boxes`."""
         self.places, self.ring, self.copies, self.boxes = places, ring, copies, dict[str, int]()
-        self.all_boxes, homes = boxes, places.storage.homes
+        self.all_boxes, allocations = boxes, places.storage.allocations
+        self.hardware = places.schedule.hardware
         for copy in copies if ring.bulk else ():
-            if found := box(copy, accesses(copy.values)[0], homes[copy.name]):
+            if found := box(copy, accesses(copy.values)[0], allocations[copy.name], self.hardware):
                 self.boxes[copy.name] = len(boxes)
                 boxes.append(found)
         self.by_threads = len(self.boxes) < len(copies)
         self.is_first = below(places.thread.expr, 1)
         if self.boxes:  # a counter's rounds go on from one run of the loop to the next
-            self.counters = homes[f"{owner.name}_full{owner.rings.index(ring)}"].buffer
+            self.counters = allocations[f"{owner.name}_full{owner.rings.index(ring)}"].buffer
             self.turn = places.declare("turn", dtypes.i32, [], places.preamble).at({})
             signals = [Signal(self.counter(as_expr(n))) for n in range(ring.slots)]
             start = Assign(assign(self.turn, Const(dtypes.i32, 0)))
@@ -65,43 +66,47 @@ class Pipeline:
     def counter(self, slot: Expr) -> Load:
         return terms.load(self.counters, [ZERO, slot])
 
-    def write(self, loop: Loop, outer: Scope, enter: Enter, body: loops.Body, lag: int) -> Code:
+    def write(
+        self, loop: Loop, outer: Scope, enter: Enter, body: loops.BodyWriter, lag: int
+    ) -> Code:
         """A slot is still being read for `lag` steps after its own."""
         count, most = loops.steps(loop, outer)
         counter = Local(self.places.name(str(loop.axis)), 0, max(most - 1, 1))
         places, slots, code, turn = self.places, self.ring.slots, Code(), ZERO
         ahead = slots - lag
         if self.boxes:
-            code.append(Let(local := Local(places.name("turn"), 0, 2 * slots - 1), self.turn))
+            local = Local(places.name("turn"), 0, 2 * slots - 1)
+            code.append(Let(local, self.turn))
             turn = local.expr
 
         def slotted(step: Expr, code: Code) -> tuple[Scope, Expr]:
-            slot, scope = (
-                places.let("slot", (turn + step) % slots, code),
-                loops.at_step(loop, outer, step),
-            )
-            return replace(
-                scope, slots={**scope.slots, **{x.name: slot for x in self.copies}}
-            ), slot
+            slot = places.let("slot", (turn + step) % slots, code)
+            scope = loops.at_step(loop, outer, step)
+            own = {copy.name: slot for copy in self.copies}
+            return replace(scope, slots={**scope.slots, **own}), slot
 
         def start(step: Expr) -> Code:
             inner: Code = []
             inner += self.start(*slotted(step, inner), enter)
-            return [If(count - step, inner), *[CommitCopies()] * self.by_threads]
+            guarded = If(count - step, inner)
+            return [guarded, CommitCopies()] if self.by_threads else [guarded]
 
         early = Local(places.name("early"), 0, ahead - 1)
         code.append(For(early, as_expr(ahead), start(early.expr)))
-        code += [AwaitCopies(ahead - 1), Barrier()] * self.by_threads
+        if self.by_threads:
+            code += [AwaitCopies(ahead - 1), Barrier()]
         step: Code = []
         scope, slot = slotted(counter.expr, step)
         if self.boxes:
             step.append(AwaitBoxes(self.counter(slot), (turn + counter.expr) // slots % 2))
-        step += [*body(scope), *[AwaitCopies(ahead - 2)] * self.by_threads, Barrier()]
+        step += body(scope)
+        if self.by_threads:
+            step.append(AwaitCopies(ahead - 2))
+        step.append(Barrier())
         code.append(For(counter, count, step + start(counter.expr + ahead)))
         if self.boxes:
-            code.append(
-                Assign(assign(self.turn, index_value((turn + count) % (2 * slots), dtypes.i32)))
-            )
+            next_turn = index_value((turn + count) % (2 * slots), dtypes.i32)
+            code.append(Assign(assign(self.turn, next_turn)))
         return code
 
     def start(self, scope: Scope, slot: Expr, enter: Enter) -> Code:
@@ -110,22 +115,22 @@ class Pipeline:
             inner = enter(copy, scope, code)
             if copy.name in self.boxes:
                 bulk += self.fetch(copy, inner, slot)
-                nbytes += self.places.storage.homes[copy.name].buffer.nbytes.hi
+                nbytes += self.places.storage.allocations[copy.name].buffer.nbytes.hi
             else:
                 code += Pointwise(self.places, copy, inner).copy()
-        return code + (
-            [When(self.is_first, [Expect(self.counter(slot), nbytes), *bulk])] if bulk else []
-        )
+        if bulk:
+            code.append(When(self.is_first, [Expect(self.counter(slot), nbytes), *bulk]))
+        return code
 
     def fetch(self, copy: GpuStage, scope: Scope, slot: Expr) -> Code:
         number = self.boxes[copy.name]
 
-        def panel(digits: Digits) -> Code:
-            dims = self.all_boxes[number].dims
-            place = (
-                total((scope.starts[a] + along(digits, a)) * n for a, n in x.items()) for x in dims
-            )
-            target = self.places.in_memory(copy.tiles[0], scope, (), digits)
-            return [CopyBox(target, number, tuple(place), self.counter(slot))]
+        def strip(digits: Digits) -> Code:
+            def coordinate(dim: dict[Axis, int]) -> Expr:
+                return total((scope.starts[x] + along(digits, x)) * n for x, n in dim.items())
 
-        return self.places.unrolled(storage.panel_bits(copy)[2], {}, panel)
+            coordinates = tuple(map(coordinate, self.all_boxes[number].dims))
+            target = self.places.in_memory(copy.tiles[0], scope, (), digits)
+            return [CopyBox(target, number, coordinates, self.counter(slot))]
+
+        return self.places.unrolled(storage.strip_bits(copy, self.hardware).strips, {}, strip)

@@ -1,6 +1,7 @@
 """Deals a kernel's tasks out to its blocks, and writes what a block does before the first."""
 
 import math
+from typing import NamedTuple
 
 from snell.compiler.kernel import masks, terms
 from snell.compiler.kernel.terms import Axis, Load, Loaded, Reduce, index_value
@@ -9,28 +10,32 @@ from snell.ir import dtypes
 from snell.ir.symbolic import ceil_div, minimum, product
 from snell.schedulers.gpu.access import axes_of, in_memory, offset
 from snell.schedulers.gpu.emit import loops
-from snell.schedulers.gpu.emit.nest import Assign, Barrier, Code, Prefetch, Sound
+from snell.schedulers.gpu.emit.nest import Assign, Barrier, Code, NoFault, PrefetchRange
 from snell.schedulers.gpu.emit.places import ZERO, Element, Places, Scope, assign, below
 from snell.schedulers.gpu.emit.pointwise import when
-from snell.schedulers.gpu.hardware import VECTOR
+from snell.schedulers.gpu.heuristics import emit as heuristics
 from snell.schedulers.nest import For, If, Let, Local
-from snell.schedulers.stages import ROOT, Kind
+from snell.schedulers.stages import ROOT
 
-BLOCKS = 32  # for each multiprocessor, at most
-MOST_SCRATCH = 256 << 20  # bytes for all blocks
-PIECE = 4096  # bytes that one thread prefetches
+
+class _Range(NamedTuple):
+    """The part of a weight that one task reads."""
+
+    load: Load
+    followed: dict[Axis, int]  # the task's steps, along the axes that its stage has
+    nbytes: int
 
 
 class Grid:
     def __init__(self, places: Places) -> None:
         self.places, self.schedule, schedule = places, places.schedule, places.schedule
         root, units = schedule[ROOT], schedule.hardware.threads
-        self.loops = [loop for loop in root.loops if loop.kind is Kind.PARALLEL]
+        self.loops = schedule.task_loops
         self.counts = [ceil_div(loop.axis.extent, loop.step) for loop in self.loops]
         self.tasks = product(self.counts)
-        most = schedule.blocks or schedule.hardware.most_blocks or BLOCKS * units
+        most = schedule.blocks or schedule.hardware.most_blocks or heuristics.BLOCKS * units
         if scratch := places.storage.scratch_bytes:
-            most = min(most, 2 * units, MOST_SCRATCH // scratch)
+            most = min(most, heuristics.SCRATCH_BLOCKS * units, heuristics.MOST_SCRATCH // scratch)
         self.rounds = math.ceil(max(self.tasks.hi, 1) / max(most, 1))
         self.blocks = math.ceil(max(self.tasks.hi, 1) / self.rounds)
         self.block = Local("block", 0, self.blocks - 1)
@@ -40,19 +45,15 @@ class Grid:
         """Sizes may leave a block with no task."""
         return code if self.tasks.lo >= self.blocks else [If(self.tasks - self.block.expr, code)]
 
-    def each(self, scope: Scope, body: loops.Body, rounds: int | None = None) -> Code:
+    def each(self, scope: Scope, body: loops.BodyWriter, rounds: int | None = None) -> Code:
         """A busy block's tasks, or only the first few."""
         places, code, rounds = self.places, Code(), min(rounds or self.rounds, self.rounds)
         turn = Local(places.name("round"), 0, rounds - 1)
         task = self.block.expr + turn.expr * self.blocks
         if masks.limits(self.schedule.kernel):  # the last rows go furthest, so they start first
             task = self.tasks - 1 - task
-        code.append(
-            Let(
-                number := Local(places.name("task"), 0, max(self.tasks.hi - 1, 1)),
-                index_value(task),
-            )
-        )
+        number = Local(places.name("task"), 0, max(self.tasks.hi - 1, 1))
+        code.append(Let(number, index_value(task)))
         for depth, loop in enumerate(self.loops):
             step = number.expr // product(self.counts[depth + 1 :]) % self.counts[depth]
             scope = loops.at_step(loop, scope, places.let(str(loop.axis), step, code))
@@ -61,32 +62,36 @@ class Grid:
 
     def prefetches(self) -> Code:
         """Asks for the first bytes that the block will read of the weights, in equal shares."""
-        steps, stretches = {loop.axis: loop.step for loop in self.loops}, {}
-        for stage in self.schedule.stages if self.schedule.prefetch else ():
-            followed = {axis: n for axis, n in steps.items() if axis in stage.axes}
-            for load in (x for x in in_memory(stage.values) if isinstance(x, Load)):
-                if nbytes := _stretch(load, followed):
-                    stretches[load] = followed, nbytes
-        if not stretches:
+        ranges = self.weight_ranges() if self.schedule.prefetch else []
+        if not ranges:
             return []
-        share = self.schedule.prefetch / sum(nbytes for _, nbytes in stretches.values())
+        tasks = self.schedule.prefetch / sum(x.nbytes for x in ranges)  # that this many bytes cover
 
         def ask(scope: Scope) -> Code:
-            code, thread = Code(), self.places.thread.expr
-            for load, (followed, nbytes) in stretches.items():
-                item, size = load.dtype.itemsize, min(nbytes, PIECE)
-                first = offset(
-                    load, {a: scope.starts[a] if a in followed else 0 for a in load.free}
-                )
-                if all(x % VECTOR == 0 for x in (load.buffer.nbytes, first * item, size)):
-                    at = minimum(
-                        first + thread * (size // item), (load.buffer.nbytes - size) // item
-                    )
-                    is_asked = below(thread, math.ceil(nbytes * min(share, 1) / size))
-                    code += when(is_asked, [Prefetch(terms.load(load.buffer, [at]), size)])
-            return code
+            return [x for wanted in ranges for x in self.prefetch(wanted, min(tasks, 1), scope)]
 
-        return self.if_busy(self.each(self.whole, ask, max(int(share), 1)))
+        return self.if_busy(self.each(self.whole, ask, max(int(tasks), 1)))
+
+    def weight_ranges(self) -> list[_Range]:
+        found = {}
+        for stage in self.schedule.stages:
+            followed = {loop.axis: loop.step for loop in self.loops if loop.axis in stage.axes}
+            for load in (x for x in in_memory(stage.values) if isinstance(x, Load)):
+                if nbytes := _contiguous_bytes(load, followed):
+                    found[load] = _Range(load, followed, nbytes)
+        return list(found.values())
+
+    def prefetch(self, wanted: _Range, share: float, scope: Scope) -> Code:
+        """Each of the first few threads asks for one piece, if the pieces are aligned."""
+        (load, followed, nbytes), thread = wanted, self.places.thread.expr
+        item, piece = load.dtype.itemsize, min(nbytes, heuristics.PREFETCH_PIECE)
+        first = offset(load, {x: scope.starts[x] if x in followed else 0 for x in load.free})
+        alignment = self.schedule.hardware.vector_bytes
+        if not all(x % alignment == 0 for x in (load.buffer.nbytes, first * item, piece)):
+            return []
+        at = minimum(first + thread * (piece // item), (load.buffer.nbytes - piece) // item)
+        is_asked = below(thread, math.ceil(nbytes * share / piece))
+        return when(is_asked, [PrefetchRange(terms.load(load.buffer, [at]), piece)])
 
     def checks(self) -> Code:
         """State is written in place, so nothing may have failed, nor any of its own indices."""
@@ -96,19 +101,21 @@ class Grid:
         for index in (x for x in terms.leaves(main) if isinstance(x, Loaded)):
 
             def check(here: Element, index: Loaded = index) -> Code:
-                found = places.declare("index", dtypes.i64, [], code := Code())
+                code: Code = []
+                found = places.declare("index", dtypes.i64, [], code)
                 value = here.value(index_value(index.expr))
                 return [*code, Assign(assign(found.at({}), value), here.real(here.stage.axes))]
 
             if not any(isinstance(x, Reduce) for x in terms.walk([index.value])):
                 axes = sorted(index.value.free)
                 code += loops.strided(places, axes, self.whole, self.schedule.threads, check)
-        code += [Barrier()] * bool(code)
-        places.sound = places.declare("sound", dtypes.boolean, [], code).at({})
-        return [*code, Assign(assign(places.sound, Sound(dtypes.boolean)))]
+        if code:
+            code.append(Barrier())
+        places.may_write_state = places.declare("valid", dtypes.boolean, [], code).at({})
+        return [*code, Assign(assign(places.may_write_state, NoFault(dtypes.boolean)))]
 
 
-def _stretch(load: Load, task: dict[Axis, int]) -> int:
+def _contiguous_bytes(load: Load, task: dict[Axis, int]) -> int:
     """The bytes that a task reads of a weight, if they are its own and lie side by side."""
     axes = axes_of(load)
     is_fixed = not load.children and all(axis.extent.is_constant for axis in axes)

@@ -1,0 +1,11 @@
+"""The tuned constants that shape a schedule's code."""
+
+BATCH = 48  # registers for what is loaded ahead, so that its loads are in flight together
+CROWDED_BATCH = 16  # the same, for a thread that has many results live,
+CROWDED_RESULTS = 32  # which is more than so many
+WORTH_UNSWITCHING = 32  # elements of a thread for which a mask's test is worth a second copy
+
+BLOCKS = 32  # for each multiprocessor, at most: further ones cost more to start than they balance
+SCRATCH_BLOCKS = 2  # the same, where each block needs global memory of its own,
+MOST_SCRATCH = 256 << 20  # and the bytes of that for all blocks
+PREFETCH_PIECE = 4096  # bytes that one thread asks for, so that a few threads cover a block's share
