@@ -104,7 +104,7 @@ def test_a_file_is_replaced_once_another_reader_has_closed_it(script, tmp_path):
     script("""
         import threading
         from pathlib import Path
-        from snell.runtime.cache import write_whole
+        from snell.store.cache import write_whole
         reader = open("entry", "rb")
         threading.Timer(0.2, reader.close).start()
         write_whole(Path("entry"), b"new")
@@ -132,13 +132,13 @@ def test_a_file_that_is_rewritten_with_its_time_kept_has_another_stamp(script, t
     script("""
         import os, time
         from pathlib import Path
-        from snell.runtime import stamps
-        before = stamps.stamp(path := Path("weights"))
+        from snell.store import file_stamps
+        before = file_stamps.stamp(path := Path("weights"))
         with path.open("r+b") as file:
             file.seek(1000)  # between two of the samples
             file.write(b"1")
         os.utime(path, ns=(before.modified, before.modified))
-        after = stamps.stamp(path)
+        after = file_stamps.stamp(path)
         assert after.modified == before.modified and after != before
         assert abs(after.changed - time.time_ns()) < 600e9
     """)

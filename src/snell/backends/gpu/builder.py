@@ -2,9 +2,9 @@
 
 from snell.backends.builder import Binary, Builder
 
-# A GPU's scheduler counts on a whole multiprocessor, with matrix instructions, whose estimate is up
-# to about 10 times below a CPU core's. A device in software has only the CPU.
-SOFTWARE_SLOWDOWN = 16
+# A GPU's scheduler estimates for a whole multiprocessor, which is some 10 times faster than a CPU's
+# core, and 35 with matrix instructions. A device in software has only the CPU.
+SOFTWARE_SLOWDOWN = 64
 
 
 class GpuBuilder(Builder[Binary]):
