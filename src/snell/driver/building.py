@@ -52,9 +52,9 @@ def build_saved(
     winners: Winners,
     origin: Origin | None,
     settings: Settings,
-    vet: Callable[[Executable], None] = lambda _: None,
+    approve: Callable[[Executable], None] = lambda _: None,
 ) -> Program:
-    """As `build`, with winners that come before the cache's records. `vet` sees the plans before
+    """As `build`, with winners that come before the cache's records. `approve` sees the plans before
     any memory is taken for them."""
     if settings.device == REFERENCE:
         program = build(functions, settings)
@@ -66,7 +66,7 @@ def build_saved(
         executable = _recall(name, builder, settings) or _compile(
             name, functions, builder, settings
         )
-        vet(executable)
+        approve(executable)
         program = _load(functions, executable, builder, settings, origin)
     used = program._winners
     program._winners = {x: winners.get(x, {}) | used.get(x, {}) for x in (*winners, *used)}

@@ -16,9 +16,9 @@ AMPERE, HOPPER = "cuda:emulated:sm_80", "cuda:emulated"
 PRODUCT = 128, 64, 512
 
 
-def fault(monkeypatch, device, pattern, replacement, **wishes):
+def fault(monkeypatch, device, pattern, replacement, **choices):
     """What becomes of a matmul whose text is changed."""
-    schedule, honest = schedule_of(matmul(*PRODUCT), device, **wishes), printer.source
+    schedule, honest = schedule_of(matmul(*PRODUCT), device, **choices), printer.source
     assert problems([schedule], device) == [None]
 
     def planted(parts):
@@ -34,7 +34,7 @@ def fault(monkeypatch, device, pattern, replacement, **wishes):
 
 
 @pytest.mark.parametrize(
-    ("device", "pattern", "replacement", "wishes", "cause"),
+    ("device", "pattern", "replacement", "choices", "cause"),
     [
         (AMPERE, r"barrier\(\);", "", {}, "misses a (barrier|wait)"),
         (AMPERE, r"barrier\(\);", "", {"slots": 0}, "misses a barrier"),
@@ -73,8 +73,8 @@ def fault(monkeypatch, device, pattern, replacement, **wishes):
         (HOPPER, r", 1024, 128\)", ", 1024, 64)", {}, "values are wrong|misses"),
     ],
 )
-def test_a_planted_fault_is_caught(device, pattern, replacement, wishes, cause, monkeypatch):
-    assert re.search(cause, fault(monkeypatch, device, pattern, replacement, **wishes))
+def test_a_planted_fault_is_caught(device, pattern, replacement, choices, cause, monkeypatch):
+    assert re.search(cause, fault(monkeypatch, device, pattern, replacement, **choices))
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,10 @@ UNWATCHED = 1 << 24  # statements that may run with no look: about a tenth of a 
 INTERVAL = 1 << 16  # statements between two looks in a loop, which makes their cost nothing
 
 
-def _statements(block: Body) -> int:
+def _statements(body: Body) -> int:
     """How many it runs, at most."""
     total = 0
-    for statement in block:
+    for statement in body:
         match statement:
             case For(_, count, body):
                 total += max(count.hi, 0) * _statements(body)

@@ -24,10 +24,10 @@ def source(code: Nest) -> str:
     schedule, kernel = code.schedule, code.schedule.kernel
     printer = _Printer()
     if code.once:
-        with printer.block("if (first)"):
+        with printer.scope("if (first)"):
             printer.statements(code.once)
     printer.statements(code.body)
-    body = "\n".join(f"  {line}" for line in printer.blocks[0].lines)
+    body = "\n".join(f"  {line}" for line in printer.scopes[0].lines)
     widths = sorted({int(n) for n in re.findall(r"_b?f\d\dx(\d+)\(", body)})
     parameters, arguments = zip(*_parameters(code), strict=True)
     return Template((SOURCES / "kernel.template.c").read_text(encoding="utf-8")).substitute(
@@ -61,8 +61,8 @@ def _parameters(code: Nest) -> Iterator[tuple[str, str]]:
 
 
 class _Printer(Values):
-    def statements(self, block: nest.Body) -> None:
-        for lanes, run in itertools.groupby(block, lambda x: isinstance(x, Write) and x.lanes):
+    def statements(self, body: nest.Body) -> None:
+        for lanes, run in itertools.groupby(body, lambda x: isinstance(x, Write) and x.lanes):
             pending = list(run)
             for start in range(0, len(pending), SIDE_BY_SIDE):
                 group = pending[start : start + SIDE_BY_SIDE]
@@ -81,7 +81,7 @@ class _Printer(Values):
         match statement:
             case For(counter, count, body):
                 head = f"for (i64 {counter} = 0; {counter} < {self.index(count)}; {counter}++)"
-                with self.block(head, counter):
+                with self.scope(head, counter):
                     if period := polling.period(statement):
                         due = f"!({counter} & {period - 1}) && " * (period > 1)
                         self.line(
@@ -89,10 +89,10 @@ class _Printer(Values):
                         )
                     self.statements(body)
             case If(positive, body, otherwise):
-                with self.block(f"if ({self.index(positive)} > 0)"):
+                with self.scope(f"if ({self.index(positive)} > 0)"):
                     self.statements(body)
                 if otherwise:
-                    with self.block("else"):
+                    with self.scope("else"):
                         self.statements(otherwise)
             case Let(local, value):
                 text = (
@@ -101,7 +101,7 @@ class _Printer(Values):
                     else f"{self.value(value, SCALAR)}[0]"
                 )
                 self.line(f"const i64 {local} = {text};")
-                self.blocks[-1].bound.add(local)
+                self.scopes[-1].bound.add(local)
             case Declare(Buffer() as tile):
                 size = tile.nbytes.hi // tile.dtype.itemsize + 64  # a last vector may be read whole
                 self.line(f"{c_type(tile.dtype)} {tile.name}[{size}] __attribute__((aligned(64)));")
@@ -114,7 +114,7 @@ class _Printer(Values):
             case Prefetch(buffer, offset):
                 text = f"__builtin_prefetch((const char *){buffer.name} + {self.index(offset)});"
                 if self.recall(text) is None:
-                    self.blocks[-1].known[text] = text
+                    self.scopes[-1].known[text] = text
                     self.line(text)
 
     def clear(self, register: Register) -> None:

@@ -48,7 +48,7 @@ def width_of(lanes: Lanes) -> int:
 
 
 @dataclass
-class Block:
+class Scope:
     is_loop: bool
     bound: set[Var] = field(default_factory=set)
     lines: list[str] = field(default_factory=list)
@@ -56,22 +56,22 @@ class Block:
 
 
 class Values:
-    """Writes into a stack of open blocks, and reuses what they have already computed."""
+    """Writes into a stack of open scopes, and reuses what they have already computed."""
 
     def __init__(self) -> None:
-        self.blocks = [Block(is_loop=False)]
+        self.scopes = [Scope(is_loop=False)]
         self.numbers = itertools.count()
         self.loaded: set[str] = set()  # buffers from which something known may have come
 
     def line(self, text: str) -> None:
-        self.blocks[-1].lines.append(text)
+        self.scopes[-1].lines.append(text)
 
     @contextlib.contextmanager
-    def block(self, head: str, *counters: Var) -> Iterator[None]:
-        self.blocks.append(Block(bool(counters), set(counters)))
+    def scope(self, head: str, *counters: Var) -> Iterator[None]:
+        self.scopes.append(Scope(bool(counters), set(counters)))
         yield
-        inner = self.blocks.pop().lines
-        self.blocks[-1].lines += [f"{head} {{", *(f"  {line}" for line in inner), "}"]
+        inner = self.scopes.pop().lines
+        self.scopes[-1].lines += [f"{head} {{", *(f"  {line}" for line in inner), "}"]
 
     @contextlib.contextmanager
     def each_lane(self, lanes: Lanes) -> Iterator[str]:
@@ -81,19 +81,19 @@ class Values:
             for axis in lanes.axes:
                 count = lanes.count if axis == lanes.axes[0] else axis.extent
                 head = f"for (i64 {axis} = 0; {axis} < {self.index(count)}; {axis}++)"
-                stack.enter_context(self.block("UNROLLED " * count.is_constant + head, axis))
+                stack.enter_context(self.scope("UNROLLED " * count.is_constant + head, axis))
                 number = str(axis) if number == "0" else f"{number} * {axis.extent} + {axis}"
             yield number
 
     def recall(self, key: object) -> str | None:
-        return next((x.known[key] for x in reversed(self.blocks) if key in x.known), None)
+        return next((x.known[key] for x in reversed(self.scopes) if key in x.known), None)
 
     def forget(self, buffer: str) -> None:
         """What was computed from a buffer is stale once that is written."""
-        for block in self.blocks if buffer in self.loaded else ():
-            for key in [x for x in block.known if isinstance(x, tuple)]:
+        for scope in self.scopes if buffer in self.loaded else ():
+            for key in [x for x in scope.known if isinstance(x, tuple)]:
                 if any(x.buffer.name == buffer for x in terms.loads(key[:1])):
-                    del block.known[key]
+                    del scope.known[key]
         self.loaded.discard(buffer)
 
     def define(self, dtype: DType, width: int, text: str) -> str:
@@ -122,15 +122,15 @@ class Values:
 
     def _checked(self, index: Loaded) -> str:
         """Load and check an index outside every loop that it doesn't depend on."""
-        inner: list[Block] = []
+        inner: list[Scope] = []
         if not any(x.buffer.role is Role.TILE for x in terms.loads([index.value])):
-            while self.blocks[-1].is_loop and self.blocks[-1].bound.isdisjoint(index.value.free):
-                inner.append(self.blocks.pop())
+            while self.scopes[-1].is_loop and self.scopes[-1].bound.isdisjoint(index.value.free):
+                inner.append(self.scopes.pop())
         if (name := self.recall(index)) is None:
             name, size = f"{self.value(index.value, SCALAR)}[0]", self.index(index.extent)
             self.line(f"if ((u64){name} >= (u64)({size})) return bad_index(frame, {name}, {size});")
-            self.blocks[-1].known[index] = name
-        self.blocks += reversed(inner)
+            self.scopes[-1].known[index] = name
+        self.scopes += reversed(inner)
         return name
 
     def strides(self, expr: Expr, lanes: Lanes) -> list[int | None]:
@@ -182,7 +182,7 @@ class Values:
             if _is_callers_bool(term):
                 text = f"TRUTH({c_type(term.dtype, width)}, {text} != 0)"
             name = text if text.isidentifier() else self.define(term.dtype, width, text)
-            self.blocks[-1].known[term, lanes] = name
+            self.scopes[-1].known[term, lanes] = name
 
     def _compute(self, term: Term, lanes: Lanes) -> str:
         width = width_of(lanes)

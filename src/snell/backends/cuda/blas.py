@@ -95,11 +95,11 @@ def plan(device: Device, gemm: Gemm, tf32: bool) -> Call:
         layout(gemm.b, gemm.k, gemm.n),
         layout(gemm.c, gemm.m, gemm.n),
     )
-    wishes = _create(device, "MatmulPreference")
-    _set(device, "MatmulPreference", wishes, _MAX_WORKSPACE, c_uint64(WORKSPACE))
-    _set(device, "MatmulPreference", wishes, _REDUCTION_SCHEMES, c_int32(_IN_COMPUTE_TYPE))
+    preference = _create(device, "MatmulPreference")
+    _set(device, "MatmulPreference", preference, _MAX_WORKSPACE, c_uint64(WORKSPACE))
+    _set(device, "MatmulPreference", preference, _REDUCTION_SCHEMES, c_int32(_IN_COMPUTE_TYPE))
     for attribute in _ALIGNMENTS:
-        _set(device, "MatmulPreference", wishes, attribute, c_int32(VECTOR_BYTES))
+        _set(device, "MatmulPreference", preference, attribute, c_int32(VECTOR_BYTES))
     choice, count, handle = (c_uint64 * _HEURISTIC_WORDS)(), c_int32(), _handle(device)
     _call(
         device,
@@ -110,7 +110,7 @@ def plan(device: Device, gemm: Gemm, tf32: bool) -> Call:
         b,
         c,
         c,
-        wishes,
+        preference,
         1,
         choice,
         byref(count),

@@ -113,10 +113,10 @@ def _exported(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
         raise ModelError(f"torch.export can't trace {type(model).__name__}: {error}") from error
 
 
-def _dims(graph: Graph, inputs: Mapping[fx.Node, str], wishes: Any) -> dict[symbols.Symbol, Any]:
+def _dims(graph: Graph, inputs: Mapping[fx.Node, str], requested: Any) -> dict[symbols.Symbol, Any]:
     """Named for the first size that each one gives, as in `input_ids.1`."""
     # PyTorch traces as if sizes were 2 or more, and lets 1 pass too.
-    least = 2 if any(getattr(x, "min", None) == 2 for x in pytree.tree_leaves(wishes)) else 1
+    least = 2 if any(getattr(x, "min", None) == 2 for x in pytree.tree_leaves(requested)) else 1
     sizes: list[tuple[Any, str]] = []
     for node, name in inputs.items():
         if isinstance(value := traced(node), torch.Tensor):

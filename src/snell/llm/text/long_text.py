@@ -1,4 +1,4 @@
-"""Tokenises a long text a stretch at a time, since doing it whole takes gigabytes."""
+"""Tokenises a long text a piece at a time, since doing it whole takes gigabytes."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator

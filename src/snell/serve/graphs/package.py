@@ -70,7 +70,7 @@ class Package:
                     f"and the limit is {memory_size(memory_limit)} (--max-graph-memory)"
                 )
 
-        def vet(executable: Executable) -> None:
+        def approve(executable: Executable) -> None:
             buffers = (x.nbytes.hi for x in executable.buffers.values())
             entries = *executable.entries.values(), *(x.entry for x in executable.preparations)
             require(*buffers, passed, max(map(calls.arena_bytes, entries)))
@@ -80,7 +80,7 @@ class Package:
         require(
             passed, *(_nbytes(named(self.functions, x).values()) for x in (Op.WEIGHT, Op.STATE))
         )
-        return building.build_saved(self.functions, self.saved.winners, None, settings, vet)
+        return building.build_saved(self.functions, self.saved.winners, None, settings, approve)
 
 
 def _nbytes(nodes: Iterable[Node]) -> int:

@@ -12,7 +12,7 @@ from snell.ir.symbolic import as_expr, ceil_div, product
 from snell.tensor.base import at_least, fail
 from snell.tensor.ops.functions import Functions, floating
 
-LONGEST_SCAN, SCAN_BLOCK = 1 << 15, 1 << 10  # steps
+LONGEST_SCAN, SCAN_CHUNK = 1 << 15, 1 << 10  # steps
 Dims = int | Sequence[int] | None  # None, or none at all, is every dim
 
 
@@ -59,17 +59,17 @@ class Reductions(Functions):
         return (wide._running_sum(dim) if self.ndim else wide).to(dtype)
 
     def _running_sum(self, dim: int) -> Self:
-        """A scan is one thread's work, so a long one is cut into blocks, which start from the
+        """A scan is one thread's work, so a long one is cut into chunks, which start from the
         running sum of those before. A 16-bit float's would round differently."""
         size = self._shape[dim]
         if size.lo <= LONGEST_SCAN or self.dtype != widened(self.dtype):
             return self._unary(Op.SCAN, dim, Combiner.SUM)
-        count, none = ceil_div(size, SCAN_BLOCK), as_expr(0)
-        blocks = self._pad(dim, none, count * SCAN_BLOCK - size, 0).unflatten(
-            dim, (count, SCAN_BLOCK)
+        count, none = ceil_div(size, SCAN_CHUNK), as_expr(0)
+        chunks = self._pad(dim, none, count * SCAN_CHUNK - size, 0).unflatten(
+            dim, (count, SCAN_CHUNK)
         )
-        within = blocks._unary(Op.SCAN, dim + 1, Combiner.SUM)
-        before = within.narrow(dim + 1, SCAN_BLOCK - 1, 1)._running_sum(dim)
+        within = chunks._unary(Op.SCAN, dim + 1, Combiner.SUM)
+        before = within.narrow(dim + 1, SCAN_CHUNK - 1, 1)._running_sum(dim)
         before = before._pad(dim, none + 1, none, 0).narrow(dim, 0, count)
         return (within + before).flatten(dim, dim + 1).narrow(dim, 0, size)
 
