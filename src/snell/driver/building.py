@@ -54,8 +54,8 @@ def build_saved(
     settings: Settings,
     approve: Callable[[Executable], None] = lambda _: None,
 ) -> Program:
-    """As `build`, with winners that come before the cache's records. `approve` sees the plans before
-    any memory is taken for them."""
+    """As `build`, with winners that come before the cache's records. `approve` sees the plans
+    before any memory is taken for them."""
     if settings.device == REFERENCE:
         program = build(functions, settings)
     else:
