@@ -1,18 +1,21 @@
 """Each instruction, each way to feed it, and whatever else the search may try, gives the answer."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.compiling import builder, cached_attention, calls, normal, problems
+from support.compiling import builder, cached_attention, calls, heaviest, normal, problems
 from support.devices import CUDA, IS_EMULATED, targets
 from support.gpu import attention, instructions, matmul, quantised, schedule_of
 from support.random_graphs import random_candidate
 
 import snell
 from snell import bf16, f16, f32, i8
+from snell.compiler.search.candidates import propose
+from snell.schedulers.gpu.scheduler import GpuScheduler
 
 pytestmark = pytest.mark.cuda
 TURNS = [(False, False), (False, True), (True, False), (True, True)]
@@ -42,6 +45,15 @@ def test_an_instruction_reads_its_operands_either_way_round(row, dtype, bulk, tu
     graph = matmul(144, 80, 400, (dtype, dtype), turned)
     schedule = schedule_of(graph, CUDA, instruction=row, bulk=bulk)
     assert instructions(schedule) == {"fma_f32" if row == "patches" else row}
+    assert problems([schedule], CUDA) == [None]
+
+
+def test_lanes_read_their_own_fragments_where_a_warp_cannot_load_matrices():
+    own = builder(CUDA).hardware
+    rows = tuple(x for x in own.instructions if not x.name.startswith("wgmma"))
+    scheduler = GpuScheduler(replace(own, instructions=rows, matrix_loads=None))
+    schedule = propose(heaviest(matmul(144, 80, 400), CUDA), scheduler).schedule
+    assert instructions(schedule) == {"mma_bf16"}
     assert problems([schedule], CUDA) == [None]
 
 
