@@ -22,6 +22,7 @@ WARP_DIRECTIONS = ALONG, ACROSS
 EITHER = False, True
 
 # Where a size could be any number, these are its steps.
+FEWEST_THREADS = 32  # in a block. With fewer, one thread's code is too long for drivers to compile
 SIDES = [2**n for n in range(2, 9)]  # of a contraction's tile
 LONGEST_PADDED_SIDE = 64  # that may be longer than its axes, since an instruction may need it
 SHARINGS = [2**n for n in range(6)]  # outputs that use each element of a stream
@@ -39,7 +40,8 @@ def libraries(kernel: Kernel, hardware: Gpu) -> list[str]:
 
 def thread_counts(hardware: Gpu) -> list[int]:
     """A block is a power of two of whole warps."""
-    return [1 << n for n in range(log2(hardware.lanes), log2(hardware.most_threads) + 1)]
+    fewest = max(hardware.lanes, FEWEST_THREADS)
+    return [1 << n for n in range(log2(fewest), log2(hardware.most_threads) + 1)]
 
 
 def task_counts(hardware: Gpu, estimate: int) -> list[int]:
