@@ -45,7 +45,10 @@ def chain(x, u, between=lambda x: x):
 
 @dataclass(frozen=True)
 class Case:
-    """Functions of a library, logits and ordinary data. `barred` is a near miss of `fires`."""
+    """Two functions of `lib` (snell or torch), logits `x` and finite data `u`, both ROWS by STEPS.
+
+    `fires` needs the rule, and `barred` is a near miss that the rule must leave alone.
+    """
 
     fires: object
     barred: object

@@ -18,14 +18,15 @@ class Instruction:
         for lane < lanes: for k < depth: acc[lane] += a[lane, k] * b[lane, k]
 
     Each operand is a vector of `lanes * depth` elements, with k running fastest.
+    A row fits any integer operands whose ranges its `operands` hold, whatever their own dtypes.
     """
 
     name: str
-    text: str  # the new accumulator, from {acc}, {a} and {b}
+    text: str  # a C expression for the new accumulator, from {acc}, {a} and {b}
     operands: tuple[DType, DType]
     result: DType
-    lanes: int
-    depth: int = 1
+    lanes: int  # must be the instruction set's, or the row is never used
+    depth: int = 1  # products that each lane adds at once
     cost: float = 1  # machine instructions issued
     temporaries: int = 0  # vector registers needed besides operands and accumulators
     accumulator: DType | None = None  # if it isn't the result's type; `finish` then converts it

@@ -82,9 +82,9 @@ class InstructionSet:
     name: str
     architecture: str | None  # None for any
     needs: tuple[str, ...]  # features, as NumPy names them
-    cpu: str  # as zig names it
-    lanes: int
-    registers: int
+    cpu: str  # the -mcpu of `zig cc`
+    lanes: int  # of 32 bits, in a vector
+    registers: int  # for vectors
     instructions: tuple[Instruction, ...]
 
 
