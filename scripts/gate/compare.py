@@ -68,7 +68,7 @@ def renamed(value, renames):
 
 
 def digest(texts):
-    return hashlib.sha256(json.dumps(texts, sort_keys=True).encode()).hexdigest()[:12]
+    return hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:12]
 
 
 def compare(options, device):
@@ -76,9 +76,14 @@ def compare(options, device):
     base = renamed(base_snapshot(options.base, device), options.rename)
     other = renamed(take_snapshot(options.other, device, base["decisions"]), options.rename)
     old, new = base["texts"], other["texts"]
-    changed = [title for title in old | new if old.get(title) != new.get(title)]
-    verdict = f"{len(changed)} of {len(old)} differ" if changed else f"all {len(old)} the same"
-    report = [f"{device:12} {digest(old)} {digest(new)}  {verdict}"]
+    # No record could hold choices that were illegal, so a wider space may make them legal.
+    titles = [title for title in old | new if old.get(title) != "illegal"]
+    changed = [title for title in titles if old.get(title) != new.get(title)]
+    verdict = (
+        f"{len(changed)} of {len(titles)} differ" if changed else f"all {len(titles)} the same"
+    )
+    hashes = (digest([texts.get(title) for title in titles]) for texts in (old, new))
+    report = [f"{device:12} {' '.join(hashes)}  {verdict}"]
     for title in changed[:SHOWN]:
         sides = (texts.get(title, "").splitlines() for texts in (old, new))
         difference = difflib.unified_diff(*sides, title, title, n=1, lineterm="")

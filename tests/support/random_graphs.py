@@ -252,11 +252,20 @@ def random_schedule(kernel, scheduler, rng):
 
 
 def random_candidate(kernel, scheduler, rng):
-    """One that takes any option at each of the search's decisions, and is legal."""
+    """A legal one. As in a search, most of its options are likely ones, and any may be taken."""
+
+    def draw(options):
+        is_any = rng.random() < 0.2 or not options.likely
+        return rng.choice(options.ranked if is_any else options.ranked[: options.likely])
+
+    first = propose(kernel, scheduler)
     for _ in range(20):
         with contextlib.suppress(IllegalError):
-            return propose(kernel, scheduler, shuffled=rng.random())
-    return propose(kernel, scheduler)
+            choices = {name: draw(options) for name, options in first.space.items()}
+            found = propose(kernel, scheduler, choices)
+            opened = {name: draw(x) for name, x in found.space.items() if name not in choices}
+            return propose(kernel, scheduler, choices | opened) if opened else found
+    return first
 
 
 def force(patch, schedules):

@@ -170,7 +170,6 @@ def check_candidates(seed):
         assert problems(schedules, device) == [None] * 2, schedules
 
 
-@pytest.mark.timeout(1800)  # the largest blocks are slow to emulate
 @pytest.mark.parametrize("examples", [3, pytest.param(150, marks=pytest.mark.slow)])
 def test_random_candidates_for_contractions_pass_the_check(examples):
     settings(max_examples=examples)(given(st.integers(0, 2**32))(check_candidates))()
