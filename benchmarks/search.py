@@ -73,17 +73,33 @@ def heaviest(build, scheduler):
     return max(found.tunable, key=lambda kernel: scheduler.workload(kernel).serial)
 
 
+def likely(options):
+    return options.ranked[: options.likely or None]
+
+
+def at_random(kernel, scheduler, choices, rng):
+    """A candidate with these choices, and any likely option at each other decision."""
+    for _ in range(2):  # a decision may open others
+        space = propose(kernel, scheduler, choices).space
+        choices = {name: rng.choice(likely(x)) for name, x in space.items()} | choices
+    return propose(kernel, scheduler, choices)
+
+
 def unordered(kernel, scheduler, seed):
-    """The space with a shuffle in place of the heuristics, and the naive loop nest at its root."""
-    start = {"start": Options(("naive", "rewritten"), likely=2)}
+    """The likely options in a shuffled order, with the naive loop nest at the root."""
+    rng, start = random.Random(seed), {"start": Options(("naive", "rewritten"), likely=2)}
+
+    def shuffled(name, options):
+        labels = random.Random(f"{seed} {name}").sample(options, len(options))
+        return Options(tuple(labels), len(labels))
 
     def build(choices):
         if choices.get("start") != "rewritten":
             naive = CpuSchedule.naive(kernel, scheduler.hardware)
             return Candidate((naive,), {"start": "naive"}, start)
-        found = propose(kernel, scheduler, choices, shuffled=seed)
-        taken = {"start": "rewritten", **found.choices}
-        return Candidate(found.schedules, taken, start | found.space)
+        found = at_random(kernel, scheduler, dict(choices), rng)
+        space = {name: shuffled(name, likely(x)) for name, x in found.space.items()}
+        return Candidate(found.schedules, {"start": "rewritten", **found.choices}, start | space)
 
     return build
 
@@ -100,7 +116,7 @@ def random_search(kernel, scheduler, seed):
     rng, seen = random.Random(seed), set()
     while True:
         with suppress(IllegalError):
-            schedule = propose(kernel, scheduler, shuffled=rng.random()).schedule
+            schedule = at_random(kernel, scheduler, {}, rng).schedule
             if schedule.label not in seen:
                 seen.add(schedule.label)
                 yield schedule
