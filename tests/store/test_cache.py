@@ -9,7 +9,6 @@ import snell
 from snell.backends.cpu import toolchain
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.search.records import Record, Trial
-from snell.driver import building
 from snell.store.cache import Cache
 from snell.tuning import encoding
 from snell.tuning.machine import Machine
@@ -32,7 +31,7 @@ def test_a_second_compilation_neither_lowers_nor_compiles(cache, monkeypatch):
     x = normal(5, 96)
     first = linear("f32").compile()(x=x)["y"]
     monkeypatch.setattr(toolchain, "compile_library", None)
-    monkeypatch.setattr(building, "compile_functions", None)
+    monkeypatch.setattr("snell.driver.compiling.compile_functions", None)
     assert (linear("f32").compile()(x=x)["y"] == first).all()
 
 
@@ -114,3 +113,13 @@ def test_a_warm_start_does_not_rename_kernels_to_find_their_records(cache, monke
     linear("f32").compile()
     monkeypatch.setattr(Kernel, "_renamed", None)
     linear("f32").compile()
+
+
+def test_a_warm_start_imports_no_planner_emitter_or_worker(cache):
+    code = (
+        "import sys, numpy, snell; snell.jit(lambda x: x * x)(numpy.ones(3)); print(*sys.modules)"
+    )
+    cold, warm = (subprocess.check_output([sys.executable, "-c", code], text=True) for _ in "ab")
+    for name in ("snell.compiler.pipeline", "snell.schedulers.cpu.emit", "snell.tuning.worker"):
+        assert name in cold.split()
+        assert name not in warm.split()

@@ -9,7 +9,6 @@ from snell.backends.cpu.builder import CpuBuilder
 from snell.backends.cpu.targets import usable_targets
 from snell.compiler.search.candidates import propose
 from snell.compiler.search.records import Record, Trial
-from snell.driver import building
 from snell.store.cache import Cache
 from snell.tuning.machine import Machine
 from snell.tuning.records import Records
@@ -75,7 +74,7 @@ def test_strict_mode_names_what_is_missing_on_cold_and_warm_starts(cache, monkey
         counted = f"{len(others)} of {len(kernels)} kernels"
         for part in (counted, str(own.records.machine), f"{elsewhere} has 1", "snell tune"):
             assert part in str(caught.value)
-        monkeypatch.setattr(building, "compile_functions", None)
+        monkeypatch.setattr("snell.driver.compiling.compile_functions", None)
     for kernel in others:
         own.records.put(kernel.record, Record())
     assert graph.compile()(x=normal(3, 256))["y"].shape == (3, 512)

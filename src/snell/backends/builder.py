@@ -3,7 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.executable import Executable
@@ -20,7 +20,9 @@ from snell.store.versions import compiler_version
 from snell.store.weight_cache import Origin
 from snell.tuning.machine import Kinship, Machine
 from snell.tuning.records import Records
-from snell.tuning.worker import Worker
+
+if TYPE_CHECKING:
+    from snell.tuning.worker import Worker
 
 Binary = TypeVar("Binary")
 _T = TypeVar("_T")
@@ -111,7 +113,7 @@ class Builder(ABC, Generic[Binary]):
         """They are built in a `cache` that is thrown away. None for one not worth running."""
         raise DeviceError(f"{self.hardware.name} can't time candidates")
 
-    def worker(self, cold: bool) -> Callable[[], Worker[Binary]]:
+    def worker(self, cold: bool) -> Callable[[], "Worker[Binary]"]:
         """Makes the one that checks and times candidates. It is pickled to another process."""
         raise DeviceError(f"{self.hardware.name} can't time candidates")
 

@@ -1,7 +1,5 @@
 """From functions to a program on a device, skipping whatever the cache already holds."""
 
-import sys
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,9 +8,6 @@ from snell.backends import registry
 from snell.backends.builder import Builder
 from snell.backends.registry import REFERENCE
 from snell.compiler.link.executable import Executable
-from snell.compiler.pipeline import compile_functions
-from snell.compiler.search.records import Record
-from snell.compiler.search.rounds import Tuning
 from snell.driver.program import Program
 from snell.driver.settings import Settings
 from snell.ir.digest import digest, signature
@@ -22,8 +17,7 @@ from snell.runtime.engine import Interpreter, named
 from snell.store import eviction
 from snell.store.versions import code_version
 from snell.store.weight_cache import Origin
-from snell.tuning import progress, strict
-from snell.tuning.bench import Bench, is_cold
+from snell.tuning import strict
 from snell.tuning.encoding import Winners
 from snell.tuning.records import Database
 
@@ -34,7 +28,7 @@ def build(functions: Functions, settings: Settings, builder: Builder[Any] | None
     if settings.device == REFERENCE:
         return Program(functions, Interpreter(functions), settings.device)
     builder, name = builder or registry.builder(settings), fingerprint(functions)
-    executable = _recall(name, builder, settings) or _compile(name, functions, builder, settings)
+    executable = _executable(name, functions, builder, settings)
     return _load(functions, executable, builder, settings)
 
 
@@ -43,7 +37,7 @@ def workspace(functions: Functions, settings: Settings) -> int:
     if settings.device == REFERENCE:
         return 0
     builder, name = registry.builder(settings), fingerprint(functions)
-    executable = _recall(name, builder, settings) or _compile(name, functions, builder, settings)
+    executable = _executable(name, functions, builder, settings)
     return max(map(calls.arena_bytes, executable.entries.values()))
 
 
@@ -63,9 +57,7 @@ def build_saved(
         builder.records.database = Database(builder.cache, winners)
         # Two tunings of one graph mustn't take each other's place in the cache.
         name = fingerprint(functions) + digest(str(winners))
-        executable = _recall(name, builder, settings) or _compile(
-            name, functions, builder, settings
-        )
+        executable = _executable(name, functions, builder, settings)
         approve(executable)
         program = _load(functions, executable, builder, settings, origin)
     used = program._winners
@@ -86,10 +78,9 @@ def build_known(
     builder, key = registry.builder(settings), f"outlines/{digest(identity + code_version('.'))}"
     name, outlines = builder.cache.get_object(key) or ("", {})
     if not (executable := _recall(name, builder, settings)):
-        name = fingerprint(functions := trace())
-        executable = _recall(name, builder, settings) or _compile(
-            name, functions, builder, settings
-        )
+        functions = trace()
+        name = fingerprint(functions)
+        executable = _executable(name, functions, builder, settings)
         outlines = {entry: _outline(function) for entry, function in functions.items()}
         builder.cache.put_object(key, (name, outlines))
     program = _load(outlines, executable, builder, settings, origin)
@@ -117,6 +108,18 @@ def fingerprint(functions: Functions) -> str:
     return digest(str(parts))
 
 
+def _executable(
+    name: str, functions: Functions, builder: Builder[Any], settings: Settings
+) -> Executable:
+    if earlier := _recall(name, builder, settings):
+        return earlier
+    from snell.driver.compiling import compile_anew  # a warm start doesn't import the compiler
+
+    executable = compile_anew(functions, builder, settings)
+    builder.cache.put_object(builder.entry("programs", name), executable)
+    return executable
+
+
 def _recall(name: str, builder: Builder[Any], settings: Settings) -> Executable | None:
     """An earlier compilation, unless this one is to search or to be watched, or plans changed."""
     if settings.budget or settings.debug:
@@ -124,38 +127,6 @@ def _recall(name: str, builder: Builder[Any], settings: Settings) -> Executable 
     found: Executable | None = builder.cache.get_object(builder.entry("programs", name))
     plans = found.plans.items() if found else ()
     return found if all(builder.records.get(key).choices == x for key, x in plans) else None
-
-
-def _compile(
-    name: str, functions: Functions, builder: Builder[Any], settings: Settings
-) -> Executable:
-    if settings.budget and not builder.can_time:
-        message = f"the device {settings.device} can't time candidates, so the budget is ignored"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-        settings = replace(settings, budget=0)
-    cold = is_cold(functions)
-    with Bench(builder, cold) as bench, progress.searching(settings.budget) as report:
-        tuning = Tuning(builder.records, bench, settings.budget, report)
-        executable = compile_functions(functions, builder.scheduler, tuning)
-    if settings.budget:
-        executable = _conclude(executable, builder)
-    builder.cache.put_object(builder.entry("programs", name), executable)
-    if settings.debug:
-        _show(functions, executable, builder, settings.debug)
-    return executable
-
-
-def _conclude(executable: Executable, builder: Builder[Any]) -> Executable:
-    """A plan that no rival beat is a result too: unrecorded, it would be searched on import."""
-    records, plans, substitutes = builder.records, {**executable.plans}, {**executable.substitutes}
-    for key in plans:
-        own = records.own(key)
-        if own is None or (key in substitutes and not own.settled):
-            plans[key] = substitutes.pop(key, plans[key])
-            records.put(key, Record(plans[key]))
-    if imported := sum(records.get(x.record).settled for x in executable.tunable):
-        progress.left_alone(imported, len(executable.tunable))
-    return replace(executable, plans=plans, substitutes=substitutes)
 
 
 def _load(
@@ -174,18 +145,3 @@ def _load(
     program._winners = builder.records.used(keys)
     eviction.tidy(builder.cache)
     return program
-
-
-def _show(functions: Functions, executable: Executable, builder: Builder[Any], level: int) -> None:
-    """Level 1 prints the kernels and their schedules, 2 every stage, and 3 the source too."""
-    sections: list[tuple[str, object]] = []
-    for name, entry in executable.entries.items() if level >= 2 else ():
-        sections.append((f"graph {name}", functions[name]))
-        sections += [(f"{name} with {[(x.lo, x.hi) for x in a.dims]}", a) for a in entry.assemblies]
-    for kernel in executable.kernels:
-        schedule, name = builder.schedule(kernel), kernel.key[:8]
-        sections.append((f"kernel {name}", "\n".join(map(str, [*kernel.buffers, kernel]))))
-        sections.append((f"schedule {name}", schedule))
-        sections += [(f"source {name}", builder.source(schedule))] if level >= 3 else []
-    for title, body in sections:
-        print(f"== {title}\n{body}\n", file=sys.stderr)

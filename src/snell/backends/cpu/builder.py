@@ -6,16 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from snell.backends.builder import Builder
-from snell.backends.cpu import printer, probe, toolchain
+from snell.backends.cpu import toolchain
 from snell.backends.cpu.engine import CpuEngine
 from snell.backends.cpu.pool import Binary
 from snell.backends.cpu.targets import INSTRUCTION_SETS, Target
-from snell.backends.cpu.worker import CpuWorker
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.executable import Executable
 from snell.ir.graph import Data
 from snell.runtime import calls, limits, memory
-from snell.schedulers.cpu.emit import emit
 from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.schedulers.cpu.scheduler import CpuScheduler
 from snell.schedulers.schedule import Schedule
@@ -26,6 +24,9 @@ from snell.tuning.machine import Family, Kinship
 
 def source(schedule: Schedule[Any]) -> tuple[str, int]:
     """C for a schedule, and the scratch bytes that each thread needs to run it."""
+    from snell.backends.cpu import printer  # a warm start needs neither these nor the worker
+    from snell.schedulers.cpu.emit import emit
+
     assert isinstance(schedule, CpuSchedule)
     nest = emit(schedule)
     return printer.source(nest), nest.scratch_bytes
@@ -65,10 +66,14 @@ class CpuBuilder(Builder[Binary]):
         engine.load_weights(weights, origin, self.cache, self.compiler)
         return engine
 
-    def worker(self, cold: bool) -> Callable[[], CpuWorker]:
+    def worker(self, cold: bool) -> Callable[[], Any]:
+        from snell.backends.cpu.worker import CpuWorker
+
         return functools.partial(CpuWorker, self.pool(), self.hardware.threads, cold)
 
     def probe(self) -> Binary:
+        from snell.backends.cpu import probe
+
         return self.handwritten(probe.source(self.hardware))
 
     def pool(self) -> Binary:
