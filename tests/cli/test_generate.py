@@ -130,7 +130,8 @@ def test_a_setting_that_cant_be_applied_is_refused_and_may_be_ignored(scratch_mo
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs a pseudo-terminal")
 def test_at_a_terminal_lines_can_be_edited_and_ctrl_c_stops_only_the_answer(scratch_model):
-    tiny_llama.edit(scratch_model / "generation_config.json", eos_token_id=[])
+    special = list(range(256, tiny_llama.SETTINGS["vocab_size"]))  # so that no answer ends itself
+    tiny_llama.edit(scratch_model / "generation_config.json", suppress_tokens=special)
     (scratch_model / "chat_template.jinja").write_text(
         "{{ raise_exception('heard ' ~ messages[0].content) if messages | length > 1 }}go"
     )

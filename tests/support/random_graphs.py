@@ -21,8 +21,10 @@ from snell.schedulers import rewrites
 from snell.schedulers.cpu import rewrites as cpu_rewrites
 from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.schedulers.cpu.scheduler import CpuScheduler
+from snell.schedulers.gpu.heuristics import registers
 from snell.schedulers.schedule import Step
 from snell.schedulers.stages import ROOT
+from snell.tuning.records import Records
 from support import compiling
 
 DTYPES = [snell.f32] * 6 + [snell.f64, snell.f16, snell.bf16, snell.bool, snell.i32, snell.i32]
@@ -264,8 +266,17 @@ def random_candidate(kernel, scheduler, rng):
             choices = {name: draw(options) for name, options in first.space.items()}
             found = propose(kernel, scheduler, choices)
             opened = {name: draw(x) for name, x in found.space.items() if name not in choices}
-            return propose(kernel, scheduler, choices | opened) if opened else found
+            found = propose(kernel, scheduler, choices | opened) if opened else found
+            if compiles_soon(found.schedule):
+                return found
     return first
+
+
+def compiles_soon(schedule):
+    """Lavapipe takes minutes over a shader whose threads hold far more than their registers."""
+    if not schedule.hardware.name.startswith("webgpu"):
+        return True
+    return registers.needed(schedule) <= schedule.hardware.registers
 
 
 def force(patch, schedules):
@@ -280,6 +291,7 @@ def scramble(patch, graph, target, rng, form, share):
     `share` is of the values whose place in the plan is forced.
     """
     builder = compiling.builder(target)
+    patch.setattr(Records, "report_unfit", lambda *_: None)  # most of these names are unused
     names = [f"v{n}{x}" for n in range(300) for x in ("", *(f".{m}" for m in range(6)))]
     for key in compiling.executable(graph, target).plans:
         forced = {name: rng.choice(list(Action)) for name in names if rng.random() < share}

@@ -37,8 +37,11 @@ _ARGUMENTS = {
 }
 
 
-def verify(function: Function) -> None:
-    """Raise ValueError unless each node follows its arguments, and has a type that fits them."""
+def verify(function: Function) -> list[Expr]:
+    """Raise ValueError unless each node follows its arguments, and fits them.
+
+    It gives the slacks that depend on dims, which only a call can show not to be negative.
+    """
     if not function.results:
         raise ValueError("expected an output or an update, and found none")
     names = [node.name for node in function.nodes if node.op in SOURCES]
@@ -47,28 +50,27 @@ def verify(function: Function) -> None:
         found = reprlib.repr(names)
         raise ValueError(f"expected sources and dims with names of their own, and found {found}")
     seen: set[Node] = set()
+    unsettled = []
     for number, node in enumerate(function.nodes):
         has_arguments = seen.issuperset(node.args) and _takes_its_arguments(node)
         if not (has_arguments and _has_its_shape(node) and _has_its_dtype(node)):
             raise ValueError(f"node {number}, {described(node)}, is ill-formed")
+        slacks = [slack for slack in _slacks(node) if slack.lo < 0]
+        if any(slack.is_constant for slack in slacks):
+            raise ValueError(f"node {number}, {described(node)}, is out of range or too large")
+        unsettled += slacks
         seen.add(node)
     for old, new in function.updates.items():
         if (old.op, old.shape, old.dtype) != (Op.STATE, new.shape, new.dtype):
             raise ValueError(f"{described(new)} can't be the update of {described(old)}")
+    return list(dict.fromkeys(unsettled))
 
 
 def guarded(function: Function) -> Function:
     """The function with the guards that make it safe. Raises ValueError if none could."""
-    verify(function)
     known = {guard.slack for guard in function.guards}
-    added: dict[Expr, Guard] = {}
-    for number, node in enumerate(function.nodes):
-        for slack in _slacks(node):
-            if slack.lo < 0 and slack.is_constant:
-                raise ValueError(f"node {number}, {described(node)}, is out of range or too large")
-            if slack.lo < 0 and slack not in known:
-                added[slack] = Guard(slack, UNSAFE)
-    return replace(function, guards=(*function.guards, *added.values()))
+    added = [Guard(slack, UNSAFE) for slack in verify(function) if slack not in known]
+    return replace(function, guards=(*function.guards, *added))
 
 
 def unguarded(function: Function) -> Function:
