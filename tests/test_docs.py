@@ -83,7 +83,7 @@ def test_the_rule_that_the_rules_page_adds_works(monkeypatch, cache):
     ("name", "words"),
     [
         ("matmul", "parallelise out"),
-        ("flash_attention", "rescale (kernels: 1, passes over the keys: 1)"),
+        ("flash_attention", "rescale, siblings (kernels: 1, passes over the keys: 1)"),
     ],
 )
 def test_an_example_times_each_step_that_it_prints(name, words):

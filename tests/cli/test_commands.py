@@ -47,6 +47,7 @@ def test_bench_reports_both_rates(tiny):
     assert rates["prefill_tokens_per_s"] > 0 < rates["decode_tokens_per_s"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_tuning_keeps_what_was_measured(tiny, cache):
     process = subprocess.Popen(
         [*SNELL, "tune", tiny, "--budget", "600"],

@@ -240,7 +240,11 @@ def test_extreme_values_catch_an_instruction_that_saturates(cache):
     assert "wrong" in problem
 
 
-@pytest.mark.parametrize("graph", [linear("q4_0"), cached_attention()], ids=["q4_0", "attention"])
+@pytest.mark.parametrize(
+    "graph",
+    [linear("q4_0"), pytest.param(cached_attention(), marks=pytest.mark.slow)],
+    ids=["q4_0", "attention"],
+)
 def test_the_check_accepts_every_legal_schedule(graph):
     rng, scheduler = random.Random(0), builder().scheduler
     for kernel in calls(graph):

@@ -10,6 +10,7 @@ def run(*words):
     return subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
 
 
+@pytest.mark.slow
 def test_it_explains_prefill_and_decoding_from_a_warm_cache_too(tiny, tmp_path):
     page = tmp_path / "page.html"
     done = run(tiny, "--prompt-tokens", 40, "--depth", 700, "--json", "--html", page)

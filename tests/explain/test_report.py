@@ -103,6 +103,7 @@ def test_each_entry_point_takes_the_sizes_that_it_has():
         program.explain(m=301)
 
 
+@pytest.mark.slow
 def test_explaining_leaves_the_state_alone_and_follows_the_positions():
     program = cached_attention(context=2000).compile()
     program.state["keys"] = keys = normal(2, 2000, 32, dtype=np.float16)

@@ -50,6 +50,7 @@ def agree(f, *calls, dynamic=None, **options):
         assert_close(args, twins, equal_nan=True)
 
 
+@pytest.mark.slow
 def test_it_needs_no_import_of_snell():
     code = "import torch; print(torch.compile(torch.neg, backend='snell')(torch.ones(1)).item())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "-1.0\n"

@@ -77,6 +77,7 @@ def test_both_passes_agree_with_pytorch(way, x):
         torch.testing.assert_close(model(x), expected(x))
 
 
+@pytest.mark.slow
 def test_new_shapes_constants_and_functions_are_compiled_again(x):
     run = compiled(model := Model())
     for rows, model.scale in [(4, 0.5), (3, 0.5), (2, 2.0), (2, 3.0)]:

@@ -101,6 +101,7 @@ def test_nested_vmap_batches_views_scans_gathers_and_scatters(count):
     assert_close(got, expected)
 
 
+@pytest.mark.slow
 def test_every_operation_can_be_batched():
     for name, case in CASES.items():
         xs = [np.asarray(x) for x in case.arguments]

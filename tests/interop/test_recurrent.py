@@ -74,5 +74,7 @@ def test_both_directions_in_evaluation(make, allowed):
 @pytest.mark.slow
 def test_autocast_gives_eagers_dtypes(make, mode, allowed):
     layer, x = make(3, 4), torch.randn(2, 3)
-    with mode(), torch.autocast("cpu", torch.bfloat16):
+    # Where oneDNN has no bf16, as on AVX2, eager's own LSTM fails unless it is switched off.
+    onednn = torch.backends.mkldnn.flags(enabled=torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    with mode(), onednn, torch.autocast("cpu", torch.bfloat16):
         assert_close(compiled(layer)(x), layer(x), rtol=0, atol=0.03)

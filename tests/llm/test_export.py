@@ -23,6 +23,7 @@ def answers(model):
     return pieces, model.perplexity(TEXT)
 
 
+@pytest.mark.slow
 def test_an_export_does_all_that_its_model_did(scratch_model, tmp_path):
     tiny_llama.edit(scratch_model / "generation_config.json", do_sample=True, top_k=5)
     words = "--quant", "q8_0", "--context", 64, "--device", "reference"

@@ -25,14 +25,9 @@ def command(*words):
 
 
 @pytest.mark.parametrize(
-    ("quant", "slack"),
-    [
-        pytest.param("f32", 1e-4, marks=pytest.mark.slow),
-        pytest.param("bf16", 0.05, marks=pytest.mark.slow),
-        ("q8_0", 0.1),
-        pytest.param("q4_0", 1.5, marks=pytest.mark.slow),
-    ],
+    ("quant", "slack"), [("f32", 1e-4), ("bf16", 0.05), ("q8_0", 0.1), ("q4_0", 1.5)]
 )
+@pytest.mark.slow
 def test_generate_picks_the_tokens_that_transformers_ranks_first(tiny, quant, slack):
     """`slack` is how far below the best logit a pick may be, once the weights are rounded."""
     words = "--prompt", PROMPT, "--max-tokens", 8, "--temperature", 0, "--quant", quant

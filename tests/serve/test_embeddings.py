@@ -13,6 +13,7 @@ import snell
 TEXTS = ["one", "a naïve text", "two"]
 
 
+@pytest.mark.slow
 def test_an_uploaded_encoder_agrees_with_transformers(tiny, tmp_path):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}

@@ -142,8 +142,8 @@ def test_a_store_of_format_1_opens_and_a_newer_entry_is_left_alone(tmp_path):
     assert newer.exists() and unknown.exists() and "newer format 2" in server.log.read_text()
 
 
-@pytest.mark.parametrize("examples", [12, pytest.param(150, marks=pytest.mark.slow)])
-def test_schemathesis_finds_no_500(tiny, tmp_path, examples):
+@pytest.mark.slow
+def test_schemathesis_finds_no_500(tiny, tmp_path):
     shutil.copytree(Path(__file__).parent / "data" / "store-1", tmp_path / "store")
     words = "--name", "tiny", "--context", 96, "--cache-tokens", 2048, "--upload-key", "key"
     with Server(tmp_path, tiny, *REFERENCE, *words) as server:
@@ -158,7 +158,7 @@ def test_schemathesis_finds_no_500(tiny, tmp_path, examples):
             "--seed",
             "1",
             "--max-examples",
-            str(examples),
+            "150",
         ]
         command += [
             "--phases",
