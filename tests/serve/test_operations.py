@@ -152,20 +152,8 @@ def test_schemathesis_finds_no_500(tiny, tmp_path):
             "run",
             f"{server.url}/openapi.json",
         ]
-        command += [
-            "--checks",
-            "not_a_server_error",
-            "--seed",
-            "1",
-            "--max-examples",
-            "150",
-        ]
-        command += [
-            "--phases",
-            "fuzzing" + ",coverage" * (examples > 100),
-            "--request-timeout",
-            "120",
-        ]
+        command += ["--checks", "not_a_server_error", "--seed", "1", "--max-examples", "150"]
+        command += ["--phases", "fuzzing,coverage", "--request-timeout", "120"]
         command += ["--header", "Authorization: Bearer key"]
         hooks = {"SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("hooks.py"))}
         done = subprocess.run(
