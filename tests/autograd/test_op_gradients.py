@@ -18,6 +18,12 @@ WRONG_IN_PYTORCH = {
     ("scatter", 0),  # it fails if there are more values than indices
     ("no false identities", 2),  # x / x leaves a rounding error of 1 / x
 }
+# Later releases of PyTorch take another subgradient at these ties. snell keeps that of 2.13.
+TIES = {
+    ("NaN wins", 4): lambda x, y: (x == -1) | (x == 2),
+    ("parts and choices", 6): lambda x, y, n: x == y,
+    ("parts and choices", 7): lambda x, y, n: x == y,
+}
 COMPILED_IN_CI = [
     *("softmax float32", "matmul float32", "activations bfloat16", "sigmoid float32"),
     *("convolutions", "max pooling", "indexing", "stacked reshapes"),
@@ -57,6 +63,8 @@ def _expected(name):
                     x for x in (own, *(given[m] for m in floats)) if x.shape == defined.shape
                 ):
                     defined &= x.isfinite() & ((x == 0) | (x.abs() >= torch.finfo(x.dtype).tiny))
+                if (name, k) in TIES and torch.__version__ >= "2.14":
+                    defined &= ~TIES[name, k](*given)
                 found[k, n] = cotangent, gradient, defined
     return found
 

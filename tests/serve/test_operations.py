@@ -115,9 +115,13 @@ def test_after_kill_9_every_acknowledged_model_is_there_and_no_partial_one(tmp_p
         assert server.put("kept", old).status_code == server.put("last", old).status_code == 201
         uploads = [pool.submit(server.put, name, halting()) for name in ("kept", "partial")]
         uploads.append(pool.submit(server.put, "unchecked", new))
-        eventually(
-            lambda: len([x for x in server.store.glob("files/*.snell") if x.stat().st_size]) == 5
-        )
+
+        def all_have_begun():
+            """A halted upload's bytes may still be in Python's buffer, so its file may be empty."""
+            sizes = [x.stat().st_size for x in server.store.glob("files/*.snell")]
+            return len(sizes) == 5 and sum(map(bool, sizes)) >= 3
+
+        eventually(all_have_begun)
         server.process.kill()
         killed.set()
         assert all(isinstance(x.exception(), httpx2.TransportError) for x in uploads)
