@@ -1,5 +1,6 @@
 """The commands. Results go to standard output, and progress and errors to standard error."""
 
+import gc
 import io
 import json
 import sys
@@ -191,6 +192,7 @@ def _configure_output() -> None:
 
 
 def main() -> None:
+    gc.freeze()  # what the imports made lasts until the end, so no collection need look at it
     _configure_output()
     warnings.formatwarning = lambda message, *_, **__: f"snell: {message}\n"
     try:
