@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self
 
 from snell.compiler.decisions import require
 from snell.compiler.kernel.kernel import Kernel
@@ -19,9 +19,8 @@ from snell.compiler.kernel.terms import Axis
 from snell.ir.digest import digest
 from snell.schedulers import stages as staging
 from snell.schedulers.hardware import Hardware
-from snell.schedulers.stages import ROOT, Kind, Loop, Stage
+from snell.schedulers.stages import ROOT, Kind, Loop, Stage, StageT
 
-StageT = TypeVar("StageT", bound=Stage)
 # It takes the schedule, a stage and its own arguments, and gives a new stage or a new schedule.
 Rewrite = Callable[..., Any]
 Position = tuple[str, int]  # a stage, and how many of its loops enclose the spot

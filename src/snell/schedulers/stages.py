@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from enum import StrEnum
 from functools import cached_property
-from typing import Self
+from typing import Self, TypeVar
 
 from snell.compiler.decisions import require
 from snell.compiler.kernel import online, terms
@@ -107,6 +107,9 @@ class Stage:
         return replace(self, values=tuple(values))
 
 
+StageT = TypeVar("StageT", bound=Stage)
+
+
 def new_stage(name: str, value: Term, order: Sequence[Axis]) -> tuple[Stage, Term]:
     """A stage with naive loops, and the term that reads its result."""
     axes = tuple(axis for axis in order if axis in value.free)
@@ -195,7 +198,7 @@ def _pass(last: online.Carry, stages: Sequence[Stage], kernel: Kernel) -> Stage:
     return Stage(last.name, axes, (), tuple(x.finished for x in own), loops, over=last.over)
 
 
-def carries_of(pass_: Stage, stages: Sequence[Stage]) -> list[Stage]:
+def carries_of(pass_: Stage, stages: Sequence[StageT]) -> list[StageT]:
     """The stages that update what a pass carries."""
     return [x for x in stages if x.carry and x.carry.name == pass_.name]
 

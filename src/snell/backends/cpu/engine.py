@@ -86,7 +86,7 @@ class CpuEngine(CompiledEngine):
             state = [self.stored[x] for x in ready.call.updated]
             fault = ready.call.pace.run(pool, job, ready.scratch, ready.operations, state)
         if fault:
-            launches = [x for wave in ready.call.arena.assembly.waves for x in wave]
+            launches = ready.call.assembly.calls
             raise calls.explained(fault, launches, dict(zip(entry.dims, dims, strict=True)))
         return outputs
 
@@ -184,8 +184,7 @@ class BoundCall:
     @functools.cached_property
     def updated(self) -> set[Named]:
         """The states that it writes."""
-        launches = (x for wave in self.assembly.waves for x in wave)
         # What a kernel writes comes first among its buffers.
-        written = {n for x in launches for n in x.slots[: len(set(x.kernel.writes))]}
+        written = {n for x in self.assembly.calls for n in x.slots[: len(set(x.kernel.writes))]}
         slots = (self.assembly.slots[n] for n in written)
         return {slot for slot in slots if isinstance(slot, Named) and slot.kind is Op.STATE}

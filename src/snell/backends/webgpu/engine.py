@@ -43,7 +43,7 @@ class WebGpuEngine(GpuEngine):
         self, entry: Entry, inputs: Mapping[str, Array], dims: Sequence[int]
     ) -> dict[str, Array]:
         assembly, device = calls.assembly_for(entry, dims), self.device
-        order = [call for wave in assembly.waves for call in wave]
+        order = assembly.calls
         if id(assembly) not in self.jobs:
             launches = [(self.code[x.kernel], x.slots) for x in order]
             self.jobs[id(assembly)] = (

@@ -52,7 +52,7 @@ class _Callable:
         self.engine = engine = cast(CpuEngine, compiled.program._engine)
         (assembly,) = engine.executable.entries["main"].assemblies
         self.call = BoundCall(assembly, engine.code, engine.stored)
-        job, launches = self.call.job, [x for wave in assembly.waves for x in wave]
+        job, launches = self.call.job, assembly.calls
         self.memory: list[Array] = []
         job.native.scratch = self._reserve(job.scratch_bytes * engine.threads)
         for slot, address in self.call.arena.moved(self._reserve(self.call.arena.grow(()))).items():

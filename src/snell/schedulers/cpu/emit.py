@@ -46,7 +46,7 @@ from snell.schedulers.cpu.schedule import CpuSchedule, CpuStage
 from snell.schedulers.heuristics import LONGEST_SUM, RUN
 from snell.schedulers.instructions import factors
 from snell.schedulers.nest import Declare, For, If, Let, Local, element
-from snell.schedulers.stages import ROOT, Kind, Loop
+from snell.schedulers.stages import ROOT, Kind, Loop, carries_of
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ class _Emitter:
                 start = self.start(stage, axis, stop, scope, code)
                 inner = inner.narrowed(axis, start, minimum(stop - start, axis.extent.hi))
                 inner = replace(inner, stops=inner.stops | {axis: stop})
-            carries = [x for x in self.schedule.stages if x.carry and x.carry.name == stage.name]
+            carries = carries_of(stage, self.schedule.stages)
             for maker in () if stage.carry else carries or [stage]:
                 origin = tuple(inner.windows[axis].start for axis in maker.axes)
                 tiles = {
