@@ -35,6 +35,7 @@ from snell.ir.graph import Op
 from snell.tensor.graph import Graph, compile  # noqa: A004
 from snell.tensor.random import dropout, rand, randint, randn, randperm
 from snell.tensor.tensor import Tensor, arange, cat, einsum, full, ones, stack, where, zeros
+from snell.tensor.vmap import vmap
 
 __version__ = "0.1.0"
 __all__ = [
@@ -92,6 +93,7 @@ __all__ = [
     "u16",
     "u32",
     "u64",
+    "vmap",
     "where",
     "zeros",
 ]
