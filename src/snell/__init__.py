@@ -33,9 +33,9 @@ from snell.ir.dtypes import DType, bf16, f16, f32, f64, i8, i16, i32, i64, u4, u
 from snell.ir.dtypes import boolean as bool  # noqa: A004
 from snell.ir.graph import Op
 from snell.tensor.graph import Graph, compile  # noqa: A004
+from snell.tensor.mapping import vmap
 from snell.tensor.random import dropout, rand, randint, randn, randperm
 from snell.tensor.tensor import Tensor, arange, cat, einsum, full, ones, stack, where, zeros
-from snell.tensor.vmap import vmap
 
 __version__ = "0.1.0"
 __all__ = [

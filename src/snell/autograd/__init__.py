@@ -1,8 +1,10 @@
-"""Reverse-mode differentiation, written with nothing but snell's public API.
+"""Differentiation in both modes, written with nothing but snell's public API.
 
-A gradient is more nodes of the same graph, so it is compiled with it and can be differentiated too.
+A derivative is more nodes of the same graph, so it is compiled with it and has derivatives too.
 """
 
+from snell.autograd.forward import jvp
+from snell.autograd.jacobians import jacobian
 from snell.autograd.sweep import grad, vjp
 
-__all__ = ["grad", "vjp"]
+__all__ = ["grad", "jacobian", "jvp", "vjp"]

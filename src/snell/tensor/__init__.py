@@ -10,6 +10,19 @@ whose `jit` differentiates with it.
 
 from snell.ir.dtypes import f32
 from snell.ir.graph import Op
+from snell.tensor.mapping import vmap
 from snell.tensor.tensor import Tensor, arange, full, where, zeros
+from snell.tensor.traces import flatten, unflatten
 
-__all__ = ["Op", "Tensor", "arange", "f32", "full", "where", "zeros"]
+__all__ = [
+    "Op",
+    "Tensor",
+    "arange",
+    "f32",
+    "flatten",
+    "full",
+    "unflatten",
+    "vmap",
+    "where",
+    "zeros",
+]
