@@ -15,10 +15,11 @@ from typing import Any, Generic, NamedTuple, Self
 
 from snell.compiler.decisions import require
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.kernel.terms import Axis
+from snell.compiler.kernel.terms import Axis, Term
 from snell.ir.digest import digest
 from snell.schedulers import stages as staging
 from snell.schedulers.hardware import Hardware
+from snell.schedulers.skipping import Condition
 from snell.schedulers.stages import ROOT, Kind, Loop, Stage, StageT
 
 # It takes the schedule, a stage and its own arguments, and gives a new stage or a new schedule.
@@ -45,6 +46,13 @@ class Step(NamedTuple):
 class Placement:
     path: Path  # every position on the way down from the root's start
     whole: frozenset[Axis]  # axes to compute in full, because a reader loops over them anew
+
+
+class Guard(NamedTuple):
+    """A stage runs only if a flag is set somewhere in scope, or anywhere along the `whole` axes."""
+
+    flag: Term
+    whole: list[Axis]
 
 
 @dataclass(frozen=True)
@@ -127,6 +135,30 @@ class Schedule(ABC, Generic[StageT]):
             require(chosen, f"{stage.place} doesn't enclose every reader of {stage.name}")
             found[stage.name] = chosen[-1]
         return found
+
+    @cached_property
+    def conditions(self) -> dict[str, Condition]:
+        return staging.conditions(self.stages)
+
+    def share(self, stage: Stage) -> float:
+        """Of a stage's work that is expected to be done."""
+        return self.conditions[stage.name].share if stage.name in self.conditions else 1
+
+    def guard(self, stage: Stage) -> Guard | None:
+        """For a stage that only serves reductions with a condition, unless it is inside one."""
+        if stage.condition or stage.name not in self.conditions:
+            return None
+        around = dict(self.placements[stage.name].path)  # and how many of each one's loops
+        for owner in (self[name] for name in around if name in self.conditions):
+            entered = owner.loops[: around[owner.name]]
+            if not owner.condition or any(loop.axis in owner.reduced for loop in entered):
+                return None
+        condition, anew = self.conditions[stage.name], set[Axis]()
+        for reduction in (x for x in self.stages if x.condition == condition):
+            for name, _ in (*self.placements[reduction.name].path, (reduction.name, 0)):
+                if name not in around:
+                    anew.update(self[name].walked, self.placements[name].whole)
+        return Guard(condition.flag, sorted(anew & condition.flag.free))
 
     def _narrows(self, placement: Placement, stage: Stage) -> bool:
         """Whether the loop that was last entered leaves the stage less to compute."""

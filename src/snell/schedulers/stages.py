@@ -23,6 +23,7 @@ from snell.compiler.kernel.work import term_cost
 from snell.compiler.roles import Role
 from snell.ir import dtypes
 from snell.schedulers.heuristics import WORTH_A_TILE
+from snell.schedulers.skipping import Condition, without_hints
 
 ROOT = "out"  # the stage that writes the kernel's results
 
@@ -61,6 +62,7 @@ class Stage:
     place: tuple[str, str] | None = None  # inside this stage's loop; "" is before its loops
     carry: online.Carry | None = None  # if it updates one
     over: tuple[Axis, ...] = ()  # if it is a pass, which has no values: only loops, and results
+    condition: Condition | None = None  # if it is a reduction that is needed only under a flag
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -130,11 +132,13 @@ def new_stage(name: str, value: Term, order: Sequence[Axis]) -> tuple[Stage, Ter
 
 def cut(kernel: Kernel) -> tuple[Stage, ...]:
     """The kernel's stages, each after those that it reads. The root comes last."""
+    kernel, conditions = without_hints(kernel)
     order, stores = kernel.terms, list[Term](kernel.stores)
     carries: dict[Term, online.Carry] = {}  # by their updates
     if any(map(online.is_online, order)):
         opened, found = online.open_passes(order, kernel.all_axes)
         stores = [opened[x] for x in stores]
+        conditions = {opened[x]: y for x, y in conditions.items() if not online.is_online(x)}
         carries = {x.update: x for x in found}
         order = terms.walk([*carries, *stores])
     main, *others = stores
@@ -152,7 +156,7 @@ def cut(kernel: Kernel) -> tuple[Stage, ...]:
         if carry:
             tile = carry.update.buffer
             stage = Stage(tile.name, stage.axes, moved.children, (tile,), stage.loops, carry=carry)
-        stages.append(stage)
+        stages.append(replace(stage, condition=conditions.get(term)))
         if carry and all(x.name != carry.name for x in carries.values()):
             stages.append(_pass(carry, stages, kernel))
     loops = tuple(map(Loop, kernel.axes))
@@ -214,6 +218,17 @@ def readers(stages: Sequence[Stage]) -> dict[str, list[Stage]]:
     *others, root = stages
     for stage in others:
         found[stage.name] = found[stage.name] or [root]
+    return found
+
+
+def conditions(stages: Sequence[Stage]) -> dict[str, Condition]:
+    """Of the stages that have one of their own, and of those that only they read."""
+    found = {x.name: x.condition for x in stages if x.condition}
+    read_by = readers(stages) if found else {}
+    for name in reversed(read_by):
+        condition, *others = {found.get(reader.name) for reader in read_by[name]} or [None]
+        if condition and not others:
+            found.setdefault(name, condition)
     return found
 
 

@@ -32,6 +32,7 @@ class Workload(ABC):
         self.readers = stages.readers(self.stages)
         self.passes_around = stages.passes_around(self.stages)
         self.inherited = stages.inherited(self.stages)
+        self.conditions = stages.conditions(self.stages)
         self.chunked = {axis for stage in self.stages for axis in stage.over}  # by some pass
 
     def volume(self, axes: Iterable[Axis]) -> int:
@@ -47,17 +48,24 @@ class Workload(ABC):
         """The steps of a stage in which a term has the same value."""
         return self.volume(set(stage.span) - term.free)
 
+    def share(self, stage: Stage) -> float:
+        """Of a stage's work that is expected to be done, since a flag lets the rest be skipped."""
+        return self.conditions[stage.name].share if stage.name in self.conditions else 1
+
+    def is_rare(self, stage: Stage) -> bool:
+        return self.share(stage) < heuristics.MINOR_SHARE
+
     def compute(self, stage: Stage) -> float:
         """Cycles of arithmetic on one core."""
         return self._computes[stage.name] if stage.name in self._computes else self._compute(stage)
 
     @cached_property
     def _computes(self) -> dict[str, float]:
-        return {stage.name: self._compute(stage) for stage in self.stages}
+        return {stage.name: self._compute(stage) * self.share(stage) for stage in self.stages}
 
     def is_minor(self, stage: Stage) -> bool:
         share = heuristics.MINOR_SHARE_IN_PASS if stage.within else heuristics.MINOR_SHARE
-        return self.compute(stage) < sum(self._computes.values()) * share
+        return self.is_rare(stage) or self.compute(stage) < sum(self._computes.values()) * share
 
     def traffic(self, access: Load | Store) -> float:
         """Cycles for one core to move all that an access touches, once."""

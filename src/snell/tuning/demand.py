@@ -18,6 +18,7 @@ from snell.compiler.search.oracle import Oracle
 from snell.errors import SnellError
 from snell.ir.dtypes import Array
 from snell.ir.graph import Op
+from snell.schedulers import skipping
 from snell.schedulers.hardware import Hardware
 from snell.schedulers.instructions import Instruction, factors
 from snell.tuning.fixtures import Scene, is_resident
@@ -81,7 +82,12 @@ def _instructions(kernel: Kernel, hardware: Hardware, sizes: Mapping[Axis, float
     cheapest row of the instruction table that is exact for it."""
 
     def vectors(term: Term, over: Iterable[Axis] = ()) -> float:
-        return math.prod(sizes[axis] for axis in term.free.union(over)) / hardware.lanes
+        steps = math.prod(sizes[axis] for axis in term.free.union(over))
+        return steps * shares.get(term, 1) / hardware.lanes
+
+    kernel, conditions = skipping.without_hints(kernel)
+    shares = {x: condition.share for x, condition in conditions.items()}
+    shares |= {x: share for y, share in shares.items() for x in terms.walk([y])}
 
     # How often a pass rescales its sums is up to the schedule, so that isn't counted.
     plain = terms.transform(

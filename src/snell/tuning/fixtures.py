@@ -18,6 +18,7 @@ from snell.ir import dtypes
 from snell.ir.dtypes import Array, Range
 from snell.ir.symbolic import Var
 from snell.runtime import layouts, memory
+from snell.schedulers import skipping
 from snell.schedulers.heuristics import TYPICAL_MASKED_STEPS
 
 DISTINCT = 100_003  # values drawn for a buffer; a larger one repeats them, at this prime period
@@ -41,9 +42,10 @@ class Scene:
         self, kernel: Kernel, buffers: Iterable[Buffer], style: str = "timing", seed: int = 0
     ) -> dict[Buffer, Array]:
         rng, known = np.random.default_rng(seed), _index_ranges(kernel, self.dims, style)
+        given = {**_flags(kernel, self.dims, style), **self.given}
         return {
-            x: self.given[x]
-            if x in self.given
+            x: given[x]
+            if x in given
             else _draw(x, _shape(x, self.dims), known.get(x), style == "extreme", rng)
             for x in buffers
         }
@@ -126,6 +128,21 @@ class Fixture:
 
 def _shape(buffer: Buffer, dims: Mapping[Var, int]) -> tuple[int, ...]:
     return tuple(max(size.evaluate(dims), 0) for size in buffer.shape)
+
+
+def _flags(kernel: Kernel, dims: Mapping[Var, int], style: str) -> dict[Buffer, Array]:
+    """The flags of hints. For timing, their expected share is set, in a band along the diagonal."""
+    found = {}
+    for condition in skipping.hints(kernel).values() if style == "timing" else ():
+        for buffer in (x.buffer for x in terms.loads([condition.flag]) if x.dtype.bits == 1):
+            found[buffer] = _band(_shape(buffer, dims), condition.share)
+    return found
+
+
+def _band(shape: tuple[int, ...], share: float) -> Array:
+    *_, rows, columns = 1, 1, *shape
+    down, across = np.arange(rows)[:, None] / max(rows, 1), np.arange(columns) / max(columns, 1)
+    return np.resize((across - down) % 1 < share, shape)
 
 
 def _index_ranges(kernel: Kernel, dims: Mapping[Var, int], style: str) -> dict[Buffer, Range]:

@@ -20,6 +20,21 @@ _SINGULAR = Op.DIV, Op.MOD, Op.RECIP, Op.LOG2, Op.EXP2, Op.SQRT, Op.BITCAST
 _FAR = 2**40  # beyond any extent, and safe to add to
 
 
+def only_where(flag: Term, value: Term, share: float, otherwise: float = 0) -> Term:
+    """A *hint*: `value` where `flag` is set, and elsewhere that or `otherwise`, as a device likes.
+
+    So a reduction in a hint needn't be computed where no element nearby has the flag. `share` is
+    how often it is expected to be. The flag should be a load of booleans, and little more.
+    """
+    return terms.apply(
+        Op.SELECT, value.dtype, (flag, value, Const(value.dtype, otherwise)), (share,)
+    )
+
+
+def is_hint(term: Term) -> bool:
+    return isinstance(term, Apply) and term.op is Op.SELECT and bool(term.attrs)
+
+
 def limits(kernel: Kernel) -> dict[Axis, Term]:
     """For each axis that has one, a value from which on no step changes any result."""
     return _bounds(kernel, True)
@@ -129,6 +144,8 @@ def _propagate(term: Apply, args: list[float | None], axis: Axis) -> float | Non
     match op, args:
         case Op.SELECT, [test, a, b] if test is not None:
             return a if test else b
+        case Op.SELECT, [_, a, _] if is_hint(term):
+            return a
         case Op.LESS_THAN, [a, b] if a is not None and b is not None and a == a and b == b:
             return a <= b if term.attrs[0] else a < b
         case Op.CAST, [a] if a in (0, low) and term.dtype.is_float and term.args[0].dtype.is_float:

@@ -131,6 +131,8 @@ class Oracle:
                 if self.is_made_up and term.op in (Op.DIV, Op.MOD) and term.dtype.is_integer:
                     divisor, _ = given[1]
                     given[1] = intervals.exactly(divisor + (divisor == 0))
+                if masks.is_hint(term):  # a device may take any flag to be set
+                    given[0] = given[0][0], np.ones_like(given[0][0])
                 if terms.horner_step(term):
                     low, high = given[0]
                     given[0] = np.nextafter(low, -np.inf), np.nextafter(high, np.inf)

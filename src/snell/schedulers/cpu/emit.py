@@ -29,6 +29,7 @@ from snell.compiler.roles import Role
 from snell.ir import dtypes
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Expr, Shape, Var, as_expr, ceil_div, maximum, minimum, product
+from snell.schedulers import skipping
 from snell.schedulers.cpu.hardware import CACHE_LINE, SET_STRIDE
 from snell.schedulers.cpu.heuristics.memory import LARGEST_ON_STACK, MOST_RUNS
 from snell.schedulers.cpu.nest import (
@@ -170,8 +171,29 @@ class _Emitter:
                 if maker.carry or (maker.reduced and self.revisits(maker)):
                     spatial = [loop for loop in maker.loops if loop.axis in maker.axes]
                     code += self.across(maker, spatial, inner, partial(self.clear, maker))
-            code += self.descend(stage, 0, inner, None)
+            computed = self.descend(stage, 0, inner, None)
+            if guard := self.schedule.guard(stage):
+                whole = {axis: Window(as_expr(0), axis.extent) for axis in guard.whole}
+                served = replace(scope, windows=scope.windows | whole)
+                computed = self.if_set(guard.flag, served, computed)
+            code += computed
         return scope
+
+    def if_set(self, flag: Term, scope: Scope, body: Code) -> Code:
+        """Runs `body` if any element in scope has a flag."""
+        found = Register(dtypes.u8, self.name("found"), Combiner.MAX)
+        is_set = Local(self.name("is_set"), 0, 1)
+        probing = self.probe(found, flag, sorted(flag.free), scope)
+        return [Declare(found), *probing, Let(is_set, found), If(is_set.expr, body)]
+
+    def probe(self, found: Register, flag: Term, axes: Sequence[Axis], scope: Scope) -> Code:
+        if not axes:
+            return [Accumulate(found, (terms.cast(self.at(flag, scope), found.dtype),))]
+        axis, window = axes[0], scope.windows[axes[0]]
+        probes = skipping.probes(flag, axis, window.start, window.size, window.start + window.size)
+        counter = Local(self.name("probe"), 0, max(probes.count.hi - 1, 1))
+        inner = self.probe(found, flag, axes[1:], scope.narrowed(axis, probes.at(counter.expr), 1))
+        return [For(counter, probes.count, inner)]
 
     def largest(self, value: Term, least: Term, scope: Scope, code: Code) -> Term:
         """Over the elements in scope."""
@@ -301,6 +323,8 @@ class _Emitter:
         if stage.over or not stage.reduced or depth != _register_depth(stage):
             return code + proceed(registers)
         inner = proceed(registers := {})
+        if stage.condition:
+            inner = self.if_set(stage.condition.flag, scope, inner)
         code += [Declare(x) for parts in registers.values() for x in parts.values()]
         spatial = [loop for loop in stage.loops[depth:] if loop.axis in stage.axes]
         drained = self.across(stage, spatial, scope, lambda x: self.drain(stage, x, registers))

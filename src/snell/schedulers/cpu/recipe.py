@@ -97,6 +97,9 @@ class CpuRecipe(Recipe[CpuSchedule]):
         """For a stage with no operand to keep in registers: a few vectors at a time."""
         work = self.work
         sizes = work.sizes if stage.name == ROOT else self.schedule.extents(stage, work.sizes)[1]
+        if work.is_rare(stage):  # all that it usually does is clear a tile for its reader
+            vector = self.schedule.readers[stage.name][0].vector
+            return Tile(vector.axis if vector and vector.axis in stage.axes else None)
         axis = self.tiler.ranker.ranked(stage, sizes)[0]
         if axis is None:
             return Tile(None)

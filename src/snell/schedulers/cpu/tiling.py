@@ -44,6 +44,8 @@ class Tiler:
         if stage.over:
             self.tiles[stage.name] = self.chunk(stage)
             return None
+        if work.is_rare(stage):
+            return None
         if followed := self.followed(stage):
             self.tiles[stage.name] = followed
             return followed.vector_axis

@@ -43,6 +43,7 @@ def counts(schedule: CpuSchedule) -> list[float]:
     for stage in schedule.stages:
         if stage.values:
             visits, sizes = schedule.extents(stage, work.sizes)
+            visits *= schedule.share(stage)
             total += visits * np.array(_stage_counts(stage, sizes, hardware.registers))
     memory = 0.0
     for load in terms.loads(schedule.kernel.stores):

@@ -83,7 +83,7 @@ class CpuWorkload(Workload):
                 is_cached = nbytes <= self.hardware.private_cache * CACHED_SHARE
                 rereads = repeats(followed & load.free, TASK_ROWS if is_cached else TILE_ROWS) - 1
                 reread = UNCACHED_REREAD if nbytes > SHARED_CACHE else CACHED_REREAD
-                total += self.traffic(load) * (1 + rereads * reread)
+                total += self.traffic(load) * (1 + rereads * reread) * self.share(stage)
         tasks = self.volume(divided.difference(self.kernel.ordered))
         return total * min(1 / threads + IMBALANCE / tasks, 1) if tasks > threads else total / tasks
 
@@ -94,6 +94,8 @@ class CpuWorkload(Workload):
         tasks = self.volume(frozenset(self.kernel.axes).intersection(*heavy))
         counts = [each * threads for each in PARTS_PER_THREAD]
         if threads == 1 or self.serial < WORTH_SPLITTING or tasks >= counts[0]:
+            return [1]
+        if self.conditions:  # the parts would be computed whatever the flag
             return [1]
         return [*counts, 1] if tasks < threads else [1, *counts]
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from snell.compiler.kernel.terms import Const
-from snell.schedulers.gpu.emit import barriers, bounds, loops, reductions
+from snell.schedulers.gpu.emit import barriers, bounds, flags, loops, reductions
 from snell.schedulers.gpu.emit.boxes import Box
 from snell.schedulers.gpu.emit.nest import AwaitEarlier, AwaitProducts, Barrier, Code, ThreadProgram
 from snell.schedulers.gpu.emit.places import Array, Places, Scope
@@ -87,7 +87,13 @@ class _Emitter:
                     for tile in maker.tiles:
                         places.arrays[tile.name] = places.declare(tile.name, tile.dtype, bits, code)
                 code += self.clear(maker, inner)
-            code += self.descend(stage, 0, inner, None)
+            computed = self.descend(stage, 0, inner, None)
+            guard = schedule.guard(stage)
+            code += (
+                flags.if_set(places, guard.flag, scope, computed, guard.whole)
+                if guard
+                else computed
+            )
         return scope
 
     def clear(self, stage: GpuStage, scope: Scope) -> Code:
@@ -110,17 +116,20 @@ class _Emitter:
         begins = reduces and sums is None and stage.loops[depth].axis in stage.reduced
         sums = reductions.begin(places, stage, scope, code) if begins else sums
         if depth == len(stage.loops):
-            code += self.innermost(stage, scope, sums)
+            inner = self.innermost(stage, scope, sums)
         elif any(x.loop == stage.loops[depth].name for x in stage.rings):
-            code += self.pipelined(stage, depth, scope, sums)
+            inner = self.pipelined(stage, depth, scope, sums)
         elif sums and (length := reductions.run_length(stage, depth, scope)):
             body = partial(self.descend, stage, depth + 1)
-            code += reductions.in_runs(places, stage, depth, scope, sums, length, body)
+            inner = reductions.in_runs(places, stage, depth, scope, sums, length, body)
         else:
             loop = stage.loops[depth]
-            code += loops.nested(
+            inner = loops.nested(
                 places, [loop], scope, lambda x: self.descend(stage, depth + 1, x, sums)
             )
+        if begins and stage.condition:
+            inner = flags.if_set(places, stage.condition.flag, scope, inner)
+        code += inner
         if begins and sums:
             code += reductions.finish(places, stage, scope, sums)
         return code

@@ -175,7 +175,7 @@ class Places:
         return self.in_memory(tile, scope, spread, digits)
 
 
-def _flattened(access: Term) -> Term:
+def flattened(access: Term) -> Term:
     assert isinstance(access, Load | Store)
     offset, field = access.buffer.layout.locate(access.buffer.shape, access.index)
     if isinstance(access, Store):
@@ -231,7 +231,7 @@ class Element:
                     term.buffer, self.scope, self.stage.spread, self.digits
                 )
             else:
-                new[term] = _flattened(terms.rebuild(term, new, clamped))
+                new[term] = flattened(terms.rebuild(term, new, clamped))
         return new[root]
 
     def address(self, access: Load | Store, run: tuple[Axis, int] | None) -> Load:

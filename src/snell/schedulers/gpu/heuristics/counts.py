@@ -56,7 +56,7 @@ def _all_stages(schedule: GpuSchedule, work: GpuWorkload) -> _StageCounts:
     for stage in (x for x in schedule.stages if x.values):
         visits, sizes = schedule.extents(stage, work.sizes)
         steps = {axis: math.ceil(sizes[axis] / stage.steps[axis]) for axis in stage.span}
-        tiles = visits * math.prod(steps[axis] for axis in stage.axes)
+        tiles = visits * schedule.share(stage) * math.prod(steps[axis] for axis in stage.axes)
         depth = math.prod(steps[axis] for axis in stage.reduced)
         total += tiles * np.array(_stage_counts(schedule, stage, depth))
     return _StageCounts(*total)

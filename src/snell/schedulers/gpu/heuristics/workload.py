@@ -55,7 +55,8 @@ class GpuWorkload(Workload):
 
     @cached_property
     def contractions(self) -> dict[str, Contraction]:
-        found = ((x.name, self._contraction(x)) for x in self.stages if x.values and x.reduced)
+        reductions = (x for x in self.stages if x.values and x.reduced and not self.is_rare(x))
+        found = ((x.name, self._contraction(x)) for x in reductions)
         return {name: x for name, x in found if x}
 
     @cached_property
@@ -162,14 +163,14 @@ class GpuWorkload(Workload):
             for load in stage.loads:
                 is_new = load not in seen
                 again = repeats(followed & load.free) - is_new
-                reading += self.traffic(load) * (is_new + again * REREAD)
+                reading += self.traffic(load) * (is_new + again * REREAD) * self.share(stage)
                 seen.add(load)
             if divided and not followed & divided:  # every block does this before all else
                 prologue += own + reading
             else:
                 arithmetic += own
                 memory += reading
-            if self._overflows(stage, divided & followed):
+            if self._overflows(stage, divided & followed) and not self.is_rare(stage):
                 memory += self.volume(stage.axes) * repeats(followed) * OVERFLOW_CYCLES
         memory *= busy / min(threads, GREED * busy)
         return (prologue + max(arithmetic, memory) + min(arithmetic, memory) * EXPOSED) / busy
@@ -207,7 +208,7 @@ class GpuWorkload(Workload):
         if tasks > self.hardware.threads * FULL_ENOUGH:
             return [1]
         found = splittable(self.kernel)
-        if found is None:
+        if found is None or self.conditions:  # the parts would be computed whatever the flag
             return [1]
         axis, length = found[1], typical_size(found[1].extent)
         extra = MASKED_PARTS if axis in masks.limits(self.kernel) and tasks < FEW_TASKS else 1
