@@ -33,6 +33,7 @@ from snell.ir.dtypes import DType, bf16, f16, f32, f64, i8, i16, i32, i64, u4, u
 from snell.ir.dtypes import boolean as bool  # noqa: A004
 from snell.ir.graph import Op
 from snell.tensor.graph import Graph, compile  # noqa: A004
+from snell.tensor.loops.control import cond, scan, while_loop
 from snell.tensor.mapping import vmap
 from snell.tensor.random import dropout, rand, randint, randn, randperm
 from snell.tensor.tensor import Tensor, arange, cat, einsum, full, ones, stack, where, zeros
@@ -69,6 +70,7 @@ __all__ = [
     "bool",
     "cat",
     "compile",
+    "cond",
     "dropout",
     "einsum",
     "f16",
@@ -87,6 +89,7 @@ __all__ = [
     "randint",
     "randn",
     "randperm",
+    "scan",
     "stack",
     "u4",
     "u8",
@@ -95,6 +98,7 @@ __all__ = [
     "u64",
     "vmap",
     "where",
+    "while_loop",
     "zeros",
 ]
 

@@ -11,6 +11,7 @@ import snell
 from snell import nn
 from snell.autograd import grad, vjp
 from snell.autograd.rules import RULES
+from snell.ir.graph import CONTROL
 
 EXTREMES = np.float32([-3e38, -1e4, -104, -89, -20, 0, 20, 89, 104, 1e4, 3e38])
 
@@ -21,7 +22,7 @@ def both(function, x, device="reference"):
 
 
 def test_each_primitive_and_view_has_a_rule():
-    assert set(RULES) == set(snell.Op)
+    assert set(RULES) == set(snell.Op) - {*CONTROL, snell.Op.RESULT}
 
 
 def test_the_compiler_never_imports_it():

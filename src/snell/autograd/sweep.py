@@ -10,9 +10,10 @@ import operator
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from snell.autograd import loops
 from snell.autograd.rules import POINTWISE, RULES, Only, zeros_like
 from snell.errors import DTypeError, GraphError, ShapeError
-from snell.tensor import Tensor, full, where
+from snell.tensor import Op, Tensor, full, where
 
 Tensors = Tensor | Sequence[Tensor] | Mapping[Any, Tensor]
 _Condition = tuple[int, bool]  # a test's serial, and the outcome that lets a gradient through
@@ -91,6 +92,7 @@ def _sweep(
     flows: dict[int, list[_Flow]] = {}
     found: dict[int, Tensor] = {}
     oldest = min(wanted, default=0)
+    reach, of_results = loops.Reach(wanted), dict[int, Tensor]()  # of the loop that is next
 
     def send(to: Tensor, flow: _Flow) -> None:
         if to.dtype.is_float and to.serial >= oldest:
@@ -105,7 +107,15 @@ def _sweep(
         flow = _merged(flows.pop(tensor.serial))
         if tensor.serial in wanted:
             found[tensor.serial] = flow.settled()
-        if made := tensor.definition:
+        made = tensor.definition
+        if made and made.op is Op.RESULT:
+            loop, place = made.attrs
+            of_results[place] = flow.settled()
+            if not newest or newest[0][1].serial < loop.results[0].serial:  # it has no more
+                for n, grad in loops.gradients(loop, of_results, reach, vjp).items():
+                    send(loop.args[n], _Flow(grad))
+                of_results = {}
+        elif made:
             flow = flow if made.op in POINTWISE else _Flow(flow.settled())
             parts = RULES[made.op](flow.grad, tensor, *made.args, *made.attrs)
             for arg, part in zip(made.args, parts, strict=False):

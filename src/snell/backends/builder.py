@@ -39,6 +39,7 @@ class Builder(ABC, Generic[Binary]):
     """`source`, `kernels` and `load` run programs. To time them, see `can_time`."""
 
     can_time = False  # whether it has `candidates` and `worker`, which a search and `explain` need
+    can_loop = False  # whether its engine follows `Assembly.loops`
     slowdown = 1  # how many times its scheduler's estimate a candidate is allowed for
     core = "thread"  # what a report calls the hardware that runs one task
     caveats: tuple[str, ...] = ()  # for a report, about its times

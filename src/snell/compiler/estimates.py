@@ -4,6 +4,7 @@ from snell.ir.graph import Op
 from snell.ir.symbolic import Expr, Var
 
 TYPICAL_DIM = 256  # the size that a bucket is planned and timed at, if it holds it
+TYPICAL_TRIPS = 16  # of a loop that ends when its data says
 WIDENING_COST = 0.25  # such a cast is usually part of a load
 ACCESS_COST = 0.5  # loads and stores run beside the arithmetic
 # In simple instructions. Any other primitive takes one.

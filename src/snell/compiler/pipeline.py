@@ -9,17 +9,18 @@ from typing import Any
 from snell.compiler.buckets import buckets
 from snell.compiler.decisions import Choices
 from snell.compiler.graph.fold import Fold, fold
-from snell.compiler.graph.regions import Partition, partition
+from snell.compiler.graph.pieces import Pieces, cut, trips
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.assemble import assemble
 from snell.compiler.link.executable import Entry, Executable, Named, Preparation
 from snell.compiler.link.launches import Launch
 from snell.compiler.plan.planner import plan
-from snell.compiler.plan.program import ProgramPlan, Site
+from snell.compiler.plan.program import ProgramPlan, RegionPlans, Site
 from snell.compiler.scheduler import Scheduler
 from snell.compiler.search import heuristics
 from snell.compiler.search.candidates import Candidate, propose, recorded_or_first
 from snell.compiler.search.rounds import Subject, Tuning, search
+from snell.ir.digest import digest
 from snell.ir.graph import Function, Op
 
 
@@ -27,14 +28,20 @@ def compile_functions(
     functions: Mapping[str, Function], scheduler: Scheduler[Any], tuning: Tuning
 ) -> Executable:
     folded = {name: fold(function) for name, function in functions.items()}
-    partitions = {name: partition(x.function) for name, x in folded.items()}
-    program = ProgramPlan(partitions.values(), scheduler, tuning.records)
+    nodes = [node for x in folded.values() for node in x.function.nodes]
+    resident = [node for node in nodes if node.op in (Op.WEIGHT, Op.STATE)]
+    unlike = digest(str([x.name for x in resident]))  # no local may have one of their names
+    pieces = {name: cut(x.function, f"{unlike} {name}") for name, x in folded.items()}
+    program = ProgramPlan(
+        [x for own in pieces.values() for x in own.parts], scheduler, tuning.records
+    )
 
     start = time.monotonic()
     if tuning.budget:
-        search(_plan_subjects(program, tuning), start + tuning.budget * heuristics.PLAN_SHARE)
+        subjects = _plan_subjects(program, pieces.values(), tuning)
+        search(subjects, start + tuning.budget * heuristics.PLAN_SHARE)
         program.follow_records()
-    entries = {name: _link(program, x) for name, x in partitions.items()}
+    entries = {name: _link(program, x) for name, x in pieces.items()}
     shares = _shares(entries.values(), scheduler)
     if tuning.budget:
         subjects = [
@@ -43,8 +50,6 @@ def compile_functions(
         search(subjects, start + tuning.budget)
 
     preparations = _prepare(program, [each for x in folded.values() for each in x.folds])
-    nodes = [node for x in folded.values() for node in x.function.nodes]
-    resident = [node for node in nodes if node.op in (Op.WEIGHT, Op.STATE)]
     unfit = [x for x in program.region_plans.values() if not x.follows_record]
     return Executable(
         entries,
@@ -56,29 +61,36 @@ def compile_functions(
     )
 
 
-def _link(program: ProgramPlan, parts: Partition) -> Entry:
-    assemblies = []
-    for bucket in buckets(parts.function.dims):
-        launches = []
-        for number, site in enumerate(program.sites(parts, bucket)):
-            for kernel, names in program.kernels(site, site.plans.chosen):
-                # What isn't on a region's boundary is its own, and is told apart by its number.
-                values = tuple(site.region.boundary.get(name, (number, name)) for name in names)
-                launches.append(Launch(kernel, values, site.region))
-        assemblies.append(assemble(parts, launches, bucket))
-    outputs = {name: (x.shape, x.dtype) for name, x in parts.function.outputs.items()}
-    return Entry(parts.function.dims, outputs, tuple(assemblies))
+def _link(program: ProgramPlan, pieces: Pieces) -> Entry:
+    dims, assemblies = pieces.parts[0].function.dims, []
+    for bucket in buckets(dims):
+        launches = [_launches(program, program.sites(x, bucket)) for x in pieces.parts]
+        assemblies.append(assemble(pieces, launches, bucket))
+    outputs = {name: (x.shape, x.dtype) for name, x in pieces.outputs.items()}
+    return Entry(dims, outputs, tuple(assemblies))
+
+
+def _launches(program: ProgramPlan, sites: Iterable[Site]) -> list[Launch]:
+    launches = []
+    for site in sites:
+        for kernel, names in program.kernels(site, site.plans.chosen):
+            # What isn't on a region's boundary is its own.
+            values = tuple(site.region.boundary.get(x, (id(site.region), x)) for x in names)
+            launches.append(Launch(kernel, values, site.region))
+    return launches
 
 
 def _prepare(program: ProgramPlan, folds: Iterable[Fold]) -> tuple[Preparation, ...]:
     """Entry points may fold the same weights, and layers fold theirs by the same function."""
     distinct = {tuple(x.outputs.values()): x for x in folds}.values()
     functions = {x.key: x.function for x in distinct}
-    entries = {key: _link(program, partition(function)) for key, function in functions.items()}
+    entries = {key: _link(program, cut(function)) for key, function in functions.items()}
     return tuple(Preparation(entries[x.key], x.inputs, x.outputs) for x in distinct)
 
 
-def _plan_subjects(program: ProgramPlan, tuning: Tuning) -> list[Subject]:
+def _plan_subjects(
+    program: ProgramPlan, entries: Iterable[Pieces], tuning: Tuning
+) -> list[Subject]:
     """One for each distinct region whose plans are worth timing."""
     scheduler = program.scheduler
 
@@ -93,7 +105,15 @@ def _plan_subjects(program: ProgramPlan, tuning: Tuning) -> list[Subject]:
         return Candidate(schedules, rival.choices, rival.space)
 
     sites, subjects = program.all_sites(), []
-    calls = Counter(site.plans for site in sites)
+    repeats = {
+        id(region): trips(x.loops, place)
+        for x in entries
+        for place, parts in enumerate(x.parts)
+        for region in parts.regions
+    }
+    calls = Counter[RegionPlans]()
+    for site in sites:
+        calls[site.plans] += repeats[id(site.region)]
     for plans, site in {x.plans: x for x in sites}.items():
         kernels = plans.chosen.kernels
         cycles = sum(scheduler.workload(x).serial for x in kernels)
@@ -111,7 +131,7 @@ def _shares(entries: Iterable[Entry], scheduler: Scheduler[Any]) -> dict[Kernel,
     shares: dict[Kernel, float] = {}
     for entry in entries:
         for assembly in entry.assemblies:
-            calls = Counter(call.kernel for call in assembly.calls)
+            calls = assembly.runs()
             cycles = {kernel: scheduler.workload(kernel).serial for kernel in calls}
             total = sum(calls[kernel] * cycles[kernel] for kernel in calls)
             for kernel in calls:

@@ -10,8 +10,9 @@ from snell.backends.registry import REFERENCE
 from snell.compiler.link.executable import Executable
 from snell.driver.program import Program
 from snell.driver.settings import Settings
+from snell.errors import DeviceError
 from snell.ir.digest import digest, signature
-from snell.ir.graph import SOURCES, Function, Op
+from snell.ir.graph import CONTROL, SOURCES, Function, Op
 from snell.runtime import calls
 from snell.runtime.engine import Interpreter, named
 from snell.store import eviction
@@ -111,6 +112,9 @@ def fingerprint(functions: Functions) -> str:
 def _executable(
     name: str, functions: Functions, builder: Builder[Any], settings: Settings
 ) -> Executable:
+    loops = (x for function in functions.values() for x in function.nodes if x.op in CONTROL)
+    for loop in loops if not builder.can_loop else ():
+        raise DeviceError(f"the device {settings.device} has no loops or branches\n  {loop.origin}")
     if earlier := _recall(name, builder, settings):
         return earlier
     from snell.driver.compiling import compile_anew  # a warm start doesn't import the compiler

@@ -13,7 +13,7 @@ from snell.backends.builder import Builder
 from snell.backends.registry import REFERENCE
 from snell.compiler.estimates import typical
 from snell.compiler.graph.fold import fold
-from snell.compiler.graph.regions import partition
+from snell.compiler.graph.pieces import cut
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Axis
@@ -201,7 +201,7 @@ class _Survey:
         self.engine, self.builder, self.plans = engine, builder, engine.executable.plans
         self.functions, self.roofs, self.cold = functions, roofs, cold
         # From the live graph, since a cached program may have been compiled from other lines.
-        self.regions = {name: partition(fold(x).function).regions for name, x in functions.items()}
+        self.regions = {name: cut(fold(x).function).regions for name, x in functions.items()}
         keys = [*(kernel.record for kernel in engine.executable.kernels), *self.plans]
         self.records = {key: self.builder.records.get(key) for key in keys}
         self.clock = Clock(self.records.values())

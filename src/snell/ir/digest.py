@@ -13,6 +13,6 @@ def digest(text: str) -> str:
 
 def signature(node: Node, args: Iterable[object]) -> str:
     """Text that tells a node from any other, given that of its arguments."""
-    attrs = node.attrs if node.args or node.op in (Op.CONST, Op.IOTA) else ()
+    attrs = node.attrs if node.args or node.op in (Op.CONST, Op.IOTA, Op.LOOP) else ()
     details = [x.key if isinstance(x, Expr) else x for x in (*node.shape, "|", *attrs)]
     return f"{node.op.name} {node.dtype.name} {details} {list(args)}"

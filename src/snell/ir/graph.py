@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
@@ -58,6 +59,12 @@ class Op(Enum):
     PAD = auto()  # [dim, before, value]
     WINDOW = auto()  # [dim, step]: each window runs along a new last dim
 
+    # Control. Such a node has no value of its own, and only its results read it.
+    LOOP = auto()  # carries, operands to slice, the rest; [length, carries, sliced, reverse, body]
+    WHILE = auto()  # carries, the rest; [body], which runs for as long as the first carry is true
+    COND = auto()  # a test, the rest; [body if true, body if false]
+    RESULT = auto()  # a control node; [place]. A loop's are its carries, and then stacks
+
 
 class Rounding(StrEnum):
     """How a cast takes a float to a whole number. Without one, a cast to an integer truncates."""
@@ -77,6 +84,7 @@ class Combiner(StrEnum):
 
 SOURCES = frozenset({Op.INPUT, Op.WEIGHT, Op.STATE})
 VIEWS = frozenset({Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.SLICE, Op.PAD, Op.WINDOW})
+CONTROL = frozenset({Op.LOOP, Op.WHILE, Op.COND})
 FLOAT_FUNCTIONS = frozenset({Op.LOG2, Op.EXP2, Op.SIN, Op.SQRT, Op.RECIP})
 ARITHMETIC = FLOAT_FUNCTIONS | {Op.ADD, Op.MUL, Op.DIV, Op.MOD, Op.AND}
 ELEMENTWISE = ARITHMETIC | {Op.LESS_THAN, Op.SELECT, Op.CAST, Op.BITCAST}
@@ -118,7 +126,11 @@ class Node:
     @property
     def can_fail(self) -> bool:
         divides = self.op in (Op.DIV, Op.MOD) and self.dtype.is_integer
-        return divides or self.op in (Op.GATHER, Op.SCATTER)
+        return divides or self.op in (Op.GATHER, Op.SCATTER) or self.op in CONTROL
+
+    @property
+    def bodies(self) -> list[Function]:
+        return [x for x in self.attrs if isinstance(x, Function)] if self.op in CONTROL else []
 
     @property
     def bits(self) -> int:
@@ -148,7 +160,9 @@ class Function:
 
     @property
     def checks(self) -> list[Node]:
-        return [node for node in self.nodes if node.op is Op.GATHER and node.attrs]
+        """And the loops and branches that hold any."""
+        own = (x for x in self.nodes if x.attrs and (x.op is Op.GATHER or x.op in CONTROL))
+        return [x for x in own if x.op is Op.GATHER or any(body.checks for body in x.bodies)]
 
     @property
     def results(self) -> list[Node]:
@@ -159,9 +173,10 @@ class Function:
         names = {node: f"%{number}" for number, node in enumerate(self.nodes)}
         lines = []
         for node in self.nodes:
-            attrs = node.attrs[:1] if node.op in SOURCES else node.attrs
+            attrs = node.attrs[: 1 if node.op in SOURCES else len(node.attrs) - len(node.bodies)]
             words = ", ".join([*(names[arg] for arg in node.args), *map(str, attrs)])
             lines.append(f"{names[node]}: {node.dtype}{list(node.shape)} = {node.op.name}({words})")
+            lines += [textwrap.indent(str(body), "    ") for body in node.bodies]
         lines += [f"output {name} = {names[node]}" for name, node in self.outputs.items()]
         lines += [f"update {old.name} = {names[new]}" for old, new in self.updates.items()]
         return "\n".join(lines)

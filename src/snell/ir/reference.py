@@ -8,7 +8,17 @@ import numpy as np
 from snell.errors import CheckError, DivisionError, OutOfRangeError
 from snell.ir import dtypes
 from snell.ir.dtypes import Array, DType
-from snell.ir.graph import ELEMENTWISE, REDUCTIONS, Combiner, Function, Node, Op, Rounding, needed
+from snell.ir.graph import (
+    CONTROL,
+    ELEMENTWISE,
+    REDUCTIONS,
+    Combiner,
+    Function,
+    Node,
+    Op,
+    Rounding,
+    needed,
+)
 from snell.ir.symbolic import Expr, Var
 
 UFUNCS: dict[Combiner, np.ufunc] = {Combiner.SUM: np.add, Combiner.MAX: np.maximum}
@@ -28,22 +38,59 @@ _FUNCTIONS: dict[Op, Callable[..., Array]] = {
 
 
 def interpret(
-    function: Function, sources: Mapping[str, Array], dims: Mapping[Var, int]
+    function: Function,
+    sources: Mapping[str, Array],
+    dims: Mapping[Var, int],
+    poll: Callable[[], None] = lambda: None,
 ) -> dict[Node, Array]:
-    """The value of each output and each update, given the arrays of inputs, weights and state."""
-    values: dict[Node, Array] = {}
+    """The value of each output and each update, given the arrays of inputs, weights and state.
+
+    `poll` is called before each trip of a loop, and may raise to end it.
+    """
+
+    def run(body: Function, args: Sequence[Array]) -> list[Array]:
+        poll()
+        given = {node.name: x for node, x in zip(body.sources(Op.INPUT), args, strict=True)}
+        found = interpret(body, given, dims, poll)
+        return [found[node] for node in body.outputs.values()]
+
+    values: dict[Node, Any] = {}
     nodes, results = needed(function.nodes, function.results), set(function.results)
     last_reader = {arg: node for node in nodes for arg in node.args}
     for node in nodes:
         shape = tuple(size.evaluate(dims) for size in node.shape)
         attrs = [x.evaluate(dims) if isinstance(x, Expr) else x for x in node.attrs]
-        with np.errstate(all="ignore"):
-            value = _evaluate(node, [values[arg] for arg in node.args], shape, attrs, sources)
-            values[node] = np.asarray(value).astype(node.dtype.numpy, copy=False)
+        args = [values[arg] for arg in node.args]
+        if node.op in CONTROL:
+            values[node] = _control(args, attrs, run)
+        else:
+            with np.errstate(all="ignore"):
+                value = _evaluate(node, args, shape, attrs, sources)
+                values[node] = np.asarray(value).astype(node.dtype.numpy, copy=False)
         for arg in set(node.args) - results:
             if last_reader[arg] is node:
                 del values[arg]
     return values
+
+
+def _control(args: list[Array], attrs: list[Any], run: Callable[..., list[Array]]) -> list[Any]:
+    match attrs:
+        case [yes, no]:
+            return run(yes if args[0] else no, args[1:])
+        case [body]:
+            carries, captured = args[: len(body.outputs)], args[len(body.outputs) :]
+            while carries[0]:
+                carries = run(body, carries + captured)
+            return carries
+    length, carried, sliced, is_reversed, body = attrs
+    carries, xs, captured = args[:carried], args[carried:][:sliced], args[carried + sliced :]
+    order, rows = -1 if is_reversed else 1, []
+    for step in range(length)[::order]:
+        outputs = run(body, [*carries, *(x[step] for x in xs), *captured])
+        carries = outputs[:carried]
+        rows.append(outputs[carried:])
+    stacks = [[row[n] for row in rows[::order]] for n in range(len(body.outputs) - carried)]
+    return [*carries, *stacks]
 
 
 def elementwise(op: Op, dtype: DType, args: Sequence[Array], attrs: Sequence[Any]) -> Array:
@@ -109,6 +156,8 @@ def _evaluate(
     match node.op, args, attrs:
         case Op.INPUT | Op.WEIGHT | Op.STATE, _, [name, *_]:
             return sources[name]
+        case Op.RESULT, [results], [place]:
+            return np.reshape(results[place], shape)
         case Op.CONST, _, [value]:
             return np.broadcast_to(np.array(value, exact).astype(node.dtype.numpy), shape)
         case Op.IOTA, _, [start]:

@@ -7,12 +7,14 @@ ranges don't settle becomes a guard, so safety never rests on the guards that a 
 
 import math
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
 from snell.ir import dtypes
+from snell.ir.bodies import Body, results
 from snell.ir.graph import (
+    CONTROL,
     ELEMENTWISE,
     FLOAT_FUNCTIONS,
     REDUCTIONS,
@@ -42,7 +44,7 @@ def verify(function: Function) -> list[Expr]:
 
     It gives the slacks that depend on dims, which only a call can show not to be negative.
     """
-    if not function.results:
+    if not function.results and not isinstance(function, Body):
         raise ValueError("expected an output or an update, and found none")
     names = [node.name for node in function.nodes if node.op in SOURCES]
     names += [dim.name for dim in function.dims]
@@ -52,14 +54,15 @@ def verify(function: Function) -> list[Expr]:
     seen: set[Node] = set()
     unsettled = []
     for number, node in enumerate(function.nodes):
-        has_arguments = seen.issuperset(node.args) and _takes_its_arguments(node)
-        if not (has_arguments and _has_its_shape(node) and _has_its_dtype(node)):
+        if not (seen.issuperset(node.args) and _is_well_formed(node)):
             raise ValueError(f"node {number}, {described(node)}, is ill-formed")
         slacks = [slack for slack in _slacks(node) if slack.lo < 0]
         if any(slack.is_constant for slack in slacks):
             raise ValueError(f"node {number}, {described(node)}, is out of range or too large")
-        unsettled += slacks
+        unsettled += slacks + [slack for body in node.bodies for slack in verify(body)]
         seen.add(node)
+    if any(x.op in CONTROL for x in (*function.outputs.values(), *function.updates.values())):
+        raise ValueError("a loop or a branch has no value but its results")
     for old, new in function.updates.items():
         if (old.op, old.shape, old.dtype) != (Op.STATE, new.shape, new.dtype):
             raise ValueError(f"{described(new)} can't be the update of {described(old)}")
@@ -81,6 +84,39 @@ def unguarded(function: Function) -> Function:
 def described(node: Node) -> str:
     args = ", ".join(f"{arg.dtype}{list(arg.shape)}" for arg in node.args)
     return ascii(f"{node.dtype}{list(node.shape)} = {node.op.name}({args})"[:200])
+
+
+def _is_well_formed(node: Node) -> bool:
+    controls = [arg for arg in node.args if arg.op in CONTROL]
+    if node.op is Op.RESULT and len(controls) == len(node.args) == 1:
+        return _forms([node]) == _forms(x for x in results(*controls) if x.attrs == node.attrs)
+    if controls or node.op in CONTROL:
+        return not controls and _fits_its_bodies(node)
+    return _takes_its_arguments(node) and _has_its_shape(node) and _has_its_dtype(node)
+
+
+def _forms(nodes: Iterable[Node]) -> list[tuple[Shape, dtypes.DType]]:
+    return [(node.shape, node.dtype) for node in nodes]
+
+
+def _fits_its_bodies(node: Node) -> bool:
+    given, outputs = _forms(node.args), _forms(node.bodies[0].outputs.values())
+    has_test = given[:1] == [((), dtypes.boolean)]
+    match node.op, node.attrs:
+        case Op.COND, (_, other):
+            fits = has_test and outputs == _forms(other.outputs.values())
+            given = given[1:]
+        case Op.WHILE, _:
+            fits = has_test and bool(outputs) and outputs == given[: len(outputs)]
+        case _, (length, carried, sliced, _, _):
+            xs = given[carried : carried + sliced]
+            fits = 0 <= carried <= len(given) and outputs[:carried] == given[:carried]
+            fits &= [shape[:1] for shape, _ in xs] == [(length,)] * sliced and sliced >= 0
+            given[carried : carried + sliced] = [(shape[1:], dtype) for shape, dtype in xs]
+    sources = ([x for x in body.nodes if x.op in SOURCES] for body in node.bodies)
+    return fits and all(
+        _forms(own) == given and {x.op for x in own} <= {Op.INPUT} for own in sources
+    )
 
 
 def _takes_its_arguments(node: Node) -> bool:
@@ -180,6 +216,9 @@ def _slacks(node: Node) -> Iterator[Expr]:
     if math.prod(max(size.hi, 1) for size in shape) > most:
         yield most - product(maximum(size, 1) for size in shape)
     match node.op, node.attrs:
+        case Op.LOOP, (length, *_):
+            yield length
+            yield from (slack for result in results(node) for slack in _slacks(result))
         case Op.IOTA, (start,):
             yield dtypes.i64.range[1] - (start + shape[0] - 1)
         case Op.SLICE, (dim, start, step):

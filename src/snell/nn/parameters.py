@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from snell import ArgumentError, Graph, ShapeError, Tensor
+from snell.tensor import scopes
+from snell.tensor.loops.subgraph import for_each_trip
 
 DRAWS = 1 << 24  # the most that one call makes
 
@@ -59,12 +61,13 @@ class Parameters(Mapping[str, Tensor]):
         return self._tensors.pop(name)
 
     def seed(self) -> Tensor:
-        """For `snell.rand` and its kin: another for each use, and for each call of the program."""
+        """For `snell.rand` and its kin: another for each use, trip of a loop, and call."""
         if self._counter is None:
             self._counter = self.graph.state("random.counter", self._rng("").integers(1 << 62))
-            self.graph.update(self._counter, self._counter + DRAWS)
+            with scopes.opened():  # the first use may be inside a loop
+                self.graph.update(self._counter, self._counter + DRAWS)
         self._draws += 1
-        return self._counter + self._draws
+        return for_each_trip(self._counter + self._draws)
 
     def _rng(self, name: str) -> np.random.Generator:
         return np.random.default_rng([*hashlib.sha256(f"{self._seed} {name}".encode()).digest()])

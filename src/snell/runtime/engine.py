@@ -12,6 +12,7 @@ from snell.compiler.link.executable import Assembly, Executable
 from snell.ir.dtypes import Array
 from snell.ir.graph import Function, Node, Op
 from snell.ir.reference import interpret
+from snell.runtime import cancellation
 from snell.runtime.dlpack import Borrowed
 
 
@@ -67,7 +68,9 @@ class Interpreter(Engine):
     def run(self, entry: str, inputs: Mapping[str, Array], dims: Sequence[int]) -> dict[str, Array]:
         function = self.functions[entry]
         sizes = dict(zip(function.dims, dims, strict=True))
-        values = interpret(function, {**self.weights, **self.state, **inputs}, sizes)
+        values = interpret(
+            function, {**self.weights, **self.state, **inputs}, sizes, cancellation.check
+        )
         self.state |= {state.name: np.array(values[new]) for state, new in function.updates.items()}
         return {name: np.array(values[node], order="C") for name, node in function.outputs.items()}
 

@@ -4,6 +4,7 @@ Reading trusts nothing, and raises ValueError with the cause. It checks that eac
 kind and of a sane size. Whether the parts fit together is for the verifier to say.
 """
 
+import copy
 import math
 import operator
 import re
@@ -14,8 +15,9 @@ from functools import reduce
 from typing import Any, TypeVar
 
 from snell.ir import checks
+from snell.ir.bodies import Body
 from snell.ir.dtypes import DTYPES, DType, Scalar, u2, u3, u5, u6
-from snell.ir.graph import SOURCES, Combiner, Function, Guard, Node, Op, Rounding
+from snell.ir.graph import CONTROL, SOURCES, Combiner, Function, Guard, Node, Op, Rounding
 from snell.ir.symbolic import Atom, Compound, Expr, Var, as_expr, maximum, minimum
 from snell.store.validation import expect, fields
 
@@ -24,6 +26,7 @@ LARGEST_NUMBER = (1 << 63) - 1
 MOST_DIMS = 64  # of a function, and of a shape
 MOST_TERMS = 4096  # of a size or a shape, once it is multiplied out
 DEEPEST_SIZE = 64
+DEEPEST_BODY = 32
 LONGEST_TEXT = 4096  # characters
 CHECK = "CHECK"  # what a file calls a gather that is a check
 
@@ -43,6 +46,10 @@ ATTRIBUTES: dict[Op, tuple[str, ...]] = {
     Op.SLICE: ("number", "size", "number"),
     Op.PAD: ("number", "size", "element"),
     Op.WINDOW: ("number", "number"),
+    Op.LOOP: ("size", "number", "number", "flag", "body"),
+    Op.WHILE: ("body",),
+    Op.COND: ("body", "body"),
+    Op.RESULT: ("number",),
 }
 _OPERATORS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "+": operator.add,
@@ -66,25 +73,31 @@ def _kinds(op: Op, count: int) -> tuple[str, ...]:
 
 
 def to_json(function: Function) -> dict[str, Any]:
-    number = {node: n for n, node in enumerate(function.nodes)}
+    number = _numbers(function)
     origins: dict[str, int] = {}
 
     def origin(text: str) -> int:
         return origins.setdefault(text, len(origins))
 
-    def row(node: Node) -> list[object]:
+    def attribute(value: Any) -> object:
+        if not isinstance(value, Body):
+            return _attribute(value)
+        own = _numbers(value)
+        outputs = [own[node] for node in value.outputs.values()]
+        return {"nodes": [row(node, own) for node in value.nodes], "outputs": outputs}
+
+    def row(node: Node, number: Mapping[Node, int]) -> list[object]:
         op, attrs, line = node.op.name, node.attrs, node.origin
         if node.op in SOURCES:
             attrs = attrs[:1]
-        elif node in checking:
+        elif node.op is Op.GATHER and attrs:
             message, line = checks.parted(line)
             op, attrs = CHECK, (message,)
         args = [number[arg] for arg in node.args]
         shape = [_size(size) for size in node.shape]
-        return [op, args, node.dtype.name, shape, [*map(_attribute, attrs)], origin(line)]
+        return [op, args, node.dtype.name, shape, [*map(attribute, attrs)], origin(line)]
 
-    checking = set(function.checks)
-    nodes = [row(node) for node in function.nodes]
+    nodes = [row(node, number) for node in function.nodes]
     guards = []
     for guard in function.guards:
         problem, _, line = guard.message.partition("\n  ")
@@ -97,6 +110,10 @@ def to_json(function: Function) -> dict[str, Any]:
         "guards": guards,
         "origins": [_without_folders(text) for text in origins],
     }
+
+
+def _numbers(function: Function) -> dict[Node, int]:
+    return {node: n for n, node in enumerate(function.nodes)}
 
 
 def _attribute(value: Any) -> object:
@@ -145,11 +162,7 @@ def from_json(value: Any, data: Callable[[Node], object]) -> Function:
         value, "dims", "nodes", "outputs", "updates", "guards", "origins"
     )
     reader = _Reader(dims, origins, data)
-    for number, row in enumerate(rows(nodes, 6, "a node")):
-        try:
-            reader.nodes.append(reader.node(*row))
-        except ValueError as error:
-            raise ValueError(f"in node {number}, {error}") from None
+    reader.read(nodes)
     function = Function(
         tuple(reader.nodes),
         {text(name): reader.earlier(node) for name, node in rows(outputs, 2, "an output")},
@@ -210,7 +223,7 @@ def _flag(value: Any) -> bool:
 
 class _Reader:
     def __init__(self, dims: Any, origins: Any, data: Callable[[Node], object]) -> None:
-        self.data = data
+        self.data, self.depth = data, 0
         self.nodes: list[Node] = []
         self.sizes: dict[str, Expr] = {}  # that have been read, by their text
         self.dims = {
@@ -222,6 +235,22 @@ class _Reader:
         for origin in self.origins:
             bare = origin.isprintable() and _BARE_ORIGIN.fullmatch(origin)
             expect(bare, "an origin such as 'at <model.py>:7, in forward'", origin)
+
+    def read(self, nodes: Any) -> None:
+        for number, row in enumerate(rows(nodes, 6, "a node")):
+            try:
+                self.nodes.append(self.node(*row))
+            except ValueError as error:
+                raise ValueError(f"in node {number}, {error}") from None
+
+    def body(self, value: Any) -> Body:
+        nodes, outputs = fields(value, "nodes", "outputs")
+        expect(self.depth < DEEPEST_BODY, f"bodies nested at most {DEEPEST_BODY} deep", self.depth)
+        inner = copy.copy(self)
+        inner.nodes, inner.depth = [], self.depth + 1
+        inner.read(nodes)
+        named = {str(n): inner.earlier(node) for n, node in enumerate(_list(outputs))}
+        return Body(tuple(inner.nodes), named, {})
 
     def earlier(self, number: Any) -> Node:
         return self.nodes[_number(number, 0, len(self.nodes) - 1)]
@@ -247,7 +276,9 @@ class _Reader:
             fixed = all(size.is_constant and size.lo >= 0 for size in sizes)
             expect(fixed, "a fixed shape", shape)
             values = (*values, self.data(Node(op, (), sizes, dtype, values)))
-        arguments = tuple(map(self.earlier, _list(args, MOST_DIMS + 2)))
+        arguments = tuple(
+            map(self.earlier, _list(args, math.inf if op in CONTROL else MOST_DIMS + 2))
+        )
         return Node(op, arguments, sizes, dtype, values, self.origin(origin))
 
     def check(self, gather: Node, attrs: Any) -> Node:
@@ -267,6 +298,8 @@ class _Reader:
                 return _flag(value)
             case "size":
                 return self.size(value)
+            case "body":
+                return self.body(value)
             case "rounding":
                 return None if value is None else _named(value, Rounding.__members__, kind)
             case "combiner":

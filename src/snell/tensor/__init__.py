@@ -4,23 +4,32 @@ Each module adds one family of methods to the class of the one before: `base`, `
 `arithmetic`, `functions`, `reductions` and `indexing`. The other families build on those, and
 `tensor` joins them all.
 
-The names here are those of `snell` that autograd is written in. It can't import `snell` itself,
-whose `jit` differentiates with it.
+The names here are those of `snell` that autograd is written in, and the records of loops. It can't
+import `snell` itself, whose `jit` differentiates with it.
 """
 
 from snell.ir.dtypes import f32
 from snell.ir.graph import Op
+from snell.tensor.loops.checkpoints import has_oversized_history, in_blocks
+from snell.tensor.loops.records import Cond, Scan, While
+from snell.tensor.loops.subgraph import fresh
 from snell.tensor.mapping import vmap
 from snell.tensor.tensor import Tensor, arange, full, where, zeros
 from snell.tensor.traces import flatten, unflatten
 
 __all__ = [
+    "Cond",
     "Op",
+    "Scan",
     "Tensor",
+    "While",
     "arange",
     "f32",
     "flatten",
+    "fresh",
     "full",
+    "has_oversized_history",
+    "in_blocks",
     "unflatten",
     "vmap",
     "where",

@@ -89,6 +89,7 @@ class _Twin(Node):
     """A copy of a node, which is computed as that node is but has another definition."""
 
     definition: Callable[[Any], Definition] | None = None  # of the tensor that has this node
+    original: Node | None = None
 
 
 class Base:
@@ -153,7 +154,7 @@ class Base:
     def _defined(self, definition: Callable[[Self], Definition] | None) -> Self:
         own = self._node
         parts = own.op, own.args, own.shape, own.dtype, own.attrs, own.origin
-        return type(self)(_Twin(*parts, next(_SERIALS), own.guards, definition), self._graph)
+        return type(self)(_Twin(*parts, next(_SERIALS), own.guards, definition, own), self._graph)
 
     def detach(self) -> Self:
         """The same values, with no `definition`: no gradient flows through them."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,18 +10,17 @@ from typing import Any
 import numpy as np
 
 from snell.compiler.graph.heuristics import PRESSURES
-from snell.compiler.graph.rematerialise import rematerialise
 from snell.driver import building, settings
 from snell.driver.function import numbered
 from snell.driver.program import Program
 from snell.errors import ArgumentError, DTypeError, GraphError, ResourceError
 from snell.ir import dtypes
 from snell.ir.dtypes import DType
-from snell.ir.graph import ELEMENTWISE, SOURCES, Function, Guard, Node, Op
+from snell.ir.graph import Function, Guard, Node, Op
 from snell.ir.symbolic import Expr, Var
 from snell.runtime import arrays
 from snell.runtime.arrays import Zeros, is_zero
-from snell.tensor import slices
+from snell.tensor import closing, scopes, slices
 from snell.tensor.base import as_dtype, as_size, fail, valid_shape
 from snell.tensor.ops.arithmetic import RECORDING
 from snell.tensor.tensor import Tensor
@@ -109,6 +107,7 @@ class Graph:
     def update(self, state: Tensor, value: Tensor) -> None:
         """Give a state a new value after each call. Within the call, `state` is the old one."""
         old, new = self._own(state), self._own(value)
+        _require_outermost("a state can't be updated")
         if old.op is not Op.STATE or old is not self._sources[old.name]:
             fail("only a tensor that Graph.state returned can be updated", GraphError)
         if old in self._updates:
@@ -120,6 +119,7 @@ class Graph:
         self._updates[old] = new
 
     def output(self, name: str, value: Tensor) -> None:
+        _require_outermost("an output can't be named")
         if not isinstance(name, str) or name in self._outputs:
             fail(
                 f"each output needs a string of its own as a name, and {name!r} isn't one",
@@ -165,42 +165,32 @@ class Graph:
     def _function(self, pressure: int = 1) -> Function:
         """The nodes that matter, in the order they were made, with repeated work shared."""
         interface = (node for node in self._sources.values() if node.op is not Op.WEIGHT)
-        pending = [*self._outputs.values(), *self._updates.values(), *self._checks, *interface]
-        live = set(pending)
-        while pending:
-            for arg in pending.pop().args:
-                if arg not in live:
-                    live.add(arg)
-                    pending.append(arg)
-        new: dict[Node, Node] = {}
-        distinct: dict[object, Node] = {}
-        for node in (ordered := sorted(live, key=lambda node: node.serial)):
-            args = tuple([new[arg] for arg in node.args])
-            attrs = node.name if node.op in SOURCES else repr(node.attrs)  # 0.0 isn't -0.0
-            key = node.op, args, node.op in ELEMENTWISE or node.shape, node.dtype, attrs
-            new[node] = distinct.get(key) or distinct.setdefault(key, node.taking(args))
-        needs = [*(guard for node in reversed(ordered) for guard in node.guards), *self._guards]
+        roots = [*self._outputs.values(), *self._updates.values(), *self._checks, *interface]
+        new = closing.distinct(closing.ancestry(roots), roots)
+        for node in (x for x in new if x.op is Op.INPUT and x.name not in self._sources):
+            raise GraphError(
+                "a tensor that was made inside a loop, a branch or a mapped function has no value"
+                f" outside it: return it from there\n  {node.origin}"
+            )
+        nodes = tuple(dict.fromkeys(new.values()))
+        needs = [*(guard for node in reversed(new) for guard in node.guards), *self._guards]
         guards = tuple({guard.slack: guard for guard in needs}.values())
-        sizes = {
-            x
-            for node in distinct.values()
-            for x in (*node.shape, *node.attrs[:2])
-            if isinstance(x, Expr)
-        }
-        used = {dim for size in (*sizes, *(guard.slack for guard in guards)) for dim in size.leaves}
+        used = closing.dims_of(nodes).union(*(guard.slack.leaves for guard in guards))
         for dim in used.difference(self._dims.values()):
             raise GraphError(f"dim {dim} belongs to another graph")
         function = Function(
-            tuple(distinct.values()),
+            nodes,
             {name: new[node] for name, node in self._outputs.items()},
             {state: new[node] for state, node in self._updates.items()},
             tuple(dim for dim in self._dims.values() if dim in used),
             guards[::-1],
         )
-        if self._phases:
-            phases = {new[x]: bisect.bisect(self._phases, x.serial) for x in reversed(ordered)}
-            function = rematerialise(function, phases.__getitem__, pressure)
-        return slices.shared(function)
+        return slices.shared(closing.in_phases(function, new, self._phases, pressure))
+
+
+def _require_outermost(problem: str) -> None:
+    if scopes.OPEN.get():
+        fail(f"{problem} inside a loop or a branch: return the value from there", GraphError)
 
 
 def compile(  # noqa: A001

@@ -19,11 +19,11 @@ from snell.driver.function import CompiledFunction
 from snell.errors import GraphError, SnellError
 from snell.ir.digest import digest
 from snell.ir.dtypes import Array
-from snell.ir.graph import SOURCES
 from snell.runtime import arrays, forks
 from snell.tensor.capture import kinds
 from snell.tensor.capture.guards import Guards
 from snell.tensor.capture.recording import INSTEAD, Recording
+from snell.tensor.derivation import derivation
 from snell.tensor.graph import Graph
 from snell.tensor.results import Template
 from snell.tensor.tensor import Tensor
@@ -57,22 +57,7 @@ class TracedFunction(CompiledFunction):
     @functools.cached_property
     def full_name(self) -> str:
         """Those that share it have the same derivatives too, which `detach` alone could change."""
-        places: dict[int, int] = {}
-        lines, pending = [self.name], list(self.outputs)
-
-        def place(x: Tensor) -> int:
-            return places.setdefault(x.serial, len(places))
-
-        done: set[int] = set()
-        while pending:
-            if (x := pending.pop()).serial not in done:
-                done.add(x.serial)
-                lines.append(f"{place(x)} {x.dtype} {x.shape}")
-                if made := x.definition:
-                    attrs = made.attrs[:1] if made.op in SOURCES else made.attrs
-                    lines.append(f"{made.op} {attrs} {[*map(place, made.args)]}")
-                    pending += made.args
-        return digest("\n".join(lines))
+        return digest(self.name + derivation(self.outputs))
 
 
 @dataclass(eq=False, slots=True)

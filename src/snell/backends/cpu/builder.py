@@ -33,7 +33,7 @@ def source(schedule: Schedule[Any]) -> tuple[str, int]:
 
 
 class CpuBuilder(Builder[Binary]):
-    can_time = True
+    can_time = can_loop = True
     kinship = Kinship({x.name: Family("cpu", x.architecture, x.lanes) for x in INSTRUCTION_SETS})
 
     def __init__(self, target: Target, threads: int, cache: Cache) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from snell.backends.cpu.pace import Pace
-from snell.backends.cpu.pool import Binary, Job, Pool
+from snell.backends.cpu.pool import Binary, Job, Pool, Route
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.executable import Assembly, Entry, Executable, Named
 from snell.ir.dtypes import Array
@@ -78,13 +78,13 @@ class CpuEngine(CompiledEngine):
             outputs[name], address = memory.new_array(shape, dtype, nbytes)
             if place is not None:
                 job.memory[place] = address
-        job.dims[:] = dims
+        job.dims[:], job.native.route = dims, ready.route.address
         pool = Pool.shared(self.pool, self.threads)
         if ready.is_brief:
             fault = pool.run(job, ready.scratch, cancellation.check)
         else:
             state = [self.stored[x] for x in ready.call.updated]
-            fault = ready.call.pace.run(pool, job, ready.scratch, ready.operations, state)
+            fault = ready.call.pace.run(pool, job, ready.scratch, ready.route.operations, state)
         if fault:
             launches = ready.call.assembly.calls
             raise calls.explained(fault, launches, dict(zip(entry.dims, dims, strict=True)))
@@ -112,8 +112,8 @@ class CpuEngine(CompiledEngine):
             nbytes = math.prod(shape) * dtype.itemsize
             outputs.append((name, slots.get(Named(None, name)), shape, dtype.numpy, nbytes))
         passed = [(named.name, number) for named, number in slots.items() if named.kind]
-        operations, scratch = job.operations(dims), memory.address(self.scratch)
-        ready = _Ready(call, passed, outputs, scratch, operations, Pace.is_brief(operations))
+        route, scratch = job.route(assembly, sizes), memory.address(self.scratch)
+        ready = _Ready(call, passed, outputs, scratch, route, Pace.is_brief(route.operations))
         return self.ready.setdefault((id(entry), dims), ready)
 
     def read(self, state: str) -> Array:
@@ -161,7 +161,7 @@ class _Ready(NamedTuple):
     inputs: list[tuple[str, int]]  # and their slots
     outputs: list[tuple[str, int | None, tuple[int, ...], np.dtype[Any], int]]  # last, the bytes
     scratch: int
-    operations: float
+    route: Route
     is_brief: bool
 
 

@@ -1,19 +1,31 @@
 """The Python side of the thread pool in `c/pool.c`, which runs a whole program in one call."""
 
 import ctypes
+import itertools
+import math
 import os
 import sys
-from collections import Counter
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_double, c_int32, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+from snell.compiler.graph.pieces import trips
+from snell.compiler.link.executable import Assembly
+from snell.ir.symbolic import Var
+from snell.runtime import loops
+from snell.runtime.cancellation import POLL_SECONDS
 from snell.runtime.fault import Fault
 from snell.store.blob import Blob, Library
 
-BUSY = -2  # as in c/base.h
+BUSY, PAUSED = -2, -3  # as in c/base.h
+# A loop pauses now and then, so that signals are handled and other jobs have a turn.
+FIRST_ALLOWANCE = 1 << 27  # operations until the first pause. Later ones follow the clock,
+STEEPEST_GROWTH = 4  # but each is no longer than so many times the one before
+LAUNCH_OPERATIONS = 50  # that take as long as a launch
+SHARED_OPERATIONS = 30_000  # in a trip, for other threads to make up for the waiting
 
 
 @dataclass(frozen=True)
@@ -41,10 +53,15 @@ class _Launch(ctypes.Structure):
     )
 
 
+class _Stretch(ctypes.Structure):
+    _NAMES = "first", "stop", "work", "is_alone", "again", "done", "trips", "flag", "wanted", "left"
+    _fields_ = tuple((name, c_int64) for name in _NAMES)
+
+
 class _Job(ctypes.Structure):
     _fields_ = (
-        ("launches", c_void_p),
-        ("count", c_int64),
+        *((name, c_void_p) for name in ("launches", "route")),
+        *((name, c_int64) for name in ("at", "allowance")),
         *((name, c_void_p) for name in ("memory", "dims", "scratch")),
         *((name, c_int64) for name in ("scratch_bytes", "fault", "culprit", "index", "size")),
         ("cancelled", c_int64),
@@ -62,8 +79,9 @@ class Job:
         self, waves: Sequence[Sequence[tuple[Binary, Sequence[int]]]], slots: int, dims: int
     ) -> None:
         flat = [(*call, n == len(wave)) for wave in waves for n, call in enumerate(wave, 1)]
-        self._binaries = Counter(x[0] for x in flat)  # which keep their libraries loaded
-        libraries = {binary: binary.library.native for binary in self._binaries}
+        self._binaries = [x[0] for x in flat]  # which keep their libraries loaded
+        self._firsts = [0, *itertools.accumulate(map(len, waves))]  # the launch of each wave
+        libraries = {binary: binary.library.native for binary in set(self._binaries)}
         entries = {binary: (_address(x.tasks), _address(x.run)) for binary, x in libraries.items()}
         self._slots = [(c_int32 * len(own))(*own) for _, own, _ in flat]
         self._launches = (_Launch * len(flat))()
@@ -72,19 +90,39 @@ class Job:
         self.memory: Any = (c_void_p * slots)()
         self.dims: Any = (c_int64 * dims)()
         self.scratch_bytes = -(-max((x.scratch_bytes for x in libraries), default=0) // 4096) * 4096
-        tables = ctypes.addressof(self.memory), ctypes.addressof(self.dims)
-        self.native = _Job(
-            ctypes.addressof(self._launches), len(flat), *tables, None, self.scratch_bytes
-        )
+        self._straight = _Stretch(0, len(flat))
+        tables = self._launches, self._straight, self.memory, self.dims
+        launches, route, memory, sizes = map(ctypes.addressof, tables)
+        self.native = _Job(launches, route, 0, 0, memory, sizes, None, self.scratch_bytes)
 
-    def operations(self, dims: Sequence[int]) -> float:
-        """Roughly how many scalar ones a call makes."""
-        sizes, total = (c_int64 * len(dims))(*dims), 0.0
-        for binary, launches in self._binaries.items():
+    def route(self, assembly: Assembly, sizes: Mapping[Var, int]) -> "Route":
+        """`sizes` are those of the entry's dims, in their order."""
+        dims, each = (c_int64 * len(sizes))(*sizes.values()), {}
+        for binary in set(self._binaries):
             count = binary.library.native.operations
             count.restype = c_double
-            total += launches * count(sizes)
-        return total
+            each[binary] = count(dims)
+        rows, total = [], 0.0
+        for waves, loop, enters, again, done in loops.stretches(assembly):
+            first, stop = self._firsts[waves.start], self._firsts[waves.stop]
+            work = sum(each[x] + LAUNCH_OPERATIONS for x in self._binaries[first:stop])
+            total += work * trips(assembly.loops, waves.start, lambda x: x.evaluate(sizes))
+            is_alone = bool(assembly.loops) and work < SHARED_OPERATIONS
+            row = _Stretch(first, stop, int(min(work, 2.0**60)) + 1, is_alone, again, done)
+            if loop:
+                row.trips = loops.most_trips(loop, sizes) if enters else -1
+                row.flag, row.wanted = -1 if loop.flag is None else loop.flag, loop.wanted
+            rows.append(row)
+        table = (_Stretch * len(rows))(*rows)
+        return Route(table, ctypes.addressof(table), total)
+
+
+class Route(NamedTuple):
+    """A job's way through its loops at some sizes. Give its `address` to the job's `native`."""
+
+    table: object
+    address: int
+    operations: float  # roughly how many scalar ones a call makes
 
 
 class Pool:
@@ -121,11 +159,19 @@ class Pool:
         self, job: Job, scratch: int, waiting: Callable[[], None] = lambda: None
     ) -> Fault | None:
         """`scratch` is the address of the job's scratch bytes, once for each thread. While another
-        job has the pool, `waiting` is called now and then, and may raise."""
+        job has the pool, and between the trips of a loop, `waiting` is called now and then. It may
+        raise, and the state is then whole, since it is only updated after the last loop."""
         native = job.native
-        native.scratch = scratch
-        while (outcome := self._run(self.address, ctypes.addressof(native))) == BUSY:
+        native.scratch, native.at, native.allowance = scratch, 0, FIRST_ALLOWANCE
+        outcome = self._run(self.address, ctypes.addressof(native))
+        allowance = FIRST_ALLOWANCE
+        while outcome in (BUSY, PAUSED):
             waiting()
+            native.allowance, start = allowance, time.perf_counter()
+            outcome = self._run(self.address, ctypes.addressof(native))
+            if outcome == PAUSED:
+                seconds = max(time.perf_counter() - start, POLL_SECONDS / STEEPEST_GROWTH)
+                allowance = min(math.ceil(allowance * POLL_SECONDS / seconds), 1 << 60)
         return Fault(outcome, native.culprit, native.index, native.size) if outcome else None
 
 

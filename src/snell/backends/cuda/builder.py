@@ -29,6 +29,8 @@ EMULATED = "These are the emulator's times, which say nothing of a GPU's."
 
 
 class CudaBuilder(GpuBuilder[Binary]):
+    can_loop = True
+
     def __init__(self, name: str, cache: Cache, tf32: bool = False, libraries: bool = True) -> None:
         self.name, self.device, self.tf32 = name, open_device(name, cache), tf32
         target = self.device.target

@@ -1,4 +1,4 @@
-"""Keeps a program's weights and state on a GPU, and runs each call as one CUDA graph."""
+"""Keeps a program's weights and state on a GPU, and runs each call as CUDA graphs."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from snell.compiler.link.executable import Assembly, Call, Entry, Executable, Na
 from snell.errors import ArgumentError
 from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op
-from snell.runtime import arrays, calls, dlpack
+from snell.ir.symbolic import Var
+from snell.runtime import arrays, calls, dlpack, loops
 from snell.runtime.dlpack import Borrowed
 
 MOST_PARTS = 8  # in one launch
@@ -138,10 +139,9 @@ class CudaEngine(GpuEngine):
                 else outputs[slot.name]._memory.address
             )
         job.dims[:] = dims
-        job.run(self._pool("scratch", job.scratch_bytes, "the kernels' tiles").address)
+        call.run(self._pool("scratch", job.scratch_bytes, "the kernels' tiles").address, sizes)
         lent = [x for x in inputs.values() if isinstance(x, Borrowed)]
-        if call.can_fail and (fault := job.fault()):
-            raise calls.explained(fault, call.order, sizes)
+        call.check(sizes)
         if lent and outputs and len(lent) == len(inputs):
             self.borrowed.append((device.mark(), lent))
         else:  # nothing else would tell the caller when its inputs are free
@@ -176,10 +176,37 @@ class _Call:
             (binary, [call.slots for call in group])
             for binary, group in zip(binaries, groups, strict=True)
         ]
-        self.job = Job(device, slots, len(assembly.slots), len(assembly.dims), tf32)
+        self.route = loops.stretches(assembly)
+        spans = loops.launches(self.route, assembly, list(map(len, groups)))
+        self.job = Job(device, slots, len(assembly.slots), len(assembly.dims), tf32, spans)
         self.arena, self.passed = calls.Arena(assembly), list[tuple[int, Named]]()
         self.order = [call for group in groups for call in group]
         self.can_fail = any(call.kernel.can_fail for call in self.order)
+
+    def run(self, scratch: int, sizes: Mapping[Var, int]) -> None:
+        """It waits for the device only as `loops.drive` does."""
+        job, device, graphs = self.job, self.job.device, self.job.prepare(scratch)
+
+        def start(stretches: list[int]) -> None:
+            job.start(graphs[n] for n in stretches)
+
+        def wait() -> None:
+            device.synchronise()
+            self.check(sizes)
+
+        def is_set(slot: int) -> bool:
+            self.check(sizes)
+            return bool(device.download(int(job.memory[slot]), 1)[0])
+
+        try:
+            loops.drive(self.route, sizes, start, is_set, wait)
+        except BaseException:
+            job.fault()  # the caller's arrays are then free, and the next call starts afresh
+            raise
+
+    def check(self, sizes: Mapping[Var, int]) -> None:
+        if self.can_fail and (fault := self.job.fault()):
+            raise calls.explained(fault, self.order, sizes)
 
 
 def _give_back(device: Device, borrowed: deque[tuple[Any, object]], wait: bool) -> None:

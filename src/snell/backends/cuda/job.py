@@ -6,7 +6,7 @@ tensor maps in a frame of words in device memory, which is copied there whenever
 
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +35,10 @@ class Binary:
 
 
 class Job:
-    """Each launch comes with the slots of its parts. Set `memory` and `dims`, and run it."""
+    """Each launch comes with the slots of its parts. Set `memory` and `dims`, and run it.
+
+    If there are loops, `stretches` has the launches between their tests, and each is a graph.
+    """
 
     def __init__(
         self,
@@ -44,8 +47,10 @@ class Job:
         slots: int,
         dims: int,
         tf32: bool = False,
+        stretches: Sequence[range] = (),
     ) -> None:
         self.device, self.tf32 = device, tf32
+        self.stretches = stretches or [range(len(launches))]
         self.memory, self.dims = np.zeros(slots, np.int64), [0] * dims
         self.launches: list[tuple[Binary, int, Sequence[int]]] = []
         self.culprits: dict[int, int] = {}  # the number of the part whose arguments begin at a word
@@ -77,11 +82,11 @@ class Job:
         self._modules: dict[Binary, Module] = {}  # which its graph launches
         self._sent: object = None
         self._encoded: dict[int, object] = {}
-        self._graphs: dict[object, Any] = {}  # one, for the addresses that its library calls have
+        self._graphs: dict[object, list[Any]] = {}  # for the addresses that library calls have
         weakref.finalize(self, _destroy, device, self._graphs).atexit = False
 
-    def prepare(self, scratch: int) -> Any:
-        """Brings the frame up to date, and gives the graph."""
+    def prepare(self, scratch: int) -> list[Any]:
+        """Brings the frame up to date, and gives each stretch's graph, or None if it is empty."""
         if (state := (self.memory.tobytes(), scratch, *self.dims)) != self._sent:
             self.host[SCRATCH], self.host[DIMS : DIMS + len(self.dims)] = scratch, self.dims
             self.host[self.words] = self.memory[self.sources]
@@ -97,7 +102,11 @@ class Job:
 
     def run(self, scratch: int) -> None:
         """Only starts it."""
-        self.device.call("GraphLaunch", self.prepare(scratch), self.device.stream)
+        self.start(self.prepare(scratch))
+
+    def start(self, graphs: Iterable[Any]) -> None:
+        for graph in (x for x in graphs if x is not None):
+            self.device.call("GraphLaunch", graph, self.device.stream)
 
     def fault(self) -> Fault | None:
         """Waits for the run, and says which check failed in it. The next run starts afresh."""
@@ -128,19 +137,25 @@ class Job:
             ctypes.memmove(self.host[at:].ctypes.data, encoded.getPtr(), 8 * BOX_WORDS)
             self.host[word], self._encoded[at] = self.frame.address + 8 * at, key
 
-    def capture(self, scratch: int) -> Any:
-        device, api = self.device, self.device.api
+    def capture(self, scratch: int) -> list[Any]:
+        device = self.device
         shared = {x: max(part.shared_bytes for part in x.parts) for x, _, _ in self.launches}
         self._modules = {x: device.module(x.code) for x in shared if x.code}
         calls = {
             x: blas.plan(device, x.parts[0].gemm, self.tf32) for x in shared if x.parts[0].gemm
         }
+        return [self.graph(x, shared, calls, scratch) if x else None for x in self.stretches]
+
+    def graph(
+        self, stretch: range, shared: dict[Binary, int], calls: dict[Binary, Any], scratch: int
+    ) -> Any:
+        device, api = self.device, self.device.api
         stream, follows_ours = device.new_stream(), False
         device.call(
             "StreamBeginCapture", stream, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         )
         try:
-            for binary, first, slots in self.launches:
+            for binary, first, slots in self.launches[stretch.start : stretch.stop]:
                 if binary in calls:
                     calls[binary]([int(self.memory[x]) for x in slots], scratch, int(stream))
                 else:
@@ -179,8 +194,9 @@ class Job:
         self.device.call("LaunchKernelEx", config, function, ctypes.addressof(parameters), 0)
 
 
-def _destroy(device: Device, graphs: dict[object, Any]) -> None:
+def _destroy(device: Device, graphs: dict[object, list[Any]]) -> None:
     """The driver lets a graph that is running finish first."""
     with device.current():
         while graphs:
-            device.api.cuGraphExecDestroy(graphs.popitem()[1])
+            for graph in (x for x in graphs.popitem()[1] if x is not None):
+                device.api.cuGraphExecDestroy(graph)

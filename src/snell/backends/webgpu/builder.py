@@ -31,6 +31,8 @@ PROBE_STEPS = 16 * 2048  # multiply-adds in each thread of peak.wgsl
 
 
 class WebGpuBuilder(GpuBuilder[Part]):
+    can_loop = True
+
     def __init__(self, name: str, cache: Cache) -> None:
         self.name, self.device = name, open_device(name)
         super().__init__(GpuScheduler(self.device.target.hardware()), cache, "wgsl")

@@ -1,4 +1,4 @@
-"""Runs each call of a program as one submission."""
+"""Runs each call of a program as one submission, unless it has loops."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,10 +10,11 @@ from snell.backends.webgpu.job import Job
 from snell.backends.webgpu.shaders import Part
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.arena import Transient
-from snell.compiler.link.executable import Entry, Executable, Named, Preparation
+from snell.compiler.link.executable import Assembly, Entry, Executable, Named, Preparation
 from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op
-from snell.runtime import calls
+from snell.ir.symbolic import Var
+from snell.runtime import calls, loops
 
 
 class WebGpuEngine(GpuEngine):
@@ -71,13 +72,30 @@ class WebGpuEngine(GpuEngine):
         for name, array in inputs.items():
             if memory := pooled.get(Named(Op.INPUT, name)):
                 device.upload(array, memory)
-        job.run(self._pool("scratch", job.scratch_bytes, "the kernels' tiles"))
-        may_fail = device.target.is_software or any(x.kernel.can_fail for x in order)
-        if may_fail and (fault := job.fault()):
-            raise calls.explained(fault, order, sizes)
+        job.begin(self._pool("scratch", job.scratch_bytes, "the kernels' tiles"))
+        self._drive(job, assembly, sizes)
         return {
             name: device.download(self._pool(Named(None, name), nbytes[name], name), nbytes[name])
             .view(dtype.numpy)
             .reshape(shapes[name])
             for name, (_, dtype) in entry.outputs.items()
         }
+
+    def _drive(self, job: Job, assembly: Assembly, sizes: Mapping[Var, int]) -> None:
+        device, order, route = self.device, assembly.calls, loops.stretches(assembly)
+        spans = loops.launches(route, assembly, [1] * len(order))
+
+        def start(stretches: list[int]) -> None:
+            job.submit(n for stretch in stretches for n in spans[stretch])
+
+        def wait() -> None:
+            if fault := job.fault():
+                raise calls.explained(fault, order, sizes)
+
+        def is_set(slot: int) -> bool:
+            wait()
+            return bool(device.download(job.memory[slot], 1)[0])
+
+        loops.drive(route, sizes, start, is_set, wait)
+        if device.target.is_software or any(x.kernel.can_fail for x in order):
+            wait()

@@ -1,7 +1,7 @@
 """Binds a list of kernels to memory, and submits them all at once."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -37,12 +37,20 @@ class Job:
             self.bound[n].blocks = blocks
 
     def run(self, scratch: Memory) -> None:
-        """Only starts it. A pass ends only where something has to be copied."""
+        """Only starts it."""
+        self.begin(scratch)
+        self.submit(range(len(self.launches)))
+
+    def begin(self, scratch: Memory) -> None:
         self.prepare(scratch)
         self.device.upload(np.minimum(self.dims, LARGEST_INDEX).astype(np.int32), self.sizes)
+        self.device.upload(np.zeros(self.faults.nbytes, np.uint8), self.faults)
+
+    def submit(self, numbers: Iterable[int]) -> None:
+        """Starts these launches. A pass ends only where something has to be copied."""
+        chosen = (self.bound[n] for n in numbers)
         with self.device.commands() as encoder:
-            encoder.clear_buffer(self.faults.pieces[0])
-            for apart, launches in itertools.groupby(self.bound.values(), lambda x: x.guests and x):
+            for apart, launches in itertools.groupby(chosen, lambda x: x.guests and x):
                 for guest, at, _ in apart.guests if apart else ():
                     encoder.copy_buffer_to_buffer(guest, 0, apart.host, at, guest.size)
                 work = self.device.begin_pass(encoder)

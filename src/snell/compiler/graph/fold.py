@@ -5,11 +5,12 @@ folded, and dequantising it is not.
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from snell.ir.digest import digest, signature
-from snell.ir.graph import VIEWS, Function, Node, Op, needed
+from snell.ir.graph import CONTROL, VIEWS, Function, Node, Op, needed
 from snell.ir.symbolic import Expr
 
 
@@ -33,10 +34,8 @@ class _Constant(NamedTuple):
 
 
 def fold(function: Function) -> Folded:
-    constants = _constants(function)
-    folded = {
-        node for node, x in constants.items() if node in x.stored and node.op is not Op.WEIGHT
-    }
+    constants = _constants(function.nodes)
+    folded = _folded(constants)
     interface = function.sources(Op.INPUT) + function.sources(Op.STATE)
     new: dict[Node, Node] = {}
     by_weights = defaultdict[frozenset[Node], list[Node]](list)
@@ -53,13 +52,24 @@ def fold(function: Function) -> Folded:
     return Folded(rest, [_extract(results, constants, order) for results in by_weights.values()])
 
 
-def _constants(function: Function) -> dict[Node, _Constant]:
-    """The nodes that depend on no input, no state and no dim."""
+def foldable(nodes: Iterable[Node]) -> set[Node]:
+    """Those that `fold` would compute at load time."""
+    return _folded(_constants(nodes))
+
+
+def _folded(constants: dict[Node, _Constant]) -> set[Node]:
+    return {node for node, x in constants.items() if node in x.stored and node.op is not Op.WEIGHT}
+
+
+def _constants(nodes: Iterable[Node]) -> dict[Node, _Constant]:
+    """The nodes that depend on no input, no state, no dim and no loop, which might never end."""
     found: dict[Node, _Constant] = {}
-    for node in function.nodes:
+    for node in nodes:
         if node.op is Op.WEIGHT:
             found[node] = _Constant(node.name, frozenset([node]), frozenset([node]))
-        elif node.op not in (Op.INPUT, Op.STATE) and all(arg in found for arg in node.args):
+        elif node.op not in (Op.INPUT, Op.STATE, *CONTROL) and all(
+            arg in found for arg in node.args
+        ):
             if any(isinstance(x, Expr) and x.leaves for x in (*node.shape, *node.attrs)):
                 continue
             args = [found[arg] for arg in node.args]

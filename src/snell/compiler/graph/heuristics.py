@@ -55,6 +55,18 @@ def cheap(nodes: Sequence[Node]) -> set[Node]:
     return {x for x in nodes if x.op in VIEWS or (x in cost and x.op not in SOURCES)}
 
 
+def unstored(nodes: Sequence[Node]) -> set[Node]:
+    """What is cheap, and any longer dequantisation: stored, it would undo the saving."""
+    found = cheap(nodes)
+    decoded = {node for node in nodes if node.op is Op.WEIGHT and node.dtype.bits <= 8}
+    fixed = {node for node in nodes if node.op in (Op.WEIGHT, Op.CONST, Op.IOTA)}
+    for node in (x for x in nodes if x.op in ELEMENTWISE or x.op in VIEWS or x.op is Op.GATHER):
+        if fixed.issuperset(node.args):
+            fixed.add(node)
+            decoded.update([node] * (not decoded.isdisjoint(node.args)))
+    return found | decoded
+
+
 def oversized(nodes: Sequence[Node]) -> set[Node]:
     """Huge values that dwarf what they are made of, as a product of two thin matrices does."""
     made_from: dict[Node, int] = {}  # bits in the last value on the way that was in proportion
@@ -105,16 +117,16 @@ def _chain_links(working: list[Node], skips: set[Node], unstored: set[Node]) -> 
 
 def groups(working: list[Node], order: Mapping[Node, int]) -> list[list[Node]]:
     """The working nodes of each region. `order` numbers all of the function's nodes."""
-    unstored = oversized(list(order)).union(summed_products(working).values())
+    never_stored = oversized(list(order)).union(summed_products(working).values())
     skips = skip_connections(working)
-    cuts = skips | _chain_links(working, skips, unstored)
+    cuts = skips | _chain_links(working, skips, never_stored)
     last_reader = {base(arg): node for node in working for arg in node.args}
     found: list[list[Node]] = []
     group: list[Node] = []
     for node in working:
         group.append(node)
         crossing = (x for x in group if order[last_reader.get(x, x)] > order[node])
-        if node in cuts and unstored.isdisjoint(crossing):
+        if node in cuts and never_stored.isdisjoint(crossing):
             at = len(group)
         elif len(group) == LARGEST_REGION:
             at = _narrowest(group, last_reader)

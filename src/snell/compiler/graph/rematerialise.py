@@ -18,7 +18,7 @@ from snell.compiler.graph.heuristics import (
     skip_connections,
     summed_products,
 )
-from snell.ir.graph import REDUCTIONS, SOURCES, VIEWS, Function, Node, Op, needed
+from snell.ir.graph import CONTROL, REDUCTIONS, SOURCES, VIEWS, Function, Node, Op, needed
 from snell.ir.symbolic import product
 
 _T = TypeVar("_T", bound=Hashable)
@@ -54,7 +54,7 @@ def keep_price(node: Node, is_oversized: bool) -> int:
 
 
 def repeat_price(node: Node) -> float:
-    if node.op in SOURCES or node.op in (Op.SCATTER, Op.SCAN):  # these are never fused
+    if node.op in SOURCES or node.op in (Op.SCATTER, Op.SCAN, Op.RESULT, *CONTROL):  # never fused
         return math.inf
     if node.op in VIEWS or not node.args:
         return 0

@@ -2,48 +2,70 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from snell.compiler.buckets import Bucket
-from snell.compiler.graph.regions import Partition
+from snell.compiler.graph.pieces import Loop, Pieces, is_local
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.link.arena import Transient
 from snell.compiler.link.executable import Assembly, Call, Named
-from snell.compiler.link.in_place import in_place
+from snell.compiler.link.in_place import in_place, without_final_copies
 from snell.compiler.link.launches import Launch, Value
-from snell.compiler.link.waves import wave_numbers
+from snell.compiler.link.waves import in_waves
 from snell.ir.graph import ELEMENTWISE, SOURCES, Node
 from snell.ir.symbolic import Shape
 
 
-def assemble(parts: Partition, launches: Sequence[Launch], bucket: Bucket) -> Assembly:
-    launches = in_place(parts, launches)
-    numbers = wave_numbers(launches)
+def assemble(pieces: Pieces, launches: Sequence[Sequence[Launch]], bucket: Bucket) -> Assembly:
+    """`launches` has those of each piece."""
+    placed = without_final_copies(pieces, list(map(in_place, pieces.parts, launches)))
+    waves, starts = list[list[Launch]](), list[int]()
+    for own in placed:
+        starts.append(len(waves))
+        waves += in_waves(own) or [[]] * bool(pieces.loops)
+    spans = [range(starts[x.span.start], starts[x.span.stop]) for x in pieces.loops]
+
     buffers: dict[Value, Buffer] = {}
-    used_in = defaultdict[Value, list[int]](list)
-    for launch, wave in zip(launches, numbers, strict=True):
+    for launch in (x for own in placed for x in own):
         for value, buffer in zip(launch.values, launch.kernel.buffers, strict=True):
             buffers.setdefault(value, buffer)
-            used_in[value].append(wave)
-
-    outputs: dict[Value, str] = {node: name for name, node in parts.function.outputs.items()}
+    used_in = defaultdict[Value, list[int]](list)
+    for number, wave in enumerate(waves):
+        for value in (value for launch in wave for value in launch.values):
+            used_in[value].append(number)
+    for loop, span in zip(pieces.loops, spans, strict=True):
+        used_in[loop.flag].append(span.start)
+    outputs: dict[Value, str] = {node: name for name, node in pieces.outputs.items()}
 
     def slot(value: Value) -> Named | Transient:
         if value in outputs:
             return Named(None, outputs[value])
-        if isinstance(value, Node) and value.op in SOURCES:
+        if isinstance(value, Node) and value.op in SOURCES and not is_local(value):
             return Named(value.op, value.name)
-        return Transient(buffers[value].nbytes, min(used_in[value]), max(used_in[value]))
+        return Transient(buffers[value].nbytes, *_lifetime(used_in[value], spans))
 
-    slot_numbers = {value: number for number, value in enumerate(buffers)}
-    region_numbers = {id(region): number for number, region in enumerate(parts.regions)}
-    waves: list[list[Call]] = [[] for _ in range(max(numbers, default=-1) + 1)]
-    for launch, wave in zip(launches, numbers, strict=True):
-        kernel, region = launch.kernel, region_numbers.get(id(launch.region))
-        slots = tuple(slot_numbers[value] for value in launch.values)
-        waves[wave].append(
-            Call(kernel, slots, _suspects(launch), region, kernel.nodes, kernel.rules)
-        )
-    return Assembly(bucket, tuple(map(tuple, waves)), tuple(map(slot, buffers)))
+    slots = {value: number for number, value in enumerate(buffers)}
+    regions = {id(region): number for number, region in enumerate(pieces.regions)}
+
+    def call(launch: Launch) -> Call:
+        kernel, own = launch.kernel, tuple(slots[value] for value in launch.values)
+        region = regions.get(id(launch.region))
+        return Call(kernel, own, _suspects(launch), region, kernel.nodes, kernel.rules)
+
+    def linked(loop: Loop, span: range) -> Loop:
+        return replace(loop, span=span, flag=slots.get(loop.flag))
+
+    calls = tuple(tuple(map(call, wave)) for wave in waves)
+    return Assembly(
+        bucket, calls, tuple(map(slot, buffers)), tuple(map(linked, pieces.loops, spans))
+    )
+
+
+def _lifetime(uses: Sequence[int], loops: Sequence[range]) -> tuple[int, int]:
+    """What enters or leaves a loop lives through all of it."""
+    first, last = min(uses), max(uses)
+    crossed = [span for span in loops if (first in span) != (last in span)]
+    return min([first, *(x[0] for x in crossed)]), max([last, *(x[-1] for x in crossed)])
 
 
 def _suspects(launch: Launch) -> tuple[tuple[str, Shape], ...]:

@@ -2,17 +2,19 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from snell.compiler.decisions import Choices
+from snell.compiler.estimates import typical_size
+from snell.compiler.graph.pieces import Loop, trips
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.link.arena import Transient, allocate
 from snell.errors import CompilerError
 from snell.ir.dtypes import DType
 from snell.ir.graph import Op
-from snell.ir.symbolic import Shape, Var
+from snell.ir.symbolic import Expr, Shape, Var
 
 
 @dataclass(frozen=True)
@@ -43,18 +45,28 @@ class Assembly:
     dims: tuple[Var, ...]  # the function's, each narrowed to the bucket
     waves: tuple[tuple[Call, ...], ...]
     slots: tuple[Named | Transient, ...]
+    loops: tuple[Loop, ...] = ()
 
     def __str__(self) -> str:
         lines = []
         for number, wave in enumerate(self.waves):
             calls = " ".join(f"{call.kernel.key[:8]}{call.slots}" for call in wave)
             lines.append(f"wave {number}: {calls}")
+        lines += map(str, self.loops)
         lines += [f"slot {number}: {slot}" for number, slot in enumerate(self.slots)]
         return "\n".join(lines)
 
     @property
     def calls(self) -> list[Call]:
         return [call for wave in self.waves for call in wave]
+
+    def runs(self, size: Callable[[Expr], int] = typical_size) -> Counter[Kernel]:
+        """About how often a call runs each kernel. `size` gives the value of a loop's count."""
+        found = Counter[Kernel]()
+        for number, wave in enumerate(self.waves):
+            for call in wave:
+                found[call.kernel] += trips(self.loops, number, size)
+        return found
 
     @property
     def transients(self) -> dict[int, Transient]:

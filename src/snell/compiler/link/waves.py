@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from snell.compiler.graph.pieces import is_local
 from snell.compiler.link.launches import Launch, Value, is_state
 
 
-def wave_numbers(launches: Sequence[Launch]) -> list[int]:
-    """Each launch's wave: as early as its region and its data allow."""
+def in_waves(launches: Sequence[Launch]) -> list[list[Launch]]:
+    """Each launch comes as early as its region and its data allow."""
     # For each value, the first wave after all its reads so far, and after all its writes.
     after_reads, after_writes = defaultdict[Value, int](int), defaultdict[Value, int](int)
 
@@ -33,6 +34,10 @@ def wave_numbers(launches: Sequence[Launch]) -> list[int]:
     after_checks = max(checking, default=-1) + 1
     for number, launch in enumerate(launches):
         is_last_use = earliest(launch) <= waves[number] + 1
-        if is_state(launch.values[0]) and is_last_use and not launch.kernel.can_fail:
+        is_lasting = is_state(launch.values[0]) and not is_local(launch.values[0])
+        if is_lasting and is_last_use and not launch.kernel.can_fail:
             waves[number] = max(waves[number], after_checks)
-    return waves
+    found: list[list[Launch]] = [[] for _ in range(max(waves, default=-1) + 1)]
+    for launch, wave in zip(launches, waves, strict=True):
+        found[wave].append(launch)
+    return found

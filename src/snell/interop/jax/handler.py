@@ -54,6 +54,8 @@ class _Callable:
         self.call = BoundCall(assembly, engine.code, engine.stored)
         job, launches = self.call.job, assembly.calls
         self.memory: list[Array] = []
+        self.route = job.route(assembly, {})
+        job.native.route = self.route.address
         job.native.scratch = self._reserve(job.scratch_bytes * engine.threads)
         for slot, address in self.call.arena.moved(self._reserve(self.call.arena.grow(()))).items():
             job.memory[slot] = address

@@ -46,7 +46,7 @@ class Updates:
         for chain, serial, line in self._updates:
             end = next((x for x in phases if x > serial), sys.maxsize)
             later = (x for when, x in reads if when is None or serial < when < end)
-            if chain[-1].op is Op.INPUT:
+            if chain[-1].op is Op.INPUT and chain[-1].name.isdigit():  # not a loop's carry
                 found[int(chain[-1].name)] = line
             elif chain[0].shape and any(chain[0] in x or x[0] in chain for x in later):
                 found[0] = line

@@ -20,7 +20,8 @@ typedef double f64;
 #define INLINE static inline __attribute__((always_inline, unused))
 
 enum { OK, BAD_INDEX, ZERO_DIVISOR };
-enum { CANCELLED = -1, BUSY = -2 };  // a call's other outcomes, which are no fault of a kernel
+// A call's other outcomes, which are no fault of a kernel.
+enum { CANCELLED = -1, BUSY = -2, PAUSED = -3 };
 
 // One thread's view of a call.
 typedef struct {

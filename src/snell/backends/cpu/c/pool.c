@@ -9,6 +9,7 @@
 #define SPINS 200   // before each yield: threads that only spin collapse when they share a core
 #define YIELDS 400  // before a worker goes to sleep, after a millisecond or two
 #define PATIENCE 20000  // microseconds that `pool_try` waits for its turn
+#define ALLOWANCE (1LL << 30)  // operations, after which `pool_run` lets other jobs have a turn
 #define OWN_LINE __attribute__((aligned(128)))
 #define READ(x) __atomic_load_n(&(x), __ATOMIC_SEQ_CST)
 #define WRITE(x, value) __atomic_store_n(&(x), value, __ATOMIC_SEQ_CST)
@@ -25,9 +26,22 @@ typedef struct {
   i64 start, stop;  // its tickets, during a call
 } Launch;
 
+// Launches that run one after another. Each stretch but the last then comes to a loop's test.
+typedef struct {
+  i64 first, stop;   // its launches
+  i64 work;          // operations
+  i64 is_alone;      // too little of it for the other threads to be worth telling
+  i64 again, done;   // the stretch that begins a trip, or zero if there is no loop; and the one after
+  i64 trips;         // at most, if this enters the loop. Negative if it ends a trip
+  i64 flag, wanted;  // a slot, unless it is negative, whose truth must be this for another trip
+  i64 left;          // during a call: trips of the loop that this stretch begins
+} Stretch;
+
 typedef struct {
   Launch *launches;
-  i64 count;
+  Stretch *route;
+  i64 at;         // the stretch to run next: zero, unless the call is paused
+  i64 allowance;  // of operations, after which the call pauses at the end of a trip
   void *const *memory;
   const i64 *dims;
   char *scratch;
@@ -135,16 +149,14 @@ EXPORT Pool *pool_start(char *memory, i64 count, const System *system) {
   return pool;
 }
 
-// The caller has the pool's turn, and this gives it up.
-static i64 run_waves(Pool *pool, Job *job) {
-  Launch *wave = job->launches;
+static void run_waves(Pool *pool, Job *job, const Stretch *stretch) {
+  Launch *wave = job->launches + stretch->first;
   i64 ticket = pool->limit;
-  job->fault = OK;
-  for (Launch *launch = wave; launch < job->launches + job->count && !job->fault; launch++) {
+  for (Launch *launch = wave; launch < job->launches + stretch->stop && !job->fault; launch++) {
     launch->start = ticket;
     launch->stop = ticket += launch->tasks(job->dims);
     if (!launch->ends_wave) continue;
-    if (ticket - wave->start <= 1) {  // not worth telling the others, so its ticket is given back
+    if (ticket - wave->start <= 1 || stretch->is_alone) {  // its tickets are given back
       run_tickets(pool->threads, job, wave, wave->start, ticket);
       ticket = wave->start, pool->threads->prepared = 0;
     } else {
@@ -157,18 +169,42 @@ static i64 run_waves(Pool *pool, Job *job) {
     }
     wave = launch + 1;
   }
+}
+
+static i64 run_stretches(Pool *pool, Job *job) {
+  for (job->fault = OK;;) {
+    const Stretch *stretch = &job->route[job->at];
+    run_waves(pool, job, stretch);
+    if (job->fault || !stretch->again) return job->fault;
+    i64 *left = &job->route[stretch->again].left;
+    if (stretch->trips >= 0) *left = stretch->trips;
+    int is_wanted = stretch->flag < 0 || !!*(const u8 *)job->memory[stretch->flag] == stretch->wanted;
+    job->at = is_wanted && (*left)-- > 0 ? stretch->again : stretch->done;
+    job->allowance -= stretch->work;
+    if (job->allowance < 0 && stretch->trips < 0) return PAUSED;
+  }
+}
+
+// The caller has the pool's turn, and this gives it up.
+static i64 take_turn(Pool *pool, Job *job) {
+  i64 outcome = run_stretches(pool, job);
   pool->system.release(pool->turn);
-  return job->fault;
+  return outcome;
 }
 
 EXPORT i64 pool_run(Pool *pool, Job *job) {
-  pool->system.acquire(pool->turn, 1);
-  return run_waves(pool, job);
+  i64 outcome = PAUSED;
+  for (job->at = 0; outcome == PAUSED; outcome = take_turn(pool, job)) {
+    job->allowance = ALLOWANCE;
+    pool->system.acquire(pool->turn, 1);
+  }
+  return outcome;
 }
 
-// As `pool_run`, but it soon gives BUSY if another job has the pool, so that its caller can leave.
+// As `pool_run`, but so that its caller can leave, it soon gives BUSY if another job has the pool,
+// and PAUSED once a loop has used up the job's allowance. The next try goes on from there.
 EXPORT i64 pool_try(Pool *pool, Job *job) {
   const System *system = &pool->system;
   int is_ours = system->acquire(pool->turn, 0) || system->acquire_within(pool->turn, PATIENCE, 0);
-  return is_ours ? run_waves(pool, job) : BUSY;
+  return is_ours ? take_turn(pool, job) : BUSY;
 }
