@@ -76,7 +76,19 @@ CASES = {
     ),
     "distribute": Case(
         lambda lib, x, u: total((x.softmax(-1) + 0.5 * x.flip(0).softmax(-1)) * u),
-        lambda lib, x, u: total(x.softmax(-1) * (x - top(x))),  # apart, these would cancel
+        lambda lib, x, u: total(x.softmax(-1) * (x - u)),  # apart, these would cancel
+    ),
+    "drift": Case(
+        lambda lib, x, u: total(weights(x) * (x - top(x)) * u),
+        lambda lib, x, u: total((x - top(x)).sin() * (x - top(x))),
+    ),
+    "limit": Case(
+        lambda lib, x, u: total(lib.where(weights(x) > 0, weights(x) * (x - top(x)), 0.0) * u),
+        lambda lib, x, u: total(lib.where(weights(x) > 0.5, weights(x) * (x - top(x)), 0.0)),
+    ),
+    "mean": Case(
+        lambda lib, x, u: total((u - u.mean(-1, keepdim=True)).square()),
+        lambda lib, x, u: total((u - x.mean(-1, keepdim=True)).square()),
     ),
     "reassociate": Case(
         lambda lib, x, u: chain(x, u),
@@ -137,6 +149,7 @@ def forms_of(function):
 @pytest.fixture(autouse=True)
 def _rewrite_whatever_the_size(monkeypatch):
     monkeypatch.setattr(algebra, "WORTH_REWRITING", 0)
+    monkeypatch.setattr(algebra, "LONG_SUM", 0)
 
 
 def test_every_rule_has_its_cases():

@@ -219,3 +219,15 @@ def two_softmaxes(lib, q, k, v):
 @one_pass
 def their_difference(lib, q, k, v):
     return (scores(q, k).softmax(-1) - 0.5 * scores(q.flip(-1), k).softmax(-1)) @ v
+
+
+@one_pass
+def causal_entropy(lib, q, k, v):
+    p = causal_scores(lib, q, k).softmax(-1)
+    return -p.xlogy(p).sum(-1)
+
+
+@one_pass
+def divergence(lib, q, k, v):
+    x, y = scores(q, k), scores(q.flip(-1), k)
+    return (x.softmax(-1) * (x.log_softmax(-1) - y.log_softmax(-1))).sum(-1)

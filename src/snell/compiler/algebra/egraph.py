@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snell.compiler.algebra import heuristics
-from snell.compiler.algebra.facts import Facts, floors, given_bits
+from snell.compiler.algebra.facts import Facts, floors, given_bits, zero_guard
+from snell.compiler.estimates import typical_size
 from snell.compiler.kernel import online, terms
 from snell.compiler.kernel.terms import Apply, Axis, Const, Pass, Reduce, Term, binary, less, select
 from snell.ir import dtypes
@@ -65,6 +66,8 @@ class EGraph:
         """The terms, and what is known of them, as commands of egglog."""
         for number, axes in enumerate(self.loops):
             yield f"(set (axes {number}) {self.id_set(axes)})"
+            if math.prod(typical_size(axis.extent) for axis in axes) >= heuristics.LONG_SUM:
+                yield f"(long {number})"
         known = Facts(self.terms)
         for number, term in enumerate(self.terms):
             name = self.names[term]
@@ -81,6 +84,8 @@ class EGraph:
                 yield f"(divisor {name}) (set (scale (Recip {name})) {reciprocal_bits:.1f})"
             for floor in floors(term):
                 yield f"(above {name} {self.names[floor]})"
+            if guard := zero_guard(term):
+                yield f"(spares {name} {self.names[guard.value]} {str(guard.keeps_nan).lower()})"
 
     def node(self, term: Term, number: int) -> str:
         """The constructor of `rules.egg` that stands for a term."""
@@ -150,8 +155,17 @@ class EGraph:
             case "OnlineSum" | "OnlineMax", [j]:
                 combiner = Combiner.SUM if name == "OnlineSum" else Combiner.MAX
                 return online.reduction(combiner, self.loops[j], *filter(None, args))
+            case "Drifting", [j]:
+                rescale = args[1] or Const(x.dtype, 1)
+                return online.reduction(Combiner.SUM, self.loops[j], x, rescale, args[2])
+            case "Before" | "After", _:
+                return Apply(x.dtype, Pass.OLD if name == "Before" else Pass.NEW, (x.body,))
             case "Scaled", [j]:
-                return _scaled(self.loops[j], *args)
+                return _scaled(self.loops[j], *args) if args[1] else args[2]
+            case "One", _:
+                return Const(x.dtype, 1)
+            case "IsFinite", _:
+                return less(terms.magnitude(x), Const(x.dtype, math.inf))
             case "Keep", _:
                 return select(x, args[1], Const(args[1].dtype, 0)) if x else args[1]
             case "Not", _:

@@ -12,7 +12,7 @@ from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Apply, Axis, Index, Load, Reduce, Term
 from snell.compiler.roles import Role
-from snell.ir.graph import Op
+from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Expr, as_expr
 
 
@@ -77,6 +77,10 @@ class Expansion:
         assert isinstance(named, Reduce)
         axis, body = named.axes[-1], self.expand(named.body, near, new)
         joined = _joined_steps(body, axis) if len(named.axes) == 1 else None
+        if rows := _rows(named, body):
+            along = tuple(x for x in named.axes if x not in rows)
+            by_row = replace(named, axes=rows, body=replace(named, axes=along))
+            return self.expand(by_row, near, new)
         if joined is None:
             return replace(named, body=body)
         # Peel those steps off, so that the rules see one plain sum and a few terms.
@@ -90,6 +94,15 @@ class Expansion:
 
 def _lengths(kernel: Kernel) -> set[Expr]:
     return {axis.extent for axis in kernel.all_axes[len(kernel.axes) :]}
+
+
+def _rows(total: Reduce, body: Term) -> tuple[Axis, ...]:
+    """The axes of a sum that tell rows apart, if its others are those of a maximum of each row."""
+    for inner in (x for x in terms.walk([body]) if isinstance(x, Reduce)):
+        along = [axis.extent for axis in total.axes if axis not in inner.free]
+        if inner.combiner is Combiner.MAX and along == [axis.extent for axis in inner.axes]:
+            return tuple(axis for axis in total.axes if axis in inner.free)
+    return ()
 
 
 def _joined_steps(body: Term, axis: Axis) -> tuple[Expr, int] | None:

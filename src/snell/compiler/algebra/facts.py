@@ -1,7 +1,8 @@
 """What a term's structure shows about its values: the facts that guard the rules."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.terms import Apply, Const, Reduce, Term
@@ -86,19 +87,41 @@ def floors(term: Term) -> Sequence[Term]:
     return (b, a) if is_maximum else ()
 
 
-def _outcome(test: Term) -> bool | None:
-    """That of a test, if it is the same for all finite data."""
+class ZeroGuard(NamedTuple):
+    value: Term
+    keeps_nan: bool  # whether a NaN in it counts as positive
+
+
+def zero_guard(term: Term) -> ZeroGuard | None:
+    """If the term chooses zero where some value is zero, and not where that is positive."""
+    if not isinstance(term, Apply) or term.op is not Op.SELECT or not term.dtype.is_float:
+        return None
+    test, _, otherwise = term.args
+    inside = terms.walk([test], lambda x: x.dtype == dtypes.boolean)
+    values = {x for x in inside if x.dtype != dtypes.boolean} - {Const(term.dtype, 0)}
+    if len(values) != 1:
+        return None
+    (value,), kept = values, otherwise == Const(term.dtype, 0)
+    outcomes = [_outcome(test, {value: Const(term.dtype, x)}) for x in (0, 1, math.nan)]
+    return ZeroGuard(value, outcomes[2] == kept) if outcomes[:2] == [not kept, kept] else None
+
+
+def _outcome(test: Term, given: Mapping[Term, Term] = {}) -> bool | None:
+    """That of a test, if it is the same for all finite data, besides what is `given`."""
     match test:
         case Apply(op=Op.LESS_THAN, args=(x, Const(value=True))) if x.dtype == dtypes.boolean:
-            negated = _outcome(x)
+            negated = _outcome(x, given)
             return None if negated is None else not negated
         case Apply(op=Op.LESS_THAN, args=(a, b), attrs=(or_equal,)):
+            a, b = given.get(a, a), given.get(b, b)
+            if isinstance(a, Const) and isinstance(b, Const):
+                return a.value <= b.value if or_equal else a.value < b.value
             if a == b:
                 return bool(or_equal)
             low, high = (x.value if isinstance(x, Const) else 0 for x in (a, b))
             return low < high if math.isinf(high - low) else None
         case Apply(op=Op.AND | Op.ADD as op, args=args):
-            outcomes = {_outcome(arg) for arg in args}
+            outcomes = {_outcome(arg, given) for arg in args}
             decisive = op is Op.ADD  # True settles an or, and False an and
             if decisive in outcomes:
                 return decisive

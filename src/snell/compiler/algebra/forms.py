@@ -78,6 +78,12 @@ def _reductions(root: Term) -> list[Reduce]:
     return [x for x in terms.walk([root]) if isinstance(x, Reduce)]
 
 
+def _is_over_passes(total: Reduce) -> bool:
+    """Whether each of its steps makes a pass of its own. Stored, those can run side by side."""
+    passes = (x for x in _reductions(total.body) if online.is_online(x))
+    return not online.is_online(total) and any(x.free == total.span for x in passes)
+
+
 def _passes_then_operations(root: Term) -> tuple[float, float]:
     order = terms.walk([root])
     levels = online.pass_counts(order)
@@ -92,12 +98,15 @@ def _rewritten(definitions: Form, changes: Changes, loads: Mapping[Term, Load]) 
     result: list[Kernel] = []
     defined: dict[Term, Load] = {}
 
-    def define(reduction: Reduce, reader: Kernel) -> Term:
-        others = sorted(reduction.free - {*reader.axes})
-        free = [axis for axis in (*reader.axes, *others) if axis in reduction.free]
+    def define(term: Term, reader: Kernel) -> Term:
+        others = sorted(term.free - {*reader.axes})
+        free = [axis for axis in (*reader.axes, *others) if axis in term.free]
         axes, index = index_for(tuple(axis.extent for axis in free))
         renamed = dict(zip(free, index, strict=True))
-        value = terms.bind(reduction.combiner, reduction.axes, reduction.body, renamed)
+        if isinstance(term, Reduce):
+            value = terms.bind(term.combiner, term.axes, term.body, renamed)
+        else:
+            value = terms.substitute(term, renamed)
         if value not in defined:
             write = terms.fill(f"{reader.writes[0].name}.{len(defined)}", axes, value)
             defined[value] = write.read
@@ -111,9 +120,11 @@ def _rewritten(definitions: Form, changes: Changes, loads: Mapping[Term, Load]) 
             value, rules = changes[kernel]
             kernel = replace(kernel, rules=rules)
             new: dict[Term, Term] = {}
+            rows = [x.body for x in _reductions(value) if _is_over_passes(x)]
             for term in terms.walk([value], lambda x: x not in loads):
                 moved = loads.get(term) or terms.rebuild(term, new)
-                new[term] = define(moved, kernel) if isinstance(moved, Reduce) else moved
+                is_stored = isinstance(moved, Reduce) or term in rows
+                new[term] = define(moved, kernel) if is_stored else moved
             kernel = replace(kernel, stores=(replace(kernel.stores[0], value=new[value]),))
         result.append(kernel)
     return _without_dead(result)

@@ -6,6 +6,7 @@ REACH = 3  # and reductions that are looked through to find them: attention has 
 LARGEST_TERM = 500  # that goes into the e-graph,
 LARGEST_EXPANSION = 4 * LARGEST_TERM  # and the terms that are met on the way, before it is given up
 PEELED_STEPS = 4  # that a concatenation may join to an end of a reduction, as attention sinks do
+LONG_SUM = 1 << 21  # steps. Fewer are still in a cache when a second loop reads them
 MOST_ROUNDS = 48  # of all the rules. Attention saturates in about half as many
 MOST_ROWS = 20_000  # in all the e-graph's tables, for rules that never saturate
 CLEAR_GAIN = 0.8  # of the work: less than this needs no timing to be believed

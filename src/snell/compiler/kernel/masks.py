@@ -13,7 +13,7 @@ from snell.compiler.kernel import online, terms
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.terms import Apply, Axis, Const, Index, Reduce, Term, cast
 from snell.ir import dtypes
-from snell.ir.graph import Combiner, Op
+from snell.ir.graph import Op
 from snell.ir.symbolic import Expr
 
 _SINGULAR = Op.DIV, Op.MOD, Op.RECIP, Op.LOG2, Op.EXP2, Op.SQRT, Op.BITCAST
@@ -56,8 +56,8 @@ class _Threshold(NamedTuple):
 @lru_cache(maxsize=256)
 def _bounds(kernel: Kernel, upper: bool) -> dict[Axis, Term]:
     reductions = list(kernel.reductions)
-    for x in filter(online.is_online, kernel.reductions):  # its running maxima count too
-        reductions += [Reduce(y.dtype, Combiner.MAX, x.axes, y) for y in online.tracked(x)]
+    for x in filter(online.is_online, kernel.reductions):  # the rest of its fold counts too
+        reductions += online.needs(x)
     unreduced = set(kernel.axes).difference(*(x.axes for x in reductions))
     found = {}
     for axis in kernel.all_axes[len(kernel.axes) :]:

@@ -51,8 +51,8 @@ class Pass(Enum):
     The values are in the keys of tuning records, so they never change.
     """
 
-    ONLINE = "LANE"  # the reduction's body: a summand and, if it has one, a rescaling factor
-    OLD = "OLD"  # the running maximum of its argument before a chunk of steps,
+    ONLINE = "LANE"  # the reduction's body: a summand, and perhaps a rescaling factor and a drift
+    OLD = "OLD"  # the running maximum of a value, or the total of such a body, before a chunk
     NEW = "NEW"  # and after it
 
 

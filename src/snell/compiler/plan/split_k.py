@@ -1,6 +1,6 @@
 """Split-K: a long reduction becomes parts that run side by side, and a kernel that merges them.
 
-The parts of an online sum each have a maximum of their own, and are rescaled to the common one.
+The parts of a fold each have a state of their own, and are transported to the merged one.
 """
 
 import math
@@ -12,7 +12,6 @@ from snell.compiler.estimates import typical_size
 from snell.compiler.kernel import online, terms
 from snell.compiler.kernel.kernel import Kernel, as_stores
 from snell.compiler.kernel.terms import Axis, Reduce, Store, Term
-from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Expr, as_expr
 
 SHORTEST_PART = 64  # steps. Every part but the last is a multiple of it, so that tiles fill it
@@ -22,13 +21,6 @@ class Splittable(NamedTuple):
     main: Reduce  # the largest of `outermost`
     axis: Axis  # its longest
     outermost: list[Reduce]  # the reductions that don't depend on another's axes
-
-
-class _Partial(NamedTuple):
-    """A stored part of a reduction."""
-
-    part: Axis
-    value: Term
 
 
 def splittable(kernel: Kernel) -> Splittable | None:
@@ -53,7 +45,7 @@ def split_k(kernel: Kernel, parts: int) -> list[Kernel] | None:
     even = axis.extent // (parts * SHORTEST_PART) * SHORTEST_PART
     shares = (parts, even, as_expr(0)), (1, axis.extent - even * parts, even * parts)
     kernels: list[Kernel] = []
-    partials: dict[Reduce, list[_Partial]] = {x: [] for x in group}
+    states: dict[Axis, dict[Reduce, Term]] = {}  # that each kernel stores, by its axis of parts
     for count, length, start in shares:
         if length.hi <= 0:
             continue
@@ -65,11 +57,11 @@ def split_k(kernel: Kernel, parts: int) -> list[Kernel] | None:
             name = f"{kernel.writes[0].name} part {len(kernels)}.{len(stores)}"
             axes = leading + [x for x in kernel.axes if x in reduction.free]
             stores.append(terms.fill(name, axes, _restricted(reduction, axis, first_step, length)))
-            partials[reduction].append(_Partial(part, stores[-1].read))
+        states[part] = {x: store.read for x, store in zip(group, stores, strict=True)}
         axes = [x for x in (part, *kernel.axes) if x in stores[0].free]
         kernels.append(replace(kernel, axes=tuple(axes), stores=tuple(stores)))
 
-    new: dict[Term, Term] = {x: _merged(x, partials) for x in group}
+    new: dict[Term, Term] = {x: _merged(x, states) for x in group}
     for term in terms.walk(kernel.stores, lambda x: x not in new):
         new.setdefault(term, terms.rebuild(term, new))
     kernels.append(replace(kernel, stores=as_stores(new[x] for x in kernel.stores)))
@@ -77,16 +69,12 @@ def split_k(kernel: Kernel, parts: int) -> list[Kernel] | None:
 
 
 def _split_together(found: Splittable) -> list[Reduce]:
-    """The reductions that can share the main one's loops, with their maxima. It comes first."""
+    """The reductions that can share the main one's loops, with what they need. It comes first."""
     main = found.main
     alike = [x for x in found.outermost if x.axes == main.axes and x.free <= main.free]
     independent = [x for x in alike if set(alike).isdisjoint(terms.walk([x.body]))]
-    maxima = [top for x in independent for top in _maxima(x).values()]
-    return sorted(dict.fromkeys([*independent, *maxima]), key=lambda x: x != main)
-
-
-def _maxima(reduction: Reduce) -> dict[Term, Reduce]:
-    return {x: online.reduction(Combiner.MAX, reduction.axes, x) for x in online.tracked(reduction)}
+    needed = [other for x in independent for other in online.needs(x)]
+    return sorted(dict.fromkeys([*independent, *needed]), key=lambda x: x != main)
 
 
 def _restricted(reduction: Reduce, axis: Axis, first: Expr, length: Expr) -> Reduce:
@@ -97,16 +85,12 @@ def _restricted(reduction: Reduce, axis: Axis, first: Expr, length: Expr) -> Red
     return replace(reduction, axes=axes, body=body)
 
 
-def _merged(reduction: Reduce, partials: dict[Reduce, list[_Partial]]) -> Term:
-    maxima = _maxima(reduction)
-    common = {x: _merged(top, partials) for x, top in maxima.items()}
+def _merged(reduction: Reduce, states: dict[Axis, dict[Reduce, Term]]) -> Term:
     totals = []
-    for number, (part, value) in enumerate(partials[reduction]):
-        if maxima:
-            own = {x: partials[top][number].value for x, top in maxima.items()}
-            _, rescale = reduction.body.children
-            factor = online.with_maxima(rescale, own.__getitem__, common.__getitem__)
-            value = terms.binary(Op.MUL, value, factor)
+    for part, state in states.items():
+        value = state[reduction]
+        if online.is_online(reduction):
+            value = online.transported(reduction, state.__getitem__, lambda x: _merged(x, states))
         if part in value.free:
             value = Reduce(value.dtype, reduction.combiner, (part,), value)
         totals.append(value)

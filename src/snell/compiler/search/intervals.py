@@ -70,7 +70,7 @@ def reduced(term: Reduce, ends: Interval, dims: tuple[int, ...], slack: float) -
     count = math.prod(ends[0].shape[dim] for dim in dims)
     roundings = min(count, DEVIATIONS * math.sqrt(count)) + 2
     error = magnitude * (roundings * limits.epsneg + slack)
-    if online.tracked(term):
+    if online.needs(term):
         # Its terms are rounded at other scales than here: in each cast, and in exponents of up to
         # twice the lowest that doesn't underflow.
         error += magnitude * max(2 * coarsest_precision(term), -2 * limits.minexp * limits.epsneg)

@@ -21,6 +21,7 @@ WHOLE_UNROLL_COPIES = 128  # if its tile then has no more statements
 FEW_VECTORS = 4  # that a stage with no register tile takes at once, to hide its latency
 LONG_BODY = 12  # operations in a stage whose latency is worth hiding so
 CHUNK_STEPS = CHUNK, 64, 256, 32, 512, 1024  # its scores should stay in the first cache
+ROW_CHUNK_STEPS = 1024, 512, 2048, 256, 128  # with no product, a chunk is of one row, so more fit
 CHUNK_ROWS = 64, 32, 16, 8, 128, 256, 1  # that share each chunk of keys
 FEWEST_CHUNK_ROWS = 8  # even if threads are left idle
 

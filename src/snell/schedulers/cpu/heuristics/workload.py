@@ -81,7 +81,10 @@ class CpuWorkload(Workload):
             for load in stage.loads:
                 nbytes = self.volume(load.free - (divided & followed)) * load.dtype.bits / 8
                 is_cached = nbytes <= self.hardware.private_cache * CACHED_SHARE
-                rereads = repeats(followed & load.free, TASK_ROWS if is_cached else TILE_ROWS) - 1
+                # All the rows of a chunk share its part of a matrix that every task reads.
+                is_common = load.free & self.chunked and load.free.isdisjoint(self.kernel.axes)
+                rows = CHUNK_ROWS if is_common else TILE_ROWS
+                rereads = repeats(followed & load.free, TASK_ROWS if is_cached else rows) - 1
                 reread = UNCACHED_REREAD if nbytes > SHARED_CACHE else CACHED_REREAD
                 total += self.traffic(load) * (1 + rereads * reread) * self.share(stage)
         tasks = self.volume(divided.difference(self.kernel.ordered))
