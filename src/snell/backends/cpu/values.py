@@ -224,6 +224,11 @@ class Values:
         if self.is_dense(offset, lanes) and not (lanes.is_partial and buffer.role is Role.INPUT):
             return f"UNALIGNED({kind}, &{buffer.name}[{self.first_lane(offset, lanes)}])"
         at, width = offset.atom, width_of(lanes)
+        if self.strides(offset, lanes) == [2] and not lanes.is_partial:
+            start = self.first_lane(offset, lanes)  # the two overlap, and so end at the last lane
+            halves = (f"UNALIGNED({kind}, &{buffer.name}[{start} + {n}])" for n in (0, width - 1))
+            picks = (str(2 * n + (2 * n >= width)) for n in range(width))
+            return f"__builtin_shufflevector({', '.join([*halves, *picks])})"
         picks_bytes = is_lookup(load) and load.dtype.bits == 8 and width >= 4
         if picks_bytes and isinstance(at, Loaded) and _needs_no_check(at):
             places = self.value(terms.cast(at.value, dtypes.u8), lanes)

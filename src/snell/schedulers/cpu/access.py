@@ -49,7 +49,7 @@ def is_one_vector(
     return is_dense(access, layout or access.buffer.layout, moving)
 
 
-def stride(load: Load, axis: Axis) -> int:
+def stride(load: Load | Store, axis: Axis) -> int:
     """The elements that the first step along an axis passes, at most."""
     offset, _ = load.buffer.layout.locate(load.buffer.shape, load.index)
     return (offset.substitute({axis: 1}) - offset.substitute({axis: 0})).hi

@@ -83,7 +83,7 @@ class Tiler:
         )
         if vector_axis in stage.axes:
             across, column = vector_axis, lanes
-            row_axes = work.reuse_axes(stage, vector_axis)[:1]
+            row_axes = registers.row_axes(work, stage, vector_axis)[:1]
         else:  # each result has a whole vector of partial sums
             across, *row_axes = work.reuse_axes(stage)[:2]
             column = 1

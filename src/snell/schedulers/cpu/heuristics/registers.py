@@ -3,11 +3,15 @@
 import math
 from collections.abc import Sequence
 
-from snell.compiler.kernel.terms import Axis
+from snell.compiler.kernel.terms import Axis, Load
+from snell.compiler.roles import Role
+from snell.schedulers.cpu.access import stride
 from snell.schedulers.cpu.heuristics.workload import CHUNK, CpuWorkload
 from snell.schedulers.cpu.tiles import Frame
 from snell.schedulers.stages import Stage
 
+CROWDED_STRIDE = 512  # bytes. The lines of a tile's rows and steps then overflow a few cache sets
+ADJACENT = 8  # bytes between rows, for a whole tile's to share a cache line
 MOST_ROWS = 8  # each needs an address register
 COLUMNS = 1, 2, 3, 4, 6, 8
 IN_FLIGHT = 8  # independent accumulators that keep the multiply-add units busy
@@ -24,6 +28,24 @@ CHUNK_STEPS = CHUNK, 64, 256, 32, 512, 1024  # its scores should stay in the fir
 ROW_CHUNK_STEPS = 1024, 512, 2048, 256, 128  # with no product, a chunk is of one row, so more fit
 CHUNK_ROWS = 64, 32, 16, 8, 128, 256, 1  # that share each chunk of keys
 FEWEST_CHUNK_ROWS = 8  # even if threads are left idle
+
+
+def row_axes(work: CpuWorkload, stage: Stage, vector_axis: Axis) -> list[Axis]:
+    """The longest first, unless an operand's rows and steps would then evict each other from the
+    cache. Rows that lie side by side share their lines instead."""
+    axes = work.reuse_axes(stage, vector_axis)
+
+    def distance(load: Load, axis: Axis) -> int:
+        return stride(load, axis) * load.dtype.itemsize
+
+    def is_crowded(load: Load, axis: Axis) -> bool:
+        return distance(load, axis) > 0 and distance(load, axis) % CROWDED_STRIDE == 0
+
+    for load in stage.loads if len(axes) > 1 else ():
+        is_broadcast = vector_axis not in load.free and load.buffer.role is not Role.TILE
+        if is_broadcast and is_crowded(load, axes[0]) and is_crowded(load, stage.reduced[0]):
+            return sorted(axes, key=lambda axis: not 0 < distance(load, axis) <= ADJACENT)
+    return axes
 
 
 def tiles(legal: Sequence[tuple[int, int]], frame: Frame, panel: int) -> list[tuple[int, int]]:

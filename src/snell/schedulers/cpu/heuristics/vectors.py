@@ -10,7 +10,7 @@ from snell.compiler.kernel.terms import Axis, Index, Load, Store
 from snell.compiler.kernel.work import term_cost
 from snell.compiler.roles import Role
 from snell.schedulers.cpu import space
-from snell.schedulers.cpu.access import is_lookup, is_one_vector, varies
+from snell.schedulers.cpu.access import is_lookup, is_one_vector, stride, varies
 from snell.schedulers.cpu.heuristics.panels import panels_for
 from snell.schedulers.cpu.heuristics.workload import CpuWorkload
 from snell.schedulers.cpu.tiles import Match, Tile
@@ -22,6 +22,8 @@ WEIGHT_IN_PANELS = 0.9  # laid out once, at load time
 ALREADY_IN_PANELS = 0.95
 TEMPORARY_IN_PANELS = 1.1  # its writer has to follow
 FROM_TILE = 1.25  # and so has another stage
+EVERY_OTHER_LOAD = 3  # two loads and a shuffle
+SAME_LINES = 0.5  # off a store of one lane at a time, if the lanes share their cache lines
 HORIZONTAL_SUM = 8  # instructions to add up a vector's lanes, once for each result
 DOT_STEP = 2  # instructions in plain code that each step of a dot product's depth is held against
 
@@ -70,13 +72,20 @@ class VectorRanker:
             if self.written_along.get(buffer.name) in (tile.vector_axis, None):
                 return FROM_TILE
         if isinstance(access, Store):
-            return 1 if is_one_vector(access, tile, self.lanes) else self.lanes
+            scattered = self.lanes - SAME_LINES * _is_every_other(access, tile)
+            return 1 if is_one_vector(access, tile, self.lanes) else scattered
         if self.relayout and panels_for(self.work, stage, access, tile):
             return TEMPORARY_IN_PANELS if buffer.role is Role.TEMPORARY else WEIGHT_IN_PANELS
         if buffer.role is not Role.TILE and is_one_vector(access, tile, self.lanes):
             return ALREADY_IN_PANELS if buffer.layout.is_split else 1
-        copied = 1 + self.lanes / self.work.reuse(stage, access)
-        return min(copied, self.lanes)
+        cost = EVERY_OTHER_LOAD if _is_every_other(access, tile) else self.lanes
+        return min(1 + cost / self.work.reuse(stage, access), cost)
+
+
+def _is_every_other(access: Load | Store, tile: Tile) -> bool:
+    """Whether the lanes take one of each pair of elements, as of a complex number's parts."""
+    axis = tile.vector_axis
+    return axis is not None and access.buffer.role is not Role.TILE and stride(access, axis) == 2
 
 
 def _chased(stage: Stage, axis: Axis) -> float:
