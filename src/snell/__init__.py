@@ -32,6 +32,18 @@ from snell.interop.jit import jit
 from snell.ir.dtypes import DType, bf16, f16, f32, f64, i8, i16, i32, i64, u4, u8, u16, u32, u64
 from snell.ir.dtypes import boolean as bool  # noqa: A004
 from snell.ir.graph import Op
+from snell.tensor.complex.parts import complex64, complex128
+from snell.tensor.complex.tensor import ComplexTensor
+from snell.tensor.complex_numbers import (
+    angle,
+    conj,
+    imag,
+    polar,
+    real,
+    view_as_complex,
+    view_as_real,
+)
+from snell.tensor.complex_numbers import complex as complex  # noqa: A004
 from snell.tensor.graph import Graph, compile  # noqa: A004
 from snell.tensor.loops.control import cond, scan, while_loop
 from snell.tensor.mapping import vmap
@@ -46,6 +58,7 @@ __all__ = [
     "CheckError",
     "CheckpointError",
     "CompilerError",
+    "ComplexTensor",
     "DType",
     "DTypeError",
     "DeviceError",
@@ -65,12 +78,16 @@ __all__ = [
     "Tensor",
     "UnsupportedError",
     "UntunedError",
+    "angle",
     "arange",
     "bf16",
     "bool",
     "cat",
     "compile",
+    "complex64",
+    "complex128",
     "cond",
+    "conj",
     "dropout",
     "einsum",
     "f16",
@@ -82,13 +99,16 @@ __all__ = [
     "i16",
     "i32",
     "i64",
+    "imag",
     "jit",
     "load",
     "ones",
+    "polar",
     "rand",
     "randint",
     "randn",
     "randperm",
+    "real",
     "scan",
     "stack",
     "u4",
@@ -96,6 +116,8 @@ __all__ = [
     "u16",
     "u32",
     "u64",
+    "view_as_complex",
+    "view_as_real",
     "vmap",
     "where",
     "while_loop",
@@ -105,6 +127,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """The libraries on top of the compiler are imported when they are first used."""
-    if name not in ("autograd", "checkpoint", "llm", "nn", "optim"):
+    if name not in ("autograd", "checkpoint", "fft", "llm", "nn", "optim"):
         raise AttributeError(f"module 'snell' has no attribute {name!r}")
     return importlib.import_module(f"snell.{name}")

@@ -51,7 +51,8 @@ def problem(op, sample, expected, backend, dynamic):
     try:
         got = observe(op, sample, backend, dynamic)
         for ours, theirs in zip(got, expected, strict=True):
-            tolerance = TOLERANCES.get(theirs.dtype, 1e-3) * theirs.is_floating_point()
+            is_rounded = theirs.is_floating_point() or theirs.is_complex()
+            tolerance = TOLERANCES.get(theirs.dtype, 1e-3) * is_rounded
             torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True)
     except Exception as error:
         return " ".join(f"{type(error).__name__}: {error}".split())[:300]
@@ -82,10 +83,11 @@ def outcomes(op, dtype, backward, dynamic, seed=0):
     [
         (torch.float32, True, False),
         (torch.float32, False, True),
+        (torch.complex64, True, False),
         (torch.int16, False, False),
         (torch.bool, False, False),
     ],
-    ids=["gradients", "dynamic shapes", "integers", "bools"],
+    ids=["gradients", "dynamic shapes", "complex numbers", "integers", "bools"],
 )
 def test_no_operator_is_wrong(operators, dtype, backward, dynamic):
     chosen = [x for x in operators if x.supports_dtype(dtype, "cpu")]

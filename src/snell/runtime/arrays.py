@@ -170,6 +170,27 @@ def _from_torch(torch: Any, tensor: Any) -> Array:
         return np.from_dlpack(tensor)
 
 
+def to_pairs(value: Any) -> Any:
+    """A complex array as a real one of its library, with the parts along a new last dim."""
+    if torch := _torch(value):
+        return torch.view_as_real(value.resolve_conj())
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)[..., None].view(value.real.dtype)
+    return value.__array_namespace__().stack([value.real, value.imag], axis=-1)
+
+
+def from_pairs(value: Any) -> Any:
+    """The reverse, for a result. An empty one has no strides that a view could go by."""
+    if torch := _torch(value):
+        return torch.view_as_complex(value if value.numel() else value.new_empty(value.shape))
+    if isinstance(value, np.ndarray):
+        pairs = value.astype(np.promote_types(value.dtype, np.float32), order="C", copy=False)
+        return pairs.view(np.promote_types(value.dtype, np.complex64))[..., 0]
+    if is_jax(value):
+        return sys.modules["jax"].lax.complex(value[..., 0], value[..., 1])
+    return value[..., 0] + 1j * value[..., 1]
+
+
 def like(result: Any, example: Any) -> Any:
     if dlpack.is_on_gpu(result):
         library = _torch(example) or getattr(example, "__array_namespace__", lambda: None)()

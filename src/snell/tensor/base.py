@@ -18,7 +18,7 @@ from snell.ir.graph import Guard, Node, Op
 from snell.ir.symbolic import Expr, Shape, Size, as_expr, at_most, product
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))  # noqa: PTH120
-_LIBRARIES = "tensor", "nn", "autograd", "optim"
+_LIBRARIES = "tensor", "nn", "autograd", "optim", "fft"
 _OURS = tuple(os.path.join(_PACKAGE, name, "") for name in _LIBRARIES)  # noqa: PTH118
 _SERIALS = itertools.count(1)
 MOST_ELEMENTS = 1 << 62

@@ -12,6 +12,9 @@ from snell.ir import dtypes
 from snell.ir.dtypes import DType
 from snell.ir.symbolic import Expr, ceil_div, maximum
 from snell.tensor.base import as_dtype, as_shape, as_size, fail, valid_shape
+from snell.tensor.complex.mixing import Mixing
+from snell.tensor.complex.parts import is_complex
+from snell.tensor.complex.tensor import linear, multilinear
 from snell.tensor.ops.arithmetic import Operand
 from snell.tensor.ops.losses import Losses
 from snell.tensor.ops.norms import Norms
@@ -23,12 +26,14 @@ from snell.tensor.ops.views import broadcast_shapes, with_size
 from snell.tensor.special.normal import Special
 
 
-class Tensor(Resampling, Scans, Scatters, Sorting, Norms, Losses, Special):
+class Tensor(Mixing, Resampling, Scans, Scatters, Sorting, Norms, Losses, Special):
     """A value in a graph, with PyTorch's methods. Nothing is computed until a program runs."""
 
     __slots__ = ()
 
     def __matmul__(self, other: Operand) -> Tensor:
+        if is_complex(other):
+            return multilinear(Tensor.__matmul__, [self, other])
         a, b = self, self._tensor(other)
         if not a.ndim or not b.ndim:
             fail(f"matmul of {a.shape} and {b.shape}: both need at least one dim")
@@ -42,6 +47,8 @@ class Tensor(Resampling, Scans, Scatters, Sorting, Norms, Losses, Special):
         return a.unsqueeze(-2)._contract(b.mT.unsqueeze(-3), [-1])
 
     def __rmatmul__(self, other: Operand) -> Tensor:
+        if is_complex(other):
+            return multilinear(Tensor.__rmatmul__, [self, other])
         return self._tensor(other) @ self
 
     matmul = mm = bmm = __matmul__
@@ -72,6 +79,8 @@ class Tensor(Resampling, Scans, Scatters, Sorting, Norms, Losses, Special):
 
 
 def where(condition: Operand, input: Operand, other: Operand) -> Tensor:  # noqa: A002
+    if is_complex(input) or is_complex(other):
+        return linear(lambda a, b: where(condition, a, b), [input, other])
     return Tensor._select(condition, input, other)
 
 
@@ -99,6 +108,8 @@ def arange(start: Any, end: Any = None, step: int = 1, *, dtype: DType = dtypes.
 
 
 def cat(tensors: Sequence[Operand], dim: int = 0) -> Tensor:
+    if any(map(is_complex, tensors)):
+        return linear(lambda *parts: cat(parts, dim), tensors)
     parts = [Tensor._tensor(x) for x in tensors]
     if not parts or not parts[0].ndim:
         fail("cat needs at least one tensor, with at least one dim")
@@ -109,11 +120,15 @@ def cat(tensors: Sequence[Operand], dim: int = 0) -> Tensor:
 
 
 def stack(tensors: Sequence[Operand], dim: int = 0) -> Tensor:
+    if any(map(is_complex, tensors)):
+        return linear(lambda *parts: stack(parts, dim), tensors)
     return cat([Tensor._tensor(x).unsqueeze(dim) for x in tensors], dim)
 
 
 def einsum(equation: str, *operands: Operand) -> Tensor:
     """As in PyTorch. Several operands are contracted from left to right."""
+    if any(map(is_complex, operands)):
+        return multilinear(lambda *parts: einsum(equation, *parts), operands)
     tensors = [Tensor._tensor(x) for x in operands]
     inputs, output = _subscripts(equation, [x.ndim for x in tensors])
     dtype = Tensor._common(*tensors)[1]

@@ -15,13 +15,14 @@ from torch.utils import _pytree as pytree
 
 from snell.errors import ArgumentError, ModelError, UnsupportedError
 from snell.interop.torch import assertions, ones, symbols, tables, tracing
-from snell.interop.torch.kinds import dtype_of
+from snell.interop.torch.kinds import held, resident
 from snell.interop.torch.translate import Translator, is_assertion, is_check, traced
 from snell.ir import dtypes
 from snell.ir.graph import Guard
 from snell.ir.symbolic import as_expr
+from snell.tensor.complex.parts import is_complex
+from snell.tensor.complex_numbers import as_pairs
 from snell.tensor.graph import Graph
-from snell.tensor.tensor import Tensor
 
 HEADROOM, LEAST_LIMIT = 8, 4096  # of a dim with no maximum: times its example, and at least
 
@@ -43,17 +44,18 @@ def export(model: Any, inputs: Any, dynamic_shapes: Any, state: Collection[str])
         raise ArgumentError(f"state names {name!r}, and the model has no such buffer")
     arguments = (node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT)
     given = dict(zip(arguments, _input_names(model, args, kwargs), strict=True))
-    sources: dict[int, Tensor] = {}
+    sources: dict[int, Any] = {}
 
-    def enter(node: fx.Node) -> Tensor:
+    def enter(node: fx.Node) -> Any:
         if node not in specs:
             raise NotImplementedError("it holds other graphs")
         if node in given:
-            return graph.input(given[node], translator.shape(traced(node)), dtype_of(traced(node)))
+            make = functools.partial(graph.input, given[node])
+            return held(make, translator.shape(traced(node)), traced(node))
         tensor = stored[name := specs[node].target]
         if id(tensor) not in sources:  # tied weights are kept once
-            make = graph.state if name in changing or name in state else graph.weight
-            sources[id(tensor)] = make(name, tensor.detach().cpu())
+            source = graph.state if name in changing or name in state else graph.weight
+            sources[id(tensor)] = resident(functools.partial(source, name), tensor)
         return sources[id(tensor)]
 
     seed = functools.cache(lambda: graph.input("seed", (), dtypes.i64))
@@ -69,11 +71,12 @@ def export(model: Any, inputs: Any, dynamic_shapes: Any, state: Collection[str])
     names = iter(_output_names(program.call_spec.out_spec))
     written = {spec.target: node for node, spec in specs.items()}
     for spec, node in results:
-        value = translator[node] if isinstance(node, fx.Node) else node
+        value = as_pairs(translator[node]) if isinstance(node, fx.Node) else node
         if spec.kind is OutputKind.USER_INPUT_MUTATION:
             graph.output(next(x for node, x in given.items() if node.name == spec.target), value)
         elif spec.kind is not OutputKind.USER_OUTPUT:
-            graph.update(translator[written[spec.target]], value)
+            old = translator[written[spec.target]]
+            graph.update(old._interleaved if is_complex(old) else old, value)
         elif (name := next(names)) and value is not None:
             if isinstance(value, str):
                 raise ModelError(f"the model's result {name!r} is a string, not a tensor")

@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from snell.interop.torch import symbols
 from snell.interop.torch.translate import traced
+from snell.runtime import arrays
 
 # Of a result's norm, by the bytes of the narrowest float. Decompositions round otherwise.
 TOLERANCES = {2: 5e-2, 4: 1e-3, 8: 1e-6}
@@ -94,6 +95,8 @@ class Trial:
         return copy.deepcopy(self.model, shared)(*args, **kwargs)
 
     def _agree(self, ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+        if ours.is_complex() and theirs.is_complex():
+            ours, theirs = map(arrays.to_pairs, (ours, theirs))
         if ours.shape != theirs.shape or not theirs.is_floating_point():
             return ours.equal(theirs)
         a, b = (x.double().nan_to_num(0, 0, 0) for x in (ours, theirs))

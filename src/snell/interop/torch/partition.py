@@ -14,7 +14,7 @@ from torch import fx
 
 from snell.errors import UnsupportedError
 from snell.interop.torch import symbols
-from snell.interop.torch.kinds import dtype_of
+from snell.interop.torch.kinds import blank
 from snell.interop.torch.options import Options
 from snell.interop.torch.segment import Segment, symbols_of
 from snell.interop.torch.translate import (
@@ -27,7 +27,7 @@ from snell.interop.torch.translate import (
     traced,
 )
 from snell.ir import dtypes
-from snell.tensor.tensor import Tensor, zeros
+from snell.tensor.tensor import zeros
 
 aten = torch.ops.aten
 
@@ -66,10 +66,10 @@ class _Plan:
         self.refused, self.latest, self.examples = refused, 0, _Examples()
         self.trial = Translator(self.examples, self._blank, lambda: zeros((), dtype=dtypes.i64))
 
-    def _blank(self, node: fx.Node) -> Tensor:
+    def _blank(self, node: fx.Node) -> Any:
         if not isinstance(value := traced(node), torch.Tensor):
             raise NotImplementedError(f"it takes no {type(value).__name__}")
-        return zeros(self.trial.shape(value), dtype=dtype_of(value))
+        return blank(self.trial.shape(value), value)
 
     def place(self, node: fx.Node) -> None:
         self.examples.learn(traced(node))

@@ -13,12 +13,12 @@ from torch.utils.checkpoint import CheckpointPolicy
 from snell.compiler.graph.heuristics import oversized
 from snell.compiler.graph.rematerialise import Price, keep_price, repeat_price, repeated
 from snell.interop.torch import draws, symbols
-from snell.interop.torch.kinds import dtype_of
+from snell.interop.torch.kinds import held
 from snell.interop.torch.translate import RefusalError, Translator, is_assertion, is_view, traced
 from snell.ir import dtypes
 from snell.ir.graph import Node
+from snell.tensor.complex.parts import parts_of
 from snell.tensor.graph import Graph
-from snell.tensor.tensor import Tensor
 
 
 def partition_joint(
@@ -73,10 +73,10 @@ def _prices(forward: list[fx.Node]) -> dict[fx.Node, Price[fx.Node]]:
     graph, sizes = Graph(), dict[symbols.Symbol, Any]()
     seed = graph.input("seed", (), dtypes.i64)
 
-    def blank(node: fx.Node) -> Tensor:
+    def blank(node: fx.Node) -> Any:
         if not isinstance(value := traced(node), torch.Tensor):
             raise NotImplementedError
-        return graph.input(f"of {node.name}", trial.shape(value), dtype_of(value))
+        return held(partial(graph.input, f"of {node.name}"), trial.shape(value), value)
 
     trial = Translator(sizes, blank, lambda: seed)
     order: dict[Node, None] = {}
@@ -102,16 +102,22 @@ def _prices(forward: list[fx.Node]) -> dict[fx.Node, Price[fx.Node]]:
             return Price(args, math.inf, 0)
         if not isinstance(value, torch.Tensor):  # several results, which are kept one by one
             return Price(args, math.inf, work[node])
-        if node.op != "call_function" or not isinstance(made, Tensor):
+        if node.op != "call_function" or made is None:
             return Price(args, 0, math.inf)
-        return Price(args, keep_price(made._node, made._node in large), work[node])
+        return Price(args, sum(keep_price(x, x in large) for x in _nodes(made)), work[node])
 
     return {node: price(node) for node in forward}
 
 
+def _nodes(values: Any) -> list[Node]:
+    """Those of these tensors. A complex one has two."""
+    tensors = torch.utils._pytree.tree_leaves(values)
+    return [part._node for x in tensors for part in parts_of(x) if part is not None]
+
+
 def _unseen(values: Any, seen: dict[Node, None]) -> list[Node]:
     """The nodes behind these tensors that are new. They join `seen`, each after its arguments."""
-    found, pending = set[Node](), [x._node for x in torch.utils._pytree.tree_leaves(values)]
+    found, pending = set[Node](), _nodes(values)
     while pending:
         if (node := pending.pop()) not in seen and node not in found:
             found.add(node)

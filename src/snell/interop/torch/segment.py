@@ -16,11 +16,12 @@ from torch import fx
 
 from snell.interop.torch import symbols
 from snell.interop.torch.draws import LARGEST_SEED
-from snell.interop.torch.kinds import dtype_of
+from snell.interop.torch.kinds import held, resident
 from snell.interop.torch.options import Options
 from snell.interop.torch.translate import RefusalError, Translator, memory_order, traced
 from snell.ir import dtypes
 from snell.runtime import arrays, forks
+from snell.tensor.complex_numbers import as_pairs
 from snell.tensor.graph import Graph
 from snell.tensor.tensor import Tensor
 
@@ -95,9 +96,9 @@ class Segment:
 
     def _forget(self, tensors: Sequence[torch.Tensor]) -> None:
         """A frozen tensor that has changed after all is an ordinary input from now on."""
-        held = [(n, *x) for variant in self.variants for n, x in variant.weights.items()]
+        frozen = [(n, *x) for variant in self.variants for n, x in variant.weights.items()]
         self.frozen -= {
-            n for n, old, stamp in held if old() is tensors[n] and stamp != _stamp(tensors[n])
+            n for n, old, stamp in frozen if old() is tensors[n] and stamp != _stamp(tensors[n])
         }
         self.variants = [
             x
@@ -158,15 +159,14 @@ class _Variant:
             for n, (symbol, (low, high)) in enumerate(ranges.items())
         }
 
-        def enter(node: fx.Node) -> Tensor:
+        def enter(node: fx.Node) -> Any:
             n, shape = places[node], translator.shape(traced(node))
             if n in segment.frozen and segment.is_fixed[n]:
                 self.weights[n] = weakref.ref(tensors[n]), _stamp(tensors[n])
-                return graph.weight(node.name, tensors[n].detach().cpu())
+                return resident(functools.partial(graph.weight, node.name), tensors[n])
             self.passed[n], layout = node.name, layouts[n]
-            x = graph.input(
-                node.name, layout.shape(shape) if layout else shape, dtype_of(tensors[n])
-            )
+            packed = layout.shape(shape) if layout else shape
+            x = held(functools.partial(graph.input, node.name), packed, tensors[n])
             return layout.unpack(x, shape) if layout else x
 
         seed = functools.cache(lambda: graph.input("the seed", (), dtypes.i64))
@@ -175,13 +175,13 @@ class _Variant:
             translator.add(node)
         self.orders = [memory_order(*_geometry(x, values)[:2])[0] for x in segment.outputs]
         for node, order in zip(segment.outputs, self.orders, strict=True):
-            graph.output(node.name, translator[node].permute(order))
-        held = zip(
+            graph.output(node.name, as_pairs(translator[node].permute(order)))
+        placed = zip(
             [*segment.inputs, *segment.outputs],
             [*tensors, *map(traced, segment.outputs)],
             strict=True,
         )
-        device = segment.options.device_for({node.name: x.device for node, x in held})
+        device = segment.options.device_for({node.name: x.device for node, x in placed})
         self.program = graph.compile(
             device=device, budget=segment.options.budget, threads=segment.options.threads
         )
@@ -203,7 +203,8 @@ class _Variant:
     def run(self, tensors: Sequence[torch.Tensor], sizes: Sequence[Any]) -> list[torch.Tensor]:
         arguments: dict[str, Any] = {name: sizes[n] for n, name in self.dims.items()}
         for n, name in self.passed.items():
-            arguments[name] = layout.pack(tensors[n]) if (layout := self.layouts[n]) else tensors[n]
+            x = layout.pack(tensors[n]) if (layout := self.layouts[n]) else tensors[n]
+            arguments[name] = arrays.to_pairs(x) if x.is_complex() else x
         if self.is_random:
             arguments["the seed"] = torch.randint(LARGEST_SEED, (), device="cpu")
         outputs, results = self.program(**arguments), []
@@ -211,6 +212,7 @@ class _Variant:
             self.segment.outputs, self.orders, self.results(tuple(sizes)), strict=True
         ):
             x = arrays.like(outputs[node.name], traced(node)).to(traced(node).device)
+            x = arrays.from_pairs(x).detach() if traced(node).is_complex() else x
             if not fits:
                 end = offset + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
                 values, x = x, x.new_empty(end + 1)

@@ -8,16 +8,18 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
 from snell.errors import SnellError, UnsupportedError
 from snell.interop.torch import symbols, tables
 from snell.interop.torch.draws import Draw
-from snell.interop.torch.kinds import dtype_of
+from snell.interop.torch.kinds import blank, element_type
 from snell.ir import dtypes
 from snell.ir.symbolic import as_expr
 from snell.tensor.base import ORIGIN, at_least
+from snell.tensor.complex.parts import is_complex
 from snell.tensor.random import GOLDEN
-from snell.tensor.tensor import Tensor, zeros
+from snell.tensor.tensor import Tensor
 
 # What says where a result lives. That is the compiler's business, and the traced value's.
 PLACEMENT = "device", "layout", "pin_memory", "memory_format", "non_blocking", "requires_grad"
@@ -75,6 +77,11 @@ def root(node: fx.Node) -> fx.Node:
     while is_view(node):
         node = node.all_input_nodes[0]
     return node
+
+
+def _involves_complex(node: fx.Node) -> bool:
+    values = (*map(traced, (node, *node.all_input_nodes)), node.args, tuple(node.kwargs.values()))
+    return any(map(is_complex, tree_leaves(values)))
 
 
 def memory_order(sizes: Sequence[int], strides: Sequence[int]) -> tuple[list[int], bool]:
@@ -139,18 +146,17 @@ class Translator:
         op, operands = node.target, node.args
         if isinstance(op, Draw):
             op, operands = op.op, operands[1:]
-        if (entry := tables.find(op)) is None:
-            raise NotImplementedError(f"it has no {op}")
+        has_complex = _involves_complex(node)
+        if (entry := tables.find(op, has_complex)) is None:
+            raise NotImplementedError(f"it has no {op}" + " for complex numbers" * has_complex)
         given = {name: x for name, x in node.kwargs.items() if name not in PLACEMENT}
         args, kwargs = fx.node.map_aggregate((operands, given), self._argument)
         extras = {name: getattr(self, f"_{name}")(node) for name in entry.extras}
         return entry.function(*args, **kwargs, **extras)
 
     def _argument(self, value: Any) -> Any:
-        if isinstance(value, complex):
-            raise NotImplementedError("it has no complex numbers")
         if isinstance(value, torch.dtype):
-            return dtype_of(value)
+            return element_type(value)
         return self[value] if isinstance(value, fx.Node) else symbols.value(value, self.sizes)
 
     def _conformed(self, result: Tensor | None, expected: torch.Tensor) -> Tensor:
@@ -165,7 +171,7 @@ class Translator:
             if ours != theirs:
                 guards = at_least(ours, theirs, problem) + at_least(theirs, ours, problem)
                 result = result._slice(dim, as_expr(0), as_expr(theirs), 1, guards)
-        return result.to(dtype_of(expected))
+        return result.to(element_type(expected))
 
     # What a table's function may ask for by name
 
@@ -173,7 +179,7 @@ class Translator:
         """Zeros in the place of the result."""
         found = traced(node)
         blanks = [
-            None if x is None else zeros(self.shape(x), dtype=dtype_of(x))
+            None if x is None else blank(self.shape(x), x)
             for x in ([found] if isinstance(found, torch.Tensor) else found)
         ]
         return blanks[0] if isinstance(found, torch.Tensor) else blanks

@@ -9,6 +9,7 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 
 from snell.interop.torch import custom_op
 from snell.interop.torch.tables import (
+    complex,  # noqa: A004
     factories,
     indexing,
     layers,
@@ -22,10 +23,11 @@ from snell.interop.torch.tables import (
     views,
     windows,
 )
-from snell.interop.torch.tables.registry import TABLE, Entry, Memory, table
+from snell.interop.torch.tables.registry import COMPLEX, TABLE, Entry, Memory, table
 
 __all__ = ["Memory", "decompositions", "find"]
 FAMILIES = (
+    complex,
     factories,
     indexing,
     layers,
@@ -50,11 +52,11 @@ DECOMPOSED = """
 """
 
 
-def find(target: Any) -> Entry | None:
+def find(target: Any, is_complex: bool = False) -> Entry | None:
     if not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable:
         return None
-    name = target._schema.name
-    return TABLE.get(f"{name}.{target._overloadname}") or TABLE.get(name)
+    name, rows = target._schema.name, COMPLEX if is_complex else TABLE
+    return rows.get(f"{name}.{target._overloadname}") or rows.get(name)
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """Operators that take each element alone."""
 
-import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -76,7 +75,8 @@ ROWS: dict[str, Callable[..., Any]] = {
     "bitwise_left_shift __lshift__": operator.lshift,
     "bitwise_right_shift __rshift__": operator.rshift,
     "round.decimals": _rounded,
-    "angle": lambda x: where(x < 0, math.pi, x.where(x.isnan(), 0)),
+    "angle": Tensor.angle,
+    "_neg_view": Tensor.neg,
 }
 table({names: _promoting(function) for names, function in ROWS.items()})
 table(

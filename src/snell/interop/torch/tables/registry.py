@@ -31,23 +31,24 @@ class Memory(NamedTuple):
 
 
 TABLE: dict[str, Entry] = {}
+COMPLEX: dict[str, Entry] = {}  # for calls with a complex argument or result
 
 
-def maps(names: str) -> Callable[[_F], _F]:
+def maps(names: str, into: dict[str, Entry] = TABLE) -> Callable[[_F], _F]:
     """A name stands for all overloads of an ATen operator, or for one, as `max.dim` does."""
 
     def register(function: _F) -> _F:
         parameters = inspect.signature(function).parameters
         entry = Entry(function, tuple(x for x in EXTRAS if x in parameters))
-        TABLE.update({x if "::" in x else f"aten::{x}": entry for x in names.split()})
+        into.update({x if "::" in x else f"aten::{x}": entry for x in names.split()})
         return function
 
     return register
 
 
-def table(rows: dict[str, Callable[..., Any]]) -> None:
+def table(rows: dict[str, Callable[..., Any]], into: dict[str, Entry] = TABLE) -> None:
     for names, function in rows.items():
-        maps(names)(function)
+        maps(names, into)(function)
 
 
 def methods(names: str) -> None:

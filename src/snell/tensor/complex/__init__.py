@@ -1,0 +1,1 @@
+"""Complex numbers, as pairs of real tensors. The compiler only ever sees the real ones."""
