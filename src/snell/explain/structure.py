@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+from snell.compiler.graph.pieces import trips
 from snell.compiler.graph.regions import Region
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.arena import Transient
@@ -21,21 +22,24 @@ def regions(
 ) -> tuple[RegionReport, ...]:
     """In the order in which they first run. Those that became the same kernels are given once."""
     calls = defaultdict[int, list[Call]](list)
-    for call in assembly.calls:
-        if call.region is not None:
-            calls[call.region].append(call)
+    runs = {}  # of each region, in one call
+    for number, wave in enumerate(assembly.waves):
+        for call in wave:
+            if call.region is not None:
+                calls[call.region].append(call)
+                runs[call.region] = trips(assembly.loops, number, lambda x: x.evaluate(sizes))
     repeats = defaultdict[object, list[int]](list)
     for number, own in calls.items():
         repeats[parts[number].key, frozenset(call.kernel for call in own)].append(number)
 
     def report(number: int, count: int) -> RegionReport:
         region, own = parts[number], calls[number]
-        share = sum(reports[x.kernel].share / reports[x.kernel].calls for x in own) * count
+        share = sum(reports[x.kernel].share / max(reports[x.kernel].calls, 1) for x in own) * count
         work = lines((node for node in region.nodes if node not in region.given), sizes)
         before, after = _primitives(region, own, reports, sizes), _kernels(own, assembly, reports)
         return RegionReport(count, share, next(iter(work), None), before, after)
 
-    return tuple(report(numbers[0], len(numbers)) for numbers in repeats.values())
+    return tuple(report(numbers[0], sum(map(runs.__getitem__, numbers))) for numbers in repeats.values())
 
 
 def _primitives(

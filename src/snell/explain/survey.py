@@ -66,10 +66,11 @@ class _Timed:
     calls: list[Call]
     demand: Demand
     seconds: float | None  # of one call
+    runs: int  # its calls, each counted for every trip of the loops that it is in
 
     @property
     def total(self) -> float:
-        return (self.seconds or 0) * len(self.calls)
+        return (self.seconds or 0) * self.runs
 
 
 @dataclass(frozen=True)
@@ -163,12 +164,13 @@ def _run(
     calls = defaultdict(list)
     for call in assembly.calls:
         calls[call.kernel].append(call)
-    timed = {}
+    sizes = dict(zip(entry.dims, values, strict=True))
+    timed, runs = {}, assembly.runs(lambda count: count.evaluate(sizes))
     for kernel, own in calls.items():
         scene = Scene({x: dims[x] for x in kernel.dims}, _steering(own[0], assembly, inputs))
         seconds = bench.time(kernel, binaries[kernel], scene)
         work = demand(kernel, bench.builder.hardware, scene)
-        timed[kernel] = _Timed(own, work, seconds if seconds < math.inf else None)
+        timed[kernel] = _Timed(own, work, seconds if seconds < math.inf else None, runs[kernel])
     return _Run(case, values, assembly, timed)
 
 
@@ -246,7 +248,7 @@ class _Survey:
         return KernelReport(
             name=name,
             key=kernel.key[:8],
-            calls=len(timed.calls),
+            calls=timed.runs,
             lines=origins,
             buffers=tuple(map(str, kernel.buffers)),
             rules=tuple(sorted({rule for call in timed.calls for rule in call.rules})),
