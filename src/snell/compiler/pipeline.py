@@ -20,7 +20,6 @@ from snell.compiler.scheduler import Scheduler
 from snell.compiler.search import heuristics
 from snell.compiler.search.candidates import Candidate, propose, recorded_or_first
 from snell.compiler.search.rounds import Subject, Tuning, search
-from snell.ir.digest import digest
 from snell.ir.graph import Function, Op
 
 
@@ -30,8 +29,8 @@ def compile_functions(
     folded = {name: fold(function) for name, function in functions.items()}
     nodes = [node for x in folded.values() for node in x.function.nodes]
     resident = [node for node in nodes if node.op in (Op.WEIGHT, Op.STATE)]
-    unlike = digest(str([x.name for x in resident]))  # no local may have one of their names
-    pieces = {name: cut(x.function, f"{unlike} {name}") for name, x in folded.items()}
+    taken = [node.name for node in resident]
+    pieces = {name: cut(x.function, f"{name} {taken}") for name, x in folded.items()}
     program = ProgramPlan(
         [x for own in pieces.values() for x in own.parts], scheduler, tuning.records
     )
@@ -62,11 +61,11 @@ def compile_functions(
 
 
 def _link(program: ProgramPlan, pieces: Pieces) -> Entry:
-    dims, assemblies = pieces.parts[0].function.dims, []
+    dims, assemblies = pieces.whole.dims, []
     for bucket in buckets(dims):
         launches = [_launches(program, program.sites(x, bucket)) for x in pieces.parts]
         assemblies.append(assemble(pieces, launches, bucket))
-    outputs = {name: (x.shape, x.dtype) for name, x in pieces.outputs.items()}
+    outputs = {name: (x.shape, x.dtype) for name, x in pieces.whole.outputs.items()}
     return Entry(dims, outputs, tuple(assemblies))
 
 

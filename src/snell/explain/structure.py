@@ -39,7 +39,9 @@ def regions(
         before, after = _primitives(region, own, reports, sizes), _kernels(own, assembly, reports)
         return RegionReport(count, share, next(iter(work), None), before, after)
 
-    return tuple(report(numbers[0], sum(map(runs.__getitem__, numbers))) for numbers in repeats.values())
+    return tuple(
+        report(numbers[0], sum(map(runs.__getitem__, numbers))) for numbers in repeats.values()
+    )
 
 
 def _primitives(

@@ -30,6 +30,7 @@ from snell.ir.dtypes import Array
 from snell.ir.graph import Function, Op
 from snell.runtime.calls import assembly_for
 from snell.runtime.engine import CompiledEngine
+from snell.runtime.loops import without_swaps
 from snell.runtime.program import LoadedProgram
 from snell.runtime.signature import Signature
 from snell.schedulers.schedule import Schedule
@@ -103,7 +104,7 @@ def explain(
     binaries, cold = builder.kernels(executable.kernels), is_cold(functions)
     with Bench(builder, cold) as bench:
         runs = [
-            _run(case, executable.entries[case.entry], *bound, binaries, bench)
+            _run(case, executable.entries[case.entry], *bound, binaries, bench, engine.swaps)
             for case, bound in zip(cases, arguments, strict=True)
         ]
         roofs = _roofline([x for run in runs for x in run.kernels.values()], bench)
@@ -158,8 +159,10 @@ def _run(
     values: Sequence[int],
     binaries: Mapping[Kernel, object],
     bench: Bench,
+    swaps: bool,
 ) -> _Run:
     assembly = assembly_for(entry, values)
+    assembly = without_swaps(assembly) if swaps else assembly
     dims = dict(zip(assembly.dims, values, strict=True))
     calls = defaultdict(list)
     for call in assembly.calls:

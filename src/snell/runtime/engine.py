@@ -47,6 +47,7 @@ class Engine(ABC):
 class CompiledEngine(Engine):
     executable: Executable
     code: Mapping[Kernel, Any]  # what its builder made of each kernel
+    swaps = False  # whether it leaves out the calls that `can_swap`
 
     def launches(self, assembly: Assembly) -> int | None:
         """How many kernels a GPU is given, if some of them do the work of several."""

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from snell.compiler.graph.pieces import Loop
@@ -41,6 +42,12 @@ def launches(route: Sequence[Stretch], assembly: Assembly, sizes: Sequence[int])
     calls = [0, *itertools.accumulate(map(len, assembly.waves))]
     first = {call: n for n, call in enumerate([0, *itertools.accumulate(sizes)])}
     return [range(first[calls[x.waves.start]], first[calls[x.waves.stop]]) for x in route]
+
+
+def without_swaps(assembly: Assembly) -> Assembly:
+    """What is left to run for an engine that swaps a carry's memory, and so needn't copy it."""
+    waves = (tuple(call for call in wave if not call.can_swap) for wave in assembly.waves)
+    return replace(assembly, waves=tuple(waves))
 
 
 def most_trips(loop: Loop, sizes: Mapping[Var, int]) -> int:

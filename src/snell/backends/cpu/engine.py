@@ -16,7 +16,7 @@ from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.executable import Assembly, Entry, Executable, Named
 from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op
-from snell.runtime import calls, cancellation, forks, layouts, memory
+from snell.runtime import calls, cancellation, forks, layouts, loops, memory
 from snell.runtime.arrays import is_zero
 from snell.runtime.engine import CompiledEngine
 from snell.store import weight_cache
@@ -27,6 +27,8 @@ MOST_READY = 1024
 
 
 class CpuEngine(CompiledEngine):
+    swaps = True
+
     def __init__(
         self, executable: Executable, code: Mapping[Kernel, Binary], pool: Binary, threads: int
     ) -> None:
@@ -171,10 +173,10 @@ class BoundCall:
     def __init__(
         self, assembly: Assembly, binaries: Mapping[Kernel, Binary], stored: Mapping[Named, Array]
     ) -> None:
-        waves = [[(binaries[x.kernel], x.slots) for x in wave] for wave in assembly.waves]
+        self.assembly, self.pace = loops.without_swaps(assembly), Pace()
+        waves = [[(binaries[x.kernel], x.slots) for x in wave] for wave in self.assembly.waves]
         self.job = Job(waves, len(assembly.slots), len(assembly.dims))
         self.arena, self.passed = calls.Arena(assembly), list[tuple[int, Named]]()
-        self.assembly, self.pace = assembly, Pace()
         for number, slot in enumerate(assembly.slots):
             if isinstance(slot, Named) and slot in stored:
                 self.job.memory[number] = memory.address(stored[slot])

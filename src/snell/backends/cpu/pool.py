@@ -54,8 +54,11 @@ class _Launch(ctypes.Structure):
 
 
 class _Stretch(ctypes.Structure):
-    _NAMES = "first", "stop", "work", "is_alone", "again", "done", "trips", "flag", "wanted", "left"
-    _fields_ = tuple((name, c_int64) for name in _NAMES)
+    _fields_ = (
+        *((name, c_int64) for name in ("first", "stop", "work", "is_alone", "again", "done")),
+        *((name, c_int64) for name in ("trips", "flag", "wanted", "left", "swap_count")),
+        ("swaps", ctypes.POINTER(c_int32)),
+    )
 
 
 class _Job(ctypes.Structure):
@@ -96,7 +99,8 @@ class Job:
         self.native = _Job(launches, route, 0, 0, memory, sizes, None, self.scratch_bytes)
 
     def route(self, assembly: Assembly, sizes: Mapping[Var, int]) -> "Route":
-        """`sizes` are those of the entry's dims, in their order."""
+        """The job has the assembly's calls, but for those that can swap. `sizes` are those of the
+        entry's dims, in their order."""
         dims, each = (c_int64 * len(sizes))(*sizes.values()), {}
         for binary in set(self._binaries):
             count = binary.library.native.operations
@@ -112,15 +116,18 @@ class Job:
             if loop:
                 row.trips = loops.most_trips(loop, sizes) if enters else -1
                 row.flag, row.wanted = -1 if loop.flag is None else loop.flag, loop.wanted
+            calls = (call for n in waves for call in assembly.waves[n])
+            pairs = [slot for call in calls if call.can_swap for slot in call.slots]
+            row.swap_count, row.swaps = len(pairs) // 2, (c_int32 * len(pairs))(*pairs)
             rows.append(row)
         table = (_Stretch * len(rows))(*rows)
-        return Route(table, ctypes.addressof(table), total)
+        return Route((table, rows), ctypes.addressof(table), total)
 
 
 class Route(NamedTuple):
     """A job's way through its loops at some sizes. Give its `address` to the job's `native`."""
 
-    table: object
+    tables: object  # which it keeps alive
     address: int
     operations: float  # roughly how many scalar ones a call makes
 

@@ -1,8 +1,9 @@
 """Cuts a function at its loops and branches, into pieces that have none.
 
 The pieces run in order, and a `Loop` says which of them repeat. Values pass between them in
-*locals*: states that last for one call. So a body is a function that updates its carries, and is
-planned like any other. Only the last piece gives outputs and updates the program's own state.
+*locals*, which last for one call. A carry is a state that the body updates, so it is overwritten in
+place and laid out as its readers like. Other locals are one piece's outputs and another's inputs.
+Only the last piece updates the program's own state.
 """
 
 import math
@@ -15,8 +16,11 @@ from snell.compiler.graph import heuristics
 from snell.compiler.graph.regions import Partition, Region, partition
 from snell.ir import dtypes
 from snell.ir.bodies import results
+from snell.ir.digest import digest
 from snell.ir.graph import CONTROL, SOURCES, VIEWS, Function, Node, Op, needed
 from snell.ir.symbolic import Expr, Shape, as_expr
+
+_LOCAL = object()  # in place of a source's data
 
 
 @dataclass(frozen=True)
@@ -25,27 +29,41 @@ class Loop:
 
     span: range  # something always comes between its ends and those of any other loop
     count: Expr | None  # the most trips that it takes
-    flag: Any = None  # a local, or its slot, that must be `wanted` before each trip
+    flag: Any = None  # a local's name, or its slot, that must be `wanted` before each trip
     wanted: bool = True
 
 
 @dataclass(frozen=True)
 class Pieces:
+    whole: Function
     parts: Sequence[Partition]
-    loops: Sequence[Loop] = ()
-
-    @property
-    def outputs(self) -> Mapping[str, Node]:
-        return self.parts[-1].function.outputs
+    loops: Sequence[Loop]
+    aliases: Mapping[str, str]  # for a local, the other local or the output whose memory it has
 
     @property
     def regions(self) -> list[Region]:
         return [region for parts in self.parts for region in parts.regions]
 
+    def names(self) -> dict[Node, str]:
+        """For each local and output of any piece, that of its memory."""
+        functions = [parts.function for parts in self.parts]
+        found = {node: name for x in functions for name, node in x.outputs.items()}
+        found |= {node: node.name for x in functions for node in x.nodes if is_local(node)}
+        for old, new in self.aliases.items():
+            found |= {node: new for node, name in found.items() if name == old}
+        return found
+
 
 class _Piece(NamedTuple):
     nodes: dict[Node, Node]  # for each node of the whole, its own
-    updates: dict[Node, Node]
+    outputs: dict[str, Node]
+    updates: Mapping[Node, Node]
+
+    def function(self, like: Function) -> Function:
+        nodes = tuple(dict.fromkeys([*self.updates, *self.nodes.values()]))
+        outputs = {name: self.nodes[x] for name, x in self.outputs.items()}
+        updates = {state: self.nodes[x] for state, x in self.updates.items()}
+        return Function(nodes, outputs, updates, like.dims)
 
 
 def trips(loops: Iterable[Loop], place: int, size: Callable[[Expr], int] = typical_size) -> int:
@@ -55,24 +73,19 @@ def trips(loops: Iterable[Loop], place: int, size: Callable[[Expr], int] = typic
 
 
 def is_local(value: object) -> bool:
-    return isinstance(value, Node) and value.op is Op.STATE and value.attrs[1] is None
+    return isinstance(value, Node) and value.op in SOURCES and value.attrs[-1] is _LOCAL
 
 
-def cut(function: Function, prefix: str = "") -> Pieces:
-    """The names of the locals start with `prefix`."""
+def cut(function: Function, salt: str = "") -> Pieces:
+    """The locals' names follow from `salt`, and are unlike any name that it holds."""
     if not any(node.op in CONTROL for node in function.nodes):
-        return Pieces([partition(function)])
-    cutter = _Cutter(prefix)
+        return Pieces(function, [partition(function)], (), {})
+    cutter = _Cutter(digest(f"{salt} {list(function.outputs)}"))
     new = cutter.inline(function, ())
     updates = {new[state]: new[node] for state, node in function.updates.items()}
-    last = cutter.end_piece(updates, map(new.__getitem__, function.outputs.values()))
-    pieces = []
-    for own, updates in cutter.pieces:
-        nodes = tuple(dict.fromkeys([*updates, *own.values()]))
-        pieces.append(Function(nodes, {}, {x: own[y] for x, y in updates.items()}, function.dims))
-    outputs = {name: last.nodes[new[node]] for name, node in function.outputs.items()}
-    pieces[-1] = replace(pieces[-1], outputs=outputs)
-    return Pieces(list(map(partition, pieces)), cutter.loops)
+    cutter.end_piece({name: new[x] for name, x in function.outputs.items()}, updates)
+    parts = [partition(piece.function(function)) for piece in cutter.pieces]
+    return Pieces(function, parts, cutter.loops, cutter.aliases)
 
 
 class _Cutter:
@@ -82,93 +95,113 @@ class _Cutter:
         self.prefix, self.pieces, self.loops = prefix, list[_Piece](), list[Loop]()
         self.nodes: list[Node] = []
         self.checks: list[Node] = []  # that no piece has made yet
-        self.repeated: set[Node] = set()  # by each piece that needs them
-        self.homes: dict[Node, _Piece] = {}  # of the others
+        self.homes: dict[Node, _Piece | None] = {}  # of what isn't made anew by each of its readers
         self.stored: dict[Node, Node] = {}  # the local of each that a later piece reads
+        self.movable: set[Node] = set()  # locals that an output of the present scope may take over
+        self.aliases: dict[str, str] = {}
 
-    def add(self, node: Node, is_repeated: bool = True) -> Node:
+    def add(self, node: Node) -> Node:
         self.nodes.append(node)
-        self.repeated.update([node] * is_repeated)
         return node
 
-    def local(self, like: Node) -> Node:
+    def local(self, op: Op, like: Node) -> Node:
         name = f"{self.prefix} {len(self.nodes)}"
-        return self.add(Node(Op.STATE, (), like.shape, like.dtype, (name, None)))
+        return self.add(Node(op, (), like.shape, like.dtype, (name, _LOCAL)))
 
     def inline(self, function: Function, args: Sequence[Node]) -> dict[Node, Node]:
         new = dict(zip(function.sources(Op.INPUT), args, strict=False))
         given: dict[Node, list[Node]] = {}  # by each loop and branch
-        repeated, checks = heuristics.unstored(function.nodes), set(function.checks)
+        unstored, checks = heuristics.unstored(function.nodes), set(function.checks)
         for node in needed(function.nodes, [*function.results, *function.updates]):
+            own = replace(node, args=tuple(new[x] for x in node.args if x not in given))
             if node.op is Op.RESULT:
                 new[node] = given[node.args[0]][node.attrs[0]]
             elif node.op in CONTROL:
-                given[node] = self.control(replace(node, args=tuple(new[x] for x in node.args)))
+                given[node] = self.branch(own) if node.op is Op.COND else self.loop(own)
+                self.movable.update(x for x in given[node] if x.op is Op.INPUT)
             elif node not in new:
-                own = replace(node, args=tuple(new[x] for x in node.args))
-                new[node] = self.add(own, node in repeated or node.op in SOURCES)
-                self.checks += [own] * (node in checks)
+                new[node] = self.add(own)
+                if node.args and node not in unstored:
+                    self.homes[own] = None
+                if node in checks:
+                    self.checks.append(own)
         return new
 
     def outputs(self, body: Function, args: Sequence[Node]) -> list[Node]:
         new = self.inline(body, args)
         return [new[node] for node in body.outputs.values()]
 
-    def end_piece(self, updates: Mapping[Node, Node], wanted: Iterable[Node] = ()) -> _Piece:
-        piece = _Piece({}, dict(updates))
-        for node in needed(self.nodes, [*updates.values(), *wanted, *self.checks], self.homes):
-            if node not in self.homes:
-                piece.nodes[node] = node.taking(tuple(piece.nodes[x] for x in node.args))
-                self.homes |= {} if node in self.repeated else {node: piece}
-                continue
-            if node not in self.stored:
-                self.stored[node] = self.local(node)
-                self.homes[node].updates[self.stored[node]] = node
-            piece.nodes[node] = self.stored[node]
+    def end_piece(
+        self, outputs: Mapping[str, Node], updates: Mapping[Node, Node], ready: Iterable[Node] = ()
+    ) -> None:
+        """It also computes what must be `ready` for the pieces of an inner scope."""
+        piece = _Piece(
+            {}, {name: x for name, x in outputs.items() if not self.move(x, name)}, updates
+        )
+        roots = [*piece.outputs.values(), *updates.values(), *ready, *self.checks]
+        earlier = {node: home for node, home in self.homes.items() if home}
+        for node in needed(self.nodes, roots, earlier):
+            if node in earlier and node not in self.stored:
+                self.stored[node] = self.local(Op.INPUT, node)
+                earlier[node].outputs[self.stored[node].name] = node
+            if node in self.homes:
+                self.homes[node] = earlier.get(node, piece)
+            own = self.stored.get(node)
+            piece.nodes[node] = own or node.taking(tuple(piece.nodes[x] for x in node.args))
         self.checks.clear()
         self.pieces.append(piece)
-        return piece
 
-    def control(self, node: Node) -> list[Node]:
-        """Gives the locals that hold its results."""
-        held = [self.local(x) for x in results(node)]
-        if node.op is Op.COND:
-            self.branch(node, held)
-            return held
+    def move(self, node: Node, name: str) -> bool:
+        """Has a local kept in an output from the start, if it can, which spares a copy."""
+        while node.op is Op.RESHAPE:
+            (node,) = node.args
+        if node not in self.movable:
+            return False
+        self.movable.remove(node)
+        self.aliases[node.name] = name
+        return True
+
+    def loop(self, node: Node) -> list[Node]:
+        """Gives the locals that hold its results, as `branch` does."""
+        held = [self.local(Op.STATE, x) for x in results(node)]
         count, carried, sliced = node.attrs[:3] if node.op is Op.LOOP else (None, len(held), 0)
         carries, stacks = held[:carried], held[carried:]
         first = dict(zip(carries, node.args, strict=False))
         xs = node.args[carried : carried + sliced]
         captured = [self.own_copy(x, first) for x in node.args[carried + sliced :]]
         counter = _Counter(self, node, stacks) if xs or stacks else None
-        self.end_piece(first | (counter.first if counter else {}), [*xs, *captured])
+        self.end_piece({}, first | (counter.first if counter else {}), [*xs, *captured])
 
         start = len(self.pieces)
         slices = [counter.read(x) for x in xs] if counter else []
         outputs = self.outputs(node.bodies[0], [*carries, *slices, *captured])
         updates = dict(zip(carries, outputs, strict=False))
-        self.end_piece(updates | (counter.updates(outputs[carried:]) if counter else {}))
-        flag = carries[0] if count is None else None
+        self.end_piece({}, updates | (counter.updates(outputs[carried:]) if counter else {}))
+        flag = carries[0].name if count is None else None
         self.loops.append(Loop(range(start, len(self.pieces)), count, flag))
+        # As inputs, stacks stay plain. A reader's own layout would cost the loop at every step.
+        return [*carries, *(self.add(replace(x, op=Op.INPUT)) for x in stacks)]
+
+    def branch(self, node: Node) -> list[Node]:
+        (test, *captured), outer = node.args, self.movable
+        flag, *held = [self.local(Op.INPUT, x) for x in (test, *results(node))]
+        for wanted, body in zip((True, False), node.bodies, strict=True):
+            self.movable = set()
+            self.end_piece({flag.name: test} if wanted else {}, {}, captured)
+            start, outputs = len(self.pieces), self.outputs(body, captured)
+            self.end_piece({x.name: y for x, y in zip(held, outputs, strict=True)}, {})
+            self.loops.append(Loop(range(start, len(self.pieces)), as_expr(1), flag.name, wanted))
+        self.movable = outer
         return held
 
-    def branch(self, node: Node, held: list[Node]) -> None:
-        test, *captured = node.args
-        flag = self.local(test)
-        for wanted, body in zip((True, False), node.bodies, strict=True):
-            self.end_piece({flag: test} if wanted else {}, captured)
-            start = len(self.pieces)
-            self.end_piece(dict(zip(held, self.outputs(body, captured), strict=True)))
-            self.loops.append(Loop(range(start, len(self.pieces)), as_expr(1), flag, wanted))
-
     def own_copy(self, node: Node, updates: dict[Node, Node], is_reused: bool = False) -> Node:
-        """An input that each trip reads many times is copied once, in the layout that suits it."""
+        """What each trip reads many times becomes a state, so that it has the layout that suits."""
         if node.op in VIEWS:
             source = self.own_copy(node.args[0], updates, is_reused or node.op is Op.EXPAND)
             return self.add(replace(node, args=(source,)))
-        if node.op is not Op.INPUT or not is_reused:
+        if not is_reused or not (node.op is Op.INPUT or node in self.homes):
             return node
-        local = self.local(node)
+        local = self.local(Op.STATE, node)
         updates[local] = node
         return local
 
@@ -180,7 +213,7 @@ class _Counter:
         length, _, _, self.is_reversed, _ = loop.attrs
         self.cutter, self.origin = cutter, loop.origin
         start = self.index(Op.IOTA, (), (as_expr(1),), (length - 1) * self.is_reversed)
-        self.counter = cutter.local(start)
+        self.counter = cutter.local(Op.STATE, start)
         self.first = {self.counter: start}
         self.stacks = {stack: self.places(stack.shape[1:]) for stack in stacks}
 

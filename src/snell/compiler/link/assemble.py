@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from snell.compiler.buckets import Bucket
-from snell.compiler.graph.pieces import Loop, Pieces, is_local
+from snell.compiler.graph.pieces import Pieces, is_local
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.link.arena import Transient
 from snell.compiler.link.executable import Assembly, Call, Named
-from snell.compiler.link.in_place import in_place, without_final_copies
+from snell.compiler.link.in_place import in_place
 from snell.compiler.link.launches import Launch, Value
 from snell.compiler.link.waves import in_waves
 from snell.ir.graph import ELEMENTWISE, SOURCES, Node
@@ -18,29 +18,31 @@ from snell.ir.symbolic import Shape
 
 def assemble(pieces: Pieces, launches: Sequence[Sequence[Launch]], bucket: Bucket) -> Assembly:
     """`launches` has those of each piece."""
-    placed = without_final_copies(pieces, list(map(in_place, pieces.parts, launches)))
     waves, starts = list[list[Launch]](), list[int]()
-    for own in placed:
+    for parts, own in zip(pieces.parts, launches, strict=True):
         starts.append(len(waves))
-        waves += in_waves(own) or [[]] * bool(pieces.loops)
+        waves += in_waves(in_place(parts, own)) or [[]] * bool(pieces.loops)
     spans = [range(starts[x.span.start], starts[x.span.stop]) for x in pieces.loops]
 
+    names: dict[Value, Value] = dict(pieces.names().items())
     buffers: dict[Value, Buffer] = {}
-    for launch in (x for own in placed for x in own):
-        for value, buffer in zip(launch.values, launch.kernel.buffers, strict=True):
-            buffers.setdefault(value, buffer)
     used_in = defaultdict[Value, list[int]](list)
     for number, wave in enumerate(waves):
-        for value in (value for launch in wave for value in launch.values):
-            used_in[value].append(number)
+        for launch in wave:
+            values = [names.get(x, x) for x in launch.values]
+            for value, buffer in zip(values, launch.kernel.buffers, strict=True):
+                buffers.setdefault(value, buffer)
+                used_in[value].append(number)
+            if _can_swap(launch):  # so the two must live equally long
+                used_in[values[0]] += used_in[values[1]]
+                used_in[values[1]] = used_in[values[0]]
     for loop, span in zip(pieces.loops, spans, strict=True):
         used_in[loop.flag].append(span.start)
-    outputs: dict[Value, str] = {node: name for name, node in pieces.outputs.items()}
 
     def slot(value: Value) -> Named | Transient:
-        if value in outputs:
-            return Named(None, outputs[value])
-        if isinstance(value, Node) and value.op in SOURCES and not is_local(value):
+        if isinstance(value, str) and value in pieces.whole.outputs:
+            return Named(None, value)
+        if isinstance(value, Node) and value.op in SOURCES:
             return Named(value.op, value.name)
         return Transient(buffers[value].nbytes, *_lifetime(used_in[value], spans))
 
@@ -48,17 +50,18 @@ def assemble(pieces: Pieces, launches: Sequence[Sequence[Launch]], bucket: Bucke
     regions = {id(region): number for number, region in enumerate(pieces.regions)}
 
     def call(launch: Launch) -> Call:
-        kernel, own = launch.kernel, tuple(slots[value] for value in launch.values)
-        region = regions.get(id(launch.region))
-        return Call(kernel, own, _suspects(launch), region, kernel.nodes, kernel.rules)
-
-    def linked(loop: Loop, span: range) -> Loop:
-        return replace(loop, span=span, flag=slots.get(loop.flag))
+        kernel, own = launch.kernel, tuple(slots[names.get(x, x)] for x in launch.values)
+        region, suspects = regions.get(id(launch.region)), _suspects(launch)
+        return Call(kernel, own, suspects, region, kernel.nodes, kernel.rules, _can_swap(launch))
 
     calls = tuple(tuple(map(call, wave)) for wave in waves)
-    return Assembly(
-        bucket, calls, tuple(map(slot, buffers)), tuple(map(linked, pieces.loops, spans))
-    )
+    pairs = zip(pieces.loops, spans, strict=True)
+    loops = tuple(replace(x, span=span, flag=slots.get(x.flag)) for x, span in pairs)
+    return Assembly(bucket, calls, tuple(map(slot, buffers)), loops)
+
+
+def _can_swap(launch: Launch) -> bool:
+    return launch.region is None and is_local(launch.values[0])
 
 
 def _lifetime(uses: Sequence[int], loops: Sequence[range]) -> tuple[int, int]:

@@ -36,6 +36,7 @@ class Call:
     region: int | None  # its place in the partition; None for a copy into a state
     nodes: frozenset[int]  # of that region, whose work it does
     rules: frozenset[str]  # of the algebra, that made it
+    can_swap: bool  # a copy into a carry. Its slots may trade their memory after the trip instead
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,9 @@ That is how a state is updated in place, and how a copy costs nothing. A state w
 still needed when its new one is made gets a copy at the end instead.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from snell.compiler.graph.pieces import Pieces, is_local
 from snell.compiler.graph.regions import Partition
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.kernel import Kernel
@@ -33,26 +31,6 @@ def in_place(parts: Partition, launches: Sequence[Launch]) -> list[Launch]:
         if not copies_onto_itself:
             needed.append(replace(launch, values=homes))
     return needed + [replace(x, values=tuple(map(aliases.home, x.values))) for x in copies]
-
-
-def without_final_copies(pieces: Pieces, launches: list[list[Launch]]) -> list[list[Launch]]:
-    """A local that is copied to an output is kept in that output from the start."""
-    homes: dict[Value, Value] = {}
-    last, writers = [], Counter(value for launch in launches[-1] for value in launch.writes)
-    for launch in launches[-1]:
-        target, source = launch.values[0], launch.values[-1]
-        is_spare = launch.kernel.is_copy and is_local(source) and source not in homes
-        is_flag = any(source is loop.flag for loop in pieces.loops)
-        is_final = target in pieces.outputs.values() and writers[target] == 1
-        if is_spare and is_final and not is_flag:
-            homes[source] = target
-        else:
-            last.append(launch)
-
-    def moved(launch: Launch) -> Launch:
-        return replace(launch, values=tuple(homes.get(x, x) for x in launch.values))
-
-    return [list(map(moved, own)) for own in (*launches[:-1], last)]
 
 
 class _Aliases:

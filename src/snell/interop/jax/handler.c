@@ -112,7 +112,7 @@ static XLA_FFI_Error *explained(const XLA_FFI_Api *api, const Callee *callee) {
 
 static XLA_FFI_Error *run(const XLA_FFI_CallFrame *frame, const Callee *callee) {
   const Port *ports = callee->ports;
-  void **memory = (void **)callee->job->memory;
+  void **memory = callee->job->memory;
   for (i64 n = 0; n < callee->port_count; n++)
     if (ports[n].slot >= 0) memory[ports[n].slot] = ports[n].copy ?: buffer(frame, n)->data;
   u64 flushing = swap_flushing(0);

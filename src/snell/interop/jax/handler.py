@@ -52,7 +52,7 @@ class _Callable:
         self.engine = engine = cast(CpuEngine, compiled.program._engine)
         (assembly,) = engine.executable.entries["main"].assemblies
         self.call = BoundCall(assembly, engine.code, engine.stored)
-        job, launches = self.call.job, assembly.calls
+        job, launches = self.call.job, self.call.assembly.calls
         self.memory: list[Array] = []
         self.route = job.route(assembly, {})
         job.native.route = self.route.address

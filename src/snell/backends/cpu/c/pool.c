@@ -35,6 +35,8 @@ typedef struct {
   i64 trips;         // at most, if this enters the loop. Negative if it ends a trip
   i64 flag, wanted;  // a slot, unless it is negative, whose truth must be this for another trip
   i64 left;          // during a call: trips of the loop that this stretch begins
+  i64 swap_count;    // pairs of slots that trade their memory afterwards,
+  const i32 *swaps;  // so that a carry's next value needn't be copied to it
 } Stretch;
 
 typedef struct {
@@ -42,7 +44,7 @@ typedef struct {
   Stretch *route;
   i64 at;         // the stretch to run next: zero, unless the call is paused
   i64 allowance;  // of operations, after which the call pauses at the end of a trip
-  void *const *memory;
+  void **memory;
   const i64 *dims;
   char *scratch;
   i64 scratch_bytes;               // for each thread
@@ -176,9 +178,15 @@ static i64 run_stretches(Pool *pool, Job *job) {
     const Stretch *stretch = &job->route[job->at];
     run_waves(pool, job, stretch);
     if (job->fault || !stretch->again) return job->fault;
+    for (i64 n = 0; n < stretch->swap_count; n++) {
+      const i32 *pair = stretch->swaps + 2 * n;
+      void *carry = job->memory[pair[0]];
+      job->memory[pair[0]] = job->memory[pair[1]], job->memory[pair[1]] = carry;
+    }
     i64 *left = &job->route[stretch->again].left;
     if (stretch->trips >= 0) *left = stretch->trips;
-    int is_wanted = stretch->flag < 0 || !!*(const u8 *)job->memory[stretch->flag] == stretch->wanted;
+    const u8 *flag = stretch->flag < 0 ? 0 : job->memory[stretch->flag];
+    int is_wanted = !flag || !!*flag == stretch->wanted;
     job->at = is_wanted && (*left)-- > 0 ? stretch->again : stretch->done;
     job->allowance -= stretch->work;
     if (job->allowance < 0 && stretch->trips < 0) return PAUSED;
