@@ -129,6 +129,10 @@ class ToyEngine(CompiledEngine):
         for step, inputs in calls.preparations(executable, weights):
             for output, array in self._run(step.entry, inputs, ()).items():
                 self.held[Named(Op.WEIGHT, step.outputs[output])] = array
+        if executable.setup:
+            for key, x in executable.buffers.items():
+                self.held.setdefault(key, np.zeros([n.lo for n in x.shape], x.dtype.numpy))
+            self._run(executable.setup, {}, ())
 
     def run(self, entry, inputs, dims):
         return self._run(self.executable.entries[entry], inputs, dims)

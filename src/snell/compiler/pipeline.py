@@ -14,6 +14,7 @@ from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.assemble import assemble
 from snell.compiler.link.executable import Entry, Executable, Named, Preparation
 from snell.compiler.link.launches import Launch
+from snell.compiler.link.setup import Setup
 from snell.compiler.plan.planner import plan
 from snell.compiler.plan.program import ProgramPlan, RegionPlans, Site
 from snell.compiler.scheduler import Scheduler
@@ -40,7 +41,8 @@ def compile_functions(
         subjects = _plan_subjects(program, pieces.values(), tuning)
         search(subjects, start + tuning.budget * heuristics.PLAN_SHARE)
         program.follow_records()
-    entries = {name: _link(program, x) for name, x in pieces.items()}
+    setup = Setup()
+    entries = {name: _link(program, x, setup) for name, x in pieces.items()}
     shares = _shares(entries.values(), scheduler)
     if tuning.budget:
         subjects = [
@@ -53,18 +55,19 @@ def compile_functions(
     return Executable(
         entries,
         preparations,
-        buffers={Named(node.op, node.name): program.buffer(node) for node in resident},
+        setup.entry(),
+        buffers={Named(x.op, x.name): program.buffer(x) for x in resident} | setup.buffers,
         plans={key: tuning.records.get(key).choices for key in program.region_plans},
         substitutes={x.key: x.chosen.choices for x in unfit},
         tunable=tuple(shares),
     )
 
 
-def _link(program: ProgramPlan, pieces: Pieces) -> Entry:
+def _link(program: ProgramPlan, pieces: Pieces, setup: Setup) -> Entry:
     dims, assemblies = pieces.whole.dims, []
     for bucket in buckets(dims):
         launches = [_launches(program, program.sites(x, bucket)) for x in pieces.parts]
-        assemblies.append(assemble(pieces, launches, bucket))
+        assemblies.append(assemble(pieces, list(map(setup.take_from, launches)), bucket))
     outputs = {name: (x.shape, x.dtype) for name, x in pieces.whole.outputs.items()}
     return Entry(dims, outputs, tuple(assemblies))
 
@@ -83,7 +86,7 @@ def _prepare(program: ProgramPlan, folds: Iterable[Fold]) -> tuple[Preparation, 
     """Entry points may fold the same weights, and layers fold theirs by the same function."""
     distinct = {tuple(x.outputs.values()): x for x in folds}.values()
     functions = {x.key: x.function for x in distinct}
-    entries = {key: _link(program, cut(function)) for key, function in functions.items()}
+    entries = {key: _link(program, cut(x), Setup()) for key, x in functions.items()}
     return tuple(Preparation(entries[x.key], x.inputs, x.outputs) for x in distinct)
 
 
@@ -100,7 +103,7 @@ def _plan_subjects(
 
     def candidate(site: Site, choices: Choices) -> Candidate[Any]:
         rival = plan(site.plans.forms, scheduler, choices)
-        schedules = tuple(best_known(kernel) for kernel, _ in program.kernels(site, rival))
+        schedules = tuple(best_known(x) for x, _ in program.kernels(site, rival) if not x.is_setup)
         return Candidate(schedules, rival.choices, rival.space)
 
     sites, subjects = program.all_sites(), []
@@ -114,7 +117,7 @@ def _plan_subjects(
     for site in sites:
         calls[site.plans] += repeats[id(site.region)]
     for plans, site in {x.plans: x for x in sites}.items():
-        kernels = plans.chosen.kernels
+        kernels = [x for x in plans.chosen.kernels if not x.is_setup]
         cycles = sum(scheduler.workload(x).serial for x in kernels)
         if plans.chosen.space and heuristics.is_worth_searching(kernels, cycles):
             share = calls[plans] * cycles / plans.elements  # so that all buckets count alike

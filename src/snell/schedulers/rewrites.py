@@ -8,8 +8,7 @@ from dataclasses import replace
 
 from snell.compiler.decisions import require
 from snell.compiler.kernel.terms import Axis
-from snell.schedulers.schedule import StageT
-from snell.schedulers.stages import Kind, Loop
+from snell.schedulers.stages import Kind, Loop, StageT
 
 
 def split(_: object, stage: StageT, name: str, step: int) -> StageT:

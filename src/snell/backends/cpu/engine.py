@@ -64,6 +64,10 @@ class CpuEngine(CompiledEngine):
         self._forget_calls()
         for name in calls.plain_weights(self.executable, weights):
             keep(name, np.asarray(weights[name]))
+        if self.executable.setup:
+            self.stored = {Named(Op.WEIGHT, name): data for name, data in into.items()}
+            self._run(self.executable.setup, {}, ())
+            self._forget_calls()
 
     def run(self, entry: str, inputs: Mapping[str, Array], dims: Sequence[int]) -> dict[str, Array]:
         self.blank.clear()

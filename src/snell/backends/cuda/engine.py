@@ -47,8 +47,7 @@ def launches(assembly: Assembly, parts: Mapping[Kernel, Part]) -> list[list[Call
 
 def all_launches(executable: Executable, parts: Mapping[Kernel, Part]) -> list[tuple[Part, ...]]:
     """Each is compiled as one binary."""
-    entries = (*executable.entries.values(), *(x.entry for x in executable.preparations))
-    assemblies = {id(x): x for entry in entries for x in entry.assemblies}.values()
+    assemblies = (x for entry in executable.all_entries for x in entry.assemblies)
     groups = (group for assembly in assemblies for group in launches(assembly, parts))
     return [tuple(parts[call.kernel] for call in group) for group in groups]
 
@@ -83,6 +82,9 @@ class CudaEngine(GpuEngine):
             as_it_is = is_plain(self.buffers[key])
             found[output] = result._memory if as_it_is else self._packed(key, np.asarray(result))
         return found
+
+    def _set_up(self, entry: Entry) -> None:
+        self._run(entry, {}, (), resident=True)
 
     def adopt(self, value: Any, what: str) -> Borrowed | None:
         if not dlpack.is_on_gpu(value):

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from snell.compiler.kernel.layout import Buffer, Layout
-from snell.compiler.link.executable import Executable, Named, Preparation
+from snell.compiler.link.executable import Entry, Executable, Named, Preparation
 from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op
 from snell.runtime import arrays, calls, layouts
@@ -39,6 +39,10 @@ class GpuEngine(CompiledEngine):
     def _prepared(self, step: Preparation, inputs: Mapping[str, Array]) -> dict[str, Memory]:
         """Each of its outputs, in its weight's layout."""
 
+    @abstractmethod
+    def _set_up(self, entry: Entry) -> None:
+        """Runs an entry that has no inputs and no outputs."""
+
     def _load_weights(self, weights: Mapping[str, Data]) -> None:
         self._forget_calls()
         with self.device.current():
@@ -49,6 +53,8 @@ class GpuEngine(CompiledEngine):
             for name in calls.plain_weights(self.executable, weights):
                 key = Named(Op.WEIGHT, name)
                 self.stored[key] = self._packed(key, np.asarray(weights[name]))
+            if self.executable.setup:
+                self._set_up(self.executable.setup)
 
     def _packed(self, key: Named, array: Array) -> Memory:
         buffer = self.buffers[key]

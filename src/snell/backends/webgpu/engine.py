@@ -36,6 +36,9 @@ class WebGpuEngine(GpuEngine):
         results = self._run(step.entry, inputs, ()).items()
         return {name: self._packed(Named(Op.WEIGHT, step.outputs[name]), x) for name, x in results}
 
+    def _set_up(self, entry: Entry) -> None:
+        self._run(entry, {}, ())
+
     def run(self, entry: str, inputs: Mapping[str, Array], dims: Sequence[int]) -> dict[str, Array]:
         with self.device.current():
             return self._run(self.executable.entries[entry], inputs, dims)

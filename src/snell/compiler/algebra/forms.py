@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from snell.compiler.algebra import heuristics
+from snell.compiler.algebra.definitions import Form, is_known_at_load_time, without_dead
 from snell.compiler.algebra.egraph import EGraph, Found
 from snell.compiler.algebra.expansion import Expansion
 from snell.compiler.kernel import online, terms
@@ -28,7 +29,6 @@ _TEXT = Path(__file__).with_name("rules.egg").read_text(encoding="utf-8")
 LANGUAGE, *_NAMED = re.split(r"\n;; (\w+):.*", _TEXT)
 RULES = dict(zip(_NAMED[::2], _NAMED[1::2], strict=True))
 
-Form = tuple[Kernel, ...]
 Changes = dict[Kernel, Found]  # a new value for some of the definitions
 
 
@@ -93,6 +93,12 @@ def _passes_then_operations(root: Term) -> tuple[float, float]:
     return plain + heuristics.PASS_WEIGHT * len(passes), operations(root)
 
 
+def _is_of_weights(term: Term) -> bool:
+    """Whether it is made from several weights, or from a sum of one, and from nothing else."""
+    is_work = isinstance(term, Reduce) or len(terms.loads([term])) > 1
+    return is_work and bool(terms.loads([term])) and is_known_at_load_time(term)
+
+
 def _rewritten(definitions: Form, changes: Changes, loads: Mapping[Term, Load]) -> Form:
     """With each new reduction a definition of its own. What was written out is loaded again."""
     result: list[Kernel] = []
@@ -108,7 +114,8 @@ def _rewritten(definitions: Form, changes: Changes, loads: Mapping[Term, Load]) 
         else:
             value = terms.substitute(term, renamed)
         if value not in defined:
-            write = terms.fill(f"{reader.writes[0].name}.{len(defined)}", axes, value)
+            role = Role.WEIGHT if _is_of_weights(value) else Role.TEMPORARY
+            write = terms.fill(f"{reader.writes[0].name}.{len(defined)}", axes, value, role)
             defined[value] = write.read
             result.append(replace(reader, axes=axes, stores=(write,)))
         # An earlier reader may have had the axes in another order.
@@ -121,27 +128,12 @@ def _rewritten(definitions: Form, changes: Changes, loads: Mapping[Term, Load]) 
             kernel = replace(kernel, rules=rules)
             new: dict[Term, Term] = {}
             rows = [x.body for x in _reductions(value) if _is_over_passes(x)]
+            bodies = [x.body for x in _reductions(value) if not _is_of_weights(x)]
+            operands = [x for body in bodies for x in body.children if _is_of_weights(x)]
             for term in terms.walk([value], lambda x: x not in loads):
                 moved = loads.get(term) or terms.rebuild(term, new)
-                is_stored = isinstance(moved, Reduce) or term in rows
+                is_stored = isinstance(moved, Reduce) or term in rows or term in operands
                 new[term] = define(moved, kernel) if is_stored else moved
             kernel = replace(kernel, stores=(replace(kernel.stores[0], value=new[value]),))
         result.append(kernel)
-    return _without_dead(result)
-
-
-def _without_dead(kernels: list[Kernel]) -> Form:
-    """A dead definition's nodes pass to the kernel that now does their work. An online reduction
-    with one reader goes back into it, where no plan can part it from its pass."""
-    live: list[Kernel] = []
-    for kernel in reversed(kernels):
-        readers = [n for n, x in enumerate(live) if kernel.writes[0] in x.reads]
-        rewritten = [n for n, x in enumerate(live) if x.rules]
-        if len(readers) == 1 and online.is_online(kernel.stores[0].value):
-            live[readers[0]] = live[readers[0]].inlining(kernel)
-        elif readers or kernel.writes[0].role is not Role.TEMPORARY:
-            live.append(kernel)
-        elif rewritten:
-            heir = live[rewritten[-1]]
-            live[rewritten[-1]] = replace(heir, nodes=heir.nodes | kernel.nodes)
-    return tuple(reversed(live))
+    return without_dead(result)

@@ -1,6 +1,7 @@
 """How much of a region the algebra looks at, and for how long."""
 
 WORTH_REWRITING = 20_000  # operations in a region. Fewer cost less than the e-graph would
+WORTH_AN_ALGORITHM = 100_000  # operations in one sum. Fewer cost less than more kernels would
 NEARBY = 32  # definitions that are written out in one reduction,
 REACH = 3  # and reductions that are looked through to find them: attention has three
 LARGEST_TERM = 500  # that goes into the e-graph,

@@ -141,6 +141,11 @@ class Kernel:
         return tuple(x for x in alike if x not in barred)
 
     @property
+    def is_setup(self) -> bool:
+        """Whether it makes a weight from others, and so runs only once, at load time."""
+        return self.writes[0].role is Role.WEIGHT
+
+    @property
     def is_copy(self) -> bool:
         value = self.stores[0].value
         return isinstance(value, Load) and value.buffer in self.overwritable

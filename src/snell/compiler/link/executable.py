@@ -114,14 +114,19 @@ class Preparation:
 class Executable:
     entries: Mapping[str, Entry]
     preparations: tuple[Preparation, ...]
+    setup: Entry | None  # it runs once the other weights are in place, and writes those it makes
     buffers: Mapping[Named, Buffer]  # the weights and state, with their layouts
     plans: Mapping[str, Choices]  # the recorded choices that each region was planned with
     substitutes: Mapping[str, Choices]  # those that were taken, where the recorded ones didn't fit
     tunable: tuple[Kernel, ...]  # the kernels that are worth a search
 
     @property
+    def all_entries(self) -> list[Entry]:
+        """With those that run at load time, each once."""
+        entries = *self.entries.values(), *(x.entry for x in self.preparations), self.setup
+        return list({id(entry): entry for entry in entries if entry}.values())
+
+    @property
     def kernels(self) -> list[Kernel]:
-        entries = [*self.entries.values(), *(x.entry for x in self.preparations)]
-        distinct = {id(entry): entry for entry in entries}.values()
-        calls = [call for entry in distinct for x in entry.assemblies for call in x.calls]
+        calls = [call for entry in self.all_entries for x in entry.assemblies for call in x.calls]
         return list(dict.fromkeys(call.kernel for call in calls))

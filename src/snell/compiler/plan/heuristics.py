@@ -1,9 +1,10 @@
 """Ranks the ways to fuse a definition, by the scheduler's estimate of the resulting kernels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from snell.compiler.algebra.definitions import Form
 from snell.compiler.estimates import typical_size
 from snell.compiler.graph.heuristics import OVERSIZED_BYTES, OVERSIZED_RATIO
 from snell.compiler.kernel import online, terms
@@ -20,6 +21,9 @@ LARGEST_KERNEL = 500  # terms. A larger one is slow to compile,
 DEEPEST_KERNEL = 7  # and so is a longer chain of reductions that each need the one before
 OVERSIZED_COST = 16  # cycles for each byte of an oversized value, which may not fit in memory
 RIVAL = 1.3  # an action that looks less than so much slower than the best is worth timing
+CLEAR_SAVING = 0.9  # of a sum's cost, that another algorithm must come under to be taken untimed
+MADE_WEIGHT_COST = 1 / 64  # cycles for each byte, so that of two near equals the smaller wins
+ALGORITHM_RIVAL = 2  # as `RIVAL`. The estimate of an algorithm is of its definitions, not yet fused
 
 DECODED_WEIGHT = 0.9  # the most that inlining a dequantised weight is held to cost
 SHARED_OPERAND = 1.1  # the least that inlining a much-read activation is held to cost
@@ -50,7 +54,7 @@ class FusionRanker:
         return buffer.nbytes.hi > self.oversized_bytes
 
     def cost(self, kernels: Sequence[Kernel], besides: Sequence[Kernel] = ()) -> float:
-        counted = set(kernels).difference(besides)
+        counted = {x for x in kernels if not x.is_setup}.difference(besides)
         if any(len(x.terms) > LARGEST_KERNEL or x.depth > DEEPEST_KERNEL for x in counted):
             return math.inf
         cycles = math.fsum(self.scheduler.workload(kernel).cycles for kernel in counted)
@@ -62,7 +66,7 @@ class FusionRanker:
         if not self.scheduler.wave_cycles:
             return 0
         ready: dict[Buffer, int] = {}
-        for kernel in kernels:
+        for kernel in (x for x in kernels if not x.is_setup):
             wave = 1 + max(ready.get(buffer, 0) for buffer in kernel.buffers)
             ready |= dict.fromkeys(kernel.writes, wave)
         return self.scheduler.wave_cycles * max(ready.values(), default=0)
@@ -74,6 +78,20 @@ class FusionRanker:
         if new == math.inf:
             return new
         return new / (self.cost(before, after) + max(-longer, 0))
+
+    def rank_algorithms(self, ways: Mapping[str, Form], form: Form) -> list[str]:
+        """The best way to compute a definition, and then its rivals. The first is as written. Each
+        pays for the definitions that it needs and some other doesn't."""
+        needs = {name: _with_sources(way, form) for name, way in ways.items()}
+        common = set.intersection(*needs.values())
+        costs = {}
+        for name, way in ways.items():
+            made = sum(x.writes[0].nbytes.hi for x in way if x.is_setup)
+            cycles = self.cost([*needs[name] - common]) + self.waiting(way)
+            costs[name] = cycles + made * MADE_WEIGHT_COST
+        costs[next(iter(ways))] *= CLEAR_SAVING
+        ranked = sorted(ways, key=costs.__getitem__)
+        return [name for name in ranked if costs[name] <= costs[ranked[0]] * ALGORITHM_RIVAL]
 
     def sensible_fusions(self, kernels: list[Kernel], position: int) -> Fusions:
         """A reduction can't be tiled in a reader that keeps its order, nor at an index that
@@ -155,3 +173,12 @@ class FusionRanker:
                 if self.ratio(before, fused) < CLEAR_WIN and self.ratio(apart, fused) < APART:
                     return taken
         return []
+
+
+def _with_sources(kernels: Form, form: Form) -> set[Kernel]:
+    found, wanted = set(kernels), {buffer for x in kernels for buffer in x.reads}
+    for kernel in reversed(form):
+        if kernel.writes[0] in wanted:
+            found.add(kernel)
+            wanted.update(kernel.reads)
+    return found

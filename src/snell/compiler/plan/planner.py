@@ -1,4 +1,4 @@
-"""Plans one region: picks its form, and which definitions are stored, split or copied.
+"""Plans one region: its form and algorithms, and which definitions are stored, split or copied.
 
 Definitions are taken from last to first, so each one's readers are already whole kernels. The
 estimate decides, and leaves the close calls to the search.
@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from snell.compiler.algebra.forms import Form
+from snell.compiler.algebra.algorithms import algorithms
+from snell.compiler.algebra.definitions import Form, without_dead
 from snell.compiler.decisions import Choices, Options
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.plan.heuristics import TRUSTED_FORMS, FusionRanker
@@ -74,9 +75,18 @@ class _Planner:
             self.space[name] = Options(options, len(options))
         return choice
 
+    def definitions(self) -> Form:
+        """The form's, each by the algorithm that is chosen for it."""
+        found: list[Kernel] = []
+        for kernel in self.form:
+            ways = {"as written": (kernel,)} | algorithms(kernel, self.form)
+            ranked = self.ranker.rank_algorithms(ways, self.form) if len(ways) > 1 else list(ways)
+            found += ways[self.decide(f"algorithm of {kernel.writes[0].name}", ranked, ways)]
+        return without_dead(found) if len(found) > len(self.form) else self.form
+
     @cached_property
     def fused(self) -> list[Kernel]:
-        kernels = list(self.form)
+        kernels = list(self.definitions())
         for position in reversed(range(len(kernels))):
             options = self.ranker.sensible_fusions(kernels, position)
             if len(options) > 1:
@@ -91,6 +101,9 @@ class _Planner:
     def kernels(self) -> list[Kernel]:
         found = []
         for kernel in self.fused:
+            if kernel.is_setup:
+                found.append(kernel)
+                continue
             for part in self.split(kernel):
                 ways = self.scheduler.operand_copies(part)
                 found += ways[self.decide(f"operands of {part.writes[0].name}", list(ways))]

@@ -28,7 +28,7 @@ def fusions(kernels: list[Kernel], position: int) -> Fusions:
     before, source, after = kernels[:position], kernels[position], kernels[position + 1 :]
     buffer = source.writes[0]
     writers = sum(buffer in kernel.writes for kernel in kernels)
-    if not source.is_definition or writers > 1:
+    if not source.is_definition or source.is_setup or writers > 1:
         return found
     readers = [kernel for kernel in after if buffer in kernel.reads]
     if buffer.role is Role.TEMPORARY:

@@ -72,8 +72,7 @@ class Package:
 
         def approve(executable: Executable) -> None:
             buffers = (x.nbytes.hi for x in executable.buffers.values())
-            entries = *executable.entries.values(), *(x.entry for x in executable.preparations)
-            require(*buffers, passed, max(map(calls.arena_bytes, entries)))
+            require(*buffers, passed, max(map(calls.arena_bytes, executable.all_entries)))
 
         ends = ((*x.inputs.values(), *x.outputs.values()) for x in self.interfaces.values())
         passed = max(map(_nbytes, ends))

@@ -8,9 +8,9 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 import numpy as np
 
 from snell.errors import ArgumentError, DTypeError
-from snell.ir.dtypes import f32, f64, widened
+from snell.ir.dtypes import boolean, f32, f64, widened
 from snell.ir.graph import Op
-from snell.tensor.base import fail
+from snell.tensor.base import Base, fail
 from snell.tensor.ops.arithmetic import Arithmetic, Operand
 
 LN2, LOG2E = math.log(2), 1 / math.log(2)
@@ -200,8 +200,17 @@ class Functions(Arithmetic):
             slope = y.eq(1).to(f64).masked_fill((y > 0) & (y < 1), math.inf) + x * y.eq(2)
             return self._select(x.eq(0) & (y >= 0), x * slope, signed)
 
+        count = _as_count(exponent)
+        if count is not None and dtype == f32:
+            return x._counted_power(count)._as_if(formula).to(dtype)
         value = self._select(flipped, -size, size)
         return self._select(undefined, math.nan, value)._as_if(formula).to(dtype)
+
+    def _counted_power(self, count: Self) -> Self:
+        """With a tensor of whole exponents, few of the special cases are left."""
+        size = (count.to(f32).to(f64) * abs(self).log2()).exp2().masked_fill(count.eq(0), 1)
+        is_odd = (count & 1).to(boolean) & (abs(count.to(f32)) < 2**24)  # a larger f32 is even
+        return size * self._select(((self < 0) | (1 / self < 0)) & is_odd, -1.0, 1.0)
 
     def _whole_power(self, n: int) -> Self:
         if n < 0:
@@ -223,6 +232,16 @@ class Functions(Arithmetic):
         power, x = self._pair(base)
         if isinstance(base, int | float) and base == 2 and power.dtype.is_float:
             return power.exp2()
+        rounded = f32.convert(base) if isinstance(base, int | float) else 0
+        if power.dtype == f32 and 0 < rounded < math.inf and rounded != 1:  # no special cases
+            return (power.to(f64) * math.log2(rounded)).exp2().to(f32)
         return x**power
 
     pow = __pow__
+
+
+def _as_count(exponent: Any) -> Any:
+    """The integer tensor that it is, or that it was just cast from."""
+    if isinstance(exponent, Base) and exponent._node.op is Op.CAST and exponent.dtype == f32:
+        exponent = type(exponent)(exponent._node.args[0], exponent.graph)
+    return exponent if isinstance(exponent, Base) and exponent.dtype.kind == "int" else None

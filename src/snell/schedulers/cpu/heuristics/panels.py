@@ -12,6 +12,8 @@ from snell.schedulers.cpu.panels import panels
 from snell.schedulers.cpu.tiles import Tile
 from snell.schedulers.stages import Stage
 
+FEW_STEPS = 8  # of a sum. So few rows are read as well side by side, and are easier to write
+
 
 def panels_for(work: CpuWorkload, stage: Stage, load: Load, tile: Tile) -> Layout | None:
     """Those that suit a reduction's operand, if it is ours to lay out."""
@@ -20,6 +22,10 @@ def panels_for(work: CpuWorkload, stage: Stage, load: Load, tile: Tile) -> Layou
     across = _only_dim(load, tile.vector_axis)
     if across is None or not work.may_lay_out(stage, load):
         return None
+    if load.buffer.role is Role.TEMPORARY and work.volume(stage.reduced) <= FEW_STEPS:
+        rows = Layout.ordered(sorted(range(len(load.index)), key=lambda dim: dim == across))
+        if not tile.depth and is_one_vector(load, tile, work.hardware.lanes, rows):
+            return rows
     depth = None
     if tile.depth:
         deep = _only_dim(load, tile.depth[0])
