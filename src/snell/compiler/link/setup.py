@@ -45,5 +45,6 @@ class Setup:
         for launch in self.launches.values():
             weights = (Named(Op.WEIGHT, x.name) for x in launch.values if isinstance(x, Node))
             own = tuple(slots.setdefault(x, len(slots)) for x in weights)
-            waves.append((Call(launch.kernel, own, (), None, frozenset(), launch.kernel.rules),))
+            kernel = launch.kernel
+            waves.append((Call(kernel, own, (), None, kernel.nodes, kernel.rules, False),))
         return Entry((), {}, (Assembly((), tuple(waves), tuple(slots)),)) if waves else None
