@@ -99,6 +99,9 @@ class ToyScheduler:
     def workload(self, kernel):
         return ToyWorkload(kernel)
 
+    def mask_summaries(self, kernel, earlier):
+        return {"computed": [kernel]}
+
     def operand_copies(self, kernel):
         return {"none": [kernel]}
 

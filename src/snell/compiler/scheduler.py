@@ -51,6 +51,9 @@ class Scheduler(Protocol[S]):
 
     def workload(self, kernel: Kernel) -> Workload: ...
 
+    def mask_summaries(self, kernel: Kernel, earlier: Sequence[Kernel]) -> dict[str, list[Kernel]]:
+        """The kernel alone, or after others that find the blocks which its masks leave empty."""
+
     def operand_copies(self, kernel: Kernel) -> dict[str, list[Kernel]]:
         """The kernel alone, or after others that copy its operands. The likeliest way is first."""
 

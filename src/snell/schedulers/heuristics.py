@@ -12,3 +12,9 @@ MINOR_SHARE_IN_PASS = 1 / 500  # a chunk's reduction is short, and waits for eac
 # An accumulator's rounding errors grow with its steps. So a long sum is a sum of shorter runs.
 LONGEST_SUM = 16384  # steps in one accumulator
 RUN = 4096  # steps in each run of a longer one
+
+# Masks that are data
+SHORTEST_SKIPPED = 256  # steps of an axis. A shorter one is little more than a chunk
+SUMMARY_BLOCK = 32  # steps on each side of a block: under a tile, and yet several vectors
+SUMMARY_SHARE = 1 / 16  # of a kernel's cycles, that its summaries may take and be worth the risk
+LIVE_SHARE = 1 / 2  # of the blocks, that a kernel is planned and timed for

@@ -5,11 +5,12 @@ the emitters test the flag once for many elements.
 """
 
 from collections import defaultdict
+from functools import lru_cache
 from typing import NamedTuple
 
 from snell.compiler.kernel import masks, terms
 from snell.compiler.kernel.kernel import Kernel, as_stores
-from snell.compiler.kernel.terms import Apply, Axis, Index, Load, Reduce, Term
+from snell.compiler.kernel.terms import Apply, Axis, Const, Index, Load, Reduce, Term
 from snell.ir.symbolic import Compound, Expr, minimum
 
 
@@ -51,6 +52,19 @@ def without_hints(kernel: Kernel) -> tuple[Kernel, dict[Term, Condition]]:
         if is_only_hinted and condition and condition.flag.free <= term.free:
             conditions[term] = condition
     return Kernel(kernel.axes, as_stores(new[x] for x in kernel.stores)), conditions
+
+
+@lru_cache(maxsize=256)
+def step_conditions(kernel: Kernel) -> dict[Axis, Condition]:
+    """For each axis that has one, a flag without which no step changes any result."""
+    found = {}
+    for hint, condition in hints(kernel).items():
+        dead = hint.args[2]
+        assert isinstance(dead, Const)
+        for axis in condition.flag.free.difference(kernel.axes):
+            if masks.hides(masks.reductions_over(kernel, axis), axis, hint, dead.value):
+                found[axis] = condition
+    return found
 
 
 class Probes(NamedTuple):

@@ -48,6 +48,9 @@ def demand(kernel: Kernel, hardware: Hardware, scene: Scene) -> Demand:
                 )
                 spans[axis] = max(furthest[axis] - int(starts.min()), 0)
 
+    for axis, condition in skipping.step_conditions(kernel).items():
+        mean[axis] *= condition.share
+
     touched = Counter[Buffer]()
     for access in kernel.terms:
         if isinstance(access, Load | Store):

@@ -131,11 +131,19 @@ def _shape(buffer: Buffer, dims: Mapping[Var, int]) -> tuple[int, ...]:
 
 
 def _flags(kernel: Kernel, dims: Mapping[Var, int], style: str) -> dict[Buffer, Array]:
-    """The flags of hints. For timing, their expected share is set, in a band along the diagonal."""
+    """The flags of hints. For timing, their expected share is set, in a band along the diagonal.
+
+    The oracle's bounds are loose where a reduction may skip steps, so one check lets it skip none.
+    """
+    shares = {}
+    if style == "timing":
+        shares = {x.flag: x.share for x in skipping.hints(kernel).values()}
+    elif style == "random":
+        shares = {x.flag: 1 for x in skipping.step_conditions(kernel).values()}
     found = {}
-    for condition in skipping.hints(kernel).values() if style == "timing" else ():
-        for buffer in (x.buffer for x in terms.loads([condition.flag]) if x.dtype.bits == 1):
-            found[buffer] = _band(_shape(buffer, dims), condition.share)
+    for flag, share in shares.items():
+        for buffer in (x.buffer for x in terms.loads([flag]) if x.dtype.bits == 1):
+            found[buffer] = _band(_shape(buffer, dims), share)
     return found
 
 

@@ -5,7 +5,7 @@ largest of theirs, and a row that is masked whole still runs one step and keeps 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -18,6 +18,8 @@ from snell.ir.symbolic import Expr
 
 _SINGULAR = Op.DIV, Op.MOD, Op.RECIP, Op.LOG2, Op.EXP2, Op.SQRT, Op.BITCAST
 _FAR = 2**40  # beyond any extent, and safe to add to
+
+Outcomes = Mapping[Term, float | None]  # None stands for some finite value, and NaN for any at all
 
 
 def only_where(flag: Term, value: Term, share: float, otherwise: float = 0) -> Term:
@@ -55,28 +57,59 @@ class _Threshold(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _bounds(kernel: Kernel, upper: bool) -> dict[Axis, Term]:
-    reductions = list(kernel.reductions)
-    for x in filter(online.is_online, kernel.reductions):  # the rest of its fold counts too
-        reductions += online.needs(x)
-    unreduced = set(kernel.axes).difference(*(x.axes for x in reductions))
+    unreduced = set(kernel.axes).difference(*(x.axes for x in kernel.reductions))
     found = {}
     for axis in kernel.all_axes[len(kernel.axes) :]:
-        over = [online.offline(x) for x in reductions if axis in x.axes]
+        over = reductions_over(kernel, axis)
         for threshold in _thresholds(over[0].body, axis, upper):
-            needs_reduction = any(isinstance(x, Reduce) for x in terms.walk([threshold.step]))
-            is_known_ahead = not needs_reduction and threshold.step.free <= unreduced
-            if is_known_ahead and all(_adds_nothing(x, axis, threshold) for x in over):
+            is_known_ahead = not reduces(threshold.step) and threshold.step.free <= unreduced
+            if is_known_ahead and _add_nothing(over, axis, {threshold.test: threshold.outcome}):
                 found[axis] = threshold.step
     return found
 
 
-def _pointwise(term: Term) -> list[Term]:
-    return terms.walk([term], lambda x: isinstance(x, Apply))
+def reductions_over(kernel: Kernel, axis: Axis) -> list[Reduce]:
+    """As ordinary reductions."""
+    reductions = list(kernel.reductions)
+    for x in filter(online.is_online, kernel.reductions):  # the rest of its fold counts too
+        reductions += online.needs(x)
+    return [online.offline(x) for x in reductions if axis in x.axes]
+
+
+def hides(over: Sequence[Reduce], axis: Axis, mask: Term, dead: float) -> bool:
+    """Whether the steps at which a mask is `dead` add nothing, if the `step_factors` are finite."""
+    return _add_nothing(over, axis, {**dict.fromkeys(step_factors(over, axis, mask)), mask: dead})
+
+
+def step_factors(over: Sequence[Reduce], axis: Axis, mask: Term) -> list[Term]:
+    """What may be infinite at some steps for all of a mask's rows, as 1 / total[step] may."""
+    inside = (x for x in pointwise(*(x.body for x in over)) if not mask.free <= x.free)
+    return [x for x in inside if _is_singular(x, axis) and x.dtype.is_float and not reduces(x)]
+
+
+def is_range(test: Term, dead: float, axis: Axis) -> bool:
+    """Whether a test only bounds an axis, for which `limits` and `starts` need no data."""
+    both = (x for upper in (True, False) for x in _thresholds(test, axis, upper))
+    bounds = {x.test for x in both if outcomes([test], axis, {x.test: x.outcome}).get(test) == dead}
+    others = terms.walk([test], lambda x: isinstance(x, Apply) and x not in bounds)
+    return all(isinstance(x, Apply) or axis not in x.free for x in others)
+
+
+def negated(test: Term) -> Term:
+    return terms.less(test, Const(test.dtype, True))
+
+
+def reduces(term: Term) -> bool:
+    return any(isinstance(x, Reduce) for x in terms.walk([term]))
+
+
+def pointwise(*roots: Term) -> list[Term]:
+    return terms.walk(roots, lambda x: isinstance(x, Apply))
 
 
 def _thresholds(body: Term, axis: Axis, upper: bool) -> Iterator[_Threshold]:
     """The tests that have one outcome from some step of `axis` on, or before it if not `upper`."""
-    for test in _pointwise(body):
+    for test in pointwise(body):
         if isinstance(test, Apply) and test.op is Op.LESS_THAN and axis in test.free:
             yield from _side_thresholds(test, axis, upper, is_right=False)
             yield from _side_thresholds(test, axis, upper, is_right=True)
@@ -122,29 +155,36 @@ def _clamped(x: Term) -> Term:
     return terms.select(terms.less(high, x), high, x) if x.range[1] > _FAR else x
 
 
-def _adds_nothing(reduction: Reduce, axis: Axis, threshold: _Threshold) -> bool:
-    """Whether the steps beyond a threshold give the identity, if the data there is finite."""
-    known: dict[Term, float | None] = {}
-    for term in _pointwise(reduction.body):
-        if term == threshold.test:
-            known[term] = threshold.outcome
-        elif isinstance(term, Const):
+def _add_nothing(over: Sequence[Reduce], axis: Axis, assumed: Outcomes) -> bool:
+    """Whether such steps give each reduction its identity, if the data there is finite."""
+    known = outcomes([x.body for x in over], axis, assumed)
+    return all(known.get(x.body) == x.combiner.identity(x.dtype) for x in over)
+
+
+def outcomes(roots: Sequence[Term], axis: Axis, assumed: Outcomes) -> Outcomes:
+    """What follows for the terms that vary along an axis, from the values of some."""
+    known = dict(assumed)
+    for term in (x for x in pointwise(*roots) if x not in assumed):
+        if isinstance(term, Const):
             known[term] = term.value
         elif isinstance(term, Apply) and axis in term.free:
             known[term] = _propagate(term, [known.get(arg) for arg in term.args], axis)
-    return known.get(reduction.body) == reduction.combiner.identity(reduction.dtype)
+    return known
+
+
+def _is_singular(term: Term, axis: Axis) -> bool:
+    """Whether finite data can make it an infinity or a NaN, at steps of its own."""
+    return isinstance(term, Apply) and term.op in _SINGULAR and axis in term.args[-1].free
 
 
 def _propagate(term: Apply, args: list[float | None], axis: Axis) -> float | None:
-    """Constant propagation. None stands for some finite value, and NaN for any at all."""
-    low, op = -math.inf, term.op
+    """Constant propagation."""
+    low, op, singular = -math.inf, term.op, _is_singular(term, axis)
     unbounded = [x for x in args if x is not None and not math.isfinite(x)]
-    # Finite data can give an infinity or a NaN in these, at steps of its own.
-    singular = op in _SINGULAR and axis in term.args[-1].free
     match op, args:
         case Op.SELECT, [test, a, b] if test is not None:
             return a if test else b
-        case Op.SELECT, [_, a, _] if is_hint(term):
+        case Op.SELECT, [_, a, b] if a == b or is_hint(term):
             return a
         case Op.LESS_THAN, [a, b] if a is not None and b is not None and a == a and b == b:
             return a <= b if term.attrs[0] else a < b

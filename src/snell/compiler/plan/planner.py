@@ -100,13 +100,23 @@ class _Planner:
     @cached_property
     def kernels(self) -> list[Kernel]:
         found = []
-        for kernel in self.fused:
+        for kernel in self.summarised():
             if kernel.is_setup:
                 found.append(kernel)
                 continue
             for part in self.split(kernel):
                 ways = self.scheduler.operand_copies(part)
                 found += ways[self.decide(f"operands of {part.writes[0].name}", list(ways))]
+        return found
+
+    def summarised(self) -> list[Kernel]:
+        """With the kernels that summarise masks. Those with one mask share its summary."""
+        found = []
+        for position, kernel in enumerate(self.fused):
+            ways = self.scheduler.mask_summaries(kernel, self.fused[:position])
+            way = self.decide(f"masked blocks of {kernel.writes[0].name}", list(ways))
+            *summaries, reader = ways[way]
+            found += [*(x for x in summaries if x not in found), reader]
         return found
 
     def split(self, kernel: Kernel) -> list[Kernel]:

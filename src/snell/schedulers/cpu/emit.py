@@ -31,7 +31,7 @@ from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Expr, Shape, Var, as_expr, ceil_div, maximum, minimum, product
 from snell.schedulers import skipping
 from snell.schedulers.cpu.hardware import CACHE_LINE, SET_STRIDE
-from snell.schedulers.cpu.heuristics.memory import LARGEST_ON_STACK, MOST_RUNS
+from snell.schedulers.cpu.heuristics.memory import LARGEST_ON_STACK, MOST_RUNS, SKIPPED_TRIPS
 from snell.schedulers.cpu.nest import (
     SCALAR,
     Accumulate,
@@ -179,11 +179,12 @@ class _Emitter:
             code += computed
         return scope
 
-    def if_set(self, flag: Term, scope: Scope, body: Code) -> Code:
-        """Runs `body` if any element in scope has a flag."""
+    def if_set(self, flag: Term, scope: Scope, body: Code, besides: Term | None = None) -> Code:
+        """Runs `body` if any element in scope has a flag, or if something holds `besides`."""
         found = Register(dtypes.u8, self.name("found"), Combiner.MAX)
         is_set = Local(self.name("is_set"), 0, 1)
         probing = self.probe(found, flag, sorted(flag.free), scope)
+        probing += [Accumulate(found, (terms.cast(besides, found.dtype),))] if besides else []
         return [Declare(found), *probing, Let(is_set, found), If(is_set.expr, body)]
 
     def probe(self, found: Register, flag: Term, axes: Sequence[Axis], scope: Scope) -> Code:
@@ -306,6 +307,56 @@ class _Emitter:
             code += guarded(scope, start + whole * step, self.let("rest", size % step, code, lo=0))
         return code
 
+    def live_steps(
+        self, stage: CpuStage, loop: Loop, flag: Term, scope: Scope, body: Inside
+    ) -> Code:
+        """A loop that skips the chunks of a pass, or a few trips of a sum, where no flag is set.
+
+        If all the others were skipped the last is taken: a row that is masked whole needs its NaN.
+        """
+        axis, taken = loop.axis, Register(dtypes.u8, self.name("taken"), Combiner.MAX)
+        one = Const(taken.dtype, 1)
+
+        def if_live(scope: Scope) -> Code:
+            end = scope.windows[axis].start + scope.windows[axis].size
+            is_last = terms.less(index_value(scope.stops[axis]), index_value(end + 1))
+            code: Code = [Accumulate(taken, (one,))]
+            if stage.over:
+                code += body(self.trimmed(axis, flag, scope, code))
+            else:
+                code += self.loop(stage, loop, scope, body)
+            return self.if_set(flag, scope, code, binary(Op.AND, is_last, terms.less(taken, one)))
+
+        outer = loop if stage.over else Loop(axis, loop.step * SKIPPED_TRIPS)
+        return [Declare(taken), *self.loop(stage, outer, scope, if_live)]
+
+    def trimmed(self, axis: Axis, flag: Term, scope: Scope, code: Code) -> Scope:
+        """A chunk without the register tiles at either end that have no flag. One always stays."""
+        inside = (x for x in self.schedule.stages if not x.over)
+        unit = math.lcm(*(x.step for stage in inside for x in stage.loops if x.axis == axis))
+        window = scope.windows[axis]
+        most = math.ceil(window.size.hi / unit)
+        if most <= 1:
+            return scope
+        # The tiles up to the last live one, and those from the first live one on.
+        ends = [Register(dtypes.u32, self.name(x), Combiner.MAX) for x in ("up_to", "from_on")]
+
+        def note(scope: Scope) -> Code:
+            number = (scope.windows[axis].start - window.start) // unit
+            counts = (index_value(x, dtypes.u32) for x in (number + 1, most - number))
+            noted: Code = [Accumulate(x, (n,)) for x, n in zip(ends, counts, strict=True)]
+            return self.if_set(flag, scope, noted)
+
+        up_to, from_on = (Local(self.name("tiles"), 0, most) for _ in ends)
+        code += [*map(Declare, ends), *self.loop(None, Loop(axis, unit), scope, note)]
+        code += [Let(up_to, ends[0]), Let(from_on, ends[1])]
+        stop = maximum(up_to.expr, 1)
+        first = self.let("first", minimum(most - from_on.expr, stop - 1), code, lo=0)
+        size = self.let("tiles", stop - first, code, lo=1) * unit
+        if window.size % unit != 0:
+            size = self.let("size", minimum(size, window.size - first * unit), code, lo=1)
+        return scope.narrowed(axis, window.start + first * unit, size)
+
     def descend(
         self, stage: CpuStage, depth: int, scope: Scope, registers: Registers | None
     ) -> Code:
@@ -318,6 +369,9 @@ class _Emitter:
                 return self.innermost(stage, scope, registers)
             loop = stage.loops[depth]
             inner = partial(self.descend, stage, depth + 1, registers=registers)
+            condition = skipping.step_conditions(self.schedule.kernel).get(loop.axis)
+            if condition and loop.axis in stage.walked and loop.rolled and self.peels(stage, loop):
+                return self.live_steps(stage, loop, condition.flag, scope, inner)
             return self.loop(stage, loop, scope, inner)
 
         if stage.over or not stage.reduced or depth != _register_depth(stage):

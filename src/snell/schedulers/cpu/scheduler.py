@@ -7,6 +7,7 @@ from snell.compiler.decisions import Decisions
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer, Layout
 from snell.compiler.scheduler import Layouts
+from snell.schedulers import summaries
 from snell.schedulers.cpu import layouts, repack
 from snell.schedulers.cpu.hardware import Cpu
 from snell.schedulers.cpu.heuristics.counts import counts
@@ -22,6 +23,9 @@ class CpuScheduler:
 
     def workload(self, kernel: Kernel) -> CpuWorkload:
         return workload(kernel, self.hardware)
+
+    def mask_summaries(self, kernel: Kernel, earlier: Sequence[Kernel]) -> dict[str, list[Kernel]]:
+        return summaries.ways(kernel, earlier, self)
 
     def operand_copies(self, kernel: Kernel) -> dict[str, list[Kernel]]:
         return repack.operand_copies(self.workload(kernel))

@@ -20,6 +20,7 @@ from snell.schedulers.gpu.access import ceil_power, log2
 from snell.schedulers.gpu.hardware import Fragment, Gpu, Matrix
 from snell.schedulers.instructions import Instruction
 from snell.schedulers.schedule import Placement, Schedule
+from snell.schedulers.skipping import step_conditions
 from snell.schedulers.stages import ROOT, Kind, Loop, Stage
 
 Bit = tuple[Axis, int]
@@ -170,6 +171,12 @@ class GpuSchedule(Schedule[GpuStage]):
             if x.tiles and not (x.over or x.is_copy)
             if all(stays(x, *use) for use in self.users[x.name])
         )
+
+    def skipping_loop(self, stage: GpuStage) -> Loop | None:
+        """The loop of a reduction that takes only the steps which a mask's summary leaves."""
+        masked = step_conditions(self.kernel).keys() & set(stage.walked)
+        outermost = next((loop for loop in stage.loops if loop.axis in masked), None)
+        return outermost if outermost and outermost.step < outermost.axis.extent.hi else None
 
     def ring_of(self, stage: GpuStage) -> Ring | None:
         if not stage.is_copy:

@@ -10,6 +10,7 @@ from snell.compiler.kernel.terms import Load
 from snell.compiler.plan.layouts import division_free
 from snell.compiler.roles import Role
 from snell.compiler.scheduler import Layouts
+from snell.schedulers import summaries
 from snell.schedulers.gpu import recipe
 from snell.schedulers.gpu.hardware import Gpu
 from snell.schedulers.gpu.heuristics import memory
@@ -25,6 +26,9 @@ class GpuScheduler:
 
     def workload(self, kernel: Kernel) -> GpuWorkload:
         return workload(kernel, self.hardware)
+
+    def mask_summaries(self, kernel: Kernel, earlier: Sequence[Kernel]) -> dict[str, list[Kernel]]:
+        return summaries.ways(kernel, earlier, self)
 
     def operand_copies(self, kernel: Kernel) -> dict[str, list[Kernel]]:
         return {"in place": [kernel]}

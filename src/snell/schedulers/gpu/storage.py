@@ -133,6 +133,9 @@ def _wanted(schedule: GpuSchedule) -> tuple[list[Allocation], list[Allocation]]:
         if parts := merging(stage, hardware.lanes):
             size = math.prod(stage.steps[axis] for axis in stage.axes) << len(parts)
             optional.append(_array(f"{stage.name}_parts", size, stage.values[0].dtype, hardware))
+        if schedule.skipping_loop(stage):
+            lists = f"{stage.name}_flags", f"{stage.name}_live"
+            required += (_array(name, schedule.threads, dtypes.i32, hardware) for name in lists)
         for number, ring in enumerate(x for x in stage.rings if x.bulk):
             required.append(_array(f"{stage.name}_full{number}", ring.slots, dtypes.u64, hardware))
     return required, optional

@@ -1,7 +1,7 @@
 """How operands should reach the registers: cache blocks, copies, prefetches and stages' places."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from snell.compiler.kernel import masks
 from snell.compiler.kernel.kernel import Kernel
@@ -13,6 +13,7 @@ from snell.schedulers.cpu.tiles import Tile
 from snell.schedulers.heuristics import LARGEST_TILE, LONGEST_SUM
 from snell.schedulers.recipe import cheapest
 from snell.schedulers.schedule import Placement, Sizes
+from snell.schedulers.skipping import step_conditions
 from snell.schedulers.stages import ROOT, Stage
 
 LITTLE_REUSE = 4  # results for each element. With fewer, a copy costs more than it saves,
@@ -37,6 +38,8 @@ REPACK_REUSE = 256  # results for each element, to pay for a kernel that only mo
 REPACK_COVERAGE = 1 / 2  # of an operand that has to be read, since all of it is moved
 MOST_RUNS = 512  # of a sum, that are added up in f32. More would drift in turn
 LARGEST_ON_STACK = 2048  # bytes in a tile that the C compiler may keep in registers
+COPY_OPERATIONS = 1  # in a stage that only loads and widens, and is cheap to repeat for each chunk
+SKIPPED_TRIPS = 16  # of a sum's loop, that one test of a mask's summary stands for
 LONGEST_MASKED_SUM = 1 << 17  # steps that aren't cut into runs, where a mask ends most early
 
 
@@ -113,4 +116,15 @@ def place(
         for option in costs:
             if option.path[-1] == (ROOT, len(in_task)) and costs[option] < math.inf:
                 return option
+    if not stage.reduced and stage.operations <= COPY_OPERATIONS:
+        costs = _in_masked_chunks(schedule, stage, costs) or costs
     return cheapest(costs, SAME_COST)
+
+
+def _in_masked_chunks(
+    schedule: CpuSchedule, stage: Stage, costs: Mapping[Placement, float]
+) -> dict[Placement, float]:
+    """The places where a copy is skipped with the chunks that a mask's summary finds empty."""
+    masked = step_conditions(schedule.kernel).keys() & set(stage.axes)
+    chunks = {(x.name, len(x.loops)) for x in schedule.stages if masked & set(x.over)}
+    return {place: cost for place, cost in costs.items() if not chunks.isdisjoint(place.path)}

@@ -7,6 +7,7 @@ from snell.compiler.kernel.terms import Axis, Const, Loaded, Term, binary, index
 from snell.ir import dtypes
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Expr
+from snell.schedulers import skipping
 from snell.schedulers.gpu.access import log2
 from snell.schedulers.gpu.emit import loops
 from snell.schedulers.gpu.emit.nest import Assign, Code, Exchange
@@ -24,7 +25,9 @@ def stop(places: Places, axis: Axis, scope: Scope, code: Code) -> Expr:
     if (limit := masks.limits(schedule.kernel).get(axis)) is None:
         return axis.extent
     walkers = [x for x in schedule.stages if axis in x.walked]
-    least, unit = int(len(walkers) > 1 or not walkers[0].over), _unit(schedule, axis)
+    is_lone_pass = len(walkers) == 1 and walkers[0].over
+    least = int(not is_lone_pass or axis in skipping.step_conditions(schedule.kernel))
+    unit = _unit(schedule, axis)
     furthest = _largest(places, limit, Const(dtypes.i64, least), scope, code)
     extent = index_value(axis.extent)
     furthest = terms.select(terms.less(furthest, extent), furthest, extent)

@@ -117,16 +117,11 @@ class _Emitter:
         sums = reductions.begin(places, stage, scope, code) if begins else sums
         if depth == len(stage.loops):
             inner = self.innermost(stage, scope, sums)
-        elif any(x.loop == stage.loops[depth].name for x in stage.rings):
-            inner = self.pipelined(stage, depth, scope, sums)
-        elif sums and (length := reductions.run_length(stage, depth, scope)):
-            body = partial(self.descend, stage, depth + 1)
-            inner = reductions.in_runs(places, stage, depth, scope, sums, length, body)
         else:
-            loop = stage.loops[depth]
-            inner = loops.nested(
-                places, [loop], scope, lambda x: self.descend(stage, depth + 1, x, sums)
-            )
+            trips = loops.Trips.all_of(places, stage.loops[depth], scope)
+            write = partial(self.loop, stage, depth, sums)
+            is_masked = trips.loop == self.schedule.skipping_loop(stage)
+            inner = flags.live_trips(stage, trips, write) if is_masked else write(trips)
         if begins and stage.condition:
             inner = flags.if_set(places, stage.condition.flag, scope, inner)
         code += inner
@@ -134,7 +129,17 @@ class _Emitter:
             code += reductions.finish(places, stage, scope, sums)
         return code
 
-    def pipelined(self, stage: GpuStage, depth: int, scope: Scope, sums: Array | None) -> Code:
+    def loop(self, stage: GpuStage, depth: int, sums: Array | None, trips: loops.Trips) -> Code:
+        if any(x.loop == trips.loop.name for x in stage.rings):
+            return self.pipelined(stage, depth, trips, sums)
+        body = partial(self.descend, stage, depth + 1)
+        if sums and (length := reductions.run_length(stage, depth, trips.outer)):
+            return reductions.in_runs(trips, stage, sums, length, body)
+        return trips.each(lambda x: body(x, sums))
+
+    def pipelined(
+        self, stage: GpuStage, depth: int, trips: loops.Trips, sums: Array | None
+    ) -> Code:
         schedule, loop = self.schedule, stage.loops[depth]
         ring = next(x for x in stage.rings if x.loop == loop.name)
         copies = [x for x in schedule.children[stage.name, depth + 1] if x.is_copy]
@@ -144,7 +149,7 @@ class _Emitter:
         lag = int(is_last and ring.slots > 2 and self.can_lag(stage, copies))
         self.pending[stage.name] = lag
         code = pipeline.write(
-            loop, scope, self.enter, lambda x: self.descend(stage, depth + 1, x, sums), lag
+            trips, self.enter, lambda x: self.descend(stage, depth + 1, x, sums), lag
         )
         if lag and sums:
             code += [AwaitProducts((sums.buffer,), 0), Barrier()]

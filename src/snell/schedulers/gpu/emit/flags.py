@@ -1,17 +1,21 @@
 """Writes out the tests of flags, by which a whole block skips work that none of it needs."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from snell.compiler.kernel import terms
-from snell.compiler.kernel.terms import Axis, Const, Load, Term
+from snell.compiler.kernel.terms import Axis, Const, Load, Term, binary, index_value
 from snell.ir import dtypes
-from snell.ir.graph import Combiner
-from snell.ir.symbolic import ceil_div, minimum, product
+from snell.ir.graph import Combiner, Op
+from snell.ir.symbolic import ceil_div, maximum, minimum, product
 from snell.schedulers import skipping
 from snell.schedulers.gpu.access import log2
-from snell.schedulers.gpu.emit.nest import Assign, Code, Exchange
-from snell.schedulers.gpu.emit.places import ZERO, Places, Scope, assign, flattened
+from snell.schedulers.gpu.emit import loops
+from snell.schedulers.gpu.emit.loops import Trips
+from snell.schedulers.gpu.emit.nest import Assign, Barrier, Code, Exchange, When
+from snell.schedulers.gpu.emit.places import ZERO, Places, Scope, assign, below, both, flattened
+from snell.schedulers.gpu.schedule import GpuStage
 from snell.schedulers.nest import For, If, Let, Local
 
 
@@ -27,6 +31,49 @@ def if_set(
         code.append(_combine(found, Exchange(found.dtype, found, 1 << n), Combiner.MAX))
     is_set = Local(places.name("is_set"), 0, 1)
     return [*code, Let(is_set, found), If(is_set.expr, body)]
+
+
+def live_trips(stage: GpuStage, trips: Trips, write: Callable[[Trips], Code]) -> Code:
+    """A loop that takes only the steps in which a mask's summary has a flag set.
+
+    Each thread probes one step, and the live ones are listed in shared memory. So the loop has no
+    gaps, and its copies can run ahead. It takes at least one step, to give a dead row its NaN.
+    """
+    places, axis, code = trips.places, trips.loop.axis, Code()
+    threads = places.schedule.threads
+    rounds = Local(places.name("round"), 0, max(math.ceil(trips.most / threads) - 1, 1))
+    first = rounds.expr * threads if trips.most > threads else ZERO
+    outer = trips.outer.narrowed(axis, trips.outer.starts[axis] + first * trips.loop.step, None)
+    count, most = minimum(trips.count - first, threads), min(trips.most, threads)
+    live = _listed(stage, replace(trips, outer=outer, count=count, most=most), code)
+    code += write(live)
+    return [For(rounds, ceil_div(trips.count, threads), code)] if trips.most > threads else code
+
+
+def _listed(stage: GpuStage, trips: Trips, code: Code) -> Trips:
+    """The live ones among no more trips than there are threads."""
+    places, thread = trips.places, trips.places.thread.expr
+    flag = skipping.step_conditions(places.schedule.kernel)[trips.loop.axis].flag
+    flags, listed = (
+        places.storage.allocations[f"{stage.name}_{x}"].buffer for x in ("flags", "live")
+    )
+    own = loops.at_step(trips.loop, trips.outer, thread)
+    found = _probe(places, flag, own, 1, code)
+    code += [Assign(assign(terms.load(flags, [thread, ZERO]), found)), Barrier()]
+
+    before, total = _zero(places, "before", code), _zero(places, "total", code)
+    other = Local(places.name("other"), 0, max(trips.most - 1, 1))
+    theirs, zero = terms.load(flags, [ZERO, other.expr]), Const(dtypes.i32, 0)
+    earlier = terms.select(below(other.expr, thread), theirs, zero)
+    counting = [_combine(total, theirs, Combiner.SUM), _combine(before, earlier, Combiner.SUM)]
+    code.append(For(other, trips.count, counting))
+
+    is_only = both(below(thread, 1), terms.less(total, Const(dtypes.i32, 1)))
+    is_taken = both(below(thread, trips.count), binary(Op.ADD, terms.less(zero, found), is_only))
+    place, length = (Local(places.name(x), 0, trips.most) for x in ("place", "length"))
+    entry = Assign(assign(terms.load(listed, [place.expr, ZERO]), index_value(thread, dtypes.i32)))
+    code += [Let(place, before), Let(length, total), When(is_taken, [entry]), Barrier()]
+    return replace(trips, count=minimum(maximum(length.expr, 1), trips.count), listed=listed)
 
 
 def _probe(places: Places, flag: Term, scope: Scope, lanes: int, code: Code) -> Load:

@@ -75,24 +75,23 @@ def run_length(stage: GpuStage, depth: int, scope: Scope) -> int:
 
 
 def in_runs(
-    places: Places,
+    trips: loops.Trips,
     stage: GpuStage,
-    depth: int,
-    scope: Scope,
     sums: Array,
     length: int,
     body: Callable[[Scope, Array], Code],
 ) -> Code:
     """A loop in which each run of `length` steps has accumulators of its own."""
-    loop, (count, most) = stage.loops[depth], loops.steps(stage.loops[depth], scope)
+    places, loop, count, most = trips.places, trips.loop, trips.count, trips.most
     length = max(length, math.isqrt(most) * (most > RUN * length))  # or the runs would be too many
     run = Local(places.name("run"), 0, max(math.ceil(most / length) - 1, 1))
     step = Local(places.name(str(loop.axis)), 0, max(length - 1, 1))
     code = Code()
     part = places.declare(f"{stage.name}_run", sums.buffer.dtype, sums.bits, code)
     code += places.unrolled(sums.bits, {}, lambda x: [Assign(assign(part.at(x), _identity(stage)))])
-    here = loops.at_step(loop, scope, run.expr * length + step.expr)
-    code.append(For(step, minimum(count - run.expr * length, length), body(here, part)))
+    inner = Code()
+    inner += body(trips.scope(run.expr * length + step.expr, inner), part)
+    code.append(For(step, minimum(count - run.expr * length, length), inner))
     code += places.unrolled(sums.bits, {}, lambda x: [_combine(stage, sums.at(x), part.at(x))])
     return [For(run, ceil_div(count, length), code)]
 

@@ -31,7 +31,6 @@ from snell.schedulers.gpu.emit.places import ZERO, Digits, Places, Scope, along,
 from snell.schedulers.gpu.emit.pointwise import Pointwise
 from snell.schedulers.gpu.schedule import GpuStage, Ring
 from snell.schedulers.nest import For, If, Let, Local
-from snell.schedulers.stages import Loop
 
 # Gives the scope in which a copy is made, from that of the loop's step.
 Enter = Callable[[GpuStage, Scope, Code], Scope]
@@ -66,12 +65,10 @@ class Pipeline:
     def counter(self, slot: Expr) -> Load:
         return terms.load(self.counters, [ZERO, slot])
 
-    def write(
-        self, loop: Loop, outer: Scope, enter: Enter, body: loops.BodyWriter, lag: int
-    ) -> Code:
+    def write(self, trips: loops.Trips, enter: Enter, body: loops.BodyWriter, lag: int) -> Code:
         """A slot is still being read for `lag` steps after its own."""
-        count, most = loops.steps(loop, outer)
-        counter = Local(self.places.name(str(loop.axis)), 0, max(most - 1, 1))
+        count = trips.count
+        counter = Local(self.places.name(str(trips.loop.axis)), 0, max(trips.most - 1, 1))
         places, slots, code, turn = self.places, self.ring.slots, Code(), ZERO
         ahead = slots - lag
         if self.boxes:
@@ -81,7 +78,7 @@ class Pipeline:
 
         def slotted(step: Expr, code: Code) -> tuple[Scope, Expr]:
             slot = places.let("slot", (turn + step) % slots, code)
-            scope = loops.at_step(loop, outer, step)
+            scope = trips.scope(step, code)
             own = {copy.name: slot for copy in self.copies}
             return replace(scope, slots={**scope.slots, **own}), slot
 

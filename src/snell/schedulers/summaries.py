@@ -1,0 +1,126 @@
+"""Skips the blocks in which a mask leaves nothing, where only the data can say which those are.
+
+A *summary* is a kernel that sets one flag for each block of a mask that has a live element. The
+masked kernel gets a hint that loads the flag, which its emitter tests for whole tiles.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from snell.compiler.estimates import typical_size
+from snell.compiler.kernel import hidden, masks, online, terms
+from snell.compiler.kernel.kernel import Kernel, as_stores
+from snell.compiler.kernel.layout import Buffer
+from snell.compiler.kernel.terms import Axis, Load, Reduce, Term
+from snell.compiler.scheduler import Scheduler
+from snell.ir.symbolic import ceil_div, minimum
+from snell.schedulers import heuristics
+
+
+def ways(
+    kernel: Kernel, earlier: Sequence[Kernel], scheduler: Scheduler[Any]
+) -> dict[str, list[Kernel]]:
+    """The kernel after the summaries of its masks, if those cost little, and the kernel alone."""
+    *summaries, hinted = skip_blocks(kernel, earlier)
+    if summaries and _are_cheap(summaries, kernel, scheduler):
+        return {"skipped": [*summaries, hinted], "computed": [kernel]}
+    return {"computed": [kernel]}
+
+
+def _are_cheap(summaries: Sequence[Kernel], kernel: Kernel, scheduler: Scheduler[Any]) -> bool:
+    """Whether they would go unnoticed if the mask hid nothing."""
+    work = scheduler.workload(kernel)
+    cycles = work.cycles
+    for axis, limit in masks.limits(kernel).items():
+        if not terms.loads([limit]):  # it isn't the end of a context, which the estimate supposes
+            cycles *= typical_size(axis.extent) / work.volume([axis])
+    cost = scheduler.wave_cycles + sum(scheduler.workload(x).cycles for x in summaries)
+    return cost <= heuristics.SUMMARY_SHARE * cycles
+
+
+def skip_blocks(kernel: Kernel, earlier: Sequence[Kernel]) -> list[Kernel]:
+    """The summaries of a kernel's masks, if it has any, and then the kernel that reads them."""
+    is_hinted = any(map(masks.is_hint, kernel.terms))  # as a guard is, which needs no summary
+    if kernel.is_recurrence or kernel.is_setup or is_hinted or not kernel.reductions:
+        return [kernel]
+    stored = _definitions(earlier)
+    summaries, hints = list[Kernel](), dict[Term, tuple[Load, float]]()
+    for axis in (x for x in kernel.all_axes if x.extent.hi >= heuristics.SHORTEST_SKIPPED):
+        find = hidden.results if axis in kernel.axes else hidden.steps
+        for term, dead, live in find(kernel, axis, stored):
+            if term not in hints and not online.is_online(term):
+                summary, flag = _summary(live, kernel)
+                summaries.append(summary)
+                hints[term] = flag, dead
+    if not hints:
+        return [kernel]
+    kernels = *dict.fromkeys(summaries), _with_hints(kernel, hints)
+    return [replace(x, rules=x.rules | {"skip_blocks"}) for x in kernels]
+
+
+def _definitions(kernels: Sequence[Kernel]) -> dict[Buffer, Kernel]:
+    """One for each value that these kernels leave as a formula gave it."""
+    writers = {x.buffer: (kernel, x) for kernel in kernels for x in kernel.stores}
+    return {
+        buffer: replace(kernel, stores=(store,))
+        for buffer, (kernel, store) in writers.items()
+        if kernel.is_definition
+    }
+
+
+def _with_hints(kernel: Kernel, hints: Mapping[Term, tuple[Load, float]]) -> Kernel:
+    new: dict[Term, Term] = {}
+    for term in kernel.terms:
+        new[term] = moved = terms.rebuild(term, new)
+        if isinstance(moved, Reduce) and _needs_chunks(moved):
+            new[term] = online.reduction(moved.combiner, moved.axes, moved.body)
+        if term in hints:
+            flag, dead = hints[term]
+            new[term] = masks.only_where(flag, new[term], heuristics.LIVE_SHARE, dead)
+    return replace(kernel, stores=as_stores(new[x] for x in kernel.stores))
+
+
+def _needs_chunks(reduction: Reduce) -> bool:
+    """Whether its steps have a hint, and reductions of their own that a pass would skip too."""
+    inside = [x for x in masks.pointwise(reduction.body) if reduction.axes[-1] in x.free]
+    is_plain = reduction.dtype.is_float and not online.is_online(reduction)
+    return (
+        is_plain and any(map(masks.is_hint, inside)) and any(isinstance(x, Reduce) for x in inside)
+    )
+
+
+def _summary(live: Term, kernel: Kernel) -> tuple[Kernel, Load]:
+    """The kernel that makes the flags, and the flag of an element.
+
+    Only an axis along which some operand is shared has tiles, and so blocks. A short last block is
+    moved back until it is whole. Equal masks get equal summaries, whatever their axes are called.
+    """
+    own = terms.loads([live])
+    others = [x for x in (kernel.stores[0].read, *terms.loads(kernel.stores)) if x not in own]
+    in_memory = [x for read in own for at in read.index for x in sorted(at.leaves)]
+    axes = [
+        x
+        for x in dict.fromkeys([*in_memory, *sorted(live.free)])
+        if isinstance(x, Axis) and x in live.free
+    ]
+    blocks, places, index = [], {}, []
+    for number, axis in enumerate(axes):
+        is_shared = any(axis not in x.free for x in others)
+        length = (
+            heuristics.SUMMARY_BLOCK
+            if is_shared and axis.extent.hi > heuristics.SUMMARY_BLOCK
+            else 1
+        )
+        block, step = (
+            Axis(f"block{number}", ceil_div(axis.extent, length)),
+            Axis(f"step{number}", minimum(axis.extent, length)),
+        )
+        first = minimum(block.expr * length, axis.extent - step.extent)
+        places[axis] = first + step.expr if length > 1 else block.expr
+        blocks.append(block)
+        index.append(axis.expr // length)
+    value = terms.substitute(live, places)
+    value = hidden.anywhere(value, value.free.difference(blocks))
+    write = terms.fill(f"summary {value.key}", blocks, value)
+    return Kernel(tuple(blocks), (write,), kernel.nodes), terms.load(write.buffer, index)
