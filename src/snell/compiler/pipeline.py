@@ -13,7 +13,7 @@ from snell.compiler.graph.pieces import Pieces, cut, trips
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.assemble import assemble
 from snell.compiler.link.executable import Entry, Executable, Named, Preparation
-from snell.compiler.link.launches import Launch
+from snell.compiler.link.launches import Launch, sharing_summaries
 from snell.compiler.link.setup import Setup
 from snell.compiler.plan.planner import plan
 from snell.compiler.plan.program import ProgramPlan, RegionPlans, Site
@@ -79,7 +79,7 @@ def _launches(program: ProgramPlan, sites: Iterable[Site]) -> list[Launch]:
             # What isn't on a region's boundary is its own.
             values = tuple(site.region.boundary.get(x, (id(site.region), x)) for x in names)
             launches.append(Launch(kernel, values, site.region))
-    return launches
+    return sharing_summaries(launches)
 
 
 def _prepare(program: ProgramPlan, folds: Iterable[Fold]) -> tuple[Preparation, ...]:

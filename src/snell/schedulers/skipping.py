@@ -67,6 +67,18 @@ def step_conditions(kernel: Kernel) -> dict[Axis, Condition]:
     return found
 
 
+def needs_a_step(kernel: Kernel, axis: Axis) -> bool:
+    """Whether a row that is masked whole may get a NaN from its steps, and so must take one.
+
+    That comes from a value that all its steps share, such as a stored maximum of -inf, or from an
+    operand that an earlier kernel has made with one.
+    """
+    inside = masks.pointwise(*(x.body for x in kernel.reductions if axis in x.axes))
+    floats = [x for x in inside if x.dtype.is_float and not isinstance(x, Const)]
+    is_stored = (masks.is_hint(x) and isinstance(x.children[1], Load) for x in floats)
+    return any(is_stored) or any(axis not in x.free for x in floats)
+
+
 class Probes(NamedTuple):
     """Steps of an axis at which a flag takes every value that it has in some range of steps."""
 

@@ -28,7 +28,9 @@ def steps(kernel: Kernel, axis: Axis, stored: Stored) -> list[Hidden]:
     over = masks.reductions_over(kernel, axis)
     found = list(_masks(over[0].body, axis, stored))
     for x in over:
-        if x.combiner is Combiner.MAX and (live := biases.live(x.body, axis, x.axes)):
+        if x.combiner is Combiner.MAX and (
+            live := biases.live(_opened(x.body, stored), axis, x.axes)
+        ):
             found.append(Hidden(x.body, -math.inf, live))
     found = [x for x in dict.fromkeys(found) if masks.hides(over, axis, x.term, x.dead)]
     if not found:
@@ -61,13 +63,24 @@ def _masks(root: Term, axis: Axis, stored: Stored) -> Iterator[Hidden]:
             case Apply(op=Op.SELECT, args=(test, _, _)) if axis in test.free and _is_mask(term):
                 both = Hidden(test, False, test), Hidden(test, True, masks.negated(test))
                 yield from (x for x in both if not masks.is_range(test, x.dead, axis))
-            case Apply(op=Op.EXP2, args=(x,)) if live := biases.live(x, axis):
+            case Apply(op=Op.EXP2, args=(x,)) if live := biases.live(_opened(x, stored), axis):
                 yield Hidden(x, -math.inf, live)
             case Load(buffer=buffer) if buffer in stored and axis in term.free:
                 value = stored[buffer].value_at(term)
                 for mask in _masks(value, axis, stored):
                     if masks.outcomes([value], axis, {mask.term: mask.dead}).get(value) == 0:
                         yield Hidden(term, 0, mask.live)
+
+
+def _opened(score: Term, stored: Stored) -> Term:
+    """With the formulas of the stored scores that it loads, in which their masks show."""
+
+    def visit(x: Term) -> Term:
+        if isinstance(x, Load) and x.buffer in stored and len(x.free) == len(score.free):
+            return stored[x.buffer].value_at(x)
+        return x
+
+    return terms.transform([score], visit)[0]
 
 
 def _is_mask(select: Apply) -> bool:

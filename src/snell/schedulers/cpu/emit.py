@@ -312,10 +312,10 @@ class _Emitter:
     ) -> Code:
         """A loop that skips the chunks of a pass, or a few trips of a sum, where no flag is set.
 
-        If all the others were skipped the last is taken: a row that is masked whole needs its NaN.
+        If a row that is masked whole needs a step, the last is taken when no other was.
         """
         axis, taken = loop.axis, Register(dtypes.u8, self.name("taken"), Combiner.MAX)
-        one = Const(taken.dtype, 1)
+        one, needs_a_step = Const(taken.dtype, 1), skipping.needs_a_step(self.schedule.kernel, axis)
 
         def if_live(scope: Scope) -> Code:
             end = scope.windows[axis].start + scope.windows[axis].size
@@ -325,7 +325,8 @@ class _Emitter:
                 code += body(self.trimmed(axis, flag, scope, code))
             else:
                 code += self.loop(stage, loop, scope, body)
-            return self.if_set(flag, scope, code, binary(Op.AND, is_last, terms.less(taken, one)))
+            is_due = binary(Op.AND, is_last, terms.less(taken, one))
+            return self.if_set(flag, scope, code, is_due if needs_a_step else None)
 
         outer = loop if stage.over else Loop(axis, loop.step * SKIPPED_TRIPS)
         return [Declare(taken), *self.loop(stage, outer, scope, if_live)]

@@ -175,8 +175,7 @@ class GpuSchedule(Schedule[GpuStage]):
     def skipping_loop(self, stage: GpuStage) -> Loop | None:
         """The loop of a reduction that takes only the steps which a mask's summary leaves."""
         masked = step_conditions(self.kernel).keys() & set(stage.walked)
-        outermost = next((loop for loop in stage.loops if loop.axis in masked), None)
-        return outermost if outermost and outermost.step < outermost.axis.extent.hi else None
+        return next((loop for loop in stage.loops if loop.axis in masked), None)
 
     def ring_of(self, stage: GpuStage) -> Ring | None:
         if not stage.is_copy:

@@ -26,7 +26,8 @@ def stop(places: Places, axis: Axis, scope: Scope, code: Code) -> Expr:
         return axis.extent
     walkers = [x for x in schedule.stages if axis in x.walked]
     is_lone_pass = len(walkers) == 1 and walkers[0].over
-    least = int(not is_lone_pass or axis in skipping.step_conditions(schedule.kernel))
+    is_summarised = axis in skipping.step_conditions(schedule.kernel)  # its pass may be a plain sum
+    least = int(not is_lone_pass or is_summarised)
     unit = _unit(schedule, axis)
     furthest = _largest(places, limit, Const(dtypes.i64, least), scope, code)
     extent = index_value(axis.extent)

@@ -37,7 +37,7 @@ def live_trips(stage: GpuStage, trips: Trips, write: Callable[[Trips], Code]) ->
     """A loop that takes only the steps in which a mask's summary has a flag set.
 
     Each thread probes one step, and the live ones are listed in shared memory. So the loop has no
-    gaps, and its copies can run ahead. It takes at least one step, to give a dead row its NaN.
+    gaps, and its copies can run ahead.
     """
     places, axis, code = trips.places, trips.loop.axis, Code()
     threads = places.schedule.threads
@@ -51,9 +51,10 @@ def live_trips(stage: GpuStage, trips: Trips, write: Callable[[Trips], Code]) ->
 
 
 def _listed(stage: GpuStage, trips: Trips, code: Code) -> Trips:
-    """The live ones among no more trips than there are threads."""
+    """The live ones among no more trips than there are threads, or the first if one is needed."""
     places, thread = trips.places, trips.places.thread.expr
-    flag = skipping.step_conditions(places.schedule.kernel)[trips.loop.axis].flag
+    kernel, axis = places.schedule.kernel, trips.loop.axis
+    flag, least = skipping.step_conditions(kernel)[axis].flag, skipping.needs_a_step(kernel, axis)
     flags, listed = (
         places.storage.allocations[f"{stage.name}_{x}"].buffer for x in ("flags", "live")
     )
@@ -68,12 +69,14 @@ def _listed(stage: GpuStage, trips: Trips, code: Code) -> Trips:
     counting = [_combine(total, theirs, Combiner.SUM), _combine(before, earlier, Combiner.SUM)]
     code.append(For(other, trips.count, counting))
 
-    is_only = both(below(thread, 1), terms.less(total, Const(dtypes.i32, 1)))
+    is_only = both(below(thread, 1), terms.less(total, Const(dtypes.i32, least)))
     is_taken = both(below(thread, trips.count), binary(Op.ADD, terms.less(zero, found), is_only))
     place, length = (Local(places.name(x), 0, trips.most) for x in ("place", "length"))
     entry = Assign(assign(terms.load(listed, [place.expr, ZERO]), index_value(thread, dtypes.i32)))
     code += [Let(place, before), Let(length, total), When(is_taken, [entry]), Barrier()]
-    return replace(trips, count=minimum(maximum(length.expr, 1), trips.count), listed=listed)
+    return replace(
+        trips, count=minimum(maximum(length.expr, int(least)), trips.count), listed=listed
+    )
 
 
 def _probe(places: Places, flag: Term, scope: Scope, lanes: int, code: Code) -> Load:
