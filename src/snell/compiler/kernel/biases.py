@@ -21,7 +21,7 @@ def live(score: Term, axis: Axis, over: tuple[Axis, ...] = ()) -> Term | None:
 
     So a row that is all at the lowest float stays live, and one that is all -inf doesn't.
     """
-    bias = _bias(score)
+    bias = _bias(score) if score.dtype.is_float else score
     if bias == score or not any(_lowers(x, bias, axis) for x in masks.pointwise(bias)):
         return None
     floor: Term = Const(bias.dtype, FAR)
