@@ -72,6 +72,14 @@ def test_what_it_saves_runs_on_it_and_on_another_device(tmp_path):
         check(snell.load(file, device=device))
 
 
+def test_a_device_that_has_no_loops_says_so():
+    registry.register("toy", ToyBackend())
+    graph = snell.Graph()
+    graph.output("y", snell.while_loop(lambda x: x < 9, lambda x: x * 2, graph.input("x", ())))
+    with pytest.raises(snell.DeviceError, match="toy has no loops"):
+        graph.compile(device="toy")
+
+
 def test_an_installed_device_is_found_by_its_entry_point(install):
     install("toy = support.toy_device:ToyBackend")
     assert registry.names() == ["cpu", "cuda", "webgpu", "toy"]

@@ -9,6 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
+import snell
+
 LAYERS = {
     "LSTM": nn.LSTM,
     "projected": lambda *sizes, **options: nn.LSTM(*sizes, proj_size=2, bias=False, **options),
@@ -78,3 +80,14 @@ def test_autocast_gives_eagers_dtypes(make, mode, allowed):
     onednn = torch.backends.mkldnn.flags(enabled=torch.ops.mkldnn._is_mkldnn_bf16_supported())
     with mode(), onednn, torch.autocast("cpu", torch.bfloat16):
         assert_close(compiled(layer)(x), layer(x), rtol=0, atol=0.03)
+
+
+@each_layer
+def test_an_exported_layer_is_one_loop_of_any_length(make):
+    layer, steps = make(3, 4).eval(), {0: torch.export.Dim("steps", max=5000)}
+    graph = snell.from_torch(layer, torch.randn(1000, 2, 3), dynamic_shapes=(steps,))
+    assert str(graph).count("LOOP(") == 1 and len(str(graph).splitlines()) < 300
+    program = graph.compile(device="reference")
+    for x in torch.randn(1, 2, 3), torch.randn(9, 2, 3):
+        got = [torch.from_numpy(y) for y in program(input=x).values()]
+        assert_close(got, tree_leaves(layer(x)))

@@ -1,7 +1,7 @@
-"""One step of a recurrent layer. A sequence is a Python loop, which the graph holds unrolled."""
+"""Recurrent cells. A call takes one step, and `scan` takes one for each element of a sequence."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import snell
 from snell import Tensor
@@ -27,8 +27,23 @@ class _Cell:
 
         return cls(linear("ih", input_size), linear("hh", hidden_size))
 
-    def _blank(self, driven: Tensor) -> Tensor:
-        return snell.zeros(*driven.shape[:-1], driven.shape[-1] // self.gates)
+    def __call__(self, x: Tensor, hx: Any = None) -> Any:
+        raise NotImplementedError
+
+    def scan(self, xs: Tensor, hx: Any = None, reverse: bool = False) -> tuple[Tensor, Any]:
+        """Every hidden state, and the last state, as a layer of PyTorch's gives. Time is dim 0."""
+
+        def step(state: Any, x: Tensor) -> tuple[Any, Tensor]:
+            state = self(x, state)
+            return state, state[0] if isinstance(state, tuple) else state
+
+        first = self._first(self.from_input(xs).sum(0)) if hx is None else hx
+        last, hidden = snell.scan(step, first, xs, reverse=reverse)
+        return hidden, last
+
+    def _first(self, driven: Tensor) -> Any:
+        """Zeros, for gates like these."""
+        return snell.zeros(*driven.shape[:-1], driven.shape[-1] // self.gates, dtype=driven.dtype)
 
 
 class LSTMCell(_Cell):
@@ -36,10 +51,13 @@ class LSTMCell(_Cell):
 
     def __call__(self, x: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         driven = self.from_input(x)
-        hidden, cell = hx or [self._blank(driven)] * 2
+        hidden, cell = hx or self._first(driven)
         admit, keep, news, show = (driven + self.from_hidden(hidden)).chunk(4, -1)
         cell = keep.sigmoid() * cell + admit.sigmoid() * news.tanh()
         return show.sigmoid() * cell.tanh(), cell
+
+    def _first(self, driven: Tensor) -> Any:
+        return (super()._first(driven),) * 2
 
 
 class GRUCell(_Cell):
@@ -47,7 +65,7 @@ class GRUCell(_Cell):
 
     def __call__(self, x: Tensor, hx: Tensor | None = None) -> Tensor:
         driven = self.from_input(x)
-        hidden = self._blank(driven) if hx is None else hx
+        hidden = self._first(driven) if hx is None else hx
         given, held = driven.chunk(3, -1), self.from_hidden(hidden).chunk(3, -1)
         recall, keep = (given[0] + held[0]).sigmoid(), (given[1] + held[1]).sigmoid()
         news = (given[2] + recall * held[2]).tanh()

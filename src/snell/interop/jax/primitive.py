@@ -18,7 +18,7 @@ from snell.interop import gradients
 from snell.interop.jax import handler
 from snell.interop.jax.batching import batched
 from snell.ir import dtypes
-from snell.ir.graph import Function, Node, Op, needed
+from snell.ir.graph import CONTROL, Function, Node, Op, needed
 from snell.runtime import arrays
 from snell.tensor.results import fill
 from snell.tensor.traces import Form, TracedFunction, Traces
@@ -140,8 +140,22 @@ def _batch(operands: Sequence[Any], dims: Sequence[int | None], *, callee: _Call
     pairs = list(zip(operands, dims, strict=True))
     size = next(x.shape[dim] for x, dim in pairs if dim is not None)
     moved = [x if dim is None else jax.numpy.moveaxis(x, dim, 0) for x, dim in pairs]
+    if any(node.op in CONTROL for node in callee.compiled.function.nodes):
+        return _one_by_one(moved, [dim is not None for dim in dims], callee)
     function = batched(callee.compiled.function, [dim is not None for dim in dims], size)
     outputs = _bind(callee.compiled, function, moved)
+    return outputs, [0] * len(outputs)
+
+
+def _one_by_one(operands: Sequence[Any], mapped: Sequence[bool], callee: _Callee) -> Any:
+    """Each member of the batch then takes its own branches, and its own number of trips."""
+
+    def member(slices: Sequence[Any]) -> Any:
+        own = iter(slices)
+        pairs = zip(operands, mapped, strict=True)
+        return _primitive.bind(*(next(own) if is_own else x for x, is_own in pairs), callee=callee)
+
+    outputs = jax.lax.map(member, list(itertools.compress(operands, mapped)))
     return outputs, [0] * len(outputs)
 
 

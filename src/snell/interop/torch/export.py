@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from snell.errors import ArgumentError, ModelError, UnsupportedError
-from snell.interop.torch import assertions, ones, symbols, tables, tracing
+from snell.interop.torch import assertions, control, ones, recurrent, symbols, tables, tracing
 from snell.interop.torch.kinds import held, resident
 from snell.interop.torch.translate import Translator, is_assertion, is_check, traced
 from snell.ir import dtypes
@@ -35,6 +35,7 @@ def export(model: Any, inputs: Any, dynamic_shapes: Any, state: Collection[str])
     else:
         args, kwargs = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
     program = _exported(model, args, kwargs, dynamic_shapes)
+    control.forget_unread_numbers(program.graph)
     signature, graph, nodes = program.graph_signature, Graph(), list(program.graph.nodes)
     specs = dict(zip(nodes, signature.input_specs, strict=False))
     results = list(zip(signature.output_specs, nodes[-1].args[0], strict=True))
@@ -106,7 +107,7 @@ def _exported(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
             warnings.filterwarnings("ignore", r"The tensor attributes \S+\._flat_weights")
             with tracing.AsInEager():
-                with assertions.Deferred():
+                with assertions.Deferred(), recurrent.AsScans():
                     program = torch.export.export(
                         model, args, kwargs, dynamic_shapes=dynamic_shapes
                     )

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from snell.errors import UnsupportedError
-from snell.interop.torch import symbols
+from snell.interop.torch import control, symbols
 from snell.interop.torch.kinds import blank
 from snell.interop.torch.options import Options
 from snell.interop.torch.segment import Segment, symbols_of
@@ -45,6 +45,7 @@ def partition(
     frozen: set[fx.Node],
     refused: Callable[[RefusalError], None],
 ) -> fx.GraphModule:
+    control.forget_unread_numbers(module.graph)
     plan = _Plan(refused)
     for node in module.graph.nodes:
         plan.place(node)
@@ -214,7 +215,7 @@ class _Stitcher:
                 ):
                     inside.add(x)
                     pending.append(x)
-                elif not symbols.is_number(traced(x)):
+                elif not symbols.is_number(traced(x)) and not control.is_graph(x):
                     inputs.add(x)
         nodes, given = (sorted(x, key=self.order.__getitem__) for x in (inside, inputs))
         segment = Segment(nodes, given, outputs, self.frozen, self.options)

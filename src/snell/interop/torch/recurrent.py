@@ -1,19 +1,21 @@
-"""LSTM, GRU and RNN layers, unrolled over time, in PyTorch's own operators.
+"""LSTM, GRU and RNN layers, as one sweep over time for each layer and direction.
 
-PyTorch's decompositions of them lose the dropout between layers, and may call into oneDNN, which
-then has no gradient.
+PyTorch's decompositions of them are unrolled, lose the dropout between layers, and may call into
+oneDNN, which then has no gradient.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from snell.interop.torch import sweeps
 
 State = Sequence[Tensor]  # the hidden state, and then an LSTM's cell state
-Cell = Callable[[Tensor, Tensor, State], State]  # from the input's and the hidden state's gates
 
 
 class Weights(NamedTuple):
@@ -26,37 +28,18 @@ class Weights(NamedTuple):
     projection: Tensor | None = None
 
 
-def _lstm_cell(given: Tensor, held: Tensor, state: State) -> State:
-    admit, keep, new, show = (held + given).chunk(4, -1)
-    cell = keep.sigmoid() * state[1] + admit.sigmoid() * new.tanh()
-    return show.sigmoid() * cell.tanh(), cell
-
-
-def _gru_cell(given: Tensor, held: Tensor, state: State) -> State:
-    reset, keep, new = given.chunk(3, -1)
-    held_reset, held_keep, held_new = held.chunk(3, -1)
-    new = (new + held_new * (held_reset + reset).sigmoid()).tanh()
-    return [(state[0] - new) * (held_keep + keep).sigmoid() + new]
-
-
-def _plain_cell(
-    activation: Callable[[Tensor], Tensor], given: Tensor, held: Tensor, _: State
-) -> State:
-    return [activation(held + given)]
-
-
 def _sweep(
-    cell: Cell, x: Tensor, state: State, weights: Weights, is_reversed: bool
+    cell: str, x: Tensor, state: State, weights: Weights, is_reversed: bool
 ) -> tuple[Tensor, State]:
-    steps = functional.linear(x, weights.for_input, weights.input_bias).unbind()
-    order, outputs = -1 if is_reversed else 1, []
-    for given in steps[::order]:
-        held = functional.linear(state[0], weights.for_hidden, weights.hidden_bias)
-        state = cell(given, held, state)
-        if weights.projection is not None:
-            state = functional.linear(state[0], weights.projection), *state[1:]
-        outputs.append(state[0])
-    return torch.stack(outputs[::order]), state
+    given = functional.linear(x, weights.for_input, weights.input_bias)
+    shared = [weights.for_hidden, weights.hidden_bias, weights.projection]
+    if torch.is_autocast_enabled(x.device.type):
+        # The products are narrow, and each state has from the start the dtype that it will keep.
+        shared = [None if weight is None else weight.to(given.dtype) for weight in shared]
+        afters = sweeps.step(cell, given[0], state, *shared)
+        state = [first.to(after.dtype) for first, after in zip(state, afters, strict=True)]
+    results = sweeps.sweep(cell, is_reversed, given, list(state), *shared)
+    return results[len(state)], results[: len(state)]
 
 
 def _grouped(parameters: Sequence[Tensor], count: int, has_biases: bool) -> list[Weights]:
@@ -65,18 +48,18 @@ def _grouped(parameters: Sequence[Tensor], count: int, has_biases: bool) -> list
     return [Weights(*x) if has_biases else Weights(x[0], x[1], None, None, *x[2:]) for x in groups]
 
 
-def _is_autocast_whole(cell: Cell, x: Tensor, weights: Weights) -> bool:
+def _is_autocast_whole(cell: str, x: Tensor, weights: Weights) -> bool:
     """Where eager calls cuDNN or oneDNN, the states are narrow too, and not just the products."""
     if not torch.is_autocast_enabled(x.device.type) or x.dtype == torch.float64:
         return False
     if x.is_cuda:
         return bool(torch.backends.cudnn.enabled)
     has_library = torch._C._has_mkldnn and torch.backends.mkldnn.enabled
-    return bool(has_library and x.is_cpu and cell is _lstm_cell and weights.projection is None)
+    return bool(has_library and x.is_cpu and cell == "lstm" and weights.projection is None)
 
 
 def _layers(
-    cell: Cell,
+    cell: str,
     x: Tensor,
     hidden: Tensor | State,
     parameters: Sequence[Tensor],
@@ -110,9 +93,15 @@ def _layers(
     return x, *map(torch.stack, zip(*lasts, strict=True))
 
 
-LAYERS = {
-    "lstm": partial(_layers, _lstm_cell),
-    "gru": partial(_layers, _gru_cell),
-    "rnn_tanh": partial(_layers, partial(_plain_cell, torch.tanh)),
-    "rnn_relu": partial(_layers, partial(_plain_cell, torch.relu)),
-}
+LAYERS = {name: partial(_layers, name) for name in sweeps.CELLS}
+
+
+class AsScans(TorchFunctionMode):
+    """While it is on, a trace doesn't see the layers, whose own rules would fix their length."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        # A packed sequence's second argument is its lengths, and its fourth the parameters.
+        if name in LAYERS and function is getattr(torch, name) and isinstance(args[3], bool):
+            function = LAYERS[name]
+        return function(*args, **kwargs or {})

@@ -47,7 +47,7 @@ def _is_pytorchs(target: Any) -> bool:
     return (getattr(target, "__module__", None) or "torch").partition(".")[0] == "torch"
 
 
-def _unrolled(name: str, _: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _scanned(name: str, _: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """A packed sequence never gets here, since its lengths are data."""
     return recurrent.LAYERS[name](*args, **kwargs)
 
@@ -65,7 +65,7 @@ def _whole(_: str, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> A
 
 
 REPLACEMENTS = {
-    **dict.fromkeys(recurrent.LAYERS, _unrolled),
+    **dict.fromkeys(recurrent.LAYERS, _scanned),
     **dict.fromkeys(("one_hot", "quantile", "nanquantile"), _checked),
     "multilabel_margin_loss": _whole,
 }

@@ -1,23 +1,26 @@
 """From ATen nodes to tensors, one node at a time. Each result is held to what PyTorch traced."""
 
+import functools
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from snell.errors import SnellError, UnsupportedError
-from snell.interop.torch import symbols, tables
+from snell.interop.torch import control, symbols, tables
 from snell.interop.torch.draws import Draw
-from snell.interop.torch.kinds import blank, element_type
+from snell.interop.torch.kinds import blank, element_type, resident
 from snell.ir import dtypes
 from snell.ir.symbolic import as_expr
 from snell.tensor.base import ORIGIN, at_least
 from snell.tensor.complex.parts import is_complex
+from snell.tensor.loops.subgraph import for_each_trip
 from snell.tensor.random import GOLDEN
 from snell.tensor.tensor import Tensor
 
@@ -136,7 +139,7 @@ class Translator:
                 self.values[node] = self._conformed(result, expected)
             else:
                 used: set[Any] = {user.args[1] for user in node.users}
-                self.values[node] = {n: self._conformed(result[n], expected[n]) for n in used}
+                self.values[node] = {n: self._result(node, result[n], expected[n]) for n in used}
         except (SnellError, NotImplementedError, TypeError) as error:
             raise RefusalError(node, str(error).partition("\n")[0]) from error
         finally:
@@ -146,7 +149,10 @@ class Translator:
         op, operands = node.target, node.args
         if isinstance(op, Draw):
             op, operands = op.op, operands[1:]
+        if higher := control.find(op):
+            return higher(*fx.node.map_aggregate(operands, self._operand), **node.kwargs)
         has_complex = _involves_complex(node)
+        op = op if tables.find(op) else control.as_view(op)
         if (entry := tables.find(op, has_complex)) is None:
             raise NotImplementedError(f"it has no {op}" + " for complex numbers" * has_complex)
         given = {name: x for name, x in node.kwargs.items() if name not in PLACEMENT}
@@ -154,15 +160,43 @@ class Translator:
         extras = {name: getattr(self, f"_{name}")(node) for name in entry.extras}
         return entry.function(*args, **kwargs, **extras)
 
+    def _operand(self, value: Any) -> Any:
+        """Of a higher-order operator."""
+        if not isinstance(value, fx.Node):
+            return value
+        if control.is_graph(value):
+            return functools.partial(self._inner, value)
+        if isinstance(test := traced(value), torch.SymBool) and value not in self.values:
+            return Tensor._tensor(symbols.slack(test.node.expr, self.sizes)) >= 0
+        return self[value]
+
+    def _inner(self, graph: fx.Node, *args: Any) -> list[Any]:
+        def seed() -> Tensor:
+            self.draws += 1
+            return for_each_trip((self.seed() + self.draws) * dtypes.i64.convert(GOLDEN**2))
+
+        body = _Body(self.sizes, _constant, seed, self.require)
+        return body.run(control.attribute(graph).graph, args)
+
     def _argument(self, value: Any) -> Any:
         if isinstance(value, torch.dtype):
             return element_type(value)
         return self[value] if isinstance(value, fx.Node) else symbols.value(value, self.sizes)
 
+    def _result(self, node: fx.Node, result: Any, expected: Any) -> Any:
+        """One of several."""
+        return (
+            None
+            if expected is None and control.find(node.target)
+            else self._conformed(result, expected)
+        )
+
     def _conformed(self, result: Tensor | None, expected: torch.Tensor) -> Tensor:
         """A size that is spelled otherwise takes PyTorch's spelling, and each call checks that."""
         if result is None:
             raise NotImplementedError("it doesn't compute all of its results")
+        if not isinstance(expected, torch.Tensor):
+            raise NotImplementedError("one of its results is a number that depends on data")
         shape = self.shape(expected)
         problem = f"its result would have shape {result.shape}, not {tuple(shape)}"
         if result.ndim != len(shape):
@@ -202,3 +236,50 @@ class Translator:
         if not is_dense or start != 0 or own.dtype != base.dtype:
             raise NotImplementedError("the tensor doesn't fill its memory")
         return tables.Memory(self[root(first)], order, offset)
+
+
+def _constant(node: fx.Node) -> Any:
+    with _disable_current_modes():  # those of the trace, which take no real tensor
+        return resident(Tensor._tensor, control.attribute(node))
+
+
+class _Body(Translator):
+    """Of a loop or a branch. There, a number that depends on data is held in a tensor."""
+
+    def run(self, graph: fx.Graph, args: Sequence[Any]) -> list[Any]:
+        self.values |= zip(graph.find_nodes(op="placeholder"), args, strict=True)
+        for node in (x for x in graph.nodes if x.op == "call_function"):
+            if is_check(node) and not is_assertion(node):
+                continue  # it is about sizes, or about an index, which the program checks itself
+            if not symbols.is_number(traced(node)):
+                self.add(node)
+            elif symbols.free(traced(node)).keys() - self.sizes.keys():
+                self.values[node] = self._number(node)
+        results = tree_leaves(graph.output_node().args, lambda x: x is None)
+        return [self[x] if isinstance(x, fx.Node) else x for x in results]
+
+    def __getitem__(self, node: fx.Node) -> Any:
+        return self.values[node] if node in self.values else super().__getitem__(node)
+
+    def _number(self, node: fx.Node) -> Any:
+        args: Any = fx.node.map_arg(node.args, self.__getitem__)
+        if node.target in (aten.item.default, aten._local_scalar_dense.default):
+            return args[0].reshape(())
+        if getattr(node.target, "__module__", None) != "_operator":
+            raise RefusalError(node, "its result is a number that depends on data")
+        return cast(Any, node.target)(*args)
+
+    def _apply(self, node: fx.Node) -> Any:
+        if node.target is aten.select.int:
+            x, dim, at = map(self._argument, node.args)
+            if isinstance(at, Tensor):
+                return x[(*[slice(None)] * (dim % x.ndim), at)]
+        return super()._apply(node)
+
+    def _result(self, node: fx.Node, result: Any, expected: Any) -> Any:
+        return result if symbols.is_number(expected) else super()._result(node, result, expected)
+
+    def shape(self, value: torch.Tensor) -> list[Any]:
+        if symbols.free(list(value.shape)).keys() - self.sizes.keys():
+            raise NotImplementedError("its shape depends on data")
+        return super().shape(value)

@@ -9,13 +9,16 @@ from snell.tensor.loops.records import Scan
 from snell.tensor.tensor import Tensor, cat
 
 HISTORY_RATIO = 8  # times a scan's inputs and outputs, that its history may take
+FEWEST_STEPS = 16  # with fewer, blocks would save less than half
 LONGEST_BLOCK = 64  # of a length that is a dim, whose maximum may be far above its usual size
 
 
 def has_oversized_history(loop: Scan) -> bool:
     own = sum(x._node.bits for x in (*loop.init, *loop.xs, *loop.ys))
     history = sum(x._node.bits for x in loop.history)
-    return history > max(8 * OVERSIZED_BYTES, HISTORY_RATIO * own)
+    return loop.length.hi >= FEWEST_STEPS and history > max(
+        8 * OVERSIZED_BYTES, HISTORY_RATIO * own
+    )
 
 
 def in_blocks(loop: Scan, args: Sequence[Tensor]) -> list[Tensor]:
@@ -23,7 +26,7 @@ def in_blocks(loop: Scan, args: Sequence[Tensor]) -> list[Tensor]:
     carries, xs, captures = loop.parted(args)
     size = _block(loop.length)
     count = loop.length // size
-    whole, left = count * size, loop.length - count * size
+    whole, left = count * size, loop.length % size
 
     def block(*params: Tensor) -> list[Tensor]:
         inner = loop.again([*params, *captures], size)
@@ -42,7 +45,8 @@ def in_blocks(loop: Scan, args: Sequence[Tensor]) -> list[Tensor]:
     for run in (blocks, rest)[: 1 + (left != 0)][::order]:
         carries, ys = run(carries)
         parts.append(ys)
-    return [*carries, *(cat(ys) for ys in zip(*parts[::order], strict=True))]
+    joined = (cat(ys).narrow(0, 0, loop.length) for ys in zip(*parts[::order], strict=True))
+    return [*carries, *joined]
 
 
 def _block(length: Expr) -> int:

@@ -1,13 +1,19 @@
-"""Tuples, lists and dicts of values, in which None holds nothing."""
+"""Tuples, lists and dicts, in which None holds nothing, and a complex value two parts."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+from snell.tensor.complex.parts import is_complex, parts_of
+from snell.tensor.complex.tensor import ComplexTensor
+from snell.tensor.complex_numbers import as_tensor
 
 
 def leaves(tree: Any) -> list[Any]:
     if isinstance(tree, dict | list | tuple):
         items = tree.values() if isinstance(tree, dict) else tree
         return [leaf for item in items for leaf in leaves(item)]
+    if is_complex(tree):
+        return list(parts_of(tree if type(tree) is complex else as_tensor(tree)))
     return [] if tree is None else [tree]
 
 
@@ -22,6 +28,8 @@ def _filled(tree: Any, values: Iterator[Any]) -> Any:
     if isinstance(tree, list | tuple):
         items = [_filled(item, values) for item in tree]
         return getattr(type(tree), "_make", type(tree))(items)
+    if is_complex(tree):
+        return ComplexTensor(next(values), next(values))
     return None if tree is None else next(values)
 
 
@@ -35,7 +43,8 @@ def matched(tree: Any, like: Any) -> list[Any] | None:
         pairs = list(zip(tree, like, strict=True))
     else:
         has_branches = any(isinstance(x, dict | list | tuple) for x in (tree, like))
-        return None if has_branches or (tree is None) != (like is None) else leaves(tree)
+        is_alike = len(leaves(tree)) == len(leaves(like))
+        return leaves(tree) if is_alike and not has_branches else None
     found = []
     for pair in pairs:
         if (own := matched(*pair)) is None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
-from snell.interop.torch import custom_op
+from snell.interop.torch import custom_op, sweeps
 from snell.interop.torch.tables import (
     complex,  # noqa: A004
     factories,
@@ -41,6 +41,7 @@ FAMILIES = (
     windows,
 )
 table({"snell::block": custom_op.inline})
+table({"snell::sweep": sweeps.as_scan, "snell::sweep_backward": sweeps.backward_as_scan})
 # Beyond the core set
 DECOMPOSED = """
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
