@@ -42,7 +42,7 @@ def test_the_api_page_runs_and_names_only_what_exists():
     assert (names["y"] == 1 / 8).all()
     table = page.split("## Tensor")[1].split("`snell.nn`")[0]
     listed = {name for code in re.findall(r"`([\w ]+)`", table) for name in code.split()}
-    assert listed - {*dir(snell.Tensor), *snell.__all__, "snell"} == set()
+    assert listed - {*dir(snell.Tensor), *dir(snell), "snell"} == set()
 
 
 def test_the_readmes_example_makes_one_pass():

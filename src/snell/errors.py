@@ -49,6 +49,10 @@ class UnsupportedError(SnellError, NotImplementedError):
     """Another framework's program has an operation, a dtype or a device that snell lacks."""
 
 
+class MissingError(UnsupportedError, AttributeError):
+    """snell has no function, or a tensor no method, of that name."""
+
+
 class CacheError(SnellError):
     """Tuning records can't be exported or imported, or the cache can't be changed."""
 
@@ -67,6 +71,10 @@ class UntunedError(SnellError):
 
 class CompilerError(SnellError):
     """A fault in snell itself, such as generated code that doesn't compile."""
+
+
+class AliasWarning(RuntimeWarning):
+    """A value is read that an earlier `x += y` would have changed in PyTorch, and left here."""
 
 
 class CacheWarning(RuntimeWarning):

@@ -28,7 +28,7 @@ import snell
         (lambda g, x: x[:, :0].amax(1), snell.ShapeError, "no elements"),
         (lambda g, x: x[:, 576], snell.OutOfRangeError, "index 576 is out of range for size 576"),
         (lambda g, x: x[0, 0, 0], snell.ShapeError, "too many indices"),
-        (lambda g, x: x[x > 0], snell.DTypeError, "snell.where"),
+        (lambda g, x: g.output("y", x[x > 0]), snell.DTypeError, "snell.where"),
         (lambda g, x: x[::-1], snell.ShapeError, "flip"),
         (lambda g, x: x @ x.T.half(), snell.DTypeError, "f32 and f16"),
         (lambda g, x: x & x, snell.DTypeError, "bitwise"),

@@ -586,15 +586,14 @@ def test_an_augmented_assignment_may_be_differentiated():
 
 @pytest.mark.parametrize("alias", [lambda y: y, lambda y: y[1:]])
 @pytest.mark.parametrize("updated", [0, 1])
-def test_an_update_that_another_name_would_show_is_refused(alias, updated):
+def test_an_update_that_another_name_shows_is_seen_by_it(alias, updated):
     def f(x):
         y = x * 2
         both = [y, alias(y)]
         both[updated] += 1
         return both[1 - updated].sum()
 
-    with pytest.raises(snell.GraphError, match=r"in place.*\n  at .*test_jit_captures"):
-        jit(f)(X)
+    agree(jit(f), f, X)
 
 
 def test_a_change_to_a_container_among_the_arguments_is_refused():

@@ -3,7 +3,19 @@
 from collections.abc import Collection
 from typing import Any
 
+from snell.tensor.base import Base
+from snell.tensor.complex.tensor import ComplexTensor
 from snell.tensor.graph import Graph
+
+
+def _torch_function(_: type, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    from snell.interop.torch.calls import names
+
+    return names.call(func, args, kwargs or {})
+
+
+for _kind in (Base, ComplexTensor):
+    _kind.__torch_function__ = classmethod(_torch_function)  # type: ignore[union-attr]
 
 
 def from_torch(

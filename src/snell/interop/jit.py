@@ -13,7 +13,17 @@ from snell.errors import GraphError
 from snell.runtime import arrays
 from snell.tensor.results import fill
 from snell.tensor.tensor import Tensor
-from snell.tensor.traces import Call, Form, Trace, Traces, flatten
+from snell.tensor.traces import (
+    JAX,
+    NUMPY,
+    TORCH,
+    Call,
+    Form,
+    Trace,
+    TracedFunction,
+    Traces,
+    flatten,
+)
 
 if TYPE_CHECKING:
     from snell.explain import Report
@@ -90,11 +100,11 @@ def jit(
             from snell.interop.jax import primitive as in_jax
 
             return in_jax.call(traces, structure, leaves)
-        return _run(traces, traces.find(structure, _forms(leaves))[1], structure, leaves)
+        return _run(traces, _find(traces, structure, leaves)[1], structure, leaves)
 
     def explain(*args: Any, **kwargs: Any) -> "Report":
         structure, leaves = flatten((args, kwargs))
-        compiled, found = traces.find(structure, _forms(leaves))
+        compiled, found = _find(traces, structure, leaves)
         if compiled is None:
             raise GraphError(f"{traces.title} returns no tensor, so there is nothing to explain")
         inputs = numbered(found.inputs(list(filter(arrays.is_array, leaves))))
@@ -120,5 +130,8 @@ def _run(traces: Traces, found: Call, structure: Any, leaves: list[Any]) -> Any:
     return fill(found.trace.result, compiled.run(inputs) if compiled else [])
 
 
-def _forms(leaves: list[Any]) -> list[Any]:
-    return [Form(*arrays.form(x, "an argument")) if arrays.is_array(x) else x for x in leaves]
+def _find(traces: Traces, structure: Any, leaves: list[Any]) -> tuple[TracedFunction | None, Call]:
+    forms = [Form(*arrays.form(x, "an argument")) if arrays.is_array(x) else x for x in leaves]
+    first = next(filter(arrays.is_array, leaves), None)
+    caller = TORCH if arrays.is_torch(first) else JAX if arrays.is_jax(first) else NUMPY
+    return traces.find(structure, forms, caller)

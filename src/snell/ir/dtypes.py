@@ -25,6 +25,14 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    def __eq__(self, other: object) -> bool:
+        """Each also equals PyTorch's dtype of the same elements."""
+        if type(other) is DType:
+            return self is other
+        return type(other).__module__ == "torch" and str(other) == f"torch.{self.numpy.name}"
+
+    __hash__ = object.__hash__
+
     def __reduce__(self) -> str:
         """There is one of each, so a pickle refers to it by name."""
         return "boolean" if self.kind == "bool" else self.name

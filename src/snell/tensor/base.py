@@ -9,7 +9,8 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, Self
+from types import FrameType
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 from snell.errors import DTypeError, GraphError, ShapeError, SnellError
 from snell.ir import dtypes
@@ -18,21 +19,32 @@ from snell.ir.graph import Guard, Node, Op
 from snell.ir.symbolic import Expr, Shape, Size, as_expr, at_most, product
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))  # noqa: PTH120
+_FOLDER = _PACKAGE + os.sep
 _LIBRARIES = "tensor", "nn", "autograd", "optim", "fft"
 _OURS = tuple(os.path.join(_PACKAGE, name, "") for name in _LIBRARIES)  # noqa: PTH118
 _SERIALS = itertools.count(1)
 MOST_ELEMENTS = 1 << 62
+_BUILT_IN: dict[object, DType] = {bool: dtypes.boolean, int: dtypes.i64, float: dtypes.f64}
 ORIGIN = ContextVar("origin", default="")  # set while another library's trace is translated
+
+
+def users_frame() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
+        frame = frame.f_back
+    return frame
 
 
 def origin() -> str:
     """The line of the user's code that is running."""
     if given := ORIGIN.get():
         return given
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
-        frame = frame.f_back
+    frame = users_frame()
     return f"at {frame.f_code.co_filename}:{frame.f_lineno}, in {frame.f_code.co_name}"
+
+
+def is_snells(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_FOLDER)
 
 
 def fail(message: str, kind: type[SnellError] = ShapeError) -> NoReturn:
@@ -70,10 +82,25 @@ def valid_shape(sizes: Any) -> tuple[Shape, tuple[Guard, ...]]:
     )
 
 
+def is_torch_dtype(value: object) -> bool:
+    return type(value).__name__ == "dtype" and type(value).__module__ == "torch"
+
+
+def is_symbol(value: object) -> bool:
+    """Whether it is a tensor of snell's, of any kind."""
+    return hasattr(type(value), "graph") and type(value).__module__.startswith("snell.")
+
+
 def as_dtype(value: object) -> DType:
-    if not isinstance(value, DType):
-        fail(f"a dtype is one of snell's, such as snell.f32, not {value!r}", DTypeError)
-    return value
+    """From one of snell's or of PyTorch's, or from `bool`, `int` or `float` as in PyTorch."""
+    if isinstance(value, DType):
+        return value
+    if isinstance(value, type) and value in _BUILT_IN:
+        return _BUILT_IN[value]
+    for dtype in dtypes.DTYPES:
+        if dtype == value:
+            return dtype
+    fail(f"a dtype is one of snell's, such as snell.f32, not {value!r}", DTypeError)
 
 
 class Definition(NamedTuple):
@@ -93,11 +120,18 @@ class _Twin(Node):
 
 
 class Base:
-    __slots__ = ("_graph", "_node")
+    __slots__ = ("__weakref__", "_alias", "_graph", "_node")
     __array_ufunc__ = None  # so that `array + tensor` comes to us
+
+    __torch_function__: ClassVar[Any]  # which `interop` gives it
 
     def __init__(self, node: Node, graph: object) -> None:
         self._node, self._graph = node, graph  # a constant has no graph, and can join any
+        self._alias: Any = None  # its place in memory, once it has a view or has been written
+
+    def _copy(self) -> Self:
+        """Of the same node. A write to either leaves the other as it is."""
+        return type(self)(self._node, self._graph)
 
     @classmethod
     def _make(
@@ -186,7 +220,7 @@ class Base:
     def _dim(self, dim: int, extra: int = 0) -> int:
         """A dim counted from the front. As in PyTorch, a scalar answers to 0 and -1."""
         count = max(self.ndim + extra, 1)
-        if not hasattr(dim, "__index__") or not -count <= dim < count:
+        if not hasattr(dim, "__index__") or type(dim) is bool or not -count <= dim < count:
             fail(f"dim {dim!r} is out of range for shape {self.shape}")
         return operator.index(dim) % count
 

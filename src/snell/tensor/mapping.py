@@ -9,6 +9,7 @@ from snell.runtime import arrays
 from snell.tensor.base import fail
 from snell.tensor.batching import Batching
 from snell.tensor.substitution import placeholder
+from snell.tensor.surface import aliases
 from snell.tensor.tensor import Tensor
 
 
@@ -32,7 +33,8 @@ def vmap(func: Callable[..., Any], in_dims: Any = 0, out_dims: Any = 0) -> Calla
 
         members = _with_dims(member, args, in_dims, "in_dims")
         batch = Batching(pairs, _size([whole for _, whole in pairs]))
-        results = func(*members, **kwargs)
+        with aliases.fenced("a function under vmap", batches=True):
+            results = func(*members, **kwargs)
         tensors: list[Tensor] = []
         _with_dims(lambda x, _: tensors.append(Tensor._tensor(x)), results, out_dims, "out_dims")
         for graph in {x.graph for x in (*tensors, *(whole for _, whole in pairs))} - {None}:

@@ -14,6 +14,7 @@ from snell.ir.dtypes import DType
 from snell.ir.symbolic import product
 from snell.tensor.base import as_dtype, as_shape, fail, valid_shape
 from snell.tensor.ops.arithmetic import Operand
+from snell.tensor.surface.boundary import exposed
 from snell.tensor.tensor import Tensor
 
 GOLDEN = 0x9E3779B97F4A7C15
@@ -43,11 +44,13 @@ def _fraction(bits: Tensor, dtype: DType) -> Tensor:
     return (whole.to(dtypes.widened(dtype)) * 2.0**-count).to(dtype)
 
 
+@exposed
 def rand(*size: Any, seed: Operand, dtype: DType = dtypes.f32) -> Tensor:
     """Uniform from 0 up to, but never, 1."""
     return _fraction(_bits(as_shape(size), seed), dtype)
 
 
+@exposed
 def randn(*size: Any, seed: Operand, dtype: DType = dtypes.f32) -> Tensor:
     bits, wide = _bits(as_shape(size), seed), dtypes.widened(as_dtype(dtype))
     other = _mixed(bits) if wide == dtypes.f64 else bits << 32
@@ -55,6 +58,7 @@ def randn(*size: Any, seed: Operand, dtype: DType = dtypes.f32) -> Tensor:
     return (radius * (_fraction(other, wide) * math.tau).cos()).to(dtype)
 
 
+@exposed
 def randint(
     low: Any, high: Any, size: Sequence[Any], *, seed: Operand, dtype: DType = dtypes.i64
 ) -> Tensor:
@@ -63,10 +67,12 @@ def randint(
     return _bits(size, seed).fmod(high - low).to(dtypes.i64).add(low).to(dtype)
 
 
+@exposed
 def randperm(n: Any, *, seed: Operand) -> Tensor:
     return _bits([n], seed).argsort()
 
 
+@exposed
 def dropout(input: Tensor, p: float = 0.5, *, seed: Operand) -> Tensor:  # noqa: A002
     if not 0 <= p <= 1:
         fail(f"a probability is from 0 to 1, not {p}", ArgumentError)

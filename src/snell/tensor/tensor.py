@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import string
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from snell.errors import ArgumentError, DTypeError
 from snell.ir import dtypes
 from snell.ir.dtypes import DType
 from snell.ir.symbolic import Expr, ceil_div, maximum
-from snell.tensor.base import as_dtype, as_shape, as_size, fail, valid_shape
+from snell.tensor.base import as_shape, as_size, fail
 from snell.tensor.complex.mixing import Mixing
 from snell.tensor.complex.parts import is_complex
 from snell.tensor.complex.tensor import linear, multilinear
+from snell.tensor.extras.arranging import Arranging
+from snell.tensor.extras.products import Products
 from snell.tensor.ops.arithmetic import Operand
 from snell.tensor.ops.losses import Losses
 from snell.tensor.ops.norms import Norms
@@ -22,11 +27,27 @@ from snell.tensor.ops.resampling import Resampling
 from snell.tensor.ops.scans import Scans
 from snell.tensor.ops.scatters import Scatters
 from snell.tensor.ops.sorting import Sorting
-from snell.tensor.ops.views import broadcast_shapes, with_size
+from snell.tensor.ops.views import broadcast_shapes
 from snell.tensor.special.normal import Special
+from snell.tensor.surface.boundary import expose, exposed
+from snell.tensor.surface.questions import Questions
+from snell.tensor.surface.writes import Writes
 
 
-class Tensor(Mixing, Resampling, Scans, Scatters, Sorting, Norms, Losses, Special):
+class Tensor(
+    Questions,
+    Writes,
+    Products,
+    Arranging,
+    Mixing,
+    Resampling,
+    Scans,
+    Scatters,
+    Sorting,
+    Norms,
+    Losses,
+    Special,
+):
     """A value in a graph, with PyTorch's methods. Nothing is computed until a program runs."""
 
     __slots__ = ()
@@ -78,55 +99,73 @@ class Tensor(Mixing, Resampling, Scans, Scatters, Sorting, Norms, Losses, Specia
         return self.to(dtypes.boolean)
 
 
+expose(Tensor)
+
+
+@exposed
 def where(condition: Operand, input: Operand, other: Operand) -> Tensor:  # noqa: A002
     if is_complex(input) or is_complex(other):
         return linear(lambda a, b: where(condition, a, b), [input, other])
     return Tensor._select(condition, input, other)
 
 
+@exposed
 def full(size: Sequence[Any], fill_value: Operand, *, dtype: DType | None = None) -> Tensor:
-    return Tensor._tensor(fill_value, dtype and as_dtype(dtype)).expand(valid_shape(size)[0])
+    return Tensor._filled(size, fill_value, dtype)
 
 
-def zeros(*size: Any, dtype: DType = dtypes.f32) -> Tensor:
-    return full(as_shape(size), 0, dtype=dtype)
+@exposed
+def zeros(*sizes: Any, size: Any = (), dtype: DType | None = None) -> Tensor:
+    return full(as_shape(sizes or [size]), 0, dtype=dtype or dtypes.f32)
 
 
-def ones(*size: Any, dtype: DType = dtypes.f32) -> Tensor:
-    return full(as_shape(size), 1, dtype=dtype)
+@exposed
+def ones(*sizes: Any, size: Any = (), dtype: DType | None = None) -> Tensor:
+    return full(as_shape(sizes or [size]), 1, dtype=dtype or dtypes.f32)
 
 
-def arange(start: Any, end: Any = None, step: int = 1, *, dtype: DType = dtypes.i64) -> Tensor:
-    """Whole numbers, as `range` gives them. The ends may be expressions in a graph's dims."""
-    first, last = map(as_size, (0, start) if end is None else (start, end))
-    if (stride := as_size(step)).leaves or stride == 0:
+@exposed
+def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: DType | None = None) -> Tensor:
+    """As `range`, but for floats too. Whole ends may be expressions in a graph's dims."""
+    start, end = (0, start) if end is None else (start, end)
+    if (isinstance(step, Expr) and step.leaves) or step == 0:
         fail(f"arange's step must be a number other than zero, not {step}", ArgumentError)
+    if any(isinstance(x, float | np.floating) for x in (start, end, step)):
+        return _fractions(start, end, step).to(dtype or dtypes.f32)
+    first, last, stride = map(as_size, (start, end, step))
     count = maximum(ceil_div(last - first if stride.lo > 0 else first - last, abs(stride.lo)), 0)
     return (
         Tensor._iota(count, first) if stride == 1 else Tensor._iota(count) * stride.lo + first
-    ).to(dtype)
+    ).to(dtype or dtypes.i64)
 
 
+def _fractions(start: Any, end: Any, step: Any) -> Tensor:
+    if isinstance(start, Expr) or isinstance(end, Expr):
+        fail("with a dim, arange takes whole numbers alone: scale its result, or use linspace")
+    if not math.isfinite(steps := (end - start) / step):
+        fail(f"arange can't count from {start} to {end} in steps of {step}", ArgumentError)
+    return Tensor._iota(as_size(max(math.ceil(steps), 0))).double() * step + start
+
+
+@exposed
 def cat(tensors: Sequence[Operand], dim: int = 0) -> Tensor:
     if any(map(is_complex, tensors)):
         return linear(lambda *parts: cat(parts, dim), tensors)
-    parts = [Tensor._tensor(x) for x in tensors]
-    if not parts or not parts[0].ndim:
-        fail("cat needs at least one tensor, with at least one dim")
-    dim, dtype = parts[0]._dim(dim), Tensor._common(*parts)[1]
-    if len({(x.ndim, with_size(x._shape, dim)) for x in parts}) > 1:
-        fail(f"can't join shapes {' and '.join(str(x.shape) for x in parts)} along dim {dim}")
-    return Tensor._joined([x.to(dtype) for x in parts], dim)
+    return Tensor._cat(tensors, dim)
 
 
+@exposed
 def stack(tensors: Sequence[Operand], dim: int = 0) -> Tensor:
     if any(map(is_complex, tensors)):
         return linear(lambda *parts: stack(parts, dim), tensors)
     return cat([Tensor._tensor(x).unsqueeze(dim) for x in tensors], dim)
 
 
+@exposed
 def einsum(equation: str, *operands: Operand) -> Tensor:
     """As in PyTorch. Several operands are contracted from left to right."""
+    if len(operands) == 1 and isinstance(operands[0], list | tuple):
+        return einsum(equation, *operands[0])
     if any(map(is_complex, operands)):
         return multilinear(lambda *parts: einsum(equation, *parts), operands)
     tensors = [Tensor._tensor(x) for x in operands]

@@ -22,7 +22,7 @@ from snell.ir.dtypes import Array
 from snell.runtime import arrays, forks
 from snell.tensor.capture import kinds
 from snell.tensor.capture.guards import Guards
-from snell.tensor.capture.recording import INSTEAD, Recording
+from snell.tensor.capture.recording import INSTEAD, Caller, Recording, Seed
 from snell.tensor.derivation import derivation
 from snell.tensor.graph import Graph
 from snell.tensor.results import Template
@@ -30,6 +30,7 @@ from snell.tensor.tensor import Tensor
 
 MOST_TRACES = 256  # kept for one function; the least recently used goes first
 MOST_VARIANTS = 16  # of those, for one kind of arguments, since a call may try each in turn
+NUMPY, TORCH, JAX = map(Caller, ("numpy", "torch", "jax"))
 _CLOCK = itertools.count()
 
 
@@ -70,6 +71,7 @@ class Trace:
     is_volatile: bool  # whether it is good for one call alone
     has_objects: bool  # in its result, other than plain containers
     has_copies: bool  # of captured arrays, or of what was derived from them
+    library: str | None  # the one whose arrays it is good for, if it differs between them
     anchors: list[weakref.ref[Any]] = field(default_factory=list)  # it is dropped with any of these
     last_use: int = 0
 
@@ -89,12 +91,12 @@ class Call(NamedTuple):
     hidden: Sequence[Any]
 
     def inputs(self, arguments: Sequence[Any]) -> list[Any]:
-        inputs = [*arguments, *self.hidden]
+        inputs = [*arguments, *[x.drawn() if type(x) is Seed else x for x in self.hidden]]
         for place, line in self.trace.updates.items():
-            if not inputs or arrays.is_mutable(inputs[place]):
+            if arrays.is_mutable(inputs[place]):
                 raise GraphError(
-                    "the function updates an array in place, and the caller or another name for"
-                    f" it would still see the old value: write `x = x + y` for `x += y`\n  {line}"
+                    "the function updates an array in place, and the caller would still see the"
+                    f" old value: write `x = x + y` for `x += y`\n  {line}"
                 )
         return inputs
 
@@ -142,18 +144,17 @@ class Traces:
         self._lock = forks.renewed(threading.RLock())
 
     def find(
-        self, structure: Any, leaves: Sequence[Any], narrow: bool = False
+        self, structure: Any, leaves: Sequence[Any], caller: Caller = NUMPY
     ) -> tuple[TracedFunction | None, Call]:
-        """For a flattened (args, kwargs), with a form in place of each array.
-
-        With `narrow`, no hidden input has 64 bits.
-        """
+        """For a flattened (args, kwargs), with a form in place of each array."""
         key, roots = self.identify(structure, leaves)
-        key = (key, "narrow") if narrow else key
-        call = self._recall(key, roots)
+        key = (key, "narrow") if caller.is_narrow else key
+        call = self._recall(key, roots, caller)
         if call is None:
             with self._lock:
-                call = self._recall(key, roots) or self._add(key, roots, structure, leaves, narrow)
+                call = self._recall(key, roots, caller) or self._add(
+                    key, roots, structure, leaves, caller
+                )
         return call.trace.compiled, call
 
     def find_positional(self, args: Sequence[Array]) -> Trace | Call:
@@ -164,7 +165,7 @@ class Traces:
         forms, roots = tuple([(x.shape, x.dtype) for x in args]), [self._fn]
         for trace in self._known.get(forms, ()):
             hidden = trace.hidden_inputs(roots) if trace.guards else trace.held
-            if hidden is not None:
+            if hidden is not None and trace.library in (None, "numpy"):
                 trace.last_use = next(_CLOCK)
                 return Call(trace, hidden) if hidden or trace.updates else trace
         return self.find(flatten((args, {}))[0], [Form(*x) for x in forms])[1]
@@ -178,25 +179,27 @@ class Traces:
             return tuple([_leaf_key(x, roots) for x in leaves]), roots
         return ("nested", _key(structure, iter(leaves), roots)), roots
 
-    def _recall(self, key: Hashable, roots: Sequence[object]) -> Call | None:
+    def _recall(self, key: Hashable, roots: Sequence[object], caller: Caller) -> Call | None:
         for trace in self._known.get(key, ()):
+            if trace.library not in (None, caller.library):
+                continue
             if (hidden := trace.hidden_inputs(roots)) is not None:
                 trace.last_use = next(_CLOCK)
                 return Call(trace, hidden)
         return None
 
     def _add(
-        self, key: Hashable, roots: list[Any], structure: Any, leaves: Sequence[Any], narrow: bool
+        self, key: Hashable, roots: list[Any], structure: Any, leaves: Sequence[Any], caller: Caller
     ) -> Call:
         record = self._record
         if "torch._dynamo" in sys.modules:  # which may be compiling each frame that it meets
             record = sys.modules["torch"].compiler.disable(record)
-        return record(key, roots, structure, leaves, narrow)
+        return record(key, roots, structure, leaves, caller)
 
     def _record(
-        self, key: Hashable, roots: list[Any], structure: Any, leaves: Sequence[Any], narrow: bool
+        self, key: Hashable, roots: list[Any], structure: Any, leaves: Sequence[Any], caller: Caller
     ) -> Call:
-        recording = Recording(roots, self._freeze, narrow)
+        recording = Recording(roots, self._freeze, caller)
         try:
             template = self._run(recording, structure, leaves, with_stand_ins=True)
         except Exception as error:
@@ -204,7 +207,7 @@ class Traces:
                 raise
             template = None
         if template is None:  # native code may have wanted a true NumPy array
-            recording = Recording(roots, self._freeze, narrow)
+            recording = Recording(roots, self._freeze, caller)
             template = self._run(recording, structure, leaves, with_stand_ins=False)
         trace = self._trace(key, recording, template)
         if not trace.is_volatile:
@@ -241,10 +244,11 @@ class Traces:
             template.value,
             None if guards.is_empty else guards,
             recording.held_inputs(),
-            recording.updates.visible(template.outputs, recording.graph._phases),
+            recording.updates,
             is_volatile,
             template.has_objects,
             recording.has_derived,
+            recording.library() if recording.is_for_one_library else None,
         )
 
     def _earlier(self, key: Hashable, compiled: TracedFunction) -> TracedFunction | None:

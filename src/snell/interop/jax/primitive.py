@@ -21,7 +21,7 @@ from snell.ir import dtypes
 from snell.ir.graph import CONTROL, Function, Node, Op, needed
 from snell.runtime import arrays
 from snell.tensor.results import fill
-from snell.tensor.traces import Form, TracedFunction, Traces
+from snell.tensor.traces import JAX, Form, TracedFunction, Traces
 
 _primitive = Primitive("snell")
 _primitive.multiple_results = True
@@ -38,7 +38,7 @@ class _Callee:
 def call(traces: Traces, structure: Any, leaves: Sequence[Any]) -> Any:
     forms = [_form(x) if arrays.is_array(x) else x for x in leaves]
     is_narrow = jax.dtypes.canonicalize_dtype(float).itemsize < 8
-    compiled, found = traces.find(structure, forms, is_narrow)
+    compiled, found = traces.find(structure, forms, JAX._replace(is_narrow=is_narrow))
     inputs, result = found.inputs(list(filter(arrays.is_array, leaves))), found.trace.result
     operands = [x if arrays.is_jax(x) else arrays.to_numpy(x, "an argument") for x in inputs]
     if compiled is None:

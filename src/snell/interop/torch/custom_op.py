@@ -25,7 +25,7 @@ from snell.ir.graph import Op
 from snell.runtime import arrays
 from snell.tensor.results import fill
 from snell.tensor.tensor import Tensor
-from snell.tensor.traces import Call, Form, TracedFunction, Traces
+from snell.tensor.traces import TORCH, Call, Form, TracedFunction, Traces
 
 _NUMBERS = int, float, torch.SymInt, torch.SymFloat
 # Dynamo would hand over any other object half built, or not notice that it has changed.
@@ -65,7 +65,7 @@ def run(found: Call, given: Sequence[Any]) -> Any:
 
 
 def _call(traces: Traces, structure: Any, leaves: Sequence[Any]) -> Any:
-    _, found = traces.find(structure, _forms([*map(_described, leaves)]))
+    _, found = traces.find(structure, _forms([*map(_described, leaves)]), TORCH)
     return run(found, list(filter(_is_array, leaves)))
 
 
@@ -134,7 +134,7 @@ def inline(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
 def _prepare(traces: Traces, structure: Any, *described: Any) -> tuple[str, str]:
     """The function's name, and the key of its result and hidden inputs, if a graph can hold it."""
     forms = _forms(described)
-    compiled, found = traces.find(structure, forms)
+    compiled, found = traces.find(structure, forms, TORCH)
     trace, (_, roots) = found.trace, traces.identify(structure, forms)
     are_tensors = all(type(x) is np.ndarray or isinstance(x, torch.Tensor) for x in found.hidden)
     if trace.is_volatile or trace.has_objects or trace.updates or not are_tensors:

@@ -75,6 +75,12 @@ def same_object(expected: object) -> Test:
     return lambda value: value is reference() and value is not None
 
 
+def same_symbol(expected: Any) -> Test:
+    """For a tensor of snell's, which may be written between calls."""
+    kind, node = type(expected), getattr(expected, "_node", None)
+    return lambda value: type(value) is kind and value._node is node
+
+
 def same_scalar(expected: object) -> Test:
     key = kinds.exact(expected)
     return lambda value: value is expected or (kinds.is_scalar(value) and kinds.exact(value) == key)

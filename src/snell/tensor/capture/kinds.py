@@ -5,8 +5,15 @@ import numbers
 import random
 import struct
 import sys
-from types import BuiltinMethodType, MethodType, MethodWrapperType, NoneType
-from typing import Any
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    NoneType,
+)
+from typing import Any, cast
 
 import numpy as np
 
@@ -49,6 +56,18 @@ def is_array(value: object) -> bool:
         or hasattr(kind, "__dlpack__")
         or arrays.is_traced_by_jax(value)
     )
+
+
+def is_pytorchs(value: object) -> bool:
+    kind = type(value)
+    if issubclass(kind, ModuleType):
+        modules = [vars(value).get("__name__")]
+    elif issubclass(kind, FunctionType | BuiltinMethodType):
+        modules = [value.__module__]
+    else:
+        bases = cast(type, value if issubclass(kind, type) else kind).__mro__
+        modules = [base.__module__ for base in bases]
+    return any(str(module).partition(".")[0] == "torch" for module in modules)
 
 
 def has_no_equal(kind: Any) -> bool:

@@ -100,15 +100,6 @@ def mentions(code: CodeType) -> Mentions:
     return found
 
 
-@functools.lru_cache(maxsize=256)
-def augmented_assignments(code: CodeType) -> frozenset[int]:
-    """The offset of each instruction such as `+=`."""
-    instructions = dis.get_instructions(code)
-    return frozenset(
-        x.offset for x in instructions if x.opname == "BINARY_OP" and x.argrepr.endswith("=")
-    )
-
-
 def _is_name(value: object) -> bool:
     return isinstance(value, str) and value.isidentifier()
 

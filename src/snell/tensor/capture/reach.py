@@ -63,6 +63,11 @@ class Reach:
         if self.mentions.unseeded:
             self.generators.append(random.SystemRandom())
 
+    @property
+    def has_torch(self) -> bool:
+        """Whether the function reaches PyTorch, or any of its functions, layers or tensors."""
+        return "torch" in sys.modules and any(kinds.is_pytorchs(x.value) for x in self.places)
+
     def _walk(self, roots: Sequence[object]) -> None:
         root = Place(None, tuple, None, "", "", roots)
         self.places = [root]
@@ -108,7 +113,7 @@ class Reach:
             place.twin = self._twin(place)
             self.arrays.append(place)
         elif issubclass(kind, Base):
-            place.test = guards.same_object(value)
+            place.test = guards.same_symbol(value)
             self.symbols.append(place)
         elif issubclass(kind, tuple):  # each place that holds one may be given a new one
             self._sequence(place)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 import pickle
 import sys
 import threading
@@ -9,26 +10,46 @@ import traceback
 import weakref
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from snell.errors import GraphError
 from snell.ir import dtypes
+from snell.ir.graph import Node
 from snell.runtime import arrays, forks
-from snell.tensor.base import fail
+from snell.tensor.base import fail, origin
 from snell.tensor.capture import guards, kinds
 from snell.tensor.capture.guards import MISSING, Guards, Place
 from snell.tensor.capture.reach import LOG, Reach
-from snell.tensor.capture.updates import Updates
 from snell.tensor.capture.watching import StandIn, View, unwrapped
 from snell.tensor.graph import Graph
+from snell.tensor.loops.subgraph import for_each_trip
 from snell.tensor.ops.arithmetic import RECORDING
+from snell.tensor.surface import aliases, boundary
 from snell.tensor.tensor import Tensor
 
 INSTEAD = "a jitted function can only return its results, so return the new value and assign it"
 # No thread looks for places while another fills them with stand-ins.
 _PLACING = forks.renewed(threading.RLock())
+
+
+class Caller(NamedTuple):
+    library: str = "numpy"  # whose arrays it has: this, "torch" or "jax"
+    is_narrow: bool = False  # whether inputs can't have 64 bits, so that such arrays are constants
+
+
+@dataclass(frozen=True)
+class Seed:
+    """Stands for a hidden input that each call draws from PyTorch's generator."""
+
+    dtype: np.dtype[Any]
+
+    def drawn(self) -> Any:
+        torch = sys.modules["torch"]
+        with torch.utils._python_dispatch._disable_current_modes(), torch._C._DisableFuncTorch():
+            number = torch.randint(np.iinfo(self.dtype).max // 2, (), device="cpu")
+            return np.array(int(number), self.dtype)
 
 
 @dataclass(eq=False)
@@ -51,12 +72,17 @@ class Recording:
     function then runs again, and gives the same graph for new inputs, so nothing is compiled.
     """
 
-    def __init__(self, roots: Sequence[object], freezes: bool, narrow: bool) -> None:
-        """With `narrow`, inputs can't have 64 bits, so such arrays are constants."""
+    def __init__(self, roots: Sequence[object], freezes: bool, caller: Caller) -> None:
         self.graph, self.inputs = Graph(), list[Tensor]()
         self._sources: list[Any] = []  # a place or an array, for each hidden input
-        self.updates = Updates()
-        self.freezes, self._narrow, self._roots = freezes, narrow, roots
+        self.updates: dict[int, str] = {}  # a line that updates each such input in place
+        self.is_for_one_library = False
+        self.uses_torch = False
+        self.torch: Any = None  # what watches PyTorch while the function runs, if that is imported
+        self.written: set[int] = set()  # the ids of PyTorch's tensors that hold traced values
+        self._seed: Tensor | None = None
+        self._draws = 0
+        self.freezes, self._caller, self._roots = freezes, caller, roots
         self.is_volatile = False  # whether it is good for one call alone
         self.has_derived = False  # whether an array that isn't captured may differ next time
         self.has_stand_ins = False
@@ -78,6 +104,8 @@ class Recording:
             with _PLACING:
                 self.reach = reach = Reach(self._roots)
                 self._find_arrays()
+                self.uses_torch = reach.has_torch
+                self._lacks_gradients = self.uses_torch and not _has_gradients(None)
                 self.has_other_graph = any(x.value.graph for x in reach.symbols)
                 self.is_running = True
                 stack.callback(self._clean_up)
@@ -85,6 +113,7 @@ class Recording:
             self.has_derived |= bool(reach.generators or reach.opaque) and not self.freezes
             random_state = _state_of(reach.generators)
             stack.callback(RECORDING.reset, RECORDING.set(self))
+            stack.enter_context(aliases.fenced("a jitted function"))
             if "torch" in sys.modules:
                 from snell.tensor.capture.watching_torch import watched
 
@@ -93,6 +122,8 @@ class Recording:
         self.is_volatile |= _state_of(reach.generators) != random_state
         is_opaque = any(x.name not in self._tallies() for x in reach.opaque)
         self.is_volatile |= is_opaque and not self.freezes
+        for place in self._stale[:1]:
+            raise GraphError(f"the function writes traced values to {place.path}: {INSTEAD}")
         for leak in self._leaks[:1]:
             raise GraphError(
                 f"the function stores a tensor in {leak.path}, and it has no value there: {INSTEAD}"
@@ -108,9 +139,36 @@ class Recording:
         """The tensor for an array, or None if it is a constant."""
         if type(value) is StandIn:
             value = value._array if value._watcher is self else unwrapped(value)
-        if arrays.is_torch(value) and self.updates.has_array_on_left():
-            self.refuse_update(value)
+        if (symbol := self.symbol(value)) is not value:
+            return boundary.frozen(symbol)  # type: ignore[no-any-return]
         return self._tensor(value)
+
+    def symbol(self, value: Any) -> Any:
+        return self.torch.adoptions.symbol(value) if self.torch else value
+
+    def seed(self) -> Tensor | None:
+        if aliases.is_batched():
+            return None
+        if self._seed is None:
+            source = Seed(np.dtype(np.int32 if self._caller.is_narrow else np.int64))
+            self._seed = self.argument((), source.dtype)
+            self._sources.append(source)
+        self._draws += 1
+        return for_each_trip(self._seed + self._draws)
+
+    def library(self) -> str:
+        self.is_for_one_library = True
+        return (
+            "torch" if self.uses_torch and self._caller.library == "numpy" else self._caller.library
+        )
+
+    def updated(self, source: Node) -> None:
+        for place, tensor in enumerate(self.inputs):
+            if tensor._node.attrs is source.attrs:  # which the node of its `detach()` has too
+                self.updates[place] = origin()
+
+    def stops_gradients(self) -> bool:
+        return bool(self.torch and self.torch.stops_gradients())
 
     def _tensor(self, value: Any) -> Tensor | None:
         if id(value) in self._views:
@@ -177,6 +235,9 @@ class Recording:
                 first.test = guards.same_form(array)
         places = [x for x in self._sources if isinstance(x, Place)]
         strays = [x for x in self._strays if x.get(None) is not None]
+        if self._lacks_gradients:  # so it has seen no `no_grad`, and is good for no other mode
+            root = self.reach.places[0]
+            strays.append(Place(root, _has_gradients, None, "", "", False, operator.not_))
         return Guards([*self._without_tallies(places), *strays], places)
 
     def hidden_inputs(self) -> list[Any]:
@@ -272,6 +333,7 @@ class Recording:
         for place in self.reach.arrays:
             if place.name not in assigned and _bare(_present(place)) is not place.value:
                 self.is_volatile |= _can_replace(place)
+        self._stale = [x for x in after.arrays if id(x.value) in self.written]
         self._leaks = [x for x in after.symbols if x.value.graph is self.graph]
         for place in self.reach.places[1:] if self._leaks else ():
             holds_leak = any(x.path.startswith(place.path) for x in self._leaks)
@@ -286,7 +348,7 @@ class Recording:
     def _is_constant(self, array: Any) -> bool:
         if arrays.is_traced_by_jax(array):
             return False
-        if self._narrow and arrays.form(array, "an operand")[1].itemsize == 8:
+        if self._caller.is_narrow and arrays.form(array, "an operand")[1].itemsize == 8:
             return True
         return self.freezes and not arrays.is_symbolic(array)
 
@@ -332,6 +394,10 @@ def _stray(root: Place, array: Any) -> Place:
         array = array.base
     reference = weakref.ref(array)
     return Place(root, lambda _: reference(), None, "", "", None, guards.same_contents(array))
+
+
+def _has_gradients(_: object) -> bool:
+    return bool(sys.modules["torch"].is_grad_enabled())
 
 
 def _update_of(captured: _Captured) -> str:

@@ -10,9 +10,11 @@ from typing import Any, Protocol
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
-from snell.tensor.base import Base
+from snell.errors import UnsupportedError
+from snell.tensor.base import Base, fail, is_symbol
+from snell.tensor.capture.adoption import Adoptions
 from snell.tensor.capture.reach import Reach
 from snell.tensor.capture.watching import Watcher, unwrapped, view_for
 
@@ -31,6 +33,8 @@ class TorchWatcher(Watcher, Protocol):
     is_busy: bool
     is_volatile: bool
     has_derived: bool
+    torch: Any
+    written: set[int]
 
     def has_captured(self, value: object) -> bool: ...
     def refuse_update(self, array: Any) -> None: ...
@@ -44,10 +48,25 @@ def watched(recording: TorchWatcher, captured: Sequence[Any]) -> Iterator[None]:
     with _disable_current_modes() if are_real else contextlib.nullcontext():
         with _disable_current_modes():
             random_state = torch.get_rng_state()
-        with _Mode(recording):
-            yield
+        with _Mode(recording) as recording.torch:
+            try:
+                yield
+            finally:
+                recording.written, recording.torch = recording.torch.written(), None
         with _disable_current_modes():
             recording.is_volatile |= not torch.equal(random_state, torch.get_rng_state())
+
+
+def name_of(func: Any) -> str:
+    return str(func.__self__.__name__ if func.__name__ == "__get__" else func.__name__)
+
+
+def targets(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """What a call changes in place, by its name and its keywords."""
+    name = name_of(func)
+    updates = name in _UPDATES or (name.endswith("_") and not name.endswith("__"))
+    first = args[0] if args else kwargs.get("tensor", kwargs.get("input"))
+    return list(tree_leaves(first if updates or kwargs.get("inplace") else kwargs.get("out")))
 
 
 class _Mode(TorchFunctionMode):
@@ -55,6 +74,25 @@ class _Mode(TorchFunctionMode):
         super().__init__()
         self._recording, self._has_gradients = recording, torch.is_grad_enabled()
         self._made: dict[int, object] = {}  # kept, so that no other tensor gets the same id
+        self._has_autocast = torch.is_autocast_enabled("cpu")
+        self.adoptions = Adoptions(lambda func, *rest: Base.__torch_function__(func, (), *rest))
+
+    def written(self) -> set[int]:
+        """The id of each of PyTorch's tensors that traced values have been written to."""
+        return {key for key, x in self._made.items() if self.adoptions.is_adopted(x)}
+
+    def stops_gradients(self) -> bool:
+        if torch.is_autocast_enabled("cpu") and not self._has_autocast:
+            fail("snell has no autocast: cast the tensors with to()", UnsupportedError)
+        if torch.is_grad_enabled() or not self._has_gradients:
+            return False
+        if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+            fail(
+                "snell can't use the backward of a torch.autograd.Function: call the jitted"
+                " function under torch.no_grad(), or write it as in x + (f(x) - x).detach()",
+                UnsupportedError,
+            )
+        return True
 
     def __torch_function__(
         self,
@@ -63,19 +101,17 @@ class _Mode(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        recording, args, kwargs = self._recording, unwrapped(args), kwargs or {}
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if recording.is_busy or (name in _FORM and recording.has_captured(args[0])):
-            return func(*args, **kwargs)
-        updates = name in _UPDATES or (name.endswith("_") and not name.endswith("__"))
-        for target in tree_leaves(
-            args[0] if updates or kwargs.get("inplace") else kwargs.get("out")
-        ):
+        recording, kwargs, name = self._recording, kwargs or {}, name_of(func)
+        is_form = name in _FORM and (recording.has_captured(args[0]) or id(args[0]) in self._made)
+        if recording.is_busy or is_form:
+            return func(*unwrapped(args), **kwargs)
+        for target in targets(func, args, kwargs):
             recording.refuse_update(target)
+        if any(is_symbol(x) or self.adoptions.is_adopted(x) for x in tree_leaves((args, kwargs))):
+            return self._with_symbols(func, args, kwargs)
+        args, kwargs = unwrapped(args), {key: unwrapped(x) for key, x in kwargs.items()}
         result = func(*args, **kwargs)
         given = tree_leaves((args, kwargs))
-        if any(isinstance(x, Base) for x in given):
-            return result  # NotImplemented, so that the symbol's own operator runs
         if args and result is args[0] and recording.has_captured(result):
             return result  # as `w.float()` and `w.contiguous()` may be
         if not kwargs and self._note_views(name, args, result):
@@ -90,7 +126,17 @@ class _Mode(TorchFunctionMode):
         for x in tree_leaves(result):
             if isinstance(x, torch.Tensor) and not recording.has_captured(x):
                 self._made[id(x)] = x
+        self.adoptions.note(func, args, kwargs, result)
         return result
+
+    def _with_symbols(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        for target in targets(func, args, kwargs):
+            if isinstance(target, torch.Tensor):
+                self.adoptions.adopt(target)
+        if self.adoptions.adopted:
+            args, kwargs = tree_map(self.adoptions.symbol, (args, kwargs))
+        with self:  # snell may read a captured tensor, such as a mask
+            return Base.__torch_function__(func, (), args, kwargs)
 
     def _note_views(self, name: str, args: Sequence[Any], result: Any) -> bool:
         """Whether the result is views of a captured tensor, which snell can take itself."""

@@ -42,9 +42,9 @@ class Mixing(Elementary):
         __rtruediv__ = _operator("__rtruediv__", "__truediv__")
         __hash__ = Elementary.__hash__
 
-    def to(self, dtype: Any) -> Self:
+    def to(self, dtype: Any = None, *rest: Any, copy: bool = False) -> Self:
         if not isinstance(dtype, ComplexType):
-            return super().to(dtype)
+            return super().to(dtype, *rest, copy=copy)
         made: Any = ComplexTensor(super().to(dtype.part), 0)
         return made  # type: ignore[no-any-return]
 

@@ -13,6 +13,8 @@ from snell.tensor.base import Base, fail
 from snell.tensor.ops.arithmetic import Operand
 from snell.tensor.ops.views import broadcast_shapes
 
+PART = "what shares its memory with a complex tensor"
+
 
 @dataclass(frozen=True, repr=False)
 class ComplexType:
@@ -60,7 +62,7 @@ class Parts:
         dtype = dtype if dtype in (f16, f64) else f32
         real, imag = kind._tensor(real, dtype), kind._tensor(imag, dtype)
         shape = broadcast_shapes(real._shape, imag._shape)
-        self.real, self.imag = real._broadcast(shape), imag._broadcast(shape)
+        self.real, self.imag = (x._broadcast(shape)._copy()._lock(PART) for x in (real, imag))
         self._interleaved: Any = None  # a tensor that has both parts already
 
     @classmethod
@@ -72,7 +74,7 @@ class Parts:
         if pairs.shape[-1:] != (2,):
             fail(f"shape {pairs.shape} doesn't end in 2, for the real and the imaginary part")
         made = cls(pairs.select(-1, 0), pairs.select(-1, 1))
-        made._interleaved = pairs
+        made._interleaved = pairs._lock(PART)
         return made
 
     def _pairs(self) -> Any:

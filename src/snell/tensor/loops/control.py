@@ -11,6 +11,7 @@ from snell.tensor.loops import trees
 from snell.tensor.loops.records import Cond, Scan, While, graph_of
 from snell.tensor.loops.subgraph import Subgraph
 from snell.tensor.ops.arithmetic import result_type
+from snell.tensor.surface.boundary import new_tensor
 from snell.tensor.tensor import Tensor
 
 
@@ -27,7 +28,7 @@ def scan(
     their first dim, and without any, `length` gives the number of steps. With `reverse` the steps
     go from the last to the first, and each `y` still lands beside its `x`.
     """
-    sequences = [Tensor._tensor(x) for x in trees.leaves(xs)]
+    sequences = [Tensor._tensor(x)._copy() for x in trees.leaves(xs)]
     count, carried = _length(sequences, length), len(trees.leaves(init))
     given: list[Any] = []
 
@@ -40,7 +41,7 @@ def scan(
 
     traced, first = _settled(lambda own: Scan.traced(flat, own, sequences), init)
     loop = Scan(traced, first, sequences, count, bool(reverse))
-    return trees.filled(init, loop.last), trees.filled(given[1], loop.ys)
+    return _results(init, loop.last), _results(given[1], loop.ys)
 
 
 def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
@@ -63,7 +64,7 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
         first.append(Tensor._tensor(0))
     question = Subgraph(asked, [(x.shape, x) for x in first], graph_of(*first) or advance.graph)
     loop = While(step, [*question(*first, *question.captures), *first])
-    return trees.filled(init, loop.results[1:])
+    return _results(init, loop.results[1:])
 
 
 def cond(p: Any, yes: Callable[..., Any], no: Callable[..., Any], *operands: Any) -> Any:
@@ -91,7 +92,12 @@ def cond(p: Any, yes: Callable[..., Any], no: Callable[..., Any], *operands: Any
         a, b = (x.outputs[place] for x in branches)
         if (a.shape, a.dtype) != (b.shape, b.dtype):
             fail(f"cond's branches must agree in shape and dtype, and give {a} and {b}")
-    return trees.filled(given[0], Cond(test, *branches).results)
+    return _results(given[0], Cond(test, *branches).results)
+
+
+def _results(tree: Any, tensors: Sequence[Tensor]) -> Any:
+    """As tensors of the user's own, since the record keeps these."""
+    return trees.filled(tree, map(new_tensor, tensors))
 
 
 def _length(xs: Sequence[Tensor], given: Any) -> Expr:
@@ -118,7 +124,7 @@ def _truth(value: Any, what: str) -> Tensor:
         fail(f"{what} must be one value, and has shape {found.shape}: use any() or all()")
     if found.dtype.is_float:
         fail(f"{what} must be a bool or an integer, not {found.dtype}", DTypeError)
-    return found.reshape(()).to(dtypes.boolean)
+    return found.reshape(()).to(dtypes.boolean)._copy()
 
 
 def _carries(carry: Any, init: Any, params: Sequence[Tensor]) -> list[Tensor]:
@@ -136,7 +142,7 @@ def _carries(carry: Any, init: Any, params: Sequence[Tensor]) -> list[Tensor]:
 def _settled(trace: Callable[[list[Tensor]], Subgraph], init: Any) -> tuple[Subgraph, list[Tensor]]:
     """The body and the first carries. A number among those takes the dtype that the body gives."""
     given = trees.leaves(init)
-    first = [Tensor._tensor(x) for x in given]
+    first = [Tensor._tensor(x)._copy() for x in given]
     for _ in range(len(given) + 1):
         traced, before = trace(first), [x.dtype for x in first]
         for place, (value, after) in enumerate(zip(given, traced.outputs, strict=False)):

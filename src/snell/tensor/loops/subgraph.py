@@ -11,6 +11,7 @@ from snell.tensor import scopes
 from snell.tensor.base import ORIGIN, Definition, _Twin
 from snell.tensor.random import GOLDEN
 from snell.tensor.substitution import Substitution, placeholder
+from snell.tensor.surface import aliases
 from snell.tensor.tensor import Tensor
 
 
@@ -86,8 +87,8 @@ class Subgraph:
     ) -> None:
         self.start, scope = now(), scopes.Scope(repeats)
         self.params = [placeholder(shape, Tensor(like._node, graph)) for shape, like in forms]
-        with scopes.opened(*scopes.OPEN.get(), scope):
-            self.outputs = list(function(*self.params))
+        with scopes.opened(*scopes.OPEN.get(), scope), aliases.fenced("a loop or a branch"):
+            self.outputs = [x._copy() for x in function(*self.params)]
         self.trip: Tensor | None = scope.trip  # whoever binds the others must add this one
         self.graph = graph or next((x.graph for x in self.outputs if x.graph), None)
         self.checks: list[Node] = []

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import hashlib
-import operator
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import reduce
-from typing import Any, NoReturn, Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
-from snell.errors import ArgumentError, DTypeError, GraphError
+from snell.errors import ArgumentError, DTypeError
 from snell.ir import dtypes
 from snell.ir.dtypes import DType, boolean, f32, i64, widened
-from snell.ir.graph import Op, Rounding
+from snell.ir.graph import Node, Op, Rounding
 from snell.ir.symbolic import Expr, Shape, as_expr
 from snell.runtime import arrays
-from snell.tensor.base import Base, as_dtype, fail
+from snell.tensor.base import Base, as_dtype, fail, valid_shape
 from snell.tensor.ops.views import ONE, Views, broadcast_shapes
 
 Operand = Any  # a tensor, a number, an array, or an expression in the graph's dims
 _CATEGORIES = {"bool": 0, "uint": 1, "int": 1, "float": 2}
+_DEVICES = "cpu", "cuda", "mps", "xpu"  # as PyTorch names them
 _NUMBERS: dict[type, DType] = {bool: boolean, int: i64, float: f32, Expr: i64}
 
 
@@ -29,12 +29,25 @@ class Recorder(Protocol):
     """What `jit` has to know of the function that it is tracing."""
 
     has_other_graph: bool
+    uses_torch: bool
 
     def operand(self, value: Any) -> Any:
         """The tensor for an array, or None if it is a constant."""
 
-    @property
-    def updates(self) -> Any: ...
+    def symbol(self, value: Any) -> Any:
+        """The tensor that has taken the place of one of PyTorch's, or else the value itself."""
+
+    def seed(self) -> Any:
+        """A tensor that is new for each call and each use, or None if none can be."""
+
+    def library(self) -> str:
+        """Whose arrays the caller has. The trace is then good for that library's alone."""
+
+    def updated(self, source: Node) -> None:
+        """The function has used an operator such as `+=` on this input."""
+
+    def stops_gradients(self) -> bool:
+        """Whether the function has turned PyTorch's gradients off."""
 
 
 RECORDING = ContextVar[Recorder | None]("recording", default=None)
@@ -66,18 +79,9 @@ def result_type(operands: Sequence[Operand]) -> DType:
     return dtypes.u8 if found.is_field else found
 
 
-def _augmented(operation: Callable[[Any, Any], Any]) -> Any:
-    """A tensor never changes, so `x += y` is `x = x + y`. `jit` refuses it where that shows."""
-
-    def method(self: Base, other: Operand) -> Any:
-        recording = RECORDING.get()
-        if not recording or not recording.updates.begin():
-            return NotImplemented
-        result = operation(self, other)
-        recording.updates.add(self, result)
-        return result
-
-    return method
+def can_cast(source: DType, target: DType) -> bool:
+    """Whether PyTorch lets an operation in place write a result to a tensor of another dtype."""
+    return _CATEGORIES[source.kind] <= _CATEGORIES[target.kind]
 
 
 class Arithmetic(Views):
@@ -89,7 +93,11 @@ class Arithmetic(Views):
 
         Under `jit`, it may become a hidden input instead.
         """
-        if isinstance(x, Base) or type(x) in _NUMBERS:
+        if type(x) in _NUMBERS:
+            return x
+        if isinstance(x, Base):
+            if x._alias is not None:
+                x._alias.check()
             return x
         if isinstance(x, np.generic | int | float):
             return np.asarray(x).item()
@@ -115,6 +123,10 @@ class Arithmetic(Views):
         if isinstance(x, Expr):
             x = cls._iota(ONE, x).reshape(())
         return x.to(dtype) if isinstance(x, cls) else cls._const(x, dtype)
+
+    @classmethod
+    def _filled(cls, size: Any, value: Operand, dtype: DType | None) -> Self:
+        return cls._tensor(value, dtype and as_dtype(dtype)).expand(valid_shape(size)[0])
 
     @classmethod
     def _spread(cls, x: Operand, dtype: DType, shape: Shape) -> Self:
@@ -161,15 +173,26 @@ class Arithmetic(Views):
 
     # Casts
 
-    def to(self, dtype: DType) -> Self:
-        return (
-            self
-            if as_dtype(dtype) == self.dtype
-            else self._make(Op.CAST, [self], self._shape, dtype, [None])
-        )
+    def to(self, dtype: Any = None, *rest: Any, copy: bool = False) -> Self:
+        """To a dtype, or to another tensor's. A device may come first, and changes nothing."""
+        if type(dtype) is not DType:
+            dtype = self._target(dtype, *rest)
+        if dtype is self.dtype and not copy:
+            return self
+        return self._make(Op.CAST, [self], self._shape, dtype, [None])
+
+    def _target(self, first: Any, *rest: Any) -> DType:
+        is_named = isinstance(first, str) and first.partition(":")[0] in _DEVICES
+        if first is None or is_named or type(first).__name__ == "device":
+            return as_dtype(rest[0]) if rest else self.dtype
+        if isinstance(first, Base):
+            return first.dtype
+        if not isinstance(first, type) and arrays.is_array(first):
+            return dtypes.from_numpy(arrays.form(first, "a tensor")[1])
+        return as_dtype(first)
 
     def type_as(self, other: Base) -> Self:
-        return self.to(other.dtype)
+        return self.to(other)
 
     def view(self, *shape_or_dtype: Any) -> Self:
         """The same elements in another shape, or the same bits as another dtype."""
@@ -183,8 +206,12 @@ class Arithmetic(Views):
     def _rounded(self, rounding: Rounding) -> Self:
         return self._unary(Op.CAST, rounding) if self.dtype.is_float else self
 
-    def round(self) -> Self:
-        return self._rounded(Rounding.EVEN)
+    def round(self, *, decimals: int = 0) -> Self:
+        if not decimals or not self.dtype.is_float:
+            return self._rounded(Rounding.EVEN)
+        wide, unit = self.to(widened(self.dtype)), 10.0 ** abs(decimals)
+        found = (wide * unit).round() / unit if decimals > 0 else (wide / unit).round() * unit
+        return found.to(self.dtype)
 
     def floor(self) -> Self:
         return self._rounded(Rounding.FLOOR)
@@ -202,21 +229,6 @@ class Arithmetic(Views):
 
     def __mul__(self, other: Operand) -> Self:
         return self._binary(Op.MUL, self, other)
-
-    __iadd__, __isub__, __imul__ = map(_augmented, (operator.add, operator.sub, operator.mul))
-    __itruediv__, __ifloordiv__ = map(_augmented, (operator.truediv, operator.floordiv))
-    __imod__, __ipow__, __imatmul__ = map(_augmented, (operator.mod, operator.pow, operator.matmul))
-    __iand__, __ior__, __ixor__ = map(_augmented, (operator.and_, operator.or_, operator.xor))
-    __ilshift__, __irshift__ = map(_augmented, (operator.lshift, operator.rshift))
-
-    def __setitem__(self, *_: Any, **__: Any) -> NoReturn:
-        fail(
-            "a tensor can't be changed in place: make a new one, as snell.where, index_put and"
-            " slice_scatter do",
-            GraphError,
-        )
-
-    add_ = sub_ = mul_ = div_ = clamp_ = copy_ = fill_ = zero_ = __setitem__
 
     def __neg__(self) -> Self:
         if self.dtype == boolean:

@@ -16,6 +16,22 @@ from snell.tensor.ops.reductions import Reductions
 from snell.tensor.ops.views import broadcast_shapes, with_size
 
 
+def is_mask(item: object) -> bool:
+    """Whether it is a tensor or an array of bools."""
+    return str(getattr(item, "dtype", None)) in ("bool", "torch.bool")
+
+
+def _item(item: Any) -> Any:
+    """One part of a subscript. A list, or a bool, becomes an array."""
+    if isinstance(item, list | tuple | range):
+        return np.array(item, None if len(item) else np.int64)
+    return np.array(item) if isinstance(item, bool | np.bool_) else item
+
+
+def _dims_covered(item: Any) -> int:
+    return item.ndim if is_mask(item) else int(item is not None and item is not Ellipsis)
+
+
 class Indexing(Reductions):
     __slots__ = ()
 
@@ -162,31 +178,67 @@ class Indexing(Reductions):
         )
 
     def __getitem__(self, subscript: Any) -> Self:
-        items = list(subscript) if isinstance(subscript, tuple) else [subscript]
-        used = sum(item is not None and item is not Ellipsis for item in items)
-        if used > self.ndim or sum(item is Ellipsis for item in items) > 1:
+        part, indices = self._subscripted(subscript)
+        tensors = part._with_known_masks(indices)
+        return part._picked({dim: self._index(index) for dim, index in tensors.items()})
+
+    def _subscripted(self, subscript: Any) -> tuple[Self, dict[int, Operand]]:
+        """The view that its numbers and slices take, and its indices and masks for that view.
+
+        Each is listed by the first dim that it covers. A mask that is an array stays one.
+        """
+        items = list(map(_item, subscript if isinstance(subscript, tuple) else [subscript]))
+        left = sum(map(_dims_covered, items))
+        if left > self.ndim or sum(item is Ellipsis for item in items) > 1:
             fail(f"too many indices for shape {self.shape}")
-        dim, tensors = 0, {}
+        dim, indices = 0, {}
         for item in items:
+            left -= _dims_covered(item)
             if item is Ellipsis:
-                dim += self.ndim - dim - used
+                dim = self.ndim - left
             elif item is None:
                 self, dim = self.unsqueeze(dim), dim + 1
             elif isinstance(item, slice):
-                self, dim, used = self._range(dim, item), dim + 1, used - 1
-            elif isinstance(item, Base | list | tuple | bool) or (
-                arrays.is_array(item) and item.ndim
-            ):
-                tensors[dim], dim, used = self._index(item), dim + 1, used - 1
+                self, dim = self._range(dim, item), dim + 1
+            elif is_mask(item):
+                if not item.ndim:
+                    self, item = self.unsqueeze(dim), item[None]
+                if tuple(item.shape) != self.shape[dim : dim + item.ndim]:
+                    fail(
+                        f"a mask of shape {tuple(item.shape)} doesn't fit dim {dim} of {self.shape}"
+                    )
+                indices[dim], dim = item, dim + item.ndim
+            elif isinstance(item, Base) or (arrays.is_array(item) and item.ndim):
+                indices[dim], dim = self._index(item), dim + 1
             else:
-                self, used = self.select(dim, item), used - 1
-        return self._gather(self._advanced_places(tensors)) if tensors else self
+                self = self.select(dim, item)
+        return self, indices
 
-    def _advanced_places(self, tensors: dict[int, Self]) -> list[Self]:
+    def _with_known_masks(self, indices: dict[int, Operand]) -> dict[int, Self]:
+        """A mask that is an array, and so known now, becomes the positions that it selects."""
+        found = {}
+        for dim, index in indices.items():
+            if isinstance(index, Base):
+                found[dim] = self._tensor(index)
+            else:
+                places = np.nonzero(arrays.to_numpy(index, "a mask"))
+                found.update(enumerate(map(self._index, places), dim))
+        return found
+
+    def _picked(self, tensors: dict[int, Self]) -> Self:
+        return self._gather(self._subscript_places(tensors)) if tensors else self
+
+    def _subscript_places(self, tensors: dict[int, Self]) -> list[Self]:
+        """In a subscript an index of no dims counts as a number, and parts no others."""
+        return self._advanced_places(tensors, [dim for dim, x in tensors.items() if x.ndim])
+
+    def _advanced_places(self, tensors: dict[int, Self], anchors: Sequence[int] = ()) -> list[Self]:
         """The indices broadcast together. Their dims go where they were if adjacent, else first."""
         picked = broadcast_shapes(*(x._shape for x in tensors.values()))
-        at = min(tensors) if max(tensors) - min(tensors) < len(tensors) else 0
+        first, last = min(anchors or tensors), max(anchors or tensors)
         others = [dim for dim in range(self.ndim) if dim not in tensors]
+        are_adjacent = not any(first < dim < last for dim in others)
+        at = sum(dim < first for dim in others) if are_adjacent else 0
         sizes = [self._shape[dim] for dim in others]
         shape = (*sizes[:at], *picked, *sizes[at:])
         indices = {

@@ -81,10 +81,14 @@ class Views(Base):
         swap = {self._dim(dim0): self._dim(dim1), self._dim(dim1): self._dim(dim0)}
         return self.permute([swap.get(dim, dim) for dim in range(self.ndim)])
 
-    def movedim(self, source: int, destination: int) -> Self:
-        order = [dim for dim in range(self.ndim) if dim != self._dim(source)]
-        order.insert(self._dim(destination), self._dim(source))
-        return self.permute(order[: self.ndim])
+    def movedim(self, source: int | Sequence[int], destination: int | Sequence[int]) -> Self:
+        sources, places = self._dims(source), self._dims(destination)
+        if len(sources) != len(places):
+            fail(f"dims {source} can't move to places {destination}, which aren't as many")
+        order = [dim for dim in range(self.ndim) if dim not in sources]
+        for place, dim in sorted(zip(places, sources, strict=True)):
+            order.insert(place, dim)
+        return self.permute(order)
 
     @property
     def T(self) -> Self:  # noqa: N802
@@ -136,7 +140,9 @@ class Views(Base):
         grown = spaced.expand([x for pair in zip(counts, own, strict=True) for x in pair])
         return grown.reshape([count * size for count, size in zip(counts, own, strict=True)])
 
-    def repeat_interleave(self, repeats: Size, dim: int) -> Self:
+    def repeat_interleave(self, repeats: Size, dim: int | None = None) -> Self:
+        if dim is None:
+            return self.flatten().repeat_interleave(repeats, 0)
         dim = self._dim(dim)
         shape = with_size(self._shape, dim, self._shape[dim], as_size(repeats))
         return self.unsqueeze(dim + 1).expand(shape).flatten(dim, dim + 1)
