@@ -83,3 +83,13 @@ def test_a_scatter_may_not_be_divided_along_its_indices():
     for illegal in (step(parallelise, "out", "i/1"), step(vectorise, "out", "i", 4)):
         with pytest.raises(IllegalError, match="order"):
             naive.replayed([illegal])
+
+
+@pytest.mark.parametrize(("rows", "is_wanted"), [(1, False), (49, True), (5000, False)])
+def test_a_cold_weight_is_prefetched_a_panel_ahead_where_a_few_tiles_share_it(rows, is_wanted):
+    kernel = heaviest(linear("f32", 256, 256, rows))
+    schedule = propose(kernel, builder().scheduler).schedule
+    assert any(x.name == "prefetch_panel" for x in schedule.steps) == is_wanted
+    if is_wanted:
+        assert "__builtin_prefetch" in builder().source(schedule)
+        assert problems([schedule]) == [None]

@@ -208,6 +208,7 @@ def random_step(schedule, rng):
         (rewrites.compute_at, stage.name, owner.name, rng.choice(places)),
         (cpu_rewrites.chunk, stage.name, axes[-1], rng.choice([2, 3, 8, 16, 32])),
         (cpu_rewrites.prefetch, stage.name, rng.choice(schedule.kernel.buffers).name, 256),
+        (cpu_rewrites.prefetch_panel, stage.name, rng.randint(0, 1), rng.choice(axes), 3),
     ])  # fmt: skip
     return Step(rewrite, name, tuple(arguments))
 

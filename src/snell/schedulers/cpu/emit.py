@@ -7,7 +7,7 @@ register tile is peeled, so that whole tiles test nothing, and the last one test
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -467,7 +467,30 @@ class _Emitter:
             parts[part] = Register(value.dtype, name, value.combiner, lanes.axes[:1], row)
         placed = tuple(self.at(operand, scope, offsets) for operand in operands)
         masked = vector is not None and vector.axis in stage.reduced and lanes.is_partial
-        return [*_prefetches(stage, placed, lanes), Accumulate(parts[part], placed, lanes, masked)]
+        early = [*_prefetches(stage, placed, lanes), *self.next_panels(stage, scope)]
+        return [*early, Accumulate(parts[part], placed, lanes, masked)]
+
+    def next_panels(self, stage: CpuStage, scope: Scope) -> Iterator[Prefetch]:
+        """This tile's part of the next panel is asked for as fast as the tile reads its own."""
+        steps = {loop.axis: loop.step for loop in stage.loops if loop.rolled}
+        first = {axis: -scope.windows[axis].start for axis in stage.reduced}
+        length = math.prod(axis.extent.hi for axis in stage.reduced) * self.schedule.hardware.panel
+        for load, rows, parts in stage.next_panels:
+            is_first_row = not any(n for loop, n in scope.copy if loop.axis == rows)
+            if not is_first_row or not stage.vector:
+                continue
+            start = self.address(load, scope, first)
+            done = self.address(load, scope, {}) - start
+            begins_line = start.terms.get((), 0) % CACHE_LINE == 0
+            if begins_line and done.terms.get((), 0) % (CACHE_LINE * parts) < CACHE_LINE:
+                across = {stage.vector.axis: as_expr(steps.get(stage.vector.axis, 1))}
+                part = scope.windows[rows].start // steps.get(rows, 1) % parts
+                within = part * (length * load.dtype.itemsize // parts) + done // parts
+                yield Prefetch(load.buffer, self.address(load, scope, first | across) + within)
+
+    def address(self, load: Load, scope: Scope, moves: Mapping[Axis, Expr]) -> Expr:
+        """In bytes, so many steps on from the current ones."""
+        return terms.loads([self.at(load, scope, moves)])[-1].index[0] * load.dtype.itemsize
 
     def drain(self, stage: CpuStage, scope: Scope, registers: Registers) -> Code:
         """Merge the partial sums and lanes that belong to one element, and store it."""

@@ -72,9 +72,16 @@ class CpuRecipe(Recipe[CpuSchedule]):
         if self.decide(f"copy of {operand}", stage, legal, likely):
             self.do(rewrites.stage_tile, stage.name, current.loads.index(load))
             return
+        counts = space.panel_parts(work, load, tile)
+        wanted = memory.panel_parts(work, stage, load, counts)
+        parts = self.decide(f"next panel of {operand}", stage, counts, wanted)
+        if parts > 1:
+            number, rows = current.loads.index(load), tile.rows[0].name
+            self.do(rewrites.prefetch_panel, stage.name, number, rows, parts)
         distances = space.prefetch_distances(load, tile)
         if memory.is_streamed(work, stage, load, tile):  # all of a stage's streams keep pace
-            ahead = self.decide("prefetch", stage, distances, memory.prefetch_distances(work, tile))
+            near = [0] if parts > 1 else memory.prefetch_distances(work, tile)
+            ahead = self.decide("prefetch", stage, distances, near)
         else:
             ahead = self.decide(f"prefetch of {operand}", stage, distances, [0])
         if ahead:

@@ -5,8 +5,9 @@ from dataclasses import replace
 from snell.compiler.decisions import IllegalError, require
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.terms import Apply, Reduce, Term, binary
+from snell.compiler.roles import Role
 from snell.ir.graph import Op
-from snell.schedulers.cpu.schedule import CpuSchedule, CpuStage, Vector
+from snell.schedulers.cpu.schedule import CpuSchedule, CpuStage, NextPanel, Vector
 from snell.schedulers.instructions import can_deepen, computes, factors
 from snell.schedulers.rewrites import with_finest, with_kind
 from snell.schedulers.stages import Kind, Loop, new_stage
@@ -85,6 +86,16 @@ def stage_tile(schedule: CpuSchedule, stage: CpuStage, number: int) -> CpuSchedu
 def prefetch(_: CpuSchedule, stage: CpuStage, buffer: str, distance: int) -> CpuStage:
     """Ask for a buffer's memory so many bytes ahead of each line that the stage reads."""
     return replace(stage, prefetch=(*stage.prefetch, (buffer, distance)))
+
+
+def prefetch_panel(_: CpuSchedule, stage: CpuStage, number: int, rows: str, parts: int) -> CpuStage:
+    """Ask for a load's next panel while this one is used, a part for each tile of rows. All at
+    once, it would hold up the first tile, and leave the memory idle during the others."""
+    require(0 <= number < len(stage.loads) and parts > 1, "it takes a load, and several parts")
+    load = stage.loads[number]
+    require(load.buffer.role is not Role.TILE and not load.children, "its address must be plain")
+    panel = NextPanel(load, stage.axis(rows), parts)
+    return replace(stage, next_panels=(*stage.next_panels, panel))
 
 
 def _new_stage(schedule: CpuSchedule, value: Term) -> tuple[CpuStage, Term]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from snell.compiler.decisions import require
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.kernel.terms import Axis
+from snell.compiler.kernel.terms import Axis, Load
 from snell.schedulers import stages
 from snell.schedulers.cpu.hardware import Cpu
 from snell.schedulers.instructions import Instruction
@@ -29,10 +30,19 @@ class Vector:
     swapped: bool = False  # the instruction takes the factors in the other order
 
 
+class NextPanel(NamedTuple):
+    """Successive register tiles along `rows` each prefetch a part of an operand's next panel."""
+
+    load: Load
+    rows: Axis
+    parts: int
+
+
 @dataclass(frozen=True)
 class CpuStage(Stage):
     vector: Vector | None = None
     prefetch: tuple[tuple[str, int], ...] = ()  # buffers, and how many bytes ahead
+    next_panels: tuple[NextPanel, ...] = ()
 
     __hash__ = Stage.__hash__
 

@@ -18,6 +18,7 @@ MOST_UNROLLED = 8
 CHUNK_STEPS = [2**n for n in range(4, 12)]
 CHUNK_ROWS = [2**n for n in range(9)]
 CACHE_BLOCKS = [2**n for n in range(3, 11)]
+MOST_PANEL_PARTS = 8
 PREFETCH_DISTANCES = [0, *(2**n for n in range(8, 14))]  # bytes
 
 
@@ -90,6 +91,15 @@ def copies(work: Workload, load: Load, current: Stage) -> list[bool]:
 
 def prefetch_distances(load: Load, tile: Tile) -> list[int]:
     return PREFETCH_DISTANCES if tile.vector_axis in load.free else [0]
+
+
+def panel_parts(work: Workload, load: Load, tile: Tile) -> range:
+    """How many tiles of rows share the prefetch of the next panel; 1 is no prefetch."""
+    is_panel = load.buffer.layout.is_split and tile.vector_axis in load.free and not tile.depth
+    if not is_panel or not tile.rows or tile.rows[0] in load.free or load.children:
+        return range(1, 2)
+    (rows,) = tile.rows
+    return range(1, min(math.ceil(work.sizes[rows] / tile.sizes[rows]), MOST_PANEL_PARTS) + 1)
 
 
 def task_lengths(axis: Axis, grain: int) -> list[int]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from snell.compiler.kernel import masks
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.terms import Axis, Load
+from snell.compiler.roles import Role
 from snell.schedulers.cpu.access import is_one_vector, stride, varies
 from snell.schedulers.cpu.heuristics.workload import CpuWorkload
 from snell.schedulers.cpu.schedule import CpuSchedule
@@ -28,6 +29,7 @@ FEW_STREAMS, MANY_STREAMS = 8, 32  # such rows to read side by side, with little
 PREFETCH_DISTANCES = 1024, 0, 512, 2048, 4096  # bytes. The first is about the memory's latency
 LEAST_STREAM = 4000  # cycles of traffic. Less is over before prefetching helps
 STREAM_REUSE = 16  # results for each element, above which arithmetic hides the memory
+COLD_REUSE = 1024  # results for each element, above which even its first read is lost in them
 BUSY_PANELS = 3  # that are read side by side, and keep the memory busy with no prefetch
 
 CACHE_SHARE = 1 / 2  # of a core's cache that one stage's tile may take for nothing,
@@ -87,6 +89,12 @@ def prefetch_distances(work: CpuWorkload, tile: Tile) -> Sequence[int]:
     width = tile.sizes[tile.vector_axis] if tile.vector_axis else 1
     is_busy = width >= BUSY_PANELS * work.hardware.panel
     return sorted(PREFETCH_DISTANCES) if is_busy else PREFETCH_DISTANCES
+
+
+def panel_parts(work: CpuWorkload, stage: Stage, load: Load, legal: Sequence[int]) -> list[int]:
+    """A weight comes from memory at each call, which shows unless very many rows use it."""
+    is_cold = load.buffer.role is Role.WEIGHT and work.traffic(load) > LEAST_STREAM
+    return [max(legal), 1] if is_cold and work.reuse(stage, load) <= COLD_REUSE else [1]
 
 
 def longest_sum(kernel: Kernel, axis: Axis) -> int:
