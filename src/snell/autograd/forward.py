@@ -7,6 +7,7 @@ both directions. Any other rule is linear in the gradient, and its transpose is 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from snell.autograd import forward_loops
 from snell.autograd.rules import POINTWISE, RULES, Only, zeros_like
 from snell.autograd.sweep import _check, _Flow, _merged, _sweep
 from snell.errors import GraphError, ShapeError
@@ -62,9 +63,17 @@ def pushed(
     terms: dict[int, list[_Flow]] = {}  # a tangent is their sum
     for x, seed in zip(inputs, seeds, strict=True):
         terms.setdefault(x.serial, []).append(_Flow(seed))
+    of_results: dict[Any, Mapping[int, Tensor]] = {}  # by loop, and then by place
     for tensor, made in _arguments_first(outputs, min(terms, default=0)):
         given = {n: terms[x.serial] for n, x in enumerate(made.args) if x.serial in terms}
-        if given and (found := list(_terms(tensor, made, given))):
+        if given and made.op is Op.RESULT:
+            loop, place = made.attrs
+            if loop not in of_results:
+                of_results[loop] = forward_loops.tangents(loop, _settled(given), pushed)
+            found = [_Flow(of_results[loop][place])] if place in of_results[loop] else []
+        else:
+            found = list(_terms(tensor, made, given)) if given else []
+        if found:
             terms.setdefault(tensor.serial, []).extend(found)
     return [_merged(terms[x.serial]).settled() if x.serial in terms else None for x in outputs]
 
@@ -95,10 +104,12 @@ def _terms(out: Tensor, made: Any, given: Mapping[int, list[_Flow]]) -> Iterator
                 yield _Flow(part.to(out.dtype), flow.masks)
     elif made.op is Op.SUM_REDUCE:  # term by term, so that each stays a plain contraction
         yield from (_Flow(flow.settled().sum(made.attrs)) for flow in given[0])
-    else:
-        tangents = {place: _merged(flows).settled() for place, flows in given.items()}
-        if (tangent := _linear(out, made, tangents)) is not None:
-            yield _Flow(tangent)
+    elif (tangent := _linear(out, made, _settled(given))) is not None:
+        yield _Flow(tangent)
+
+
+def _settled(given: Mapping[int, list[_Flow]]) -> dict[int, Tensor]:
+    return {place: _merged(flows).settled() for place, flows in given.items()}
 
 
 def _linear(out: Tensor, made: Any, tangents: Mapping[int, Tensor]) -> Tensor | None:

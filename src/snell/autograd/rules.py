@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from snell.tensor import Op, Tensor, arange, f32, zeros
+from snell.tensor import Op, Tensor, arange, f32, only_for, zeros
 
 LN2 = math.log(2)
 
@@ -151,6 +151,15 @@ def _scatter(grad: Tensor, out: Tensor, base: Tensor, values: Tensor, *rest: Any
     turns = arange(values.numel()).reshape(values.shape)
     last = zeros(base.shape, dtype=turns.dtype).scatter_nd(at, turns).gather_nd(at)
     return grad.scatter_nd(at, 0), Only(grad.gather_nd(at), last == turns)
+
+
+# Among rivals
+
+
+@derivative(Op.EITHER)
+def _either(grad: Tensor, out: Tensor, *rest: Any) -> Grads:
+    name, *labels = rest[len(rest) // 2 :]
+    return [only_for(grad, name, labels, label) for label in labels]
 
 
 # Views

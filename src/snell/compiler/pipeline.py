@@ -20,8 +20,10 @@ from snell.compiler.plan.program import ProgramPlan, RegionPlans, Site
 from snell.compiler.scheduler import Scheduler
 from snell.compiler.search import heuristics
 from snell.compiler.search.candidates import Candidate, propose, recorded_or_first
+from snell.compiler.search.rivals import choose, entry_cycles
 from snell.compiler.search.rounds import Subject, Tuning, search
 from snell.ir.graph import Function, Op
+from snell.ir.rivals import decisions, resolved
 
 
 def compile_functions(
@@ -31,10 +33,22 @@ def compile_functions(
     nodes = [node for x in folded.values() for node in x.function.nodes]
     resident = [node for node in nodes if node.op in (Op.WEIGHT, Op.STATE)]
     taken = [node.name for node in resident]
-    pieces = {name: cut(x.function, f"{name} {taken}") for name, x in folded.items()}
-    program = ProgramPlan(
-        [x for own in pieces.values() for x in own.parts], scheduler, tuning.records
-    )
+    region_plans: dict[str, RegionPlans] = {}  # which rivals share
+
+    def planned(rivals: Choices) -> tuple[dict[str, Pieces], ProgramPlan]:
+        pieces = {
+            name: cut(resolved(x.function, rivals), f"{name} {taken}") for name, x in folded.items()
+        }
+        parts = [x for own in pieces.values() for x in own.parts]
+        return pieces, ProgramPlan(parts, scheduler, tuning.records, region_plans)
+
+    def estimate(rivals: Choices) -> float:
+        pieces, program = planned(rivals)
+        return sum(entry_cycles(_link(program, x, Setup()), scheduler) for x in pieces.values())
+
+    open_choices = decisions(functions.values())
+    rivals = choose(open_choices, estimate, tuning)
+    pieces, program = planned(rivals)
 
     start = time.monotonic()
     if tuning.budget:
@@ -51,15 +65,17 @@ def compile_functions(
         search(subjects, start + tuning.budget)
 
     preparations = _prepare(program, [each for x in folded.values() for each in x.folds])
+    keys = [*program.region_plans, *(x.key for x in open_choices)]
     unfit = [x for x in program.region_plans.values() if not x.follows_record]
     return Executable(
         entries,
         preparations,
         setup.entry(),
         buffers={Named(x.op, x.name): program.buffer(x) for x in resident} | setup.buffers,
-        plans={key: tuning.records.get(key).choices for key in program.region_plans},
+        plans={key: tuning.records.get(key).choices for key in keys},
         substitutes={x.key: x.chosen.choices for x in unfit},
         tunable=tuple(shares),
+        rivals=rivals,
     )
 
 

@@ -1,6 +1,7 @@
 """Runs the compiler on a device's scheduler, with its records and a bench for the search."""
 
 import sys
+import time
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,6 +12,7 @@ from snell.compiler.link.executable import Executable
 from snell.compiler.pipeline import compile_functions
 from snell.compiler.search.records import Record
 from snell.compiler.search.rounds import Tuning
+from snell.driver.racing import race
 from snell.driver.settings import Settings
 from snell.ir.graph import Function
 from snell.tuning import progress
@@ -27,6 +29,10 @@ def compile_anew(
     cold = is_cold(functions)
     with Bench(builder, cold) as bench, progress.searching(settings.budget) as report:
         tuning = Tuning(builder.records, bench, settings.budget, report)
+        if settings.budget:
+            deadline = time.monotonic() + settings.budget
+            race(functions, builder, tuning)
+            tuning = replace(tuning, budget=max(deadline - time.monotonic(), 0))
         executable = compile_functions(functions, builder.scheduler, tuning)
     if settings.budget:
         executable = _conclude(executable, builder)

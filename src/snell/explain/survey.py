@@ -28,6 +28,7 @@ from snell.explain.report import Report
 from snell.explain.units import counted
 from snell.ir.dtypes import Array
 from snell.ir.graph import Function, Op
+from snell.ir.rivals import choosers, resolved
 from snell.runtime.calls import assembly_for
 from snell.runtime.engine import CompiledEngine
 from snell.runtime.loops import without_swaps
@@ -206,7 +207,12 @@ class _Survey:
         self.engine, self.builder, self.plans = engine, builder, engine.executable.plans
         self.functions, self.roofs, self.cold = functions, roofs, cold
         # From the live graph, since a cached program may have been compiled from other lines.
-        self.regions = {name: cut(fold(x).function).regions for name, x in functions.items()}
+        rivals = engine.executable.rivals
+        self.regions = {
+            name: cut(resolved(fold(x).function, rivals)).regions for name, x in functions.items()
+        }
+        choices = (x for function in functions.values() for x in choosers(function))
+        self.forms = {x.origin: rivals[x.name] for x in choices if rivals[x.name] != x.attrs[1]}
         keys = [*(kernel.record for kernel in engine.executable.kernels), *self.plans]
         self.records = {key: self.builder.records.get(key) for key in keys}
         self.clock = Clock(self.records.values())
@@ -227,8 +233,10 @@ class _Survey:
         reports: dict[Kernel, KernelReport] = {}
         for kernel, timed in sorted(run.kernels.items(), key=lambda x: -x[1].total):
             places = ((x.region, n) for x in timed.calls if x.region is not None for n in x.nodes)
-            origins = lines({regions[region].nodes[n] for region, n in places}, sizes)
-            reports[kernel] = self.kernel(f"K{len(reports) + 1}", timed, origins, total)
+            nodes = {regions[region].nodes[n] for region, n in places}
+            report = self.kernel(f"K{len(reports) + 1}", timed, lines(nodes, sizes), total)
+            forms = {self.forms[x.origin] for x in nodes if x.origin in self.forms}
+            reports[kernel] = replace(report, rules=(*sorted(forms), *report.rules))
         named = {dim.name: size for dim, size in sizes.items()}
         return Phase(
             case.name,

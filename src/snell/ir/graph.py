@@ -65,6 +65,9 @@ class Op(Enum):
     COND = auto()  # a test, the rest; [body if true, body if false]
     RESULT = auto()  # a control node; [place]. A loop's are its carries, and then stacks
 
+    # The argument that a decision picks, which is settled before anything runs. See `rivals.py`.
+    EITHER = auto()  # [the decision's name, a label for each argument]
+
 
 class Rounding(StrEnum):
     """How a cast takes a float to a whole number. Without one, a cast to an integer truncates."""

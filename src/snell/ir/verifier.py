@@ -124,6 +124,8 @@ def _takes_its_arguments(node: Node) -> bool:
         first_index = 1 if node.op is Op.GATHER else 2
         indices = node.args[first_index:]
         return bool(indices) and all(index.dtype.is_integer for index in indices)
+    if node.op is Op.EITHER:
+        return 0 < len(node.args) == len(set(node.attrs[1:])) == len(node.attrs) - 1
     return len(node.args) == _ARGUMENTS.get(node.op)
 
 
@@ -156,7 +158,9 @@ def _has_its_shape(node: Node) -> bool:
             return _differ_only_in(dim, shape, source)
         case Op.WINDOW, (dim, step):
             return step > 0 and _differ_only_in(dim, shape[:-1], source)
-    return node.op in {*SOURCES, *ELEMENTWISE, Op.CONST} and all(x == shape for x in shapes)
+    return node.op in {*SOURCES, *ELEMENTWISE, Op.CONST, Op.EITHER} and all(
+        x == shape for x in shapes
+    )
 
 
 def _without(shape: Shape, dims: Sequence[int]) -> Shape:

@@ -12,6 +12,7 @@ from snell.compiler.link.executable import Assembly, Executable
 from snell.ir.dtypes import Array
 from snell.ir.graph import Function, Node, Op
 from snell.ir.reference import interpret
+from snell.ir.rivals import resolved
 from snell.runtime import cancellation
 from snell.runtime.dlpack import Borrowed
 
@@ -60,7 +61,8 @@ def named(functions: Mapping[str, Function], op: Op) -> dict[str, Node]:
 
 class Interpreter(Engine):
     def __init__(self, functions: Mapping[str, Function]) -> None:
-        self.functions, self.state = functions, dict[str, Array]()
+        self.functions = {name: resolved(function, {}) for name, function in functions.items()}
+        self.state = dict[str, Array]()
         self.weights = {
             name: np.array(np.asarray(x.attrs[1]))
             for name, x in named(functions, Op.WEIGHT).items()

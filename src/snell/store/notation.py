@@ -30,7 +30,7 @@ DEEPEST_BODY = 32
 LONGEST_TEXT = 4096  # characters
 CHECK = "CHECK"  # what a file calls a gather that is a check
 
-# The kinds of each op's attributes. "dims" stands for any number of them.
+# The kinds of each op's attributes. "dims" and "labels" stand for any number of them.
 ATTRIBUTES: dict[Op, tuple[str, ...]] = {
     **dict.fromkeys(SOURCES, ("name",)),
     Op.CONST: ("element",),
@@ -50,6 +50,7 @@ ATTRIBUTES: dict[Op, tuple[str, ...]] = {
     Op.WHILE: ("body",),
     Op.COND: ("body", "body"),
     Op.RESULT: ("number",),
+    Op.EITHER: ("labels",),
 }
 _OPERATORS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "+": operator.add,
@@ -61,6 +62,7 @@ _OPERATORS: dict[str, Callable[[Expr, Expr], Expr]] = {
 }
 _DTYPES = {dtype.name: dtype for dtype in (*DTYPES, u2, u3, u5, u6)}
 _FLOAT = re.compile(r"-?(inf|nan|[0-9]{1,32}(\.[0-9]{1,32})?(e[-+]?[0-9]{1,3})?)")
+_LABEL = re.compile(r"[ -~]{1,100}")
 _ORIGIN = re.compile(r"at (?:.*[/\\])?<?(.*?)>?:(\d+), in (.*)", re.DOTALL)
 # Python looks for no source under a name in angle brackets, so a file can't point at a local one.
 _BARE_ORIGIN = re.compile(r"(at <[^/\\]*>:[0-9]{1,9}, in [^/\\]*)?")
@@ -69,7 +71,7 @@ _T = TypeVar("_T")
 
 def _kinds(op: Op, count: int) -> tuple[str, ...]:
     kinds = ATTRIBUTES.get(op, ())
-    return ("number",) * count if kinds == ("dims",) else kinds
+    return {("dims",): ("number",) * count, ("labels",): ("label",) * count}.get(kinds, kinds)
 
 
 def to_json(function: Function) -> dict[str, Any]:
@@ -292,6 +294,9 @@ class _Reader:
         match kind:
             case "name":
                 return text(value)
+            case "label":
+                expect(_LABEL.fullmatch(text(value)), "a short label in plain words", value)
+                return value
             case "element":
                 return _element(value, dtype)
             case "flag":

@@ -14,6 +14,7 @@ from snell.tensor.loops.checkpoints import has_oversized_history, in_blocks
 from snell.tensor.loops.records import Cond, Scan, While
 from snell.tensor.loops.subgraph import fresh
 from snell.tensor.mapping import vmap
+from snell.tensor.rivals import only_for
 from snell.tensor.tensor import Tensor, arange, full, where, zeros
 from snell.tensor.traces import flatten, unflatten
 
@@ -30,6 +31,7 @@ __all__ = [
     "full",
     "has_oversized_history",
     "in_blocks",
+    "only_for",
     "unflatten",
     "vmap",
     "where",

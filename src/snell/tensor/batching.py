@@ -53,7 +53,7 @@ def batches(*ops: Op) -> Callable[[_Rule], _Rule]:
     return enter
 
 
-@batches(*ELEMENTWISE, Op.RESHAPE, Op.EXPAND)
+@batches(*ELEMENTWISE, Op.RESHAPE, Op.EXPAND, Op.EITHER)
 def _same(batch: Batching, old: Tensor, *args: Tensor | None) -> Tensor:
     return batch.like(old, batch.filled(old, args), old._node.attrs)
 

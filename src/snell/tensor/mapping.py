@@ -1,16 +1,20 @@
 """`vmap`: traces a function on one member of a batch, and then gives it the whole batch."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from snell.errors import ArgumentError, GraphError
+from snell.ir.graph import Node, Op
+from snell.ir.symbolic import Size
 from snell.runtime import arrays
 from snell.tensor.base import fail
 from snell.tensor.batching import Batching
+from snell.tensor.loops.records import Cond, Record, Scan, While
+from snell.tensor.loops.subgraph import Subgraph, made_from, outcome
 from snell.tensor.substitution import placeholder
 from snell.tensor.surface import aliases
-from snell.tensor.tensor import Tensor
+from snell.tensor.tensor import Tensor, arange, where
 
 
 def vmap(func: Callable[..., Any], in_dims: Any = 0, out_dims: Any = 0) -> Callable[..., Any]:
@@ -32,7 +36,7 @@ def vmap(func: Callable[..., Any], in_dims: Any = 0, out_dims: Any = 0) -> Calla
             return pairs[-1][0]
 
         members = _with_dims(member, args, in_dims, "in_dims")
-        batch = Batching(pairs, _size([whole for _, whole in pairs]))
+        batch = Mapping(pairs, _size([whole for _, whole in pairs]))
         with aliases.fenced("a function under vmap", batches=True):
             results = func(*members, **kwargs)
         tensors: list[Tensor] = []
@@ -105,9 +109,10 @@ def _batch_the_graph(graph: Any, batch: Batching, results: Sequence[Tensor], sta
             if node.serial < mark:
                 batch.changed(Tensor(node, graph))
         graph.phase()
-    for place, check in enumerate(graph._checks):
+    for check in [x for x in graph._checks if x.serial > start]:
         if (new := batch.changed(Tensor(check, graph))) is not None:
-            graph._checks[place] = new._node
+            graph._checks.remove(check)
+            graph._checks += [] if outcome(check) else [new._node]  # a loop enters its own
     for node in (*graph._outputs.values(), *graph._updates.values()):
         if batch.changed(Tensor(node, graph)) is not None:
             fail(
@@ -115,3 +120,127 @@ def _batch_the_graph(graph: Any, batch: Batching, results: Sequence[Tensor], sta
                 " member of the batch: return that value",
                 GraphError,
             )
+
+
+# Loops and branches. `mapped` says which of some tensors have the batch dim.
+
+
+class Mapping(Batching):
+    """Batches a loop or a branch too, by mapping its body."""
+
+    def __init__(self, pairs: Iterable[tuple[Tensor, Tensor]], size: Size) -> None:
+        super().__init__(pairs, size)
+        self._loops: dict[Record, list[Tensor]] = {}
+
+    def _sources(self, node: Node) -> Sequence[Node]:
+        return made_from(node)
+
+    def _twin(self, old: Tensor, args: Sequence[Tensor | None]) -> Tensor | None:
+        if not (found := outcome(old._node)):
+            return super()._twin(old, args)
+        loop = found.loop
+        if loop not in self._loops:
+            given = [x if new is None else new for x, new in zip(loop.args, args, strict=True)]
+            rule = {Scan: self._scan, While: self._while, Cond: self._cond}[type(loop)]
+            self._loops[loop] = rule(loop, given, [x is not None for x in args])
+        return old if found.place is None else self._loops[loop][found.place]
+
+    def _widened(
+        self, args: Sequence[Tensor], had: Sequence[bool], mapped: Sequence[bool] = ()
+    ) -> list[Tensor]:
+        """With the batch dim on those that are to be `mapped`, or by default on all."""
+        rows = zip(args, had, mapped or [True] * len(args), strict=True)
+        return [self._unchanged(x) if now and not before else x for x, before, now in rows]
+
+    def _scan(self, loop: Scan, args: list[Tensor], given: list[bool]) -> list[Tensor]:
+        carried = len(loop.init)
+        mapped, outputs = _spread(loop.step, given, carried)
+        init, xs, captures = loop.parted(self._widened(args, given, mapped))
+        xs = _transposed(xs, mapped[carried:])
+        step = _mapped(loop.step, mapped, outputs)
+        new = Scan(lambda *own: step(*own, *captures), init, xs, loop.length, loop.reverse)
+        stacks = _transposed(new.results[carried:], [*outputs[carried:], *mapped[:carried]])
+        return self._widened([*new.last, *stacks], [*outputs, *mapped[:carried]])
+
+    def _while(self, loop: While, args: list[Tensor], given: list[bool]) -> list[Tensor]:
+        """If the test differs across the batch, the loop runs until every member has finished."""
+        carried = len(loop.init)
+        mapped, _ = _spread(loop.step, given, carried)
+        mapped[:carried] = [mapped[0] or x for x in mapped[:carried]]
+        args = self._widened(args, given, mapped)
+        init, captures = args[:carried], args[carried:]
+        step = _mapped(loop.step, mapped, mapped[:carried])
+        if not mapped[0]:
+            results = While(lambda *own: step(*own, *captures), init).results
+            return self._widened(results, mapped[:carried])
+
+        def unfinished(_: Tensor, *carries: Tensor) -> list[Tensor]:
+            after = step(*_only(carries[0], [*carries, *captures], mapped))
+            after = [_chosen(carries[0], *pair) for pair in zip(after, carries, strict=True)]
+            return [after[0].any(), *after]
+
+        return list(While(unfinished, [init[0].any(), *init]).results[1:])
+
+    def _cond(self, branch: Cond, args: list[Tensor], mapped: list[bool]) -> list[Tensor]:
+        """If the test differs across the batch, each branch runs if any member takes it."""
+        (test, *captures), (is_mapped, *own) = args, mapped
+        reached = zip(*(_spread(x, own, 0)[1] for x in branch.subgraphs), strict=True)
+        outputs = [is_mapped or any(pair) for pair in reached]
+
+        def taken(side: Subgraph, takers: Tensor) -> list[Tensor]:
+            given = _only(takers, captures, own) if is_mapped else captures
+            if any(own):
+                return _mapped(side, own, outputs)(*given)
+            return [self._unchanged(x) for x in side(*given)]
+
+        def alone(side: Subgraph, takers: Tensor) -> list[Tensor]:
+            def unused() -> list[Tensor]:
+                return [Tensor._const(0, x.dtype, (self.size, *x._shape)) for x in side.outputs]
+
+            return Cond(takers.any(), lambda: taken(side, takers), unused).results
+
+        yes, no = branch.subgraphs
+        if is_mapped:
+            pairs = zip(alone(yes, test), alone(no, ~test), strict=True)
+            return [_chosen(test, *pair) for pair in pairs]
+        results = Cond(test, lambda: taken(yes, test), lambda: taken(no, test)).results
+        return self._widened(results, outputs)
+
+
+def _spread(body: Subgraph, given: Sequence[bool], carried: int) -> tuple[list[bool], list[bool]]:
+    """Which of a body's arguments and outputs are mapped, once its carries have gone round."""
+    mapped, params = list(given), [*body.params, *body.captures]
+    while True:
+        reached = {x._node for x, is_mapped in zip(params, mapped, strict=True) if is_mapped}
+        for node in body.nodes:
+            if not reached.isdisjoint(made_from(node)):
+                reached.add(node)
+        outputs = [x._node in reached for x in body.outputs]
+        outputs[:carried] = [a or b for a, b in zip(outputs[:carried], mapped, strict=False)]
+        if outputs[:carried] == mapped[:carried]:
+            return mapped, outputs
+        mapped[:carried] = outputs[:carried]
+
+
+def _mapped(body: Subgraph, mapped: Sequence[bool], outputs: Sequence[bool]) -> Callable[..., Any]:
+    in_dims, out_dims = ([0 if x else None for x in own] for own in (mapped, outputs))
+    return vmap(lambda *args: body(*args), in_dims, out_dims)
+
+
+def _transposed(tensors: Sequence[Tensor], mapped: Sequence[bool]) -> list[Tensor]:
+    """The batch and the steps change places."""
+    return [x.transpose(0, 1) if both else x for x, both in zip(tensors, mapped, strict=False)]
+
+
+def _chosen(test: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    return where(Tensor._along(test, yes._shape, 0), yes, no)
+
+
+def _only(takers: Tensor, args: Sequence[Tensor], mapped: Sequence[bool]) -> list[Tensor]:
+    """The other members get the arguments of one of the takers, so that they raise nothing."""
+    members = arange(takers.shape[0])
+    one = where(takers, members, 0)._reduce(Op.MAX_REDUCE, 0, False).expand_as(members)
+    return [
+        _chosen(takers, x, x.detach().index_select(0, one)) if is_mapped else x
+        for x, is_mapped in zip(args, mapped, strict=True)
+    ]

@@ -18,23 +18,25 @@ def placeholder(shape: Sequence[Any], like: Tensor) -> Tensor:
 
 
 class Substitution:
-    """Each pair is an input, such as a placeholder, and the new tensor in its place.
+    """Each pair is an old tensor and the new one in its place.
 
-    What depends on none of those inputs is left as it is. Gradients go as they did before.
+    What depends on none of the old ones is left as it is. Gradients go as they did before.
     """
 
     def __init__(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
         self._new: dict[Node, Tensor | None] = {old._node: new for old, new in pairs}
-        # An input's twin has no argument to know it by, but it shares the input's attributes.
-        self._inputs = {id(node.attrs): new for node, new in self._new.items()}
         self._oldest = min((node.serial for node in self._new), default=0)
 
     def __call__(self, tensor: Tensor) -> Tensor:
         new = self.changed(tensor)
         return self._unchanged(tensor) if new is None else new
 
+    def add(self, old: Tensor, new: Tensor) -> None:
+        """One more pair, before anything that is made from `old` has been asked for."""
+        self._new[old._node] = new
+
     def changed(self, tensor: Tensor) -> Tensor | None:
-        """The new tensor, or None if this one depends on none of the inputs."""
+        """The new tensor, or None if this one depends on none of the old ones."""
         for node in self.unseen([tensor]):
             self._new[node] = self._remade(Tensor(node, tensor.graph))
         return self._new.get(tensor._node)
@@ -47,8 +49,11 @@ class Substitution:
             node = pending.pop()
             if node.serial > self._oldest and node not in self._new and node not in found:
                 found.add(node)
-                pending += node.args
+                pending += self._sources(node)
         return sorted(found, key=lambda node: node.serial)
+
+    def _sources(self, node: Node) -> Sequence[Node]:
+        return (node.original,) if isinstance(node, _Twin) and node.original else node.args
 
     def _unchanged(self, tensor: Tensor) -> Tensor:
         return tensor
@@ -64,18 +69,19 @@ class Substitution:
 
     def _remade(self, old: Tensor) -> Tensor | None:
         node = old._node
-        args = [self._new.get(arg) for arg in node.args]
-        given = self._inputs.get(id(node.attrs)) if node.op is Op.INPUT else None
-        if given is None and all(arg is None for arg in args):
+        args = [self._new.get(arg) for arg in self._sources(node)]
+        if all(arg is None for arg in args):
             return None
         token = ORIGIN.set(node.origin)
         try:
-            new = self._applied(old, args) if given is None else given
-            if not isinstance(node, _Twin):
-                return new
-            return new._defined(node.definition and (lambda _: self._definition(old)))
+            return self._twin(old, args) if isinstance(node, _Twin) else self._applied(old, args)
         finally:
             ORIGIN.reset(token)
+
+    def _twin(self, old: Tensor, args: Sequence[Tensor | None]) -> Tensor | None:
+        node, (new,) = old._node, args
+        assert isinstance(node, _Twin) and new is not None
+        return new._defined(node.definition and (lambda _: self._definition(old)))
 
     def _definition(self, old: Tensor) -> Definition:
         """A twin's formula is traced, and so substituted, only when a gradient asks for it."""

@@ -13,6 +13,9 @@ from snell.ir.digest import digest, signature
 from snell.ir.graph import CONTROL, VIEWS, Function, Node, Op, needed
 from snell.ir.symbolic import Expr
 
+# A loop might never end. Rivals must all read the same weights, since a saved file has them all.
+_UNFOLDED = frozenset({Op.INPUT, Op.STATE, Op.EITHER, *CONTROL})
+
 
 @dataclass(frozen=True)
 class Fold:
@@ -62,14 +65,12 @@ def _folded(constants: dict[Node, _Constant]) -> set[Node]:
 
 
 def _constants(nodes: Iterable[Node]) -> dict[Node, _Constant]:
-    """The nodes that depend on no input, no state, no dim and no loop, which might never end."""
+    """The nodes that depend on no input, no state, no dim, no loop and no rival."""
     found: dict[Node, _Constant] = {}
     for node in nodes:
         if node.op is Op.WEIGHT:
             found[node] = _Constant(node.name, frozenset([node]), frozenset([node]))
-        elif node.op not in (Op.INPUT, Op.STATE, *CONTROL) and all(
-            arg in found for arg in node.args
-        ):
+        elif node.op not in _UNFOLDED and all(arg in found for arg in node.args):
             if any(isinstance(x, Expr) and x.leaves for x in (*node.shape, *node.attrs)):
                 continue
             args = [found[arg] for arg in node.args]

@@ -119,6 +119,7 @@ class Executable:
     plans: Mapping[str, Choices]  # the recorded choices that each region was planned with
     substitutes: Mapping[str, Choices]  # those that were taken, where the recorded ones didn't fit
     tunable: tuple[Kernel, ...]  # the kernels that are worth a search
+    rivals: Choices  # the label that was taken for each decision among rival graphs
 
     @property
     def all_entries(self) -> list[Entry]:

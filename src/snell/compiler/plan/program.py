@@ -84,8 +84,14 @@ class Site:
 
 class ProgramPlan:
     def __init__(
-        self, partitions: Collection[Partition], scheduler: Scheduler[Any], records: Records
+        self,
+        partitions: Collection[Partition],
+        scheduler: Scheduler[Any],
+        records: Records,
+        known: dict[str, RegionPlans],
     ) -> None:
+        """`known` has the regions that were planned before, and gets the new ones."""
+        self.known = known
         self.partitions, self.scheduler, self.records = partitions, scheduler, records
         self.region_plans: dict[str, RegionPlans] = {}
         self.resident_layouts: dict[Named, Layout] = {}
@@ -116,10 +122,10 @@ class ProgramPlan:
         pairs = zip(parts.function.dims, bucket, strict=True)
         dims = {dim: narrowed for dim, narrowed in pairs if dim in region.dims}
         key = digest(f"plan {region.key} {[(dim.key, x.key) for dim, x in dims.items()]}")
-        if key not in self.region_plans:
-            self.region_plans[key] = RegionPlans(key, region, dims, self.scheduler)
-            self.region_plans[key].follow(self.records)
-        return self.region_plans[key]
+        if key not in self.known:
+            self.known[key] = RegionPlans(key, region, dims, self.scheduler)
+            self.known[key].follow(self.records)
+        return self.region_plans.setdefault(key, self.known[key])
 
     def all_sites(self) -> list[Site]:
         found = []

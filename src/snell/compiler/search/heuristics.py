@@ -6,6 +6,7 @@ from snell.compiler.kernel.kernel import Kernel
 
 # The budget
 WORTH_SEARCHING = 20_000  # cycles. A shorter kernel's timings are mostly noise
+RIVAL_SHARE = 0.4  # of the budget, at most. The rest is for the plans and schedules of the winner
 PLAN_SHARE = 0.2  # of the budget. Schedules get the rest, and are lost if their plan changes
 SECONDS_PER_CYCLE = 1 / 3e9  # to turn an estimate into a time
 ROUND_RUNS = 100  # times the estimate of one run: a round makes some fifty, and most are slower

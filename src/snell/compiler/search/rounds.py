@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any, Protocol, Self
 
+from snell.compiler.decisions import Choices
 from snell.compiler.estimates import typical_size
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.scheduler import Scheduler
@@ -40,6 +41,7 @@ class Tuning:
     bench: Bench
     budget: float = 0
     report: Callable[[int], None] = lambda _: None  # told how many more candidates were timed
+    rivals: Choices | None = None  # labels to take, whatever the records and the estimate say
 
 
 class Subject:

@@ -11,6 +11,7 @@ from snell.tensor.loops import trees
 from snell.tensor.loops.records import Cond, Scan, While, graph_of
 from snell.tensor.loops.subgraph import Subgraph
 from snell.tensor.ops.arithmetic import result_type
+from snell.tensor.recurrences.forms import in_rival_forms
 from snell.tensor.surface.boundary import new_tensor
 from snell.tensor.tensor import Tensor
 
@@ -40,8 +41,8 @@ def scan(
         return [*_carries(result[0], init, params), *map(Tensor._tensor, trees.leaves(result[1]))]
 
     traced, first = _settled(lambda own: Scan.traced(flat, own, sequences), init)
-    loop = Scan(traced, first, sequences, count, bool(reverse))
-    return _results(init, loop.last), _results(given[1], loop.ys)
+    results = in_rival_forms(traced, first, sequences, count, bool(reverse))
+    return _results(init, results), _results(given[1], results[carried:])
 
 
 def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:

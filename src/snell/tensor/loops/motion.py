@@ -84,8 +84,8 @@ class Flat:
         return Flat(start, [x._node for x in params], nodes, roots, checks, marks, graph)
 
     def varying(self, sources: Iterable[Node]) -> set[Node]:
-        """Its nodes that depend on these. A check counts as one, so it stays where it is."""
-        found = {*sources, *self.checks}
+        """Its nodes that depend on these. A check or a rival counts, so it stays where it is."""
+        found = {*sources, *self.checks, *(x for x in self.nodes if x.op is Op.EITHER)}
         for node in self.nodes:
             if not found.isdisjoint(node.args):
                 found.add(node)
@@ -144,7 +144,7 @@ class Moves:
 
     def _can_batch(self, node: Node) -> bool:
         is_stored = node.op not in VIEWS and node not in self.products
-        is_plain = node.op not in CONTROL and node.op is not Op.RESULT
+        is_plain = node.op not in (*CONTROL, Op.RESULT, Op.EITHER)
         fits = not is_stored or node.bits <= self.most_bits
         return is_plain and fits and node not in self.flat.checks
 
