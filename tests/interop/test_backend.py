@@ -243,16 +243,16 @@ def test_random_numbers_follow_the_seed_and_dropout_has_its_own_gradient():
 
 def test_an_unsupported_operator_falls_back_with_one_warning():
     def f(x):
-        y = torch.linalg.inv(x @ x.T + torch.eye(4)).T
-        z = torch.linalg.inv(y * 2) + x.mode()[0].sum()
+        y = torch.linalg.eigh(x @ x.T + torch.eye(4))[1].T.abs()
+        z = torch.linalg.eigh(y * 2)[1].abs() + x.mode()[0].sum()
         return z[z.sum(1).nonzero()[:, 0]].exp().sum(0), y.max().item()
 
     with warnings.catch_warnings(record=True, action="always") as caught:
         agree(f, (torch.randn(4, 4),), (torch.randn(4, 4),), fallback=True)
     named = [str(x.message).split()[3] for x in caught if x.category is snell.FallbackWarning]
-    assert {"aten.linalg_inv_ex:", "aten.mode:", "aten.nonzero:"} <= set(named)
+    assert {"aten._linalg_eigh:", "aten.mode:", "aten.nonzero:"} <= set(named)
     assert len(set(named)) == len(named)
-    with pytest.raises(Exception, match=r"(?s)can't compile aten.linalg_inv_ex.*test_backend.py"):
+    with pytest.raises(Exception, match=r"(?s)can't compile aten._linalg_eigh.*test_backend.py"):
         compiled(f)(torch.randn(4, 4))
 
 

@@ -103,7 +103,7 @@ def test_random_numbers_take_a_seed():
     ("model", "error", "cause"),
     [
         (torch.sin, snell.ArgumentError, "must be a torch.nn.Module"),
-        (Function(lambda _, x: x.det()), snell.UnsupportedError, "can't compile aten._linalg_det"),
+        (Function(lambda _, x: x.mode()), snell.UnsupportedError, "can't compile aten.mode"),
         (Function(lambda _, x: x[x > 0]), snell.UnsupportedError, "can't compile aten.index"),
         (Function(lambda _, x: x if x.sum() > 0 else -x), snell.ModelError, "can't trace"),
     ],

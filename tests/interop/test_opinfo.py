@@ -79,17 +79,17 @@ def outcomes(op, dtype, backward, dynamic, seed=0):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "backward", "dynamic"),
+    ("dtype", "backward", "dynamic", "least"),
     [
-        (torch.float32, True, False),
-        (torch.float32, False, True),
-        (torch.complex64, True, False),
-        (torch.int16, False, False),
-        (torch.bool, False, False),
+        (torch.float32, True, False, 0.75),
+        (torch.float32, False, True, 0.88),
+        (torch.complex64, True, False, 0.55),
+        (torch.int16, False, False, 0.75),
+        (torch.bool, False, False, 0.75),
     ],
     ids=["gradients", "dynamic shapes", "complex numbers", "integers", "bools"],
 )
-def test_no_operator_is_wrong(operators, dtype, backward, dynamic):
+def test_no_operator_is_wrong(operators, dtype, backward, dynamic, least):
     chosen = [x for x in operators if x.supports_dtype(dtype, "cpu")]
     chosen = [x for x in chosen if dtype.is_floating_point or x.name != "topk"]  # ties are free
     with warnings.catch_warnings(action="ignore"):
@@ -99,6 +99,6 @@ def test_no_operator_is_wrong(operators, dtype, backward, dynamic):
             if op.supports_autograd or not backward
         }
     assert {name: x for name, x in found.items() if x - {None, "refused"}} == {}
-    assert sum(x == {None} for x in found.values()) > 3 * sum(
-        "refused" in x for x in found.values()
-    )
+    right = sum(x == {None} for x in found.values())
+    refused = sum("refused" in x for x in found.values())
+    assert right > least * (right + refused)

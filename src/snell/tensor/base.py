@@ -20,7 +20,7 @@ from snell.ir.symbolic import Expr, Shape, Size, as_expr, at_most, product
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))  # noqa: PTH120
 _FOLDER = _PACKAGE + os.sep
-_LIBRARIES = "tensor", "nn", "autograd", "optim", "fft"
+_LIBRARIES = "tensor", "nn", "autograd", "optim", "fft", "linalg"
 _OURS = tuple(os.path.join(_PACKAGE, name, "") for name in _LIBRARIES)  # noqa: PTH118
 _SERIALS = itertools.count(1)
 MOST_ELEMENTS = 1 << 62

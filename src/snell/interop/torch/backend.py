@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,13 +46,13 @@ def snell(
         return compile_graph
 
     tracing.rewrite(module)
-    as_in_eager = tracing.AsInEager()
+    as_in_eager = tracing.AsInEager(chosen.fallback)
     with as_in_eager:
         compiled: Callable[..., Any] = aot_autograd(
             inference_compiler=compiler(True),
             fw_compiler=compiler(False),
             decompositions=tables.decompositions(),
-            partition_fn=partition_joint,
+            partition_fn=partial(partition_joint, may_fall_back=chosen.fallback),
         )(module, example_inputs)
     if as_in_eager.restrided and (reader := _stride_reader(module)):
         cause = f"the strides that Dynamo gives {as_in_eager.restrided[0]} aren't eager's"

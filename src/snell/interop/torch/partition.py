@@ -46,7 +46,7 @@ def partition(
     refused: Callable[[RefusalError], None],
 ) -> fx.GraphModule:
     control.forget_unread_numbers(module.graph)
-    plan = _Plan(refused)
+    plan = _Plan(refused, options.fallback)
     for node in module.graph.nodes:
         plan.place(node)
     return fx.GraphModule(module, _Stitcher(plan, options, frozen).graph)
@@ -60,12 +60,17 @@ class _Examples(dict[symbols.Symbol, Any]):
 class _Plan:
     """Each node's kind, and its stage: PyTorch runs its nodes of a stage, and then snell does."""
 
-    def __init__(self, refused: Callable[[RefusalError], None]) -> None:
+    def __init__(self, refused: Callable[[RefusalError], None], may_fall_back: bool) -> None:
         self.kinds: dict[fx.Node, Kind] = {}
         self.stages: dict[fx.Node, int] = {}
         self.binders: dict[symbols.Symbol, tuple[fx.Node, Callable[[Any], Any]]] = {}
         self.refused, self.latest, self.examples = refused, 0, _Examples()
-        self.trial = Translator(self.examples, self._blank, lambda: zeros((), dtype=dtypes.i64))
+        self.trial = Translator(
+            self.examples,
+            self._blank,
+            lambda: zeros((), dtype=dtypes.i64),
+            may_fall_back=may_fall_back,
+        )
 
     def _blank(self, node: fx.Node) -> Any:
         if not isinstance(value := traced(node), torch.Tensor):
@@ -92,6 +97,8 @@ class _Plan:
         value = traced(node)
         if node.op != "call_function" or (is_check(node) and not is_assertion(node)):
             return Kind.EAGER
+        if aten._linalg_check_errors.default in (node.target, *node.args[1:2]):
+            return Kind.EAGER  # so that a failure is PyTorch's own `LinAlgError`
         if symbols.is_number(value) and getattr(node.target, "namespace", "aten") == "aten":
             if (
                 isinstance(value, symbols.SYMBOLIC)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from snell.linalg.functions import NOT_DEFINITE, SINGULAR
 from snell.tensor.ops.losses import NO_PROBABILITY
 
 Conditions = Iterator[tuple[Any, str]]
@@ -26,6 +27,12 @@ def require(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
             torch.ops.aten._assert_async.msg(holds.all(), message)
         elif not holds:
             torch.ops.aten._assert_async.msg(torch.full((), False), message)
+
+
+def factorisation_succeeded(info: Tensor, name: str) -> None:
+    """In place of `_linalg_check_errors`, which only PyTorch can run."""
+    problem = NOT_DEFINITE if "cholesky" in name else SINGULAR.format(name.rpartition(".")[2])
+    torch.ops.aten._assert_async.msg((info == 0).all(), problem)
 
 
 def _before(names: str) -> Callable[[_Rule], _Rule]:

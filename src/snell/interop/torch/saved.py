@@ -22,10 +22,10 @@ from snell.tensor.graph import Graph
 
 
 def partition_joint(
-    joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **rest: Any
+    joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, may_fall_back: bool, **rest: Any
 ) -> Any:
     forward = _forward(joint.graph, num_fwd_outputs)
-    prices = _prices(forward)
+    prices = _prices(forward, may_fall_back)
     readers = (x for x in joint.graph.nodes if x not in prices and x.op != "output")
     readers = (x for x in readers if not symbols.is_number(traced(x)) and not is_assertion(x))
     wanted = dict.fromkeys(x for node in readers for x in node.all_input_nodes if x in prices)
@@ -68,7 +68,7 @@ def _tensors(value: Any) -> list[Any]:
     return [x for x in torch.utils._pytree.tree_leaves(value) if isinstance(x, torch.Tensor)]
 
 
-def _prices(forward: list[fx.Node]) -> dict[fx.Node, Price[fx.Node]]:
+def _prices(forward: list[fx.Node], may_fall_back: bool) -> dict[fx.Node, Price[fx.Node]]:
     """From a trial translation, at the sizes that were traced."""
     graph, sizes = Graph(), dict[symbols.Symbol, Any]()
     seed = graph.input("seed", (), dtypes.i64)
@@ -78,7 +78,7 @@ def _prices(forward: list[fx.Node]) -> dict[fx.Node, Price[fx.Node]]:
             raise NotImplementedError
         return held(partial(graph.input, f"of {node.name}"), trial.shape(value), value)
 
-    trial = Translator(sizes, blank, lambda: seed)
+    trial = Translator(sizes, blank, lambda: seed, may_fall_back=may_fall_back)
     order: dict[Node, None] = {}
     work: dict[fx.Node, float] = {}
     for node in forward:

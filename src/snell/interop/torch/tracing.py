@@ -88,8 +88,9 @@ class AsInEager(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, may_fall_back: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self.may_fall_back = may_fall_back
         self.restrided: list[Any] = []  # operators whose results PyTorch would lay out otherwise
 
     @classmethod
@@ -104,6 +105,8 @@ class AsInEager(TorchDispatchMode):
             return op(*args, **kwargs)
         if op is aten._assert_async.default:  # which PyTorch would drop as dead code
             return aten._assert_async.msg(*args, "an assertion of the model's failed")
+        if op is aten._linalg_check_errors.default and not self.may_fall_back:
+            return preconditions.factorisation_succeeded(*args)
         if _is_composite(op) and not tables.find(op):  # inference mode leaves composites whole
             with self:
                 return op.decompose(*args, **kwargs)

@@ -1,6 +1,7 @@
 """From ATen nodes to tensors, one node at a time. Each result is held to what PyTorch traced."""
 
 import functools
+import math
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -109,10 +110,11 @@ class Translator:
         outside: Callable[[fx.Node], Tensor],
         seed: Callable[[], Tensor],
         require: Callable[[Tensor, str], None] = lambda *_: None,
+        may_fall_back: bool = False,
     ) -> None:
         self.sizes, self.outside, self.seed, self.require = sizes, outside, seed, require
         self.values: dict[fx.Node, Any] = {}
-        self.draws = 0
+        self.may_fall_back, self.draws = may_fall_back, 0
 
     def __getitem__(self, node: fx.Node) -> Any:
         if symbols.is_number(traced(node)):
@@ -175,7 +177,7 @@ class Translator:
             self.draws += 1
             return for_each_trip((self.seed() + self.draws) * dtypes.i64.convert(GOLDEN**2))
 
-        body = _Body(self.sizes, _constant, seed, self.require)
+        body = _Body(self.sizes, _constant, seed, self.require, self.may_fall_back)
         return body.run(control.attribute(graph).graph, args)
 
     def _argument(self, value: Any) -> Any:
@@ -225,6 +227,17 @@ class Translator:
             return seed + dtypes.i64.convert(node.target.number * GOLDEN)
         self.draws += 1
         return self.seed() + dtypes.i64.convert(self.draws * GOLDEN)
+
+    def _may_fall_back(self, _: fx.Node) -> bool:
+        return self.may_fall_back
+
+    def _longest(self, node: fx.Node) -> float:
+        given = (x for x in map(traced, node.all_input_nodes) if isinstance(x, torch.Tensor))
+        sides = (size for x in given if x.ndim > 1 for size in x.shape[-2:])
+        return max((math.inf if symbols.free(x) else int(x) for x in sides), default=0)
+
+    def _is_contiguous(self, node: fx.Node) -> bool:
+        return bool(traced(node.all_input_nodes[0]).is_contiguous())
 
     def _memory(self, node: fx.Node) -> tables.Memory:
         """What lies behind its first argument."""

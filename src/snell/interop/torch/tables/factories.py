@@ -28,7 +28,7 @@ def _steps(start: Any, step: Any, like: Tensor) -> Tensor:
 
 
 @maps("linspace")
-def _spaced(start: Any, end: Any, steps: Any, *, like: Tensor, **_: Any) -> Tensor:
+def spaced(start: Any, end: Any, steps: Any, *, like: Tensor, **_: Any) -> Tensor:
     """Each half counts from its own end. The ends of whole numbers are made whole first."""
     first, last = (Tensor._tensor(x, like.dtype).double() for x in (start, end))
     at, step = arange(steps), (last - first) / Tensor._tensor(steps - 1, dtypes.f64).maximum(1)
@@ -41,7 +41,7 @@ def _powers(
     start: Any, end: Any, steps: Any, base: float = 10, *, like: Tensor, **_: Any
 ) -> Tensor:
     ends = like.double() if like.dtype.is_float else like
-    return _spaced(start, end, steps, like=ends).__rpow__(base)
+    return spaced(start, end, steps, like=ends).__rpow__(base)
 
 
 table(

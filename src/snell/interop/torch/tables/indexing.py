@@ -1,11 +1,12 @@
 """Reads and writes at positions that are data."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from snell.interop.torch.tables.registry import maps, methods, table
+from snell.interop.torch.tables.registry import give_way, maps, methods, table
 from snell.ir import dtypes
-from snell.tensor.tensor import Tensor, arange, zeros
+from snell.tensor.tensor import Tensor, arange, full, zeros
 
 methods("masked_scatter")
 
@@ -13,7 +14,17 @@ methods("masked_scatter")
 def _any_rank(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """PyTorch lets a scalar stand for a vector of one, and an empty index have any shape."""
 
-    def apply(x: Tensor, dim: int, index: Tensor, *rest: Any, like: Tensor, **named: Any) -> Tensor:
+    def apply(
+        x: Tensor,
+        dim: int,
+        index: Tensor,
+        *rest: Any,
+        like: Tensor,
+        may_fall_back: bool,
+        **named: Any,
+    ) -> Tensor:
+        if "prod" in (y for y in rest if isinstance(y, str)) or named.get("reduce") == "multiply":
+            give_way(may_fall_back)
         if index.numel() == 0:
             return x if rest else like
         x, index, *others = (
@@ -24,10 +35,35 @@ def _any_rank(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return apply
 
 
+def reduced_at(
+    method: Callable[..., Tensor],
+    x: Tensor,
+    dim: int,
+    index: Tensor,
+    values: Any,
+    reduce: str,
+    *,
+    include_self: bool = True,
+) -> Tensor:
+    """A scatter can't multiply. So it adds logarithms, in f64, and counts the signs."""
+    if reduce != "prod":
+        return method(x, dim, index, values, reduce, include_self=include_self)
+    if dtypes.widened(x.dtype) != dtypes.f32:
+        raise NotImplementedError(f"it can't multiply {x.dtype} exactly in a scatter")
+    new = values if isinstance(values, Tensor) else full(index.shape, values, dtype=x.dtype)
+
+    def total(measure: Callable[[Tensor], Tensor]) -> Tensor:
+        return method(measure(x), dim, index, measure(new), "sum", include_self=include_self)
+
+    size, signs = total(lambda y: abs(y.double()).log2()).exp2(), total(lambda y: y.signbit().int())
+    return size._negated_if((signs & 1).bool())
+
+
 def _scatter(x: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str | None = None) -> Tensor:
     if reduce is None:
         return x.scatter(dim, index, src)
-    return x.scatter_reduce(dim, index, src, {"add": "sum", "multiply": "prod"}[reduce])
+    kind = {"add": "sum", "multiply": "prod"}[reduce]
+    return reduced_at(Tensor.scatter_reduce, x, dim, index, src, kind)
 
 
 ALONG: dict[str, Callable[..., Tensor]] = {
@@ -40,10 +76,10 @@ ALONG: dict[str, Callable[..., Tensor]] = {
     "index_add": lambda x, dim, at, y, alpha=1: x.index_add(
         dim, at, y if alpha == 1 else y * alpha
     ),
-    "index_reduce": Tensor.index_reduce,
+    "index_reduce": partial(reduced_at, Tensor.index_reduce),
     "scatter": _scatter,
     "scatter_add": Tensor.scatter_add,
-    "scatter_reduce": Tensor.scatter_reduce,
+    "scatter_reduce": partial(reduced_at, Tensor.scatter_reduce),
 }
 table({name: _any_rank(function) for name, function in ALONG.items()})
 

@@ -1,0 +1,41 @@
+"""Factorisations and solves, with the names and arguments of `torch.linalg`."""
+
+from snell.linalg.functions import (
+    cholesky,
+    det,
+    eigh,
+    eigvalsh,
+    inv,
+    lu,
+    lu_factor,
+    lu_solve,
+    matrix_exp,
+    matrix_power,
+    pinv,
+    qr,
+    slogdet,
+    solve,
+    solve_triangular,
+    svd,
+    svdvals,
+)
+
+__all__ = [
+    "cholesky",
+    "det",
+    "eigh",
+    "eigvalsh",
+    "inv",
+    "lu",
+    "lu_factor",
+    "lu_solve",
+    "matrix_exp",
+    "matrix_power",
+    "pinv",
+    "qr",
+    "slogdet",
+    "solve",
+    "solve_triangular",
+    "svd",
+    "svdvals",
+]
