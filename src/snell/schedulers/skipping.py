@@ -94,7 +94,7 @@ class Probes(NamedTuple):
 def probes(flag: Term, axis: Axis, start: Expr, size: Expr, stop: Expr) -> Probes:
     """For `size` steps from `start`, but none from `stop` on. Only `size` moves their count."""
     last = start + size - 1
-    block = _block_number(flag, axis)
+    block = block_number(flag, axis)
     if block is None:
         return Probes(size, 1, start, minimum(last, stop - 1))
     stride = block.b.lo
@@ -104,7 +104,7 @@ def probes(flag: Term, axis: Axis, start: Expr, size: Expr, stop: Expr) -> Probe
     return Probes(minimum(count, size), stride, start, minimum(last, stop - 1))
 
 
-def _block_number(flag: Term, axis: Axis) -> Compound | None:
+def block_number(flag: Term, axis: Axis) -> Compound | None:
     """The one quotient, such as `j // 32`, through which a flag depends on an axis."""
     indices: list[Expr] = []
     for term in terms.walk([flag]):

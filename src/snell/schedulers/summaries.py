@@ -14,8 +14,8 @@ from snell.compiler.kernel.kernel import Kernel, as_stores
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Axis, Load, Reduce, Term
 from snell.compiler.scheduler import Scheduler
-from snell.ir.symbolic import ceil_div, minimum
-from snell.schedulers import heuristics
+from snell.ir.symbolic import Expr, ceil_div, minimum
+from snell.schedulers import heuristics, skipping
 
 
 def ways(
@@ -93,29 +93,16 @@ def _needs_chunks(reduction: Reduce) -> bool:
 def _summary(live: Term, kernel: Kernel) -> tuple[Kernel, Load]:
     """The kernel that makes the flags, and the flag of an element.
 
-    Only an axis along which some operand is shared has tiles, and so blocks. A short last block is
-    moved back until it is whole. Equal masks get equal summaries, whatever their axes are called.
+    A short last block is moved back until it is whole. The dims are in the mask's own order, so
+    that a kernel which reads the mask transposed gets the same summary.
     """
-    own = terms.loads([live])
-    others = [x for x in (kernel.stores[0].read, *terms.loads(kernel.stores)) if x not in own]
-    in_memory = [x for read in own for at in read.index for x in sorted(at.leaves)]
-    axes = [
-        x
-        for x in dict.fromkeys([*in_memory, *sorted(live.free)])
-        if isinstance(x, Axis) and x in live.free
-    ]
-    blocks, places, index = [], {}, []
-    for number, axis in enumerate(axes):
-        is_shared = any(axis not in x.free for x in others)
-        length = (
-            heuristics.SUMMARY_BLOCK
-            if is_shared and axis.extent.hi > heuristics.SUMMARY_BLOCK
-            else 1
-        )
-        block, step = (
-            Axis(f"block{number}", ceil_div(axis.extent, length)),
-            Axis(f"step{number}", minimum(axis.extent, length)),
-        )
+    in_memory = (x for read in terms.loads([live]) for at in read.index for x in sorted(at.leaves))
+    order = dict.fromkeys([*in_memory, *sorted(live.free)])
+    blocks, places, index = list[Axis](), dict[Axis, Expr](), list[Expr]()
+    for axis in (x for x in order if isinstance(x, Axis) and x in live.free):
+        length = _block_length(axis, live, kernel)
+        block = Axis(f"block{len(blocks)}", ceil_div(axis.extent, length))
+        step = Axis(f"step{len(blocks)}", minimum(axis.extent, length))
         first = minimum(block.expr * length, axis.extent - step.extent)
         places[axis] = first + step.expr if length > 1 else block.expr
         blocks.append(block)
@@ -124,3 +111,13 @@ def _summary(live: Term, kernel: Kernel) -> tuple[Kernel, Load]:
     value = hidden.anywhere(value, value.free.difference(blocks))
     write = terms.fill(f"summary {value.key}", blocks, value)
     return Kernel(tuple(blocks), (write,), kernel.nodes), terms.load(write.buffer, index)
+
+
+def _block_length(axis: Axis, live: Term, kernel: Kernel) -> int:
+    """Only an axis along which some operand is shared has tiles. Along any other, a block is the
+    steps for which the mask is the same, such as the heads in an axis of batches and heads."""
+    others = {kernel.stores[0].read, *terms.loads(kernel.stores)}.difference(terms.loads([live]))
+    if axis.extent.hi > heuristics.SUMMARY_BLOCK and any(axis not in x.free for x in others):
+        return heuristics.SUMMARY_BLOCK
+    block = skipping.block_number(live, axis)
+    return block.b.lo if block else 1

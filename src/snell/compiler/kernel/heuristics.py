@@ -3,3 +3,4 @@
 MOST_DIVISIONS = 3  # in an index. Each one that is nested in another can double its size
 MOST_PARTS = 6  # of a concatenation that is joined to more. Each element reads from every part
 LARGEST_INDEX_TERM = 16  # terms in a position or a mask, for every reader to compute it anew
+MASK_REACH = 2  # stored values that a mask is sought through. Each may double the places to look

@@ -6,6 +6,7 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from snell.compiler.kernel import biases, masks, terms
+from snell.compiler.kernel.heuristics import MASK_REACH
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Apply, Axis, Const, Load, Reduce, Term, binary
@@ -56,8 +57,8 @@ def anywhere(test: Term, axes: frozenset[Axis]) -> Term:
     return Reduce(test.dtype, Combiner.MAX, tuple(sorted(axes)), test) if axes else test
 
 
-def _masks(root: Term, axis: Axis, stored: Stored) -> Iterator[Hidden]:
-    """What may hide some of a term's elements along an axis."""
+def _masks(root: Term, axis: Axis, stored: Stored, reach: int = MASK_REACH) -> Iterator[Hidden]:
+    """What may hide some of a term's elements along an axis, or make a stored operand zero."""
     for term in masks.pointwise(root):
         match term:
             case Apply(op=Op.SELECT, args=(test, _, _)) if axis in test.free and _is_mask(term):
@@ -65,9 +66,9 @@ def _masks(root: Term, axis: Axis, stored: Stored) -> Iterator[Hidden]:
                 yield from (x for x in both if not masks.is_range(test, x.dead, axis))
             case Apply(op=Op.EXP2, args=(x,)) if live := biases.live(_opened(x, stored), axis):
                 yield Hidden(x, -math.inf, live)
-            case Load(buffer=buffer) if buffer in stored and axis in term.free:
+            case Load(buffer=buffer) if reach and buffer in stored and axis in term.free:
                 value = stored[buffer].value_at(term)
-                for mask in _masks(value, axis, stored):
+                for mask in _masks(value, axis, stored, reach - 1):
                     if masks.outcomes([value], axis, {mask.term: mask.dead}).get(value) == 0:
                         yield Hidden(term, 0, mask.live)
 
