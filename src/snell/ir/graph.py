@@ -80,9 +80,13 @@ class Rounding(StrEnum):
 class Combiner(StrEnum):
     SUM = "sum"
     MAX = "max"
+    PRODUCT = "product"  # only of a scan
+    ANY = "any"  # only of a scatter, whose writes then keep no order: of several, any may stay
 
     def identity(self, dtype: DType) -> Scalar:
-        return 0 if self is Combiner.SUM else -np.inf if dtype.is_float else dtype.range[0]
+        if self is Combiner.MAX:
+            return -np.inf if dtype.is_float else dtype.range[0]
+        return int(self is Combiner.PRODUCT)
 
 
 SOURCES = frozenset({Op.INPUT, Op.WEIGHT, Op.STATE})

@@ -21,7 +21,8 @@ from snell.ir.graph import (
 )
 from snell.ir.symbolic import Expr, Var
 
-UFUNCS: dict[Combiner, np.ufunc] = {Combiner.SUM: np.add, Combiner.MAX: np.maximum}
+UFUNCS: dict[Combiner, np.ufunc]
+UFUNCS = {Combiner.SUM: np.add, Combiner.MAX: np.maximum, Combiner.PRODUCT: np.multiply}
 _ROUNDINGS = {Rounding.EVEN: np.rint, Rounding.FLOOR: np.floor, Rounding.TRUNC: np.trunc}
 _FUNCTIONS: dict[Op, Callable[..., Array]] = {
     Op.LOG2: np.log2,
@@ -172,7 +173,7 @@ def _evaluate(
             return x[_checked(index, x, node)]
         case Op.SCATTER, [base, values, *index], [combiner]:
             result, where = base.copy(), tuple(x.ravel() for x in _checked(index, base, node))
-            if combiner is None:
+            if combiner in (None, Combiner.ANY):
                 result[where] = values.ravel()
             else:
                 UFUNCS[combiner].at(result, where, values.ravel())

@@ -202,9 +202,9 @@ def _is_defined(node: Node) -> bool:
             return not node.dtype.is_float
         case Op.DIV | Op.MOD | Op.SUM_REDUCE, _:
             return not is_bool
-        case Op.SCAN, (_, None):
+        case (Op.SCAN, (_, None | Combiner.ANY)) | (Op.SCATTER, (Combiner.PRODUCT,)):
             return False
-        case Op.SCAN | Op.SCATTER, (*_, Combiner() as combiner):
+        case Op.SCAN | Op.SCATTER, (*_, Combiner() as combiner) if combiner is not Combiner.ANY:
             is_wide = node.op is Op.SCAN or node.dtype == dtypes.widened(node.dtype)
             return is_wide and (combiner is Combiner.MAX or not is_bool)
     return True

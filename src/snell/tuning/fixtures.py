@@ -108,10 +108,10 @@ class Fixture:
 
     def outlier(self, results: Mapping[Buffer, Array]) -> str | None:
         """Where plain results leave the oracle's bounds, if they do."""
-        for buffer, (where, (low, high)) in zip(
-            self.kernel.writes, self.oracle.expected, strict=True
+        for store, (where, (low, high)) in zip(
+            self.kernel.stores, self.oracle.expected, strict=True
         ):
-            got, lows, highs = np.broadcast_arrays(results[buffer][where], low, high)
+            got, lows, highs = np.broadcast_arrays(results[store.buffer][where], low, high)
             with np.errstate(invalid="ignore"):
                 unknown = (
                     (lows != lows) | (highs != highs) | ((lows == -np.inf) & (highs == np.inf))

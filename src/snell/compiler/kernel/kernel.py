@@ -67,7 +67,7 @@ class Kernel:
 
     @cached_property
     def writes(self) -> tuple[Buffer, ...]:
-        return tuple(store.buffer for store in self.stores)
+        return tuple(dict.fromkeys(store.buffer for store in self.stores))
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -110,12 +110,13 @@ class Kernel:
     @cached_property
     def ordered(self) -> tuple[Axis, ...]:
         """Axes whose steps may touch the same element, and so must keep their order."""
-        main = self.stores[0]
-        reads = self.loads_of(main.buffer)
-        independent = set()
-        for dim, at in enumerate(main.index):
-            if all(read.index[dim] == at for read in reads):
-                independent.add(at.atom)
+        write = next((x for x in self.stores if x.buffer in self.reads), self.stores[0])
+        independent = set[Var](self.axes if write.races else ())
+        for dim, at in enumerate(write.index):
+            moving = [leaf for leaf in at.leaves if type(leaf) is not Var]
+            is_own = all(read.index[dim] == at for read in self.loads_of(write.buffer))
+            if is_own and len(moving) == 1 and at.stride(moving[0]):
+                independent.add(moving[0])
         return tuple(axis for axis in self.axes if axis not in independent)
 
     @cached_property

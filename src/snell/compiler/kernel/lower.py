@@ -14,6 +14,7 @@ from snell.compiler.graph.regions import Region, buffer_name
 from snell.compiler.kernel import heuristics, terms
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer
+from snell.compiler.kernel.pieces import in_pieces
 from snell.compiler.kernel.terms import (
     Axis,
     Const,
@@ -27,7 +28,7 @@ from snell.compiler.kernel.terms import (
 )
 from snell.compiler.roles import Role
 from snell.ir import dtypes
-from snell.ir.graph import ARITHMETIC, ELEMENTWISE, REDUCTIONS, VIEWS, Node, Op
+from snell.ir.graph import ARITHMETIC, ELEMENTWISE, REDUCTIONS, VIEWS, Combiner, Node, Op
 from snell.ir.symbolic import Expr, Shape, Var, as_expr, maximum, minimum, product, recombine
 
 ZERO = as_expr(0)
@@ -91,7 +92,8 @@ class _Lowering:
         self.inside: dict[Node, frozenset[int]] = {}  # the nodes whose work is still in each value
         self.computed = [node for node in region.nodes if node not in region.given]
         self.reads = self.count_reads()
-        self.pinned = self.find_pinned()
+        self.pinned, self.joined = self.find_pinned()
+        self.carries: dict[Node, terms.Store] = {}  # of each scan, until its values are stored
 
     def count_reads(self) -> Counter[Node]:
         """How often each element of a value is read. Two stands for more than once."""
@@ -104,19 +106,22 @@ class _Lowering:
                 reads[node.args[0]] += 2
         return reads
 
-    def find_pinned(self) -> set[Node]:
-        """The values that are stored whatever the plan, before they are padded."""
+    def find_pinned(self) -> tuple[set[Node], set[Node]]:
+        """The values that are stored before they are padded, and whole long concatenations."""
         padded = [node.args[0] for node in self.computed if node.op is Op.PAD]
         # A clamped index needs an element to land on, and the arena always has one.
         pinned = {x for x in padded if min(size.lo for size in self.shapes[x]) <= 0}
-        parts = Counter[Node]()  # that a concatenation has so far
+        parts, paddings = Counter[Node](), Counter[Node]()  # that a concatenation has so far
         for node in self.computed:
-            if node.op is Op.PAD and parts[node.args[0]] >= heuristics.MOST_PARTS:
+            if node.op is Op.PAD and paddings[node.args[0]] >= heuristics.MOST_PADDINGS:
                 pinned.add(node.args[0])
             if node.op in (Op.PAD, Op.SELECT):
-                count = sum(parts[arg] for arg in node.args if arg not in pinned)
-                parts[node] = max(count, 1) if node.op is Op.PAD else count
-        return pinned
+                open_ = [arg for arg in node.args if arg not in pinned]
+                parts[node] = max(sum(parts[arg] for arg in open_), node.op is Op.PAD)
+                paddings[node] = max((paddings[x] for x in open_), default=0) + (node.op is Op.PAD)
+        return pinned, {x for x in parts if parts[x] > heuristics.MOST_PARTS and _joins(x)} - {
+            *padded
+        }
 
     def run(self) -> tuple[Kernel, ...]:
         divisions = Counter[Node]()  # nested in the index at which each value is read
@@ -136,7 +141,8 @@ class _Lowering:
             if role is Role.TEMPORARY and node.op not in REDUCTIONS:
                 divisions[node] = max((divisions[arg] for arg in node.args), default=0)
                 divisions[node] += node.op is Op.RESHAPE and _merges(node.args[0].shape, node.shape)
-            if node in self.pinned or divisions[node] > heuristics.MOST_DIVISIONS:
+            is_tangled = divisions[node] > heuristics.MOST_DIVISIONS and node not in self.carries
+            if node in self.pinned or is_tangled:
                 self.copy(node, replace(buffer, name=f"{buffer.name} copy", role=Role.SHARED))
                 divisions[node] = 0
         return tuple(self.definitions)
@@ -151,17 +157,26 @@ class _Lowering:
     def is_empty(self, node: Node) -> bool:
         return any(size.hi <= 0 for size in self.shapes[node])
 
+    def is_only_cast(self, node: Node) -> bool:
+        return node not in self.pinned and [x.op for x in self.computed if node in x.args] == [
+            Op.CAST
+        ]
+
     def define(self, node: Node, buffer: Buffer) -> Term:
         axes, index = index_for(buffer.shape)
         value = self.compute(node, buffer, axes, index)
-        if buffer.role is Role.TEMPORARY and node.op is not Op.SCAN:
+        if node.op is Op.SCAN and buffer.role is Role.TEMPORARY and self.is_only_cast(node):
+            return value  # so a running sum is wide only in its carry
+        carried = [self.carries.pop(x) for x in (node, *node.args) if x in self.carries]
+        if buffer.role is Role.TEMPORARY and not carried and node not in self.joined:
             is_plain = node.op in ELEMENTWISE or node.op is Op.GATHER
             once = self.reads[node] <= 1 or _widens(node)
             if not value.children or (is_plain and (once or _is_index_arithmetic(value))):
                 return value
             if node.dtype.is_integer:
                 buffer = replace(buffer, range=value.range)
-        self.definitions.append(Kernel(axes, (store(buffer, index, value),), self.inside.pop(node)))
+        kernel = Kernel(axes, (store(buffer, index, value), *carried), self.inside.pop(node))
+        self.definitions += in_pieces(kernel) if node in self.joined else [kernel]
         if node.op is Op.SCATTER and not self.is_empty(node.args[1]):
             self.scatter(node, buffer)
         return load(buffer, index)
@@ -180,11 +195,13 @@ class _Lowering:
             case Op.SCATTER, _:
                 return self.read(node.args[0], index)
             case Op.SCAN, (dim, combiner):
-                value = self.read(node.args[0], index)
-                before = load(buffer, _with(index, dim, maximum(index[dim] - 1, 0)))
+                value = cast(self.read(node.args[0], index), dtypes.widened(node.dtype))
+                others = [axis for axis in axes if axis != index[dim].atom]
+                carry = terms.fill(f"{buffer.name} carry", others, value, Role.SHARED)
                 first = terms.less(index_value(index[dim]), Const(dtypes.i64, 1))
-                pair = (cast(x, dtypes.widened(node.dtype)) for x in (before, value))
-                return terms.select(first, value, cast(terms.combine(combiner, *pair), node.dtype))
+                value = terms.select(first, value, terms.combine(combiner, carry.read, value))
+                self.carries[node] = replace(carry, value=value)
+                return cast(value, node.dtype)
         args = [self.read(x, index) for x in node.args]
         return _elementwise(node.op, node.dtype, args, node.attrs)
 
@@ -205,7 +222,9 @@ class _Lowering:
         axes, index = index_for(self.shapes[node.args[1]])
         where = self.addresses(node, node.args[2:], index)
         value = self.read(node.args[1], index)
-        write = terms.Store(buffer.dtype, buffer, where, value, node.attrs[0])
+        races = node.attrs[0] is Combiner.ANY
+        combiner = None if races else node.attrs[0]
+        write = terms.Store(buffer.dtype, buffer, where, value, combiner, races)
         self.definitions.append(Kernel(axes, (write,), self.definitions[-1].nodes))
 
     def addresses(self, target: Node, indices: tuple[Node, ...], index: Shape) -> Shape:
@@ -243,6 +262,10 @@ def _checked(value: Term, where: Shape) -> Term:
             never = terms.less(at.atom.value, index_value(at))
             value = terms.select(never, Const(value.dtype, 0), value)
     return value
+
+
+def _joins(node: Node) -> bool:
+    return [x.op for x in node.args[1:]] == [Op.PAD, Op.PAD]
 
 
 def _merges(source: Shape, shape: Shape) -> bool:

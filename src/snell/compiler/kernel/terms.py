@@ -151,9 +151,11 @@ class Store(Term):
     index: Shape
     value: Term
     combiner: Combiner | None = None
+    races: bool = False  # of the steps that write one element, any may be the last
 
     def __post_init__(self) -> None:
-        self._seal(f"store {self.buffer.key} {self.combiner}", [self.value], self.index)
+        how = Combiner.ANY if self.races else self.combiner
+        self._seal(f"store {self.buffer.key} {how}", [self.value], self.index)
 
     @property
     def read(self) -> Load:
@@ -309,8 +311,8 @@ def horner_step(term: Term) -> tuple[Term, ...]:
 
 def combine(combiner: Combiner, a: Term, b: Term) -> Term:
     """Two values of a type that needs no rounding, reduced. NaN wins."""
-    if combiner is Combiner.SUM:
-        return binary(Op.ADD, a, b)
+    if combiner is not Combiner.MAX:
+        return binary(Op.ADD if combiner is Combiner.SUM else Op.MUL, a, b)
     keeps, is_number = (apply(Op.LESS_THAN, dtypes.boolean, (x, a), (True,)) for x in (b, a))
     return select(is_number, select(keeps, a, b), a)
 

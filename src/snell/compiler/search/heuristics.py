@@ -46,5 +46,7 @@ SHARE_WEIGHT = 0.75  # which explains this much of the likeness
 
 
 def is_worth_searching(kernels: Iterable[Kernel], cycles: float) -> bool:
-    """A recurrence has one order to run in, and so nothing to choose."""
-    return cycles >= WORTH_SEARCHING and not any(kernel.is_recurrence for kernel in kernels)
+    """A recurrence has one order to run in, and so nothing to choose. Stores that may race have no
+    one result to be checked against."""
+    is_settled = any(kernel.is_recurrence or kernel.stores[0].races for kernel in kernels)
+    return cycles >= WORTH_SEARCHING and not is_settled
