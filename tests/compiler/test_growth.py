@@ -9,6 +9,7 @@ import snell
 from snell.autograd import grad
 from snell.compiler.algebra import forms
 from snell.compiler.algebra import heuristics as algebra
+from snell.schedulers.cpu.heuristics.registers import FEW_VECTORS
 
 
 def graph_of(function, *shapes):
@@ -65,7 +66,8 @@ def test_each_matmul_of_a_chain_sees_only_its_neighbours(monkeypatch):
 def test_the_code_of_a_bisection_is_in_proportion_to_its_steps(rows):
     graph, own = graph_of(lambda x, y: rows(x).searchsorted(y), (1000,), (200_000,)), builder()
     for kernel in executable(graph).kernels:
-        assert own.source(own.schedule(kernel)).count("\n") < 100 + 4 * len(kernel.terms)
+        lines = own.source(own.schedule(kernel)).count("\n")
+        assert lines < 100 + 4 * FEW_VECTORS * len(kernel.terms)  # each vector has its own copy
 
 
 PARTS = {

@@ -64,12 +64,29 @@ class _Printer(Values):
     def statements(self, body: nest.Body) -> None:
         for lanes, run in itertools.groupby(body, lambda x: isinstance(x, Write) and x.lanes):
             pending = list(run)
+            if lanes and len(lanes.axes) == 1 and not lanes.is_partial:
+                self.squares([x.store for x in pending if isinstance(x, Write)], lanes)
             for start in range(0, len(pending), SIDE_BY_SIDE):
                 group = pending[start : start + SIDE_BY_SIDE]
                 if lanes and lanes.axes:
                     self.together([x.store for x in group if isinstance(x, Write)], lanes)
                 for statement in group:
                     self.statement(statement)
+
+    def squares(self, stores: list[Store], lanes: Lanes) -> None:
+        """Find the loads of unrolled steps that are the columns of a square, and read them so."""
+        written = {x.buffer.name for x in stores}
+        columns = {
+            (x.buffer.name, x.index[0]): x
+            for x in terms.loads(stores)
+            if x.buffer.name not in written
+            and all(index.free.isdisjoint(lanes.axes) for index in x.children)
+            and self.strides(x.index[0], lanes) not in ([0], [1])
+        }
+        for name, offset in list(columns):
+            square = [(name, offset + n) for n in range(width_of(lanes))]
+            if all(place in columns for place in square):
+                self.transpose([columns.pop(place) for place in square], lanes)
 
     def together(self, stores: list[Store], lanes: Lanes) -> None:
         """Compute unrolled steps ahead of their stores, unless one may read what another writes."""
@@ -155,5 +172,5 @@ class _Printer(Values):
             address = f"&{store.buffer.name}[{self.first_lane(offset, lanes)}]"
             assign(f"UNALIGNED({c_type(store.dtype, width_of(lanes))}, {address})", value)
             return
-        with self.each_lane(lanes) as lane:
+        with self.each_lane(lanes, store) as lane:
             assign(f"{store.buffer.name}[{self.index(offset)}]", f"{value}[{lane}]")

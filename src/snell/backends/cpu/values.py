@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -74,8 +75,10 @@ class Values:
         self.scopes[-1].lines += [f"{head} {{", *(f"  {line}" for line in inner), "}"]
 
     @contextlib.contextmanager
-    def each_lane(self, lanes: Lanes) -> Iterator[str]:
-        """Scalar code for each real lane, for what no vector instruction does. Gives its number."""
+    def each_lane(self, lanes: Lanes, term: Term) -> Iterator[str]:
+        """Scalar code for each real lane, for what no vector instruction does. Gives its number.
+        The indices that `term` computes from data are still made a vector at a time."""
+        indices = {x: self.value(x, lanes) for x in _computed_indices(term, lanes)}
         with contextlib.ExitStack() as stack:
             number = "0"
             for axis in lanes.axes:
@@ -83,6 +86,9 @@ class Values:
                 head = f"for (i64 {axis} = 0; {axis} < {self.index(count)}; {axis}++)"
                 stack.enter_context(self.scope("UNROLLED " * count.is_constant + head, axis))
                 number = str(axis) if number == "0" else f"{number} * {axis.extent} + {axis}"
+            for index, name in indices.items():
+                one = self.define(index.dtype, 1, f"{name}[{number}]")
+                self.scopes[-1].known[index, SCALAR] = one
             yield number
 
     def recall(self, key: object) -> str | None:
@@ -128,7 +134,9 @@ class Values:
                 inner.append(self.scopes.pop())
         if (name := self.recall(index)) is None:
             name, size = f"{self.value(index.value, SCALAR)}[0]", self.index(index.extent)
-            self.line(f"if ((u64){name} >= (u64)({size})) return bad_index(frame, {name}, {size});")
+            if not _needs_no_check(index):
+                fails = f"(u64){name} >= (u64)({size})"
+                self.line(f"if ({fails}) return bad_index(frame, {name}, {size});")
             self.scopes[-1].known[index] = name
         self.scopes += reversed(inner)
         return name
@@ -173,6 +181,8 @@ class Values:
             return varies and not isinstance(term, Const) and self.recall((term, lanes)) is None
 
         def opens(term: Term) -> bool:
+            if isinstance(term, Load):
+                return bool(_computed_indices(term, lanes)) and is_due(term)
             whole = isinstance(term, Apply) and (width == 1 or not _lane_by_lane(term))
             return whole and not terms.magnitude_of(term) and is_due(term)
 
@@ -215,9 +225,39 @@ class Values:
             case Apply() if width == 1 or not _lane_by_lane(term):
                 return self._apply(term, [self.value(arg, lanes) for arg in term.args], width)
         name = self.define(term.dtype, width, "0")
-        with self.each_lane(lanes) as number:
+        with self._unless_in_a_row(term, lanes, name), self.each_lane(lanes, term) as number:
             self.line(f"{name}[{number}] = {self.value(term, SCALAR)}[0];")
         return name
+
+    def _unless_in_a_row(self, term: Term, lanes: Lanes, name: str) -> AbstractContextManager[None]:
+        """An index that is clamped or divided leaves most vectors side by side, or on one element.
+        This loads those whole, and gives the scope for the rest."""
+        if not isinstance(term, Load) or len(lanes.axes) > 1 or lanes.is_partial:
+            return contextlib.nullcontext()
+        (offset,), (lane,), width = term.index, lanes.axes, width_of(lanes)
+        if not offset.compounds or _steps(offset, lane) != (0, 1):
+            return contextlib.nullcontext()
+        first, last = (self.index(offset.substitute({lane: n})) for n in (0, width - 1))
+        kind, element = c_type(term.dtype, width), f"{term.buffer.name}[{first}]"
+        self.line(f"if ({last} == {first} + {width - 1}) {name} = UNALIGNED({kind}, &{element});")
+        self.line(f"else if ({last} == {first}) {name} = ({kind}){element};")
+        return self.scope("else")
+
+    def transpose(self, loads: Sequence[Load], lanes: Lanes) -> None:
+        """Loads whose lanes lie apart, each one element after the last, are a square's columns.
+        This reads its rows, and swaps ever larger blocks across its diagonal."""
+        (lane,), width, first = lanes.axes, width_of(lanes), loads[0]
+        starts = (first.index[0].substitute({lane: n}) for n in range(width))
+        rows = [self.value(replace(first, index=(at + lane.expr,)), lanes) for at in starts]
+        for block in (1 << n for n in range(width.bit_length() - 1)):
+            upper = [n + (width - block) * bool(n & block) for n in range(width)]
+            swapped = []
+            for n in range(width):
+                picks = ", ".join(str(at + (n & block)) for at in upper)
+                text = f"__builtin_shufflevector({rows[n & ~block]}, {rows[n | block]}, {picks})"
+                swapped.append(self.define(first.dtype, width, text))
+            rows = swapped
+        self.scopes[-1].known |= {(x, lanes): row for x, row in zip(loads, rows, strict=True)}
 
     def _vector_load(self, load: Load, lanes: Lanes) -> str | None:
         (offset,), buffer, kind = load.index, load.buffer, c_type(load.dtype, width_of(lanes))
@@ -271,6 +311,38 @@ class Values:
             answer = f"-{x}" if term.op is Op.DIV else f"({kind})0"
             return f"{args[1]}[0] == -1 ? {answer} : {text}"
         return text
+
+
+def _computed_indices(term: Term, lanes: Lanes) -> list[Term]:
+    """Those that differ from lane to lane, and take more than a load. Each is left narrow."""
+    found: list[Term] = []
+    for leaf in (x for x in terms.leaves(term) if isinstance(x, Loaded)):
+        index = leaf.value
+        if isinstance(index, Apply) and index.op is Op.CAST and index.args[0].dtype.is_integer:
+            index = index.args[0]
+        if isinstance(index, Apply) and not index.free.isdisjoint(lanes.axes):
+            found.append(index)
+    return found
+
+
+def _steps(expr: Expr, lane: Var) -> tuple[float, float]:
+    """The least and the most that an index moves from one lane to the next."""
+    least = most = 0.0
+    for monomial, scale in expr.terms.items():
+        moving = [x for x in monomial if lane in terms.index_value(x.expr).free]
+        if not moving:
+            continue
+        ends: Sequence[float] = -math.inf, math.inf
+        match monomial:
+            case (atom,) if atom == lane:
+                ends = (1,)
+            case (Compound(op="min" | "max") as clamp,):
+                ends = *_steps(clamp.a, lane), *_steps(clamp.b, lane)
+            case (Compound(op="//", a=a, b=b),) if lane not in b.leaves and b.lo > 0:
+                ends = (0, 1) if set(_steps(a, lane)) <= {0, 1} else ends
+        least += min(end * scale for end in ends)
+        most += max(end * scale for end in ends)
+    return least, most
 
 
 def _is_callers_bool(term: Term) -> bool:

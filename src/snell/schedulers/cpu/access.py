@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 
 from snell.compiler.kernel import terms
+from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Layout
-from snell.compiler.kernel.terms import Axis, Load, Loaded, Store, Term
+from snell.compiler.kernel.terms import Apply, Axis, Load, Loaded, Store, Term
 from snell.compiler.roles import Role
+from snell.ir.graph import Op
 from snell.ir.symbolic import Size, Var
 from snell.schedulers.cpu.tiles import Tile
 
@@ -17,6 +19,40 @@ def is_lookup(access: Load | Store) -> bool:
     """Whether data picks an element from a table that fits in one vector register."""
     is_small = access.buffer.role is Role.WEIGHT and access.buffer.nbytes.hi <= LARGEST_LOOKUP
     return is_small and bool(access.children)
+
+
+def is_gather(term: Term) -> bool:
+    """Whether it loads at an index that data gives anew along each of its axes."""
+    if not isinstance(term, Load) or not term.children or is_lookup(term):
+        return False
+    return bool(term.free) and all(any(x in y.free for y in term.children) for x in term.free)
+
+
+def is_clamped_window(term: Term, kernel: Kernel) -> bool:
+    """Whether a reduction slides along an input's rows, and may reach past their ends."""
+    if not isinstance(term, Load) or term.buffer.role is not Role.INPUT or not term.index:
+        return False
+    clamps = (x for x in term.index[-1].compounds if x.op in ("min", "max"))
+    windows = term.free.difference(kernel.axes)
+    return any(x.leaves & windows and x.leaves.intersection(kernel.axes) for x in clamps)
+
+
+def listed_index(load: Load) -> tuple[Loaded, Load] | None:
+    """The one index that it takes from data, if that is loaded as it is, and the load."""
+    match [x for x in terms.leaves(load) if isinstance(x, Loaded)]:
+        case [Loaded(value=(Load() as listed) | Apply(op=Op.CAST, args=(Load() as listed,))) as x]:
+            return x, listed
+    return None
+
+
+def follows_a_list(load: Load, reduced: Sequence[Axis]) -> bool:
+    """Whether each step of a reduction reads the row that the next index in memory names."""
+    if not reduced or not (found := listed_index(load)):
+        return False
+    index, listed = found
+    steps = reduced[-1]
+    is_apart = steps not in terms.leaves(load) and load.free > index.value.free
+    return is_apart and bool(listed.index) and listed.index[-1].stride(steps) == 1
 
 
 def varies(term: Term, axis: Axis | None, count: int) -> bool:

@@ -30,6 +30,7 @@ from snell.ir import dtypes
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Expr, Shape, Var, as_expr, ceil_div, maximum, minimum, product
 from snell.schedulers import skipping
+from snell.schedulers.cpu.access import follows_a_list, listed_index
 from snell.schedulers.cpu.hardware import CACHE_LINE, SET_STRIDE
 from snell.schedulers.cpu.heuristics.memory import LARGEST_ON_STACK, MOST_RUNS, SKIPPED_TRIPS
 from snell.schedulers.cpu.nest import (
@@ -467,7 +468,7 @@ class _Emitter:
             parts[part] = Register(value.dtype, name, value.combiner, lanes.axes[:1], row)
         placed = tuple(self.at(operand, scope, offsets) for operand in operands)
         masked = vector is not None and vector.axis in stage.reduced and lanes.is_partial
-        early = [*_prefetches(stage, placed, lanes), *self.next_panels(stage, scope)]
+        early = [*_prefetches(stage, placed, lanes, self.name), *self.next_panels(stage, scope)]
         return [*early, Accumulate(parts[part], placed, lanes, masked)]
 
     def next_panels(self, stage: CpuStage, scope: Scope) -> Iterator[Prefetch]:
@@ -511,7 +512,9 @@ class _Emitter:
         return [*code, self.write(stage, result, scope, combiner)]
 
 
-def _prefetches(stage: CpuStage, operands: Sequence[Term], lanes: Lanes) -> Code:
+def _prefetches(
+    stage: CpuStage, operands: Sequence[Term], lanes: Lanes, names: Callable[[str], str]
+) -> Code:
     """One for each load that begins a cache line."""
     code: Code = []
     for name, distance in stage.prefetch:
@@ -519,9 +522,33 @@ def _prefetches(stage: CpuStage, operands: Sequence[Term], lanes: Lanes) -> Code
             first = load.index[0].substitute(dict.fromkeys(lanes.axes, 0))
             offset = first * load.dtype.itemsize
             is_scattered = any(x.free.intersection(lanes.axes) for x in load.children)
-            if offset.terms.get((), 0) % CACHE_LINE == 0 and not is_scattered:
+            if offset.terms.get((), 0) % CACHE_LINE or is_scattered:
+                continue
+            own = (x for x in stage.loads if x.buffer.name == name)
+            if any(follows_a_list(x, stage.reduced) for x in own) and (found := listed_index(load)):
+                row = load.buffer.shape[-1].hi * load.dtype.itemsize
+                code += _prefetch_listed(load.buffer, offset, *found, -(-distance // row), names)
+            else:
                 code.append(Prefetch(load.buffer, offset + distance))
     return code
+
+
+def _prefetch_listed(
+    buffer: Buffer,
+    offset: Expr,
+    index: Loaded,
+    listed: Load,
+    steps: int,
+    names: Callable[[str], str],
+) -> Code:
+    """Asks for the row that the list names so many steps later. That index needs no check."""
+    last = listed.buffer.nbytes // listed.dtype.itemsize - 1
+    later = replace(listed, index=(minimum(listed.index[0] + steps, last),))
+    row = Local(names("later"), 0, index.hi)
+    return [
+        Let(row, terms.cast(later, dtypes.i64)),
+        Prefetch(buffer, offset.substitute({index: row.expr})),
+    ]
 
 
 def _flatten(term: Term, tile: tuple[Buffer, Shape] | None) -> Term:

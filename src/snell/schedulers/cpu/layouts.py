@@ -12,7 +12,7 @@ from dataclasses import replace
 from snell.compiler.kernel import online, terms
 from snell.compiler.kernel.kernel import Kernel, as_stores
 from snell.compiler.kernel.layout import Layout
-from snell.compiler.kernel.terms import Axis, Load, Reduce, Term
+from snell.compiler.kernel.terms import Axis, Load, Loaded, Reduce, Term
 from snell.compiler.plan.layouts import division_free
 from snell.compiler.roles import RESIDENT, Role
 from snell.compiler.scheduler import Layouts
@@ -55,16 +55,24 @@ def _as_read(tiler: Tiler, stage: Stage, load: Load) -> Layout | None:
 def _as_written(tiler: Tiler) -> Layouts:
     """Each result has the dim of the kernel's vector axis last."""
     axis = _vector_axis(tiler)
-    if axis is None or not tiler.work.kernel.is_definition:
+    if axis is None or not _writes_by_formula(tiler.work.kernel):
         return {}
     layouts = {}
     for store in as_stores(tiler.work.stages[-1].values):
-        is_free = store.buffer.role is not Role.STATE and not store.buffer.layout.is_split
-        atoms = [at.atom for at in store.index]
-        if is_free and axis in atoms:
-            order = sorted(range(len(atoms)), key=lambda dim: atoms[dim] == axis)
+        is_settled = store.buffer.layout != Layout.plain(store.buffer.shape)
+        is_free = store.buffer.role is not Role.STATE and not is_settled
+        follows = [axis in at.leaves for at in store.index]
+        if is_free and any(follows):
+            order = sorted(range(len(follows)), key=follows.__getitem__)
             layouts[store.buffer.name] = Layout.ordered(order)
     return layouts
+
+
+def _writes_by_formula(kernel: Kernel) -> bool:
+    """Whether it is a definition, or a piece of one."""
+    main = kernel.stores[0]
+    is_indexed = any(isinstance(x, Loaded) for x in terms.leaves(main))
+    return not (is_indexed or main.combiner or kernel.ordered or kernel.is_recurrence)
 
 
 def _vector_axis(tiler: Tiler) -> Axis | None:
@@ -105,6 +113,9 @@ def follow_layouts(kernel: Kernel, hardware: Cpu) -> Kernel:
     """With its axes in the order of its result's memory. Neighbours that could each give a register
     tile its rows are fused into one, so that only the very last tile is short."""
     out, *others = kernel.stores
+    if _writes_by_formula(kernel) and not kernel.is_definition:
+        slowest_first = sorted(kernel.axes, key=lambda axis: -stride(out.read, axis))
+        return replace(kernel, axes=tuple(slowest_first))
     is_plain = kernel.is_definition and not others and not out.buffer.layout.is_split
     if not is_plain or out.buffer.role is Role.STATE:
         return kernel

@@ -79,7 +79,9 @@ class CpuRecipe(Recipe[CpuSchedule]):
             number, rows = current.loads.index(load), tile.rows[0].name
             self.do(rewrites.prefetch_panel, stage.name, number, rows, parts)
         distances = space.prefetch_distances(load, tile)
-        if memory.is_streamed(work, stage, load, tile):  # all of a stage's streams keep pace
+        if memory.is_listed(work, stage, load):
+            ahead = self.decide("prefetch", stage, distances, memory.LISTED_DISTANCES)
+        elif memory.is_streamed(work, stage, load, tile):  # all of a stage's streams keep pace
             near = [0] if parts > 1 else memory.prefetch_distances(work, tile)
             ahead = self.decide("prefetch", stage, distances, near)
         else:
@@ -109,15 +111,30 @@ class CpuRecipe(Recipe[CpuSchedule]):
             return Tile(vector.axis if vector and vector.axis in stage.axes else None)
         axis = self.tiler.ranker.ranked(stage, sizes)[0]
         if axis is None:
-            return Tile(None)
+            return self.with_rows(stage, Tile(None), sizes)
         # Vectors in a root that does little would make each reduction work on several rows.
         is_reduced_beneath = any(x.reduced and axis in work.inherited[x.name] for x in work.stages)
         if stage.name == ROOT and work.is_minor(stage) and is_reduced_beneath:
             return Tile(None)
         most = math.ceil(sizes[axis] / self.lanes)
-        legal, likely = space.unroll_counts(most), registers.vector_counts(stage, most)
+        is_turned = vectors.transposed_axis(stage, axis, sizes, self.lanes) is not None
+        legal, likely = space.unroll_counts(most), registers.vector_counts(stage, most, is_turned)
         count = self.decide(f"vectors in {stage.name}", stage, legal, likely)
-        return Tile(axis, {axis: count * self.lanes})
+        return self.with_rows(stage, Tile(axis, {axis: count * self.lanes}), sizes)
+
+    def with_rows(self, stage: Stage, tile: Tile, sizes: Sizes) -> Tile:
+        """Unrolls a second axis: one along which an operand lies, so that squares of it are
+        transposed in registers, or one whose steps can overlap while each waits for its carry."""
+        work, axis, likely = self.work, None, registers.transposed_rows(self.lanes)
+        if tile.vector_axis:
+            axis = vectors.transposed_axis(stage, tile.vector_axis, sizes, self.lanes)
+        elif stage.name == ROOT and work.kernel.is_recurrence:
+            axis = next((x for x in reversed(stage.axes) if x not in work.kernel.ordered), None)
+            likely = registers.overlapped_rows(work)
+        if axis is None or axis not in space.vector_axes(work, stage):
+            return tile
+        rows = self.decide(f"rows in {stage.name}", stage, space.row_counts(axis), likely)
+        return Tile(tile.vector_axis, {**tile.sizes, axis: rows})
 
     # Loops
 
@@ -186,16 +203,18 @@ class CpuRecipe(Recipe[CpuSchedule]):
         return [Loop(axis, math.lcm(step, 1 << power))]
 
     def root_loops(self, root: CpuStage, steps: Sizes) -> list[Loop]:
-        """Tasks; then grains, which hold a whole tile of every stage; then the root's own tile."""
+        """Tasks; then grains, which hold a whole tile of every stage; then the root's own tile.
+        Each step that must keep its order streams through all of its task's vectors."""
         work, ordered = self.work, self.work.kernel.ordered
         grains, rows = self.grains(steps)
         divided = [x for x in root.axes if x in work.division.axes and x not in ordered]
+        streamed = root.vector.axis if root.vector and ordered and len(work.stages) == 1 else None
         loops = []
         order = sorted(root.axes, key=lambda x: (x not in divided, x in rows and not ordered))
         if tasks.is_worth_dividing(work):
-            lengths = self.task_lengths({axis: grains[axis] for axis in divided}, rows)
+            lengths = self.task_lengths({axis: grains[axis] for axis in divided}, rows, streamed)
             loops += [Loop(axis, lengths[axis], Kind.PARALLEL) for axis in order if axis in divided]
-        for axis in order:
+        for axis in sorted(order, key=lambda axis: axis == streamed):
             loops += Loop(axis, grains[axis]), Loop(axis, steps[axis])
         return loops
 
@@ -217,10 +236,14 @@ class CpuRecipe(Recipe[CpuSchedule]):
                     rows.add(axis)
         return grains, rows
 
-    def task_lengths(self, grains: Sizes, rows: set[Axis]) -> dict[Axis, int]:
+    def task_lengths(
+        self, grains: Sizes, rows: set[Axis], streamed: Axis | None
+    ) -> dict[Axis, int]:
         original = {stage.name for stage in self.work.stages}
         copies = [stage for stage in self.schedule.stages if stage.name not in original]
         aims = tasks.aims(self.work, grains, rows, copies, bool(self.cache_blocks))
+        if streamed in aims:
+            aims[streamed] = max(aims[streamed], tasks.stream_length(self.work, streamed))
         lengths = {}
         for axis, grain in grains.items():
             legal = space.task_lengths(axis, grain)

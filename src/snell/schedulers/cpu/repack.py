@@ -10,13 +10,22 @@ from dataclasses import dataclass, replace
 from snell.compiler.estimates import typical_size
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.kernel.terms import Axis, Load, Term
+from snell.compiler.kernel.layout import Buffer, Layout
+from snell.compiler.kernel.pieces import in_pieces
+from snell.compiler.kernel.terms import Axis, Load, Loaded, Term
 from snell.compiler.roles import RESIDENT, Role
 from snell.ir.symbolic import as_expr, product
 from snell.schedulers.cpu.hardware import CACHE_LINE, SET_STRIDE
-from snell.schedulers.cpu.heuristics.memory import REPACK_COVERAGE, REPACK_REUSE
+from snell.schedulers.cpu.heuristics.memory import (
+    MOST_PIECES,
+    REPACK_COVERAGE,
+    REPACK_REUSE,
+    TURNED_PLANE,
+    WORTH_PIECES,
+)
 from snell.schedulers.cpu.heuristics.workload import CpuWorkload
 from snell.schedulers.cpu.panels import panels
+from snell.schedulers.cpu.tallies import tallied
 from snell.schedulers.cpu.tiling import Tiler
 
 
@@ -39,11 +48,73 @@ class Walk:
 
 
 def operand_copies(work: CpuWorkload) -> dict[str, list[Kernel]]:
+    if kernels := tallied(work.kernel):  # the pairs aren't a rival: they are many times slower
+        return {"tallied": kernels}
     walks = list(_long_strides(work))
     if not walks:
-        return {"in place": [work.kernel]}
+        return _pieces(work) | _turned(work) | {"in place": [work.kernel]}
     ways = {"in place": [work.kernel], "copied": repack(work.kernel, walks)}
     return dict(reversed(ways.items())) if any(walk.collides for walk in walks) else ways
+
+
+def _pieces(work: CpuWorkload) -> dict[str, list[Kernel]]:
+    """A large concatenation is best copied a part at a time, if the parts aren't slivers."""
+    kernel = work.kernel
+    is_plain = kernel.is_definition and len(kernel.stores) == 1 and not kernel.reductions
+    if not is_plain or kernel.writes[0].role is Role.STATE or work.serial < WORTH_PIECES:
+        return {}
+    pieces = in_pieces(kernel)
+    cut = {axis for piece in pieces for axis in piece.axes}.difference(kernel.axes)
+    is_wide = all(len(x.axes) == len(kernel.axes) for x in pieces) and all(
+        typical_size(axis.extent) >= work.hardware.panel for axis in cut
+    )
+    return {"in pieces": pieces} if cut and is_wide and len(pieces) <= MOST_PIECES else {}
+
+
+def _turned(work: CpuWorkload) -> dict[str, list[Kernel]]:
+    """A gather that takes the same places from many planes, as from an image's channels, reads an
+    element at a time. From a copy in which the planes come last, it reads whole vectors."""
+    kernel, (out, *others) = work.kernel, work.kernel.stores
+    if others or not kernel.is_definition or kernel.reductions or out.buffer.role is Role.STATE:
+        return {}
+    for source in (x for x in kernel.reads if x.role not in RESIDENT):
+        reads = kernel.loads_of(source)
+        if (dim := _planes(work, reads)) is not None:
+            order = sorted(range(len(source.shape)), key=dim.__eq__)
+            copy = _copy(kernel, source, f"copy for {kernel.key}", Layout.ordered(order))
+            result = terms.fill(f"result of {kernel.key}", kernel.axes, out.value)
+            new: dict[Term, Term] = {x: terms.load(copy.writes[0], x.index) for x in reads}
+            main = replace(kernel, stores=(result,)).transformed(lambda x: new.get(x, x))  # noqa: B023
+            back = replace(kernel, stores=(replace(out, value=result.read),))
+            return {"turned": [replace(x, rules=x.rules | {"repack"}) for x in (copy, main, back)]}
+    return {}
+
+
+def _planes(work: CpuWorkload, reads: Sequence[Load]) -> int | None:
+    """The dim that counts planes, if each is large, and is gathered from often enough."""
+    buffer, index = reads[0].buffer, reads[0].index
+    picked = [dim for dim, at in enumerate(index) if isinstance(at.atom, Loaded)]
+    if len(index) - 1 not in picked or len(picked) < 2:
+        return None
+    plane = typical_size(product(buffer.shape[dim] for dim in picked)) * buffer.dtype.itemsize
+    gathered = sum(work.volume(x.free) for x in reads) * buffer.dtype.itemsize
+    if plane < TURNED_PLANE or gathered < typical_size(buffer.nbytes):
+        return None
+    deciding = {axis for x in reads for value in x.children for axis in value.free}
+    for dim in reversed(range(len(index))):
+        axis = index[dim].atom
+        is_shared = axis in work.kernel.axes and axis not in deciding
+        if is_shared and typical_size(buffer.shape[dim]) >= work.hardware.lanes:
+            return dim
+    return None
+
+
+def _copy(reader: Kernel, source: Buffer, name: str, layout: Layout) -> Kernel:
+    axes = {dim: Axis(f"dim{dim}", size) for dim, size in enumerate(source.shape) if size != 1}
+    index = [axes[dim].expr if dim in axes else as_expr(0) for dim in range(len(source.shape))]
+    target = replace(source, name=name, role=Role.TEMPORARY, layout=layout)
+    copy = terms.store(target, index, terms.load(source, index))
+    return replace(reader, axes=tuple(axes.values()), stores=(copy,))
 
 
 def _long_strides(work: CpuWorkload) -> Iterator[Walk]:
@@ -72,14 +143,10 @@ def repack(kernel: Kernel, walks: Sequence[Walk]) -> list[Kernel]:
     kernels, new = list[Kernel](), dict[Term, Term]()
     for walk in {x.read: x for x in walks}.values():
         source, shape = walk.read.buffer, walk.read.buffer.shape
-        axes = {dim: Axis(f"dim{dim}", size) for dim, size in enumerate(shape) if size != 1}
+        last = max(dim for dim, size in enumerate(shape) if size != 1)
         order = sorted(range(len(shape)), key=walk.dim.__eq__)
-        layout = panels(order, max(axes), CACHE_LINE // source.dtype.itemsize, depth=None)
-        name = f"copy {len(kernels)} for {kernel.key}"
-        target = replace(source, name=name, role=Role.TEMPORARY, layout=layout)
-        index = [axes[dim].expr if dim in axes else as_expr(0) for dim in range(len(shape))]
-        copy = terms.store(target, index, terms.load(source, index))
-        kernels.append(replace(kernel, axes=tuple(axes.values()), stores=(copy,)))
-        new[walk.read] = terms.load(target, walk.read.index)
+        layout = panels(order, last, CACHE_LINE // source.dtype.itemsize, depth=None)
+        kernels.append(_copy(kernel, source, f"copy {len(kernels)} for {kernel.key}", layout))
+        new[walk.read] = terms.load(kernels[-1].writes[0], walk.read.index)
     kernels.append(kernel.transformed(lambda x: new.get(x, x)))
     return [replace(x, rules=x.rules | {"repack"}) for x in kernels]

@@ -15,6 +15,7 @@ from snell.schedulers.workload import Workload
 
 # Where a size could be any number, these are its steps.
 MOST_UNROLLED = 8
+UNROLLED_ROWS = [2**n for n in range(5)]
 CHUNK_STEPS = [2**n for n in range(4, 12)]
 CHUNK_ROWS = [2**n for n in range(9)]
 CACHE_BLOCKS = [2**n for n in range(3, 11)]
@@ -64,6 +65,11 @@ def register_tiles(frame: Frame) -> list[tuple[int, int]]:
 def unroll_counts(steps: int) -> range:
     """How many of a loop's steps to write out."""
     return range(1, min(steps, MOST_UNROLLED) + 1)
+
+
+def row_counts(axis: Axis) -> list[int]:
+    """How many steps of a second axis to write out, in a stage that has no reduction."""
+    return [count for count in UNROLLED_ROWS if count <= axis.extent.hi]
 
 
 def cache_blocks(work: Workload, stage: Stage, tile: Tile) -> list[int]:

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from snell.compiler.estimates import typical_size
 from snell.compiler.kernel import masks
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.terms import Axis, Load
 from snell.compiler.roles import Role
-from snell.schedulers.cpu.access import is_one_vector, stride, varies
+from snell.schedulers.cpu.access import follows_a_list, is_one_vector, stride, varies
 from snell.schedulers.cpu.heuristics.workload import CpuWorkload
 from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.schedulers.cpu.tiles import Tile
@@ -27,6 +28,7 @@ LONG_ROW = 256  # elements between a vector operand's steps, which no prefetcher
 FEW_STREAMS, MANY_STREAMS = 8, 32  # such rows to read side by side, with little reuse and with more
 
 PREFETCH_DISTANCES = 1024, 0, 512, 2048, 4096  # bytes. The first is about the memory's latency
+LISTED_DISTANCES = 4096, 2048, 8192, 0  # bytes of rows, each of which waits for its page's address
 LEAST_STREAM = 4000  # cycles of traffic. Less is over before prefetching helps
 STREAM_REUSE = 16  # results for each element, above which arithmetic hides the memory
 COLD_REUSE = 1024  # results for each element, above which even its first read is lost in them
@@ -38,6 +40,11 @@ SAME_COST = 1.01  # places that are this close count as equal
 
 REPACK_REUSE = 256  # results for each element, to pay for a kernel that only moves it
 REPACK_COVERAGE = 1 / 2  # of an operand that has to be read, since all of it is moved
+WORTH_PIECES = 100_000  # cycles in a concatenation, to pay for a kernel for each part,
+MOST_PIECES = 8  # and the most such kernels
+FEWEST_TALLIED = 64  # steps. With fewer, comparing all pairs is as fast as keeping a table,
+TALLIES_PER_STEP = 4  # and so it is if there are more entries to clear than this
+TURNED_PLANE = 2048  # bytes. The planes of a gather that are smaller stay in the first cache
 MOST_RUNS = 512  # of a sum, that are added up in f32. More would drift in turn
 LARGEST_ON_STACK = 2048  # bytes in a tile that the C compiler may keep in registers
 COPY_OPERATIONS = 1  # in a stage that only loads and widens, and is cheap to repeat for each chunk
@@ -77,6 +84,12 @@ def copies(work: CpuWorkload, stage: Stage, load: Load, tile: Tile) -> list[bool
     if wants_panels or not is_one_vector(load, tile, hardware.lanes):
         return [True, False]
     return [False, True] if load.dtype.bits == 16 else [False]  # a copy would also widen it
+
+
+def is_listed(work: CpuWorkload, stage: Stage, load: Load) -> bool:
+    """Whether it reads rows in an order that no prefetcher of the hardware can foresee."""
+    is_large = typical_size(load.buffer.nbytes) > work.hardware.private_cache
+    return is_large and follows_a_list(load, stage.reduced)
 
 
 def is_streamed(work: CpuWorkload, stage: Stage, load: Load, tile: Tile) -> bool:

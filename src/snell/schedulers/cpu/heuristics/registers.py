@@ -23,6 +23,7 @@ PLAIN_TEMPORARIES = 2  # registers, for a sum that no row of the instruction tab
 WHOLE_UNROLL = 8  # steps of a sum that is written out whole,
 WHOLE_UNROLL_COPIES = 128  # if its tile then has no more statements
 FEW_VECTORS = 4  # that a stage with no register tile takes at once, to hide its latency
+OVERLAPPED_ROWS = 4, 2, 1  # of a scan, to hide a step's latency. More would crowd a cache's sets
 LONG_BODY = 12  # operations in a stage whose latency is worth hiding so
 CHUNK_STEPS = CHUNK, 64, 256, 32, 512, 1024  # its scores should stay in the first cache
 ROW_CHUNK_STEPS = 1024, 512, 2048, 256, 128  # with no product, a chunk is of one row, so more fit
@@ -85,11 +86,26 @@ def unroll_counts(axis: Axis, steps: int, statements: int) -> list[int]:
     return [min(count, steps) for count in counts]
 
 
-def vector_counts(stage: Stage, vectors: int) -> list[int]:
+def vector_counts(stage: Stage, vectors: int, is_transposed: bool) -> list[int]:
     """For a stage with no operand to keep in registers, whose axis has so many vectors."""
+    if is_transposed:  # its rows hide the latency, and two vectors fill a cache line
+        return [min(2, vectors), 1]
     wants_several = stage.reduced or vectors <= FEW_VECTORS or stage.operations > LONG_BODY
     counts = (FEW_VECTORS, 2, 1) if wants_several else (1, 2, FEW_VECTORS)
     return [min(count, vectors) for count in counts]
+
+
+def transposed_rows(lanes: int) -> list[int]:
+    """Whole squares."""
+    return [lanes, 2 * lanes, 1]
+
+
+def overlapped_rows(work: CpuWorkload) -> list[int]:
+    """Of a scan, as long as every thread still has some."""
+    each = (
+        work.volume(set(work.kernel.axes).difference(work.kernel.ordered)) / work.hardware.threads
+    )
+    return [rows for rows in OVERLAPPED_ROWS if rows <= each] or [1]
 
 
 def chunk_rows(work: CpuWorkload) -> list[int]:

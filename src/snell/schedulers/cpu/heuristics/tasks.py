@@ -14,6 +14,7 @@ BLOCKED_TASKS_PER_THREAD = 2  # with cache blocks, which need long rows to read
 TASK_ROWS = 96  # that share a task's columns while those are in the cache,
 COPY_ROWS = 1024  # or that share its copy of them,
 SPARE_TASKS = 8  # as long as each thread still has so many tasks
+STREAM = 1024  # elements side by side, for a task to read them at the memory's full speed
 LIKELY_LENGTHS = 7  # the nearest powers of two to the aim
 
 
@@ -46,6 +47,13 @@ def aims(
         while count() >= 2 * wanted and lengths[axis] < work.sizes[axis]:
             lengths[axis] *= 2
     return lengths
+
+
+def stream_length(work: CpuWorkload, axis: Axis) -> int:
+    """Along the vectors of a kernel whose ordered steps each jump to another row."""
+    others = work.volume(work.division.axes.difference(work.kernel.ordered, [axis]))
+    tasks = math.ceil(work.hardware.threads / others)
+    return min(max(work.sizes[axis] // tasks, work.hardware.panel), STREAM)
 
 
 def lengths(legal: Sequence[int], aim: int) -> list[int]:

@@ -3,19 +3,19 @@
 import math
 from collections.abc import Sequence
 
-from snell.compiler.kernel import terms
+from snell.compiler.estimates import typical_size
 from snell.compiler.kernel.kernel import as_stores
 from snell.compiler.kernel.layout import decodes
-from snell.compiler.kernel.terms import Axis, Index, Load, Store
-from snell.compiler.kernel.work import term_cost
+from snell.compiler.kernel.terms import Axis, Load, Store
 from snell.compiler.roles import Role
+from snell.ir.symbolic import product
 from snell.schedulers.cpu import space
 from snell.schedulers.cpu.access import is_lookup, is_one_vector, stride, varies
 from snell.schedulers.cpu.heuristics.panels import panels_for
 from snell.schedulers.cpu.heuristics.workload import CpuWorkload
 from snell.schedulers.cpu.tiles import Match, Tile
 from snell.schedulers.schedule import Sizes
-from snell.schedulers.stages import Stage
+from snell.schedulers.stages import ROOT, Stage
 
 # What a whole vector costs to read, where a plain load is 1. The small differences break ties.
 WEIGHT_IN_PANELS = 0.9  # laid out once, at load time
@@ -25,6 +25,8 @@ FROM_TILE = 1.25  # and so has another stage
 EVERY_OTHER_LOAD = 3  # two loads and a shuffle
 SAME_LINES = 0.5  # off a store of one lane at a time, if the lanes share their cache lines
 HORIZONTAL_SUM = 8  # instructions to add up a vector's lanes, once for each result
+LIGHT_BODY = 8  # operations in a stage whose time goes to moving its elements
+HEAVY_BODY = 16  # and in one whose time goes to arithmetic
 DOT_STEP = 2  # instructions in plain code that each step of a dot product's depth is held against
 
 
@@ -34,6 +36,25 @@ def instructions(matches: Sequence[Match]) -> list[Match]:
 
 def best_instruction(work: CpuWorkload, stage: Stage, vector_axis: Axis) -> Match | None:
     return next(iter(instructions(space.instructions(work, stage, vector_axis))), None)
+
+
+def transposed_axis(stage: Stage, vector_axis: Axis, sizes: Sizes, lanes: int) -> Axis | None:
+    """One along which an operand lies side by side, if its lanes don't. Only a stage that does
+    little else gains enough from that to pay for the code."""
+    found = (_lies_along(stage, load, vector_axis, sizes, lanes) for load in stage.loads)
+    return next((axis for axis in found if axis), None)
+
+
+def _lies_along(
+    stage: Stage, load: Load, vector_axis: Axis, sizes: Sizes, lanes: int
+) -> Axis | None:
+    if stage.reduced or stage.operations > LIGHT_BODY or sizes[vector_axis] < lanes:
+        return None
+    is_plain = not (load.children or load.dtype.is_field or load.buffer.role is Role.TILE)
+    if not is_plain or is_one_vector(load, Tile(vector_axis), lanes):
+        return None
+    others = (axis for axis in stage.axes if axis in load.free and sizes[axis] >= lanes)
+    return next((axis for axis in others if is_one_vector(load, Tile(axis), lanes)), None)
 
 
 class VectorRanker:
@@ -52,14 +73,30 @@ class VectorRanker:
         if axis is None:
             return stage.operations + len(accesses)
         tile = Tile(axis, match=best_instruction(self.work, stage, axis))
+        if self.scatters_in_order(stage, tile):
+            return math.inf
         cost = stage.operations + sum(self.access_cost(stage, x, tile) for x in accesses)
-        cost += self.lanes * _chased(stage, axis)
         cost *= math.ceil(sizes[axis] / self.lanes) / sizes[axis]
         if tile.depth:
             cost /= tile.depth[1] / DOT_STEP
         if axis in stage.reduced:
             cost += HORIZONTAL_SUM / self.work.volume(stage.reduced)
         return cost
+
+    def scatters_in_order(self, stage: Stage, tile: Tile) -> bool:
+        """Whether each lane of a scan or a scatter would write a row of its own, an element at a
+        time. Scalar code does that as fast, with fewer rows in the cache at once."""
+        if stage.name != ROOT or not self.work.kernel.ordered or stage.operations > HEAVY_BODY:
+            return False
+        return not is_one_vector(self.work.kernel.stores[0], tile, self.lanes)
+
+    def turning_cost(self, stage: Stage, load: Load, tile: Tile) -> float:
+        """For each read of a window's operand, if its writer has to store a lane at a time."""
+        is_window = any(len(at.leaves.intersection(stage.span)) > 1 for at in load.index)
+        if not is_window or is_one_vector(load, tile, self.lanes):
+            return 0
+        elements = typical_size(product(load.buffer.shape))
+        return self.lanes * elements / self.work.volume(stage.span)
 
     def access_cost(self, stage: Stage, access: Load | Store, tile: Tile) -> float:
         if not varies(access, tile.vector_axis, self.lanes) or is_lookup(access):
@@ -75,10 +112,15 @@ class VectorRanker:
             scattered = self.lanes - SAME_LINES * _is_every_other(access, tile)
             return 1 if is_one_vector(access, tile, self.lanes) else scattered
         if self.relayout and panels_for(self.work, stage, access, tile):
-            return TEMPORARY_IN_PANELS if buffer.role is Role.TEMPORARY else WEIGHT_IN_PANELS
+            if buffer.role is not Role.TEMPORARY:
+                return WEIGHT_IN_PANELS
+            return TEMPORARY_IN_PANELS + self.turning_cost(stage, access, tile)
         if buffer.role is not Role.TILE and is_one_vector(access, tile, self.lanes):
             return ALREADY_IN_PANELS if buffer.layout.is_split else 1
         cost = EVERY_OTHER_LOAD if _is_every_other(access, tile) else self.lanes
+        axis = tile.vector_axis
+        if axis and _lies_along(stage, access, axis, self.work.sizes, self.lanes):
+            cost = min(cost, self.lanes.bit_length())  # a load, and a shuffle for each halving
         return min(1 + cost / self.work.reuse(stage, access), cost)
 
 
@@ -86,17 +128,3 @@ def _is_every_other(access: Load | Store, tile: Tile) -> bool:
     """Whether the lanes take one of each pair of elements, as of a complex number's parts."""
     axis = tile.vector_axis
     return axis is not None and access.buffer.role is not Role.TILE and stride(access, axis) == 2
-
-
-def _chased(stage: Stage, axis: Axis) -> float:
-    """The work that each lane repeats for indices that come from gathers, as in a bisection."""
-    indexed = [x for x in terms.walk(stage.values) if isinstance(x, Load | Index)]
-    gathers = {x for x in indexed if any(axis in index.free for index in x.children)}
-    total = 0.0
-    for gather in gathers:
-        if isinstance(gather, Load) and is_lookup(gather):
-            continue
-        chain = terms.walk(gather.children)
-        if not gathers.isdisjoint(chain):
-            total += sum(map(term_cost, chain))
-    return total

@@ -10,12 +10,15 @@ from snell.compiler.kernel.terms import Axis, Load
 from snell.compiler.kernel.work import term_cost
 from snell.compiler.roles import RESIDENT, Role
 from snell.ir.symbolic import product
+from snell.schedulers.cpu.access import is_clamped_window, is_gather, stride
 from snell.schedulers.cpu.hardware import Cpu
-from snell.schedulers.stages import Stage
+from snell.schedulers.stages import ROOT, Stage
 from snell.schedulers.workload import Division, Workload
 
 ISSUE_WIDTH = 2  # vector instructions in a cycle
 LOOP_COST = 0.25  # instructions in each step, besides its terms
+GATHERED_LANE = 2  # instructions for each lane of a load that no one vector holds
+CLAMPED_WINDOW = 2  # times that for a window with margins, which no tile can share among its rows
 LAUNCH = 1000  # cycles for a kernel and its barrier
 
 # How many rows typically share an operand or a computed value.
@@ -47,12 +50,21 @@ class CpuWorkload(Workload):
         operations = 0.0
         for term in terms.walk(stage.values):
             most = math.inf if term.free.isdisjoint(stage.reduced) else TILE_ROWS
-            operations += term_cost(term) / min(self.sharers(stage, term), most)
+            by_lane = GATHERED_LANE * self.hardware.lanes
+            cost = by_lane if is_gather(term) else term_cost(term)
+            operations += cost / min(self.sharers(stage, term), most)
+            operations += CLAMPED_WINDOW * by_lane if is_clamped_window(term, self.kernel) else 0
         return (
             self.steps(stage, CHUNK)
             * (operations + LOOP_COST)
             / (ISSUE_WIDTH * self.hardware.lanes)
         )
+
+    @property
+    def divisions(self) -> list[frozenset[Axis]]:
+        """A stage that loads nothing, such as a margin's mask, is too cheap to shape the tasks."""
+        shaping = {self.inherited[x.name] for x in self.stages if x.loads or x.reduced}
+        return [axes for axes in super().divisions if axes in (*shaping, self.inherited[ROOT])]
 
     @cached_property
     def division(self) -> Division:
@@ -112,12 +124,19 @@ class CpuWorkload(Workload):
         return min(rows, CHUNK_ROWS) if load.free & self.chunked else rows
 
     def reuse_axes(self, stage: Stage, vector_axis: Axis | None = None) -> list[Axis]:
-        """Axes along which some operand of the reduction stays the same, longest first."""
+        """Axes along which some operand of the reduction stays the same, longest first. Of equals,
+        one along which the other operand lies side by side comes first."""
         operands = [x for x in stage.loads if not x.free.isdisjoint(stage.reduced)]
         if vector_axis:
             operands = [x for x in operands if vector_axis in x.free]
         axes = [axis for axis in stage.axes if any(axis not in x.free for x in operands)]
-        return sorted(axes, key=lambda axis: -self.sizes[axis])
+
+        def is_apart(axis: Axis) -> bool:
+            return not any(axis in x.free and stride(x, axis) == 1 for x in stage.loads)
+
+        return sorted(
+            axes, key=lambda axis: (-self.sizes[axis], bool(vector_axis) and is_apart(axis))
+        )
 
     def may_lay_out(self, stage: Stage, load: Load) -> bool:
         """Whether a reader gets to choose an operand's layout."""
