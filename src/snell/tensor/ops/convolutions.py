@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from functools import partialmethod
-from typing import Self
+from typing import NamedTuple, Self
 
 from snell.errors import ArgumentError, DTypeError
 from snell.ir.dtypes import Scalar
-from snell.ir.symbolic import Expr, Size, as_expr
-from snell.tensor.base import fail
+from snell.ir.symbolic import Expr, Size, as_expr, ceil_div
+from snell.tensor.base import as_shape, fail
 from snell.tensor.ops.arithmetic import Operand
 from snell.tensor.ops.placing import ZERO, Placing
 
@@ -26,6 +26,14 @@ def each(value: Each, count: int, name: str, least: int = 1) -> list[int]:
 
 def span(size: Size, dilation: int) -> Expr:
     return (as_expr(size) - 1) * dilation + 1
+
+
+class _Phases(NamedTuple):
+    """Neighbouring phases of a stride, which each meet the same number of a kernel's taps."""
+
+    first: int
+    count: int  # type: ignore[assignment]
+    taps: int
 
 
 class Convolutions(Placing):
@@ -151,12 +159,73 @@ class Convolutions(Placing):
                 self = self._placed(dim, (k - 1) * gap - cut, size + (k - 1) * gap)
             turned = filters.transpose(1, 2).flip(list(range(3, filters.ndim)))
             return self._windows(kernel, stride, dilation, ())._correlate(turned)
+        if max(dilation) == 1:
+            return self._by_phases(filters, stride, padding, sizes)
         x = self._in_channel_groups(filters._shape[0]).unsqueeze(3)[(..., *[None] * count)]
         spread = filters.reshape(*filters._shape[:3], *[1] * count, *kernel)
         y = x._contract(spread, [2]).flatten(1, 2)
         for n in reversed(range(count)):
             y = y._overlapped(2 + n, stride[n], dilation[n])._placed(2 + n, -padding[n], sizes[n])
         return y
+
+    def _by_phases(
+        self, filters: Self, stride: Sequence[int], padding: Sequence[int], sizes: Sequence[Size]
+    ) -> Self:
+        """Results that lie a stride apart have the same phase, and meet the same taps. So each
+        phase is a plain correlation with a part of the kernel, and the phases are interleaved."""
+        count = len(stride)
+        firsts = [cut // step for cut, step in zip(padding, stride, strict=True)]
+        lengths = [
+            ceil_div(as_expr(size) + cut % step, step)
+            for size, cut, step in zip(sizes, padding, stride, strict=True)
+        ]
+        y = self._phases(filters.transpose(1, 2), stride, firsts, lengths, [])
+        y = y.permute(0, 1, *(dim for n in range(count) for dim in (2 + count + n, 2 + n)))
+        for dim, size, cut, step in zip(range(2, self.ndim), sizes, padding, stride, strict=True):
+            y = y.flatten(dim, dim + 1)._slice(dim, as_expr(cut % step), as_expr(size))
+        return y
+
+    def _phases(
+        self,
+        filters: Self,
+        stride: Sequence[int],
+        firsts: Sequence[int],
+        lengths: Sequence[Expr],
+        chosen: Sequence[_Phases],
+    ) -> Self:
+        """As (batch, channels, *phases, *places), for those chosen in the leading dims."""
+        if (dim := len(chosen)) < len(stride):
+            taps, longer = divmod(filters._shape[3 + dim].lo, stride[dim])
+            kinds = _Phases(0, longer, taps + 1), _Phases(longer, stride[dim] - longer, taps)
+            return self._joined(
+                [
+                    self._phases(filters, stride, firsts, lengths, [*chosen, kind])
+                    for kind in kinds
+                    if kind.count
+                ],
+                2 + dim,
+            )
+        counts, kernel = [x.count for x in chosen], [x.taps for x in chosen]
+        groups, channels = filters._shape[:2]
+        if 0 in kernel:
+            shape = as_shape([self._shape[0], groups * channels, *counts, *lengths])
+            return self._const(0, self.dtype, shape)
+        most = [
+            ceil_div(size, step).lo for size, step in zip(filters._shape[3:], stride, strict=True)
+        ]
+        for n, (first, length, taps) in enumerate(zip(firsts, lengths, most, strict=True)):
+            self = self._placed(2 + n, taps - 1 - first, length + taps - 1)
+        self = self._kept()
+        for n, (phases, step) in enumerate(zip(chosen, stride, strict=True)):
+            self = self._slice(2 + n, as_expr(most[n] - phases.taps), lengths[n] + phases.taps - 1)
+            reach = (phases.taps - 1) * step + phases.count
+            filters = filters.narrow(3 + n, phases.first, reach).unfold(3 + n, phases.count, step)
+        filters = filters.flip(list(range(3, 3 + dim)))
+        windows = self._windows(kernel, [1] * dim, [1] * dim, ())._in_channel_groups(groups)
+        windows = windows[(slice(None), slice(None), *[None] * (1 + dim))]
+        filters = filters.permute(0, 1, *range(3 + dim, 3 + 2 * dim), *range(2, 3 + dim))
+        spread = filters.reshape(*filters._shape[: 3 + dim], *[1] * dim, *kernel)
+        return windows._contract(spread, [3 + dim, *range(-dim, 0)]).flatten(1, 2)
 
     conv1d, conv2d, conv3d = (
         partialmethod(_conv, 1),

@@ -70,8 +70,9 @@ class Indexing(Reductions):
     def _scatter(self, indices: Sequence[Self], values: Self, combiner: Combiner | None) -> Self:
         if values.dtype != self.dtype:
             fail(f"can't write {values.dtype} values into a tensor of {self.dtype}", DTypeError)
-        wide = self.dtype if combiner is None else dtypes.widened(self.dtype)
-        combiner = Combiner.MAX if combiner and wide == dtypes.boolean else combiner
+        merges = combiner not in (None, Combiner.ANY)
+        wide = dtypes.widened(self.dtype) if merges else self.dtype
+        combiner = Combiner.MAX if merges and wide == dtypes.boolean else combiner
         args, guards = [self.to(wide), values.to(wide), *indices], self._in_reach(values._shape)
         return self._make(Op.SCATTER, args, self._shape, wide, [combiner], guards).to(self.dtype)
 

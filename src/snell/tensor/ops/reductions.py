@@ -1,18 +1,25 @@
 """Sums, maxima and what is made of them."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 from snell.errors import DTypeError
 from snell.ir import dtypes
 from snell.ir.dtypes import DType, widened
 from snell.ir.graph import Combiner, Guard, Op
-from snell.ir.symbolic import as_expr, ceil_div, product
+from snell.ir.symbolic import as_expr, ceil_div, maximum, product
 from snell.tensor.base import at_least, fail
 from snell.tensor.ops.functions import Functions, floating
 
 LONGEST_SCAN, SCAN_CHUNK = 1 << 15, 1 << 10  # steps
+FEW_SCANS = 16  # side by side, which lose little by a whole chunk each if a dim turns out short
+_COMBINED: dict[Combiner, Callable[[Any, Any], Any]] = {
+    Combiner.SUM: operator.add,
+    Combiner.PRODUCT: operator.mul,
+    Combiner.MAX: lambda a, b: a.maximum(b),
+}
 Dims = int | Sequence[int] | None  # None, or none at all, is every dim
 
 
@@ -56,22 +63,24 @@ class Reductions(Functions):
     def cumsum(self, dim: int, *, dtype: DType | None = None) -> Self:
         (wide, dtype), dim = self._summand(dtype), self._dim(dim)
         wide = wide.to(dtypes.f64) if dtype == dtypes.f32 else wide  # a running f32 sum drifts
-        return (wide._running_sum(dim) if self.ndim else wide).to(dtype)
+        return wide._scan(dim, Combiner.SUM, dtype) if self.ndim else wide.to(dtype)
 
-    def _running_sum(self, dim: int) -> Self:
+    def _scan(self, dim: int, combiner: Combiner, dtype: DType) -> Self:
         """A scan is one thread's work, so a long one is cut into chunks, which start from the
-        running sum of those before. A 16-bit float's would round differently."""
-        size = self._shape[dim]
-        if size.lo <= LONGEST_SCAN or self.dtype != widened(self.dtype):
-            return self._unary(Op.SCAN, dim, Combiner.SUM)
+        scan of those before. The result is cast to `dtype`."""
+        size, whole = self._shape[dim], self._unary(Op.SCAN, dim, combiner).to(dtype)
+        rows = product(x for n, x in enumerate(self._shape) if n != dim)
+        if (size.hi if rows.hi <= FEW_SCANS else size.lo) <= LONGEST_SCAN:
+            return whole
         count, none = ceil_div(size, SCAN_CHUNK), as_expr(0)
-        chunks = self._pad(dim, none, count * SCAN_CHUNK - size, 0).unflatten(
-            dim, (count, SCAN_CHUNK)
-        )
-        within = chunks._unary(Op.SCAN, dim + 1, Combiner.SUM)
-        before = within.narrow(dim + 1, SCAN_CHUNK - 1, 1)._running_sum(dim)
-        before = before._pad(dim, none + 1, none, 0).narrow(dim, 0, count)
-        return (within + before).flatten(dim, dim + 1).narrow(dim, 0, size)
+        identity = combiner.identity(self.dtype)
+        padded = self._pad(dim, none, maximum(count * SCAN_CHUNK - size, 0), identity)
+        padded = padded._slice(dim, none, count * SCAN_CHUNK)
+        within = padded.unflatten(dim, (count, SCAN_CHUNK))._unary(Op.SCAN, dim + 1, combiner)
+        before = within.narrow(dim + 1, SCAN_CHUNK - 1, 1)._scan(dim, combiner, self.dtype)
+        before = before._pad(dim, none + 1, none, identity).narrow(dim, 0, count)
+        joined: Self = _COMBINED[combiner](before, within).flatten(dim, dim + 1)
+        return joined._slice(dim, none, size).to(dtype)._as_if(lambda: whole)
 
     def mean(self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Self:
         wide, dtype = self._summand(dtype)

@@ -6,7 +6,7 @@ from typing import Self
 
 from snell.ir import dtypes
 from snell.ir.dtypes import DType, Scalar
-from snell.ir.graph import Combiner, Op
+from snell.ir.graph import Combiner
 from snell.ir.symbolic import ceil_div
 from snell.tensor.ops.functions import floating
 from snell.tensor.ops.placing import Placing
@@ -47,9 +47,11 @@ class Scans(Placing):
         return combine(before, within).flatten(dim, dim + 1)._placed(dim, 0, size)
 
     def cumprod(self, dim: int, *, dtype: DType | None = None) -> Self:
-        wide, dtype = self._summand(dtype)
+        """Its slopes are those of a tree of products, which never divides by a zero factor."""
+        (wide, dtype), dim = self._summand(dtype), self._dim(dim)
         wide = wide.to(dtypes.f64) if dtype.is_float else wide
-        return wide._running(self._dim(dim), type(self).__mul__, 1).to(dtype)
+        products = wide._scan(dim, Combiner.PRODUCT, dtype) if self.ndim else wide.to(dtype)
+        return products._as_if(lambda: wide._running(dim, type(self).__mul__, 1).to(dtype))
 
     @floating
     def logcumsumexp(self, dim: int) -> Self:
@@ -63,9 +65,11 @@ class Scans(Placing):
         """An index is the last of equal values."""
         if not self.ndim:
             return Extreme(self, self._const(0, dtypes.i64))
-        top = self._unary(Op.SCAN, dim := self._dim(dim), Combiner.MAX)
-        records = self._select((self >= top) | self.isnan(), self._positions(self._shape, dim), 0)
-        return Extreme(top, records._unary(Op.SCAN, dim, Combiner.MAX))
+        top = self._scan(dim := self._dim(dim), Combiner.MAX, self.dtype)
+        index = dtypes.i32 if self._shape[dim].hi < 2**31 else dtypes.i64
+        at = self._positions(self._shape, dim).to(index)
+        records = self._select((self >= top) | self.isnan(), at, 0)
+        return Extreme(top, records._scan(dim, Combiner.MAX, dtypes.i64))
 
     def cummin(self, dim: int) -> Extreme:
         values, indices = self._reversed().cummax(dim)

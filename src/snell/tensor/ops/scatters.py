@@ -1,15 +1,21 @@
 """Writes at positions that are data. Each gives a new tensor."""
 
+import math
 from collections.abc import Sequence
 from typing import Self
 
 from snell.errors import ArgumentError
 from snell.ir import dtypes
-from snell.ir.graph import Combiner
+from snell.ir.graph import Combiner, Op
+from snell.ir.symbolic import as_expr, product
 from snell.tensor.base import fail
 from snell.tensor.ops.arithmetic import Operand
 from snell.tensor.ops.indexing import Indexing
 from snell.tensor.ops.views import ONE, broadcast_shapes
+
+WRITES_FOR_A_COPY = 16  # to each of its elements, beside which clearing and merging it cost little
+SHORTEST_PART = 1024  # steps
+FEWEST_PARTS, MOST_PARTS = 8, 4096  # to pay for two more kernels, and to fill a GPU
 
 
 class Scatters(Indexing):
@@ -59,27 +65,66 @@ class Scatters(Indexing):
     def scatter_reduce(
         self, dim: int, index: Operand, src: Operand, reduce: str, *, include_self: bool = True
     ) -> Self:
-        return self._merged(*self._scattered(dim, index, src), reduce, include_self)
+        places, values = self._scattered(dim, index, src)
+        return self._merged(self._dim(dim), places, values, reduce, include_self)
 
     def index_reduce(
         self, dim: int, index: Operand, source: Operand, reduce: str, *, include_self: bool = True
     ) -> Self:
-        return self._merged(*self._sliced(dim, index, source), reduce, include_self)
+        places, values = self._sliced(dim, index, source)
+        return self._merged(self._dim(dim), places, values, reduce, include_self)
 
-    def _merged(self, places: list[Self], values: Self, reduce: str, include_self: bool) -> Self:
+    def _merged(
+        self, dim: int, places: list[Self], values: Self, reduce: str, include_self: bool
+    ) -> Self:
         if reduce == "amin":
-            flipped = self._reversed()._merged(places, values._reversed(), "amax", include_self)
+            x, values = self._reversed(), values._reversed()
+            flipped = x._merged(dim, places, values, "amax", include_self)
             return flipped._reversed()
         if reduce not in ("sum", "mean", "amax"):
             fail(f"reduce is 'sum', 'mean', 'amax' or 'amin', not {reduce!r}", ArgumentError)
-        combiner, base = Combiner.MAX if reduce == "amax" else Combiner.SUM, self
-        if not include_self:
-            first = self._const(combiner.identity(self.dtype), self.dtype, values._shape)
-            base = self._scatter(places, first, None)
+        combiner = Combiner.MAX if reduce == "amax" else Combiner.SUM
+        counts = self._hits(dim, places[dim])
+        base = self if include_self else self.masked_fill(counts > 0, combiner.identity(self.dtype))
         result = base._scatter(places, values, combiner)
         if reduce != "mean":
             return result
-        counts = self._const(int(include_self), dtypes.i64, self._shape)
-        counts = counts._scatter(places, self._const(1, dtypes.i64, values._shape), combiner)
-        counts = counts.maximum(1)
+        counts = (counts + int(include_self)).maximum(1)
         return (result / counts if self.dtype.is_float else result // counts).to(self.dtype)
+
+    def _hits(self, dim: int, index: Self) -> Self:
+        """How often each element is written. An index that is only repeated across the whole of
+        another dim is counted once, and the result has a size of one there."""
+        shape = list(self._shape)
+        if index._node.op is Op.EXPAND:
+            for n, size in enumerate(index._node.args[0].shape):
+                if n != dim and size == 1 and index._shape[n] == shape[n] and shape[n].lo > 0:
+                    index, shape[n] = index.narrow(n, 0, 1), ONE
+        dtype = dtypes.i32 if index._shape[dim].hi < 2**30 else dtypes.i64
+        return self._const(0, dtype, tuple(shape)).scatter_add(dim, index, 1)
+
+    def _scatter(self, indices: Sequence[Self], values: Self, combiner: Combiner | None) -> Self:
+        """Writes to one element keep their order, so one thread makes them. Where each element
+        takes many, as in a histogram, each part of the values is merged into a copy of its own."""
+        sizes = [size.lo for size in values._shape]
+        each = math.prod(sizes) // max(product(self._shape).hi, 1)
+        parts = min(each // WRITES_FOR_A_COPY, max(sizes, default=0) // SHORTEST_PART, MOST_PARTS)
+        is_exact = self.dtype == values.dtype == dtypes.widened(self.dtype) != dtypes.boolean
+        if parts < FEWEST_PARTS or not is_exact or combiner not in (Combiner.SUM, Combiner.MAX):
+            return super()._scatter(indices, values, combiner)
+        dim, identity = sizes.index(max(sizes)), combiner.identity(self.dtype)
+        length = values._shape[dim] // parts
+        split = [
+            x.narrow(dim, 0, parts * length).unflatten(dim, (parts, length))
+            for x in (values, *indices)
+        ]
+        rest = [x._slice(dim, parts * length, x._shape[dim] % parts) for x in (values, *indices)]
+        blank = self._const(identity, self.dtype, (as_expr(parts), *self._shape))
+        part = self._positions(split[0]._shape, dim)
+        copies = Indexing._scatter(blank, [part, *split[1:]], split[0], combiner)
+        if combiner is Combiner.SUM:
+            merged = self + copies.sum(0, dtype=self.dtype)
+        else:
+            merged = self.maximum(copies.amax(0))
+        whole = super()._scatter(indices, values, combiner)
+        return Indexing._scatter(merged, rest[1:], rest[0], combiner)._as_if(lambda: whole)

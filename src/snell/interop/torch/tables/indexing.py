@@ -1,11 +1,14 @@
 """Reads and writes at positions that are data."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from snell.interop.torch.tables.registry import give_way, maps, methods, table
 from snell.ir import dtypes
+from snell.ir.graph import Node, Op
+from snell.tensor.base import as_shape
 from snell.tensor.tensor import Tensor, arange, full, zeros
 
 methods("masked_scatter")
@@ -110,15 +113,66 @@ def _embedding_bag(
     *,
     like: list[Tensor],
 ) -> Sequence[Tensor | None]:
-    """What belongs in no bag goes to a spare one."""
-    count, rows = like[0].shape[0], weight.index_select(0, index)
-    offsets = _below(offsets, index.shape[0] + 1) + _below(offsets[:1].sum(), 1)
-    bags = offsets.searchsorted(arange(index.shape[0]), right=True) - 1
-    bags = bags.where(index.ne(padding) & (bags >= 0), count)
-    rows = rows if factors is None else rows * factors[:, None]
-    blank = zeros(count + 1, weight.shape[1], dtype=weight.dtype)
-    whole = blank.index_reduce(0, bags, rows, ("sum", "mean", "amax")[mode], include_self=False)
-    return whole[:count], None, None, None
+    (count, width), size = like[0].shape, index.shape[0]
+    if 0 in (count, size):
+        return like[0], None, None, None
+    bags = _Bags(offsets, count, size, width)
+    rows = weight._gather([bags.of(index), Tensor._positions(bags.shape, 2)])
+    rows = rows if factors is None else rows * bags.of(factors)
+    is_held, held = bags.holds(), bags.lengths[:, None]
+    if padding >= 0:
+        is_held = is_held & bags.of(index).ne(padding)
+        held = (bags.holds() & bags.of(index).ne(padding))[..., :1].sum(1)
+    if mode == 2:
+        return rows.where(is_held, -math.inf).amax(1).where(held > 0, 0), None, None, None
+    total = rows.where(is_held, 0).sum(1, dtype=dtypes.widened(weight.dtype))
+    return total / held.maximum(1) if mode == 1 else total, None, None, None
+
+
+class _Bags:
+    """Of the shape (bags, steps, features). Unless all are known to have one length, each has a
+    step for every index, and a mask ends its loop after those that it holds."""
+
+    def __init__(self, offsets: Tensor, count: Any, size: Any, width: Any) -> None:
+        each = _spacing(offsets._node)
+        self.is_even = each is not None and each * count == size
+        self.shape = as_shape([count, each if self.is_even else size, width])
+        if self.is_even:
+            self.lengths = full([count], each)
+            return
+        offsets = _below(offsets, size + 1) + _below(offsets[:1].sum(), 1)
+        self.starts, ends = offsets[:count], offsets.pad((0, 1), value=-1)[1 : count + 1]
+        self.lengths = ends.where(ends >= 0, size) - self.starts
+
+    def holds(self) -> Tensor:
+        if self.is_even:
+            return full(self.shape, True)
+        return Tensor._positions(self.shape, 1) < Tensor._along(self.lengths, self.shape, 0)
+
+    def of(self, x: Tensor) -> Tensor:
+        """What a list has at each step."""
+        count, steps, _ = self.shape
+        if self.is_even:
+            return x.reshape(count, steps, 1).expand(self.shape)
+        longer = zeros(2 * steps, dtype=x.dtype).index_copy(0, arange(steps), x)
+        windows = longer._unary(Op.WINDOW, 0, 1, shape=(steps + 1, steps))
+        return windows._gather(
+            [Tensor._along(self.starts, self.shape, 0), Tensor._positions(self.shape, 1)]
+        )
+
+
+def _spacing(node: Node) -> int | None:
+    """The step of an `arange` that starts at zero."""
+    match node.op, node.args:
+        case Op.IOTA, _ if node.attrs == (0,):
+            return 1
+        case Op.CAST, (x,):
+            return _spacing(x)
+        case Op.ADD, (x, Node(op=Op.CONST, attrs=(0,))):
+            return _spacing(x)
+        case Op.MUL, (x, Node(op=Op.CONST, attrs=(int(step),))):
+            return step if _spacing(x) == 1 else None
+    return None
 
 
 @maps("masked_scatter_backward")

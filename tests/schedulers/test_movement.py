@@ -1,0 +1,116 @@
+"""Kernels that mostly move elements: transposes, margins, joins, scans and scatters."""
+
+import numpy as np
+import pytest
+import torch
+from support.compiling import builder, calls, normal
+
+import snell
+from snell.compiler.decisions import Decisions
+from snell.errors import OutOfRangeError
+
+
+def graph_of(function, *arrays):
+    graph = snell.Graph()
+    dtypes = snell.jit(lambda *xs: [x.dtype for x in xs])(*arrays)
+    pairs = enumerate(zip(arrays, dtypes, strict=True))
+    graph.output("y", function(*(graph.input(f"x{n}", x.shape, dtype) for n, (x, dtype) in pairs)))
+    return graph
+
+
+@pytest.mark.parametrize("dtype", ["f4", "u1", "f8"])
+def test_a_transpose_is_shuffled_in_registers(dtype):
+    x = (normal(2, 37, 53) * 50).astype(int).astype(dtype)
+    (kernel,), own = calls(graph_of(lambda x: x.mT, x)), builder()
+    assert "shufflevector" in own.source(own.scheduler.schedule(kernel, Decisions()))
+    np.testing.assert_array_equal(snell.jit(lambda x: x.mT)(x), x.transpose(0, 2, 1))
+
+
+def test_clamped_and_divided_indices():
+    x = normal(3, 45)
+    padded, repeated = snell.jit(lambda x: (x.pad((19, 21)), x.repeat_interleave(11, 1)))(x)
+    np.testing.assert_array_equal(padded, np.pad(x, ((0, 0), (19, 21))))
+    np.testing.assert_array_equal(repeated, x.repeat(11, 1))
+
+
+def test_a_computed_index_is_checked_in_real_lanes_alone():
+    x, at = normal(20), np.arange(1, 20, dtype=np.int32)
+    gather = snell.jit(lambda x, at: x.gather(0, at - 1))
+    np.testing.assert_array_equal(gather(x, at), x[:19])
+    with pytest.raises(OutOfRangeError, match="index 20 is out of range"):
+        gather(x, at + 2)
+
+
+def test_a_long_join_reads_each_part_once(device):
+    parts = [normal(3, (1, 9, 9)[n % 3], seed=n) for n in range(11)]
+
+    def join(*xs):
+        return snell.cat([x * 2 for x in xs], 1).sum(0)
+
+    kernels = calls(graph_of(join, *parts))
+    assert sorted(len(kernel.stores) for kernel in kernels) == [1, 4, 7]
+    np.testing.assert_allclose(
+        snell.jit(join, device=device)(*parts), 2 * np.hstack(parts).sum(0), atol=1e-5
+    )
+
+
+@pytest.mark.slow
+def test_a_long_join_of_symbolic_parts(device):
+    graph = snell.Graph()
+    x = graph.input("x", (graph.dim("n", min=0, max=40), 2))
+    graph.output("y", snell.cat([x + n if n % 3 else snell.ones(1, 2) for n in range(9)]))
+    program = graph.compile(device=device)
+    for x in (normal(size, 2) for size in (0, 1, 33)):
+        expected = np.vstack([x + n if n % 3 else np.ones((1, 2)) for n in range(9)])
+        np.testing.assert_array_equal(program(x=x)["y"], expected)
+
+
+def test_a_large_join_of_few_parts_is_copied_in_pieces():
+    a, b = normal(700, 300), normal(700, 77, seed=1)
+
+    def join(a, b):
+        return snell.cat([a, b], 1) * 2
+
+    assert [len(kernel.reads) for kernel in calls(graph_of(join, a, b))] == [1, 1]
+    np.testing.assert_array_equal(snell.jit(join)(a, b), np.hstack([a, b]) * 2)
+
+
+@pytest.mark.parametrize("name", ["cumsum", "cumprod"])
+def test_a_scan_is_wide_only_in_its_carry(name, device):
+    x = np.float32([[1e30, 1e30, 1e-30, -1e30, -1e30, 1e-30, 3]] * 9) * np.float32(normal(9, 1))
+    (kernel,) = calls(graph_of(lambda x: getattr(x, name)(1), x))
+    assert [(y.dtype, len(y.shape)) for y in kernel.writes] == [(snell.f32, 2), (snell.f64, 1)]
+    found = snell.jit(lambda x: getattr(x, name)(1), device=device)(x)
+    np.testing.assert_allclose(found, getattr(torch.from_numpy(x), name)(1), rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [0, 5, 70_001])
+def test_long_scans_are_cut_into_chunks(size):
+    graph, data = snell.Graph(), 1 + normal(2, size) / 99
+    data[1, 40_000:40_001] = np.nan
+    x, theirs = graph.input("x", (2, graph.dim("n", min=0, max=10**8))), torch.from_numpy(data)
+    functions = {
+        "sum": lambda x: x.cumsum(1),
+        "product": lambda x: x.cumprod(1),
+        "least": lambda x: x.cummin(1).values,
+        "place": lambda x: x.cummax(1).indices,
+    }
+    for name, function in functions.items():
+        graph.output(name, function(x))
+    for name, found in graph.compile(device="reference")(x=data).items():
+        np.testing.assert_allclose(found, functions[name](theirs), rtol=1e-6)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "amin"])
+def test_many_writes_to_few_elements_are_shared_out(reduce):
+    base, values = normal(12), normal(20_003, seed=1)
+    at = np.random.default_rng(0).integers(0, 11, len(values))
+
+    def merge(base, at, values):
+        return base.scatter_reduce(0, at, values, reduce, include_self=False)
+
+    kernels = calls(graph_of(merge, base, at, values))
+    assert max(axis.extent.hi for kernel in kernels for axis in kernel.ordered) < 2048
+    expected = merge(*map(torch.from_numpy, (base.astype("f8"), at, values.astype("f8"))))
+    found = snell.jit(merge, device="reference")(base, at, values)
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
