@@ -65,7 +65,7 @@ def test_a_long_join_of_symbolic_parts(device):
         np.testing.assert_array_equal(program(x=x)["y"], expected)
 
 
-def test_a_large_join_of_few_parts_is_copied_in_pieces():
+def test_a_large_join_of_few_parts_is_copied_by_parts():
     a, b = normal(700, 300), normal(700, 77, seed=1)
 
     def join(a, b):

@@ -12,9 +12,9 @@ from typing import Any
 
 from snell.compiler.graph.regions import Region, buffer_name
 from snell.compiler.kernel import heuristics, terms
+from snell.compiler.kernel.joins import by_parts
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer
-from snell.compiler.kernel.pieces import in_pieces
 from snell.compiler.kernel.terms import (
     Axis,
     Const,
@@ -176,7 +176,7 @@ class _Lowering:
             if node.dtype.is_integer:
                 buffer = replace(buffer, range=value.range)
         kernel = Kernel(axes, (store(buffer, index, value), *carried), self.inside.pop(node))
-        self.definitions += in_pieces(kernel) if node in self.joined else [kernel]
+        self.definitions += by_parts(kernel) if node in self.joined else [kernel]
         if node.op is Op.SCATTER and not self.is_empty(node.args[1]):
             self.scatter(node, buffer)
         return load(buffer, index)

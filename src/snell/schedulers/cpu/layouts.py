@@ -69,7 +69,7 @@ def _as_written(tiler: Tiler) -> Layouts:
 
 
 def _writes_by_formula(kernel: Kernel) -> bool:
-    """Whether it is a definition, or a piece of one."""
+    """Whether it is a definition, or a part of a concatenation."""
     main = kernel.stores[0]
     is_indexed = any(isinstance(x, Loaded) for x in terms.leaves(main))
     return not (is_indexed or main.combiner or kernel.ordered or kernel.is_recurrence)

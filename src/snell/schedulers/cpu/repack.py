@@ -9,19 +9,19 @@ from dataclasses import dataclass, replace
 
 from snell.compiler.estimates import typical_size
 from snell.compiler.kernel import terms
+from snell.compiler.kernel.joins import by_parts
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer, Layout
-from snell.compiler.kernel.pieces import in_pieces
 from snell.compiler.kernel.terms import Axis, Load, Loaded, Term
 from snell.compiler.roles import RESIDENT, Role
 from snell.ir.symbolic import as_expr, product
 from snell.schedulers.cpu.hardware import CACHE_LINE, SET_STRIDE
 from snell.schedulers.cpu.heuristics.memory import (
-    MOST_PIECES,
+    MOST_PART_KERNELS,
     REPACK_COVERAGE,
     REPACK_REUSE,
     TURNED_PLANE,
-    WORTH_PIECES,
+    WORTH_PARTS,
 )
 from snell.schedulers.cpu.heuristics.workload import CpuWorkload
 from snell.schedulers.cpu.panels import panels
@@ -52,23 +52,23 @@ def operand_copies(work: CpuWorkload) -> dict[str, list[Kernel]]:
         return {"tallied": kernels}
     walks = list(_long_strides(work))
     if not walks:
-        return _pieces(work) | _turned(work) | {"in place": [work.kernel]}
+        return _parts(work) | _turned(work) | {"in place": [work.kernel]}
     ways = {"in place": [work.kernel], "copied": repack(work.kernel, walks)}
     return dict(reversed(ways.items())) if any(walk.collides for walk in walks) else ways
 
 
-def _pieces(work: CpuWorkload) -> dict[str, list[Kernel]]:
+def _parts(work: CpuWorkload) -> dict[str, list[Kernel]]:
     """A large concatenation is best copied a part at a time, if the parts aren't slivers."""
     kernel = work.kernel
     is_plain = kernel.is_definition and len(kernel.stores) == 1 and not kernel.reductions
-    if not is_plain or kernel.writes[0].role is Role.STATE or work.serial < WORTH_PIECES:
+    if not is_plain or kernel.writes[0].role is Role.STATE or work.serial < WORTH_PARTS:
         return {}
-    pieces = in_pieces(kernel)
-    cut = {axis for piece in pieces for axis in piece.axes}.difference(kernel.axes)
-    is_wide = all(len(x.axes) == len(kernel.axes) for x in pieces) and all(
+    parts = by_parts(kernel)
+    cut = {axis for part in parts for axis in part.axes}.difference(kernel.axes)
+    is_wide = all(len(x.axes) == len(kernel.axes) for x in parts) and all(
         typical_size(axis.extent) >= work.hardware.panel for axis in cut
     )
-    return {"in pieces": pieces} if cut and is_wide and len(pieces) <= MOST_PIECES else {}
+    return {"by parts": parts} if cut and is_wide and len(parts) <= MOST_PART_KERNELS else {}
 
 
 def _turned(work: CpuWorkload) -> dict[str, list[Kernel]]:

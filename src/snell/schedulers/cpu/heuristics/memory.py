@@ -40,8 +40,8 @@ SAME_COST = 1.01  # places that are this close count as equal
 
 REPACK_REUSE = 256  # results for each element, to pay for a kernel that only moves it
 REPACK_COVERAGE = 1 / 2  # of an operand that has to be read, since all of it is moved
-WORTH_PIECES = 100_000  # cycles in a concatenation, to pay for a kernel for each part,
-MOST_PIECES = 8  # and the most such kernels
+WORTH_PARTS = 100_000  # cycles in a concatenation, to pay for a kernel for each part,
+MOST_PART_KERNELS = 8  # and the most such kernels
 FEWEST_TALLIED = 64  # steps. With fewer, comparing all pairs is as fast as keeping a table,
 TALLIES_PER_STEP = 4  # and so it is if there are more entries to clear than this
 TURNED_PLANE = 2048  # bytes. The planes of a gather that are smaller stay in the first cache

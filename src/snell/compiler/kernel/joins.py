@@ -13,16 +13,16 @@ from snell.ir.graph import Op
 from snell.ir.symbolic import Expr, maximum, minimum, total
 
 
-def in_pieces(definition: Kernel) -> list[Kernel]:
+def by_parts(definition: Kernel) -> list[Kernel]:
     """For one with a single store and no reduction. Parts of one shape share a kernel's loops."""
     alike, most = defaultdict[tuple[Axis, ...], list[Store]](list), heuristics.MOST_STORES
-    for piece in _pieces(definition):
-        alike[piece.axes] += piece.stores
+    for part in _parts(definition):
+        alike[part.axes] += part.stores
     groups = [(axes, x[n : n + most]) for axes, x in alike.items() for n in range(0, len(x), most)]
     return [Kernel(axes, tuple(stores), definition.nodes) for axes, stores in groups]
 
 
-def _pieces(kernel: Kernel) -> list[Kernel]:
+def _parts(kernel: Kernel) -> list[Kernel]:
     """Cuts an axis in two wherever the value tests `axis < step`, from the outermost test."""
     for term in reversed(kernel.terms):
         match term:
@@ -30,7 +30,7 @@ def _pieces(kernel: Kernel) -> list[Kernel]:
                 axis, step = at.expr.atom, terms.index_of(end)
                 if isinstance(axis, Axis) and step is not None and not end.free:
                     halves = _halves(kernel, term.args[0], axis, step)
-                    return [piece for half in halves for piece in _pieces(half)]
+                    return [part for half in halves for part in _parts(half)]
     return [kernel]
 
 
