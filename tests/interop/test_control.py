@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.compiled_torch import Calling, compiled, exported
+from support.loop_cases import PYTHON
 from torch._higher_order_ops.map import map as torch_map
 from torch._higher_order_ops.scan import scan
 from torch.testing import assert_close
@@ -130,3 +131,13 @@ def test_a_body_with_an_operator_that_snell_lacks_falls_back_whole():
         assert_close(compiled(f, fallback=True)(torch.ones(2)), torch.full([2], 2.0).sin())
     with pytest.raises(snell.UnsupportedError, match="twice"):
         snell.from_torch(Calling(f), torch.ones(2))
+
+
+@pytest.mark.slow
+def test_a_jitted_function_with_a_loop_is_inlined_with_its_gradient():
+    def loss(lib, x):
+        return lib.scan(lambda h, x: ((h * x).sin(), h), x[0], x)[1].sum()
+
+    block, x = snell.jit(lambda x: loss(snell, x), device="reference"), _examples()[0]
+    got, expected = compiled(lambda x: block(x * 2))(x.requires_grad_()), loss(PYTHON, x * 2)
+    assert_close(*((y, torch.autograd.grad(y, x)) for y in (got, expected)))

@@ -116,6 +116,22 @@ def test_every_operation_can_be_batched():
                 np.testing.assert_allclose(np.float64(a), np.float64(bs), 1e-6, err_msg=name)
 
 
+@pytest.mark.slow
+def test_a_block_with_loops_is_mapped_and_differentiated():
+    def recurrent(lib, x, w):
+        def step(h, x):
+            h = lib.cond(x[0] > 0, lambda: h @ w / 4, lambda: h * x)
+            return h + 1, h
+
+        return lib.scan(step, x[0], x)[1].sum()
+
+    def run(f):
+        batch = jnp.stack([X[:, :7], -X[:, :7]])
+        return jax.jit(jax.vmap(jax.value_and_grad(f, (0, 1)), (0, None)))(batch, W[:7])
+
+    assert_close(run(snell.jit(partial(recurrent, snell))), run(partial(recurrent, jax.lax)))
+
+
 def test_a_block_runs_inside_scan_and_cond():
     def run(f):
         def step(x, n):

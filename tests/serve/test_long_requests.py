@@ -73,6 +73,16 @@ def test_a_request_that_outlasts_a_limit_is_stopped_and_told(models, tmp_path, f
         eventually(lambda: own.infer("slow", {"n": 17}).status_code == 200)
 
 
+@pytest.mark.slow
+def test_a_loop_that_never_ends_is_stopped_at_the_limit(tmp_path):
+    graph = snell.Graph()
+    graph.output("y", snell.while_loop(lambda x: x < 9, lambda x: x * 2, graph.input("x", (1,))))
+    file = save(graph, tmp_path / "loop.snell")
+    with Server(tmp_path, file, "--name", "loop", "--call-timeout", 1) as own:
+        assert own.infer("loop", x=np.zeros(1, np.float32)).status_code == 504
+        assert output(own.infer("loop", x=np.ones(1, np.float32))) == 16
+
+
 def test_sigterm_ends_a_call_after_the_drain(models, tmp_path):
     with Server(tmp_path, *models, "--drain", 0) as own, ThreadPoolExecutor(1) as pool:
         asked = pool.submit(own.infer, "slow", ENDLESS)

@@ -155,6 +155,25 @@ def test_a_fixed_length_of_zero_gives_init():
     assert last.tolist() == [1, 1] and ys.shape == (0, 2)
 
 
+def test_a_step_may_index_what_is_empty_when_there_is_no_step(tmp_path):
+    graph = snell.Graph()
+    x = graph.input("x", (steps := graph.dim("steps", min=0, max=9),))
+    graph.output("y", snell.scan(lambda h, t: (h * h + x[t], None), 2.0, snell.arange(steps))[0])
+    (program := graph.compile(device="reference")).save(tmp_path / "a.snell")
+    for own in program, snell.load(tmp_path / "a.snell", device="reference"):
+        assert [own(x=np.ones(n, np.float32))["y"] for n in (0, 2)] == [2, 26]
+
+
+def test_a_length_that_comes_out_negative_is_refused():
+    graph = snell.Graph()
+    length = graph.dim("n", max=9) - 3
+    graph.output("y", snell.scan(lambda h, _: (h * h, None), 2.0, length=length)[0])
+    program = graph.compile(device="reference")
+    assert program(n=5)["y"] == 16
+    with pytest.raises(snell.ShapeError, match="length n - 3 is negative"):
+        program(n=2)
+
+
 def test_the_program_is_the_same_for_any_length():
     function, arguments = CASES["lstm"]
 

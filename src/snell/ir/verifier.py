@@ -39,10 +39,11 @@ _ARGUMENTS = {
 }
 
 
-def verify(function: Function) -> list[Expr]:
+def verify(function: Function, lengths: Shape = ()) -> list[Expr]:
     """Raise ValueError unless each node follows its arguments, and fits them.
 
     It gives the slacks that depend on dims, which only a call can show not to be negative.
+    `lengths` are those of the loops that it is in.
     """
     if not function.results and not isinstance(function, Body):
         raise ValueError("expected an output or an update, and found none")
@@ -56,10 +57,11 @@ def verify(function: Function) -> list[Expr]:
     for number, node in enumerate(function.nodes):
         if not (seen.issuperset(node.args) and _is_well_formed(node)):
             raise ValueError(f"node {number}, {described(node)}, is ill-formed")
-        slacks = [slack for slack in _slacks(node) if slack.lo < 0]
+        slacks = [slack for slack in _slacks(node, lengths) if slack.lo < 0]
         if any(slack.is_constant for slack in slacks):
             raise ValueError(f"node {number}, {described(node)}, is out of range or too large")
-        unsettled += slacks + [slack for body in node.bodies for slack in verify(body)]
+        inner = (*lengths, node.attrs[0]) if node.op is Op.LOOP else lengths
+        unsettled += slacks + [slack for body in node.bodies for slack in verify(body, inner)]
         seen.add(node)
     if any(x.op in CONTROL for x in (*function.outputs.values(), *function.updates.values())):
         raise ValueError("a loop or a branch has no value but its results")
@@ -210,7 +212,7 @@ def _is_defined(node: Node) -> bool:
     return True
 
 
-def _slacks(node: Node) -> Iterator[Expr]:
+def _slacks(node: Node, lengths: Shape = ()) -> Iterator[Expr]:
     """What may not be negative, if the node is to stay within its arguments and its addresses."""
     shape, source = node.shape, node.args[0].shape if node.args else ()
     for size in (*shape, *(x for x in node.attrs if isinstance(x, Expr))):
@@ -235,7 +237,9 @@ def _slacks(node: Node) -> Iterator[Expr]:
             end = (shape[dim] - 1) * step + shape[-1]
             yield from _unless_empty([shape[dim], shape[-1]], source[dim] - end)
         case Op.GATHER | Op.SCATTER, _:  # a GPU reads at 0 in place of a bad index
-            yield from _unless_empty(node.args[-1].shape, *(size - 1 for size in source))
+            yield from _unless_empty(
+                (*lengths, *node.args[-1].shape), *(size - 1 for size in source)
+            )
 
 
 def _unless_empty(sizes: Sequence[Expr], *slacks: Expr) -> Iterator[Expr]:

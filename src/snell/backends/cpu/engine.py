@@ -177,7 +177,8 @@ class BoundCall:
     def __init__(
         self, assembly: Assembly, binaries: Mapping[Kernel, Binary], stored: Mapping[Named, Array]
     ) -> None:
-        self.assembly, self.pace = loops.without_swaps(assembly), Pace()
+        self.assembly = loops.without_swaps(assembly)
+        self.pace = Pace(any(loop.flag is not None for loop in assembly.loops))
         waves = [[(binaries[x.kernel], x.slots) for x in wave] for wave in self.assembly.waves]
         self.job = Job(waves, len(assembly.slots), len(assembly.dims))
         self.arena, self.passed = calls.Arena(assembly), list[tuple[int, Named]]()

@@ -22,7 +22,9 @@ COPY_SHARE = 0.01  # of a call's time, that the copy may take
 class Pace:
     """Of one assembly."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_tests: bool) -> None:
+        """Where data decides what runs, one quick call doesn't show that the next will be."""
+        self.least_each = USUAL if has_tests else 0.0
         self.seconds_each = 0.0  # operation, in the last call
 
     @staticmethod
@@ -41,7 +43,7 @@ class Pace:
         else:
             fault = pool.run(job, scratch, cancellation.check)
         if not fault:
-            self.seconds_each = (time.perf_counter() - start) / operations
+            self.seconds_each = max((time.perf_counter() - start) / operations, self.least_each)
         return fault
 
 

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from snell.ir import dtypes
 from snell.ir.bodies import results
-from snell.ir.graph import Node, Op
+from snell.ir.graph import Guard, Node, Op
 from snell.ir.symbolic import Expr
 from snell.tensor import closing
+from snell.tensor.base import at_least
 from snell.tensor.loops import motion
 from snell.tensor.loops.motion import Flat
 from snell.tensor.loops.subgraph import Subgraph, now
@@ -32,6 +33,8 @@ def scan(
     if length.hi <= 0:
         return Lowered(skipped(), [])
     flat = Flat.of(step, init, [*step.outputs[:carried], *stacked])
+    if length.lo <= 0:
+        flat = flat.unguarded_if_empty(length)
     carries, slices = flat.params[:carried], flat.params[carried:]
     moves = motion.Moves(flat, carried, xs, length)
     sliced = moves.before()
@@ -39,7 +42,8 @@ def scan(
     attrs = length, carried, len(sliced), reverse
     inside = flat.varying([*carries, *slices]) - sliced.keys()
     args = [*init, *sliced.values()]
-    loop = _control(Op.LOOP, attrs, args, [*carries, *sliced], [(flat, outputs, inside)])
+    guards = at_least(length, 0, f"scan's length {length} is negative")
+    loop = _control(Op.LOOP, attrs, args, [*carries, *sliced], [(flat, outputs, inside)], guards)
     lowered = _with_fixed_carries(
         loop._replace(results=moves.after(init, loop.results)), flat, init
     )
@@ -91,9 +95,10 @@ def _control(
     args: Sequence[Tensor],
     params: Sequence[Node],
     bodies: Sequence[tuple[Flat, Sequence[Node], Set[Node]]],
+    own_guards: Sequence[Guard] = (),
 ) -> Lowered:
     """Each body comes with its outputs, and the nodes that are computed inside it."""
-    captured, guards = dict[Node, None](), []
+    captured, guards = dict[Node, None](), list(own_guards)
     for flat, outputs, inside in bodies:
         roots = [*outputs, *flat.checks]
         edge = {x for x in (*roots, *(arg for y in inside for arg in y.args)) if x not in inside}

@@ -21,7 +21,7 @@ from typing import Any
 from snell.compiler.graph.fold import foldable
 from snell.compiler.graph.heuristics import OVERSIZED_BYTES, OVERSIZED_RATIO, base, summed_products
 from snell.ir.graph import CONTROL, FLOAT_FUNCTIONS, REDUCTIONS, VIEWS, Node, Op, needed
-from snell.ir.symbolic import Expr, product
+from snell.ir.symbolic import Expr, maximum, product
 from snell.tensor import closing
 from snell.tensor.base import ORIGIN, _Twin
 from snell.tensor.batching import Batching
@@ -82,6 +82,17 @@ class Flat:
                 nodes.append(new[node])
         roots, checks = ([new.get(x, x) for x in own] for own in (roots, checks))
         return Flat(start, [x._node for x in params], nodes, roots, checks, marks, graph)
+
+    def unguarded_if_empty(self, length: Expr) -> Flat:
+        """A step may index a tensor that is empty when there is no step."""
+        varying, new = self.varying(self.params), dict[Node, Node]()
+        for node in self.nodes:
+            new[node] = replace(node, args=tuple(new.get(x, x) for x in node.args))
+            if node in varying and node.op in (Op.GATHER, Op.SCATTER):
+                guards = (replace(x, slack=maximum(x.slack, -length)) for x in node.guards)
+                new[node] = replace(new[node], guards=tuple(guards))
+        outputs, checks = ([new.get(x, x) for x in own] for own in (self.outputs, self.checks))
+        return replace(self, nodes=list(new.values()), outputs=outputs, checks=checks)
 
     def varying(self, sources: Iterable[Node]) -> set[Node]:
         """Its nodes that depend on these. A check or a rival counts, so it stays where it is."""
@@ -281,7 +292,11 @@ class Moves:
             if node not in stacks and self._is_linear(node):
                 args = list(map(total, node.args))
             elif op is Op.SUM_REDUCE and node in self.varying - self._spine - stacks.keys():
-                args, attrs = [batch(self._tensor(node.args[0]))], (0, *(n + 1 for n in attrs))
+                whole = batch(self._tensor(node.args[0]))
+                if attrs[0] == 0:  # one long sum is tiled better than two that are nested
+                    args = [whole.flatten(0, 1)]
+                else:
+                    args, attrs = [whole], (0, *(n + 1 for n in attrs))
             else:
                 op, args, attrs = Op.SUM_REDUCE, [batch(self._tensor(node))], (0,)
             return Tensor._make(op, args, node.shape, node.dtype, attrs, node.guards)
