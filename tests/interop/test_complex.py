@@ -109,3 +109,36 @@ def test_an_exported_graph_holds_complex_values_as_pairs():
     for z in example, example[:1]:
         got = program(z=torch.view_as_real(z).numpy())["output"]
         np.testing.assert_allclose(got, torch.view_as_real(model(z).detach()), atol=1e-5)
+
+
+def test_a_function_written_for_pytorch_runs_under_jit():
+    turns = torch.randn(5, 4, dtype=torch.cfloat)
+
+    def f(x, z):
+        heads = rotary(x, turns)
+        y = turns * torch.fft.fft(z.conj()) + torch.polar(x[0, :, 0, :4], z.real)
+        return heads, y, torch.linalg.inv(x[0, :3, :, 0])
+
+    x, z = torch.randn(2, 5, 3, 8), torch.randn(4, dtype=torch.cfloat)
+    assert_close(
+        snell.jit(f, device="reference")(x, z.conj()), f(x, z.conj()), rtol=1e-4, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("backend", [None, pytest.param("aot_eager", marks=pytest.mark.slow)])
+def test_pytorch_differentiates_a_jitted_function_of_complex_tensors(backend):
+    block = snell.jit(lambda z: snell.fft.ifft(z.exp()) * z, device="reference")
+    call = torch.compile(lambda z: block(z), backend=backend, fullgraph=True) if backend else block
+    z, cotangent = torch.randn(2, 3, 4, dtype=torch.cfloat)
+    got, expected = call(z.requires_grad_()), torch.fft.ifft(z.exp()) * z
+    assert_close(got, expected)
+    assert_close(*(torch.autograd.grad(y, z, cotangent) for y in (got, expected)))
+
+
+@pytest.mark.slow
+def test_jax_differentiates_one_too():
+    jax = pytest.importorskip("jax")
+    block, z = snell.jit(lambda z: z * z * 1j), jax.numpy.array([1 + 2j, 3 - 1j])
+    slopes = (jax.grad(lambda z, f=f: f(z).real.sum())(z) for f in (block, lambda z: z * z * 1j))
+    np.testing.assert_allclose(*slopes, rtol=1e-6)
+    np.testing.assert_allclose(block(z), z * z * 1j, rtol=1e-6)

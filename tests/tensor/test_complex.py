@@ -102,3 +102,28 @@ def test_interleaved_parts_on_each_device(device):
 def test_bad_arguments_name_the_line(call, kind, message):
     with pytest.raises(kind, match=rf"(?s){message}.*test_complex.py"):
         call(snell.ones(3, 4))
+
+
+def test_a_gradient_for_a_complex_tensor_is_complex():
+    slope = snell.jit(
+        lambda z, x: snell.autograd.grad(abs(z * x).square().sum(), [z, x]), device="reference"
+    )
+    for got, expected in zip(slope(Z, X), (2 * Z * X**2, 2 * abs(Z) ** 2 * X), strict=True):
+        assert error(got, expected) < 1e-6
+
+
+@pytest.mark.parametrize("z", [Z, Z.T[::2], Z[:0], Z[0, 0], Z.astype(complex)])
+def test_jit_takes_and_gives_complex_arrays(z):
+    f = snell.jit(lambda z: {"turned": z * 1j, "size": abs(z)}, device="reference")
+    for _ in range(2):
+        np.testing.assert_array_equal(f(z)["turned"], z * 1j, strict=True)
+        np.testing.assert_allclose(f(z=z)["size"], abs(z), rtol=1e-6)
+
+
+def test_a_captured_complex_array_is_read_at_each_call():
+    turns = W.copy()
+    inner = snell.jit(lambda z: z.conj())
+    f = snell.jit(lambda x: inner(x * turns[1:2]), device="reference")
+    for _ in range(2):
+        turns *= 1j
+        np.testing.assert_array_equal(f(X), (X * turns[1:2]).conj())

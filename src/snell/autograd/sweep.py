@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from snell.autograd import loops
 from snell.autograd.rules import POINTWISE, RULES, Only, zeros_like
 from snell.errors import DTypeError, GraphError, ShapeError
-from snell.tensor import Op, Tensor, full, where
+from snell.tensor import ComplexTensor, Op, Tensor, full, where
 
 Tensors = Tensor | Sequence[Tensor] | Mapping[Any, Tensor]
 _Condition = tuple[int, bool]  # a test's serial, and the outcome that lets a gradient through
@@ -56,6 +56,12 @@ def vjp(outputs: Tensor | Sequence[Tensor], inputs: Tensors, cotangents: Any) ->
         return dict(zip(inputs, vjp(outputs, list(inputs.values()), cotangents), strict=True))
     if not isinstance(inputs, Sequence):
         return vjp(outputs, [inputs], cotangents)[0]
+    if any(isinstance(x, ComplexTensor) for x in inputs):  # by PyTorch's convention
+        parts = [(x.real, x.imag) if isinstance(x, ComplexTensor) else (x,) for x in inputs]
+        slopes = iter(vjp(outputs, [x for own in parts for x in own], cotangents))
+        return [
+            ComplexTensor(next(slopes), next(slopes)) if own[1:] else next(slopes) for own in parts
+        ]
     if not isinstance(cotangents, Sequence) or len(cotangents) != len(outputs):
         raise GraphError(f"{len(outputs)} outputs need a list of as many cotangents")
     _check(outputs, "an output")

@@ -11,8 +11,8 @@ import numpy as np
 from snell.driver.function import numbered
 from snell.errors import GraphError
 from snell.runtime import arrays
+from snell.tensor.base import is_symbol
 from snell.tensor.results import fill
-from snell.tensor.tensor import Tensor
 from snell.tensor.traces import (
     JAX,
     NUMPY,
@@ -86,7 +86,7 @@ def jit(
                 return fill(found.trace.result, compiled.run_arrays(inputs) if compiled else [])
             return _run(traces, found, *flatten((args, kwargs)))
         structure, leaves = flatten((args, kwargs))
-        if any(isinstance(leaf, Tensor) for leaf in leaves):  # called while another graph is built
+        if any(is_symbol(leaf) for leaf in leaves):  # called while another graph is built
             return fn(*args, **kwargs)
         if any(arrays.is_traced_by_torch(leaf) for leaf in leaves):
             from snell.interop.torch import custom_op as in_torch

@@ -129,7 +129,7 @@ def form(value: Any, what: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
     """The shape and dtype of an array, wherever it is."""
     if type(value) is np.ndarray or is_traced_by_jax(value):
         return value.shape, value.dtype
-    if needs_torch(value):
+    if needs_torch(value) or (is_torch(value) and value.is_complex()):
         name = str(value.dtype).removeprefix("torch.")
         dtype = dtypes.bf16.numpy if name == "bfloat16" else np.dtype(name)
         return tuple(map(int, value.shape)), dtype
@@ -164,7 +164,7 @@ def _from_torch(torch: Any, tensor: Any) -> Array:
     dispatch = torch.utils._python_dispatch
     is_watched = dispatch.is_in_torch_dispatch_mode()  # which would make a fake of a real tensor
     with dispatch._disable_current_modes() if is_watched else contextlib.nullcontext():
-        tensor = tensor.detach().resolve_neg()
+        tensor = tensor.detach().resolve_conj().resolve_neg()
         if tensor.dtype == torch.bfloat16:
             return np.from_dlpack(tensor.view(torch.int16)).view(dtypes.bf16.numpy)
         return np.from_dlpack(tensor)

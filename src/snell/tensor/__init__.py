@@ -10,6 +10,7 @@ import `snell` itself, whose `jit` differentiates with it.
 
 from snell.ir.dtypes import f32
 from snell.ir.graph import Op
+from snell.tensor.complex.tensor import ComplexTensor
 from snell.tensor.loops.checkpoints import has_oversized_history, in_blocks
 from snell.tensor.loops.records import Cond, Scan, While
 from snell.tensor.loops.subgraph import fresh
@@ -19,6 +20,7 @@ from snell.tensor.tensor import Tensor, arange, full, where, zeros
 from snell.tensor.traces import flatten, unflatten
 
 __all__ = [
+    "ComplexTensor",
     "Cond",
     "Op",
     "Scan",

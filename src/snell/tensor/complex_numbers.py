@@ -4,7 +4,7 @@ from typing import Any
 
 from snell.errors import DTypeError
 from snell.tensor.base import fail
-from snell.tensor.complex.parts import is_complex
+from snell.tensor.complex.parts import is_complex, parts_of
 from snell.tensor.complex.tensor import ComplexTensor
 from snell.tensor.ops.arithmetic import Operand
 from snell.tensor.tensor import Tensor
@@ -14,7 +14,7 @@ def as_tensor(x: Operand) -> Any:
     """A real or a complex one, from a tensor, an array or a number."""
     if isinstance(x, ComplexTensor):
         return x
-    return complex(x.real, x.imag) if is_complex(x) else Tensor._tensor(x)
+    return complex(*parts_of(x)) if is_complex(x) else Tensor._tensor(x)
 
 
 def complex(real: Operand, imag: Operand) -> ComplexTensor:  # noqa: A001

@@ -10,11 +10,13 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from snell.errors import GraphError
+from snell.runtime import arrays
 from snell.tensor.base import Base
 from snell.tensor.capture import kinds
 from snell.tensor.capture.mentions import Mentions
 from snell.tensor.capture.reach import Reach
 from snell.tensor.capture.watching import StandIn
+from snell.tensor.complex.parts import Parts, is_complex
 
 _CONTAINERS = list, tuple, dict, collections.OrderedDict
 
@@ -24,6 +26,7 @@ class Output:
     """Stands for one of the compiled function's outputs."""
 
     place: int
+    is_complex: bool = False  # and so given as pairs
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,8 @@ def _map(leaf: Callable[[Any], Any], tree: Any) -> Any:
 
 def fill(template: Any, outputs: Sequence[Any]) -> Any:
     if isinstance(template, Output):
-        return outputs[template.place]
+        output = outputs[template.place]
+        return arrays.from_pairs(output) if template.is_complex else output
     if isinstance(template, Pickled):
         return template.filled(outputs)
     return _map(lambda x: fill(x, outputs) if isinstance(x, Output | Pickled) else x, template)
@@ -102,9 +106,13 @@ class Template:
     def _part(self, value: Any) -> Any:
         """An output, or the value itself if it is shared. None if it is copied."""
         kind = type(value)
-        if issubclass(kind, Base | StandIn) or kinds.is_array(value) or _is_numpy_number(value):
+        if (
+            issubclass(kind, Base | Parts | StandIn)
+            or kinds.is_array(value)
+            or _is_numpy_number(value)
+        ):
             self.outputs.append(value)
-            return Output(len(self.outputs) - 1)
+            return Output(len(self.outputs) - 1, is_complex(value))
         if id(value) in self._outside:
             self.has_outsiders |= not (kinds.is_library(kind.__module__) or issubclass(kind, Enum))
             return value

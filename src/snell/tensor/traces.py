@@ -23,6 +23,7 @@ from snell.runtime import arrays, forks
 from snell.tensor.capture import kinds
 from snell.tensor.capture.guards import Guards
 from snell.tensor.capture.recording import INSTEAD, Caller, Recording, Seed
+from snell.tensor.complex_numbers import as_pairs
 from snell.tensor.derivation import derivation
 from snell.tensor.graph import Graph
 from snell.tensor.results import Template
@@ -68,6 +69,7 @@ class Trace:
     guards: Guards | None  # none if the function read nothing but its arguments
     held: Sequence[Any]  # for each hidden input: its array, or None if the guards find it
     updates: dict[int, str]  # the line that updates each such input in place
+    pairs: Sequence[int]  # the inputs that hold complex arrays
     is_volatile: bool  # whether it is good for one call alone
     has_objects: bool  # in its result, other than plain containers
     has_copies: bool  # of captured arrays, or of what was derived from them
@@ -98,6 +100,8 @@ class Call(NamedTuple):
                     "the function updates an array in place, and the caller would still see the"
                     f" old value: write `x = x + y` for `x += y`\n  {line}"
                 )
+        for place in self.trace.pairs:
+            inputs[place] = arrays.to_pairs(inputs[place])
         return inputs
 
 
@@ -167,7 +171,7 @@ class Traces:
             hidden = trace.hidden_inputs(roots) if trace.guards else trace.held
             if hidden is not None and trace.library in (None, "numpy"):
                 trace.last_use = next(_CLOCK)
-                return Call(trace, hidden) if hidden or trace.updates else trace
+                return Call(trace, hidden) if hidden or trace.updates or trace.pairs else trace
         return self.find(flatten((args, {}))[0], [Form(*x) for x in forms])[1]
 
     def identify(self, structure: Any, leaves: Sequence[Any]) -> tuple[Hashable, list[Any]]:
@@ -222,7 +226,7 @@ class Traces:
         arguments = args, kwargs = _map(lambda _: next(rest), structure)
         with recording.running(with_stand_ins):
             template = Template(self._fn(*args, **kwargs), recording.reach.instances)
-            template.outputs = [Tensor._tensor(x) for x in template.outputs]
+            template.outputs = [Tensor._tensor(as_pairs(x)) for x in template.outputs]
         after, left = flatten(arguments)
         if after != structure or any(a is not b for a, b in zip(left, given, strict=True)):
             raise GraphError(f"{self.title} changes a list or a dict that it was given: {INSTEAD}")
@@ -245,6 +249,7 @@ class Traces:
             None if guards.is_empty else guards,
             recording.held_inputs(),
             recording.updates,
+            recording.pairs,
             is_volatile,
             template.has_objects,
             recording.has_derived,

@@ -102,11 +102,17 @@ def _described(leaf: Any) -> Any:
 
 
 def _forms(described: Sequence[Any]) -> list[Any]:
-    return [Form(tuple(x[1:]), dtype_of(x[0]).numpy) if type(x) is list else x for x in described]
+    return [Form(tuple(x[1:]), _numpy_type(x[0])) if type(x) is list else x for x in described]
+
+
+def _numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
+    own = dtype_of(dtype.to_real()).numpy
+    return np.promote_types(own, np.complex64) if dtype.is_complex else own
 
 
 def _apply(title: str, name: str, inputs: Sequence[Any]) -> Any:
     tensors = [_tensor(x) for x in inputs]
+    tensors = [arrays.to_pairs(x) if x.is_complex() else x for x in tensors]
     if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise GraphError(f"the snell function {title} has no forward-mode derivative")
     return _op(tensors, name) if name else []

@@ -23,6 +23,7 @@ from snell.tensor.capture import guards, kinds
 from snell.tensor.capture.guards import MISSING, Guards, Place
 from snell.tensor.capture.reach import LOG, Reach
 from snell.tensor.capture.watching import StandIn, View, unwrapped
+from snell.tensor.complex_numbers import view_as_complex
 from snell.tensor.graph import Graph
 from snell.tensor.loops.subgraph import for_each_trip
 from snell.tensor.ops.arithmetic import RECORDING
@@ -74,6 +75,7 @@ class Recording:
 
     def __init__(self, roots: Sequence[object], freezes: bool, caller: Caller) -> None:
         self.graph, self.inputs = Graph(), list[Tensor]()
+        self.pairs: list[int] = []  # the inputs that hold complex arrays
         self._sources: list[Any] = []  # a place or an array, for each hidden input
         self.updates: dict[int, str] = {}  # a line that updates each such input in place
         self.is_for_one_library = False
@@ -94,7 +96,10 @@ class Recording:
         self._strays: list[Place] = []
         self._placed: list[tuple[Place, Any, Any]] = []  # with its value before, and now
 
-    def argument(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Tensor:
+    def argument(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
+        if dtype.kind == "c":
+            self.pairs.append(len(self.inputs))
+            return view_as_complex(self.argument([*shape, 2], np.finfo(dtype).dtype))
         self.inputs.append(self.graph._argument(len(self.inputs), shape, dtypes.from_numpy(dtype)))
         return self.inputs[-1]
 
@@ -360,7 +365,7 @@ class Recording:
 
     def _hidden(self, source: Any, array: Any) -> Tensor:
         what = source.path if isinstance(source, Place) else "an operand"
-        tensor = self.argument(*arrays.form(array, what))
+        tensor: Tensor = self.argument(*arrays.form(array, what))
         self._sources.append(source)
         return tensor
 

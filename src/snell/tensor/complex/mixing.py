@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
-from snell.tensor.complex.parts import ComplexType, complex64, complex128, is_complex
+from snell.tensor.complex.parts import ComplexType, complex64, complex128, is_complex, parts_of
 from snell.tensor.complex.tensor import ComplexTensor
 from snell.tensor.ops.arithmetic import Operand
 from snell.tensor.ops.elementary import Elementary
@@ -27,8 +27,8 @@ class Mixing(Elementary):
     def _complex_operand(self, other: Operand) -> ComplexTensor:
         if isinstance(other, ComplexTensor):
             return other
-        real = other.real
-        return ComplexTensor(self._tensor(real, self._float_type(real)), other.imag)
+        real, imag = parts_of(other)
+        return ComplexTensor(self._tensor(real, self._float_type(real)), imag)
 
     if not TYPE_CHECKING:  # they keep the types that they have with real operands
         __add__ = __radd__ = _operator("__add__", "__add__")

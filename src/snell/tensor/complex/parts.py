@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
+import numpy as np
+
 from snell.errors import DTypeError, GraphError
 from snell.ir.dtypes import DType, boolean, f16, f32, f64
 from snell.ir.symbolic import Size
 from snell.tensor.base import Base, fail
-from snell.tensor.ops.arithmetic import Operand
+from snell.tensor.ops.arithmetic import RECORDING, Operand
 from snell.tensor.ops.views import broadcast_shapes
 
 PART = "what shares its memory with a complex tensor"
@@ -35,8 +37,14 @@ def is_complex(x: object) -> bool:
 
 
 def parts_of(x: Operand) -> tuple[Operand, Operand | None]:
-    """Anything real has None for its imaginary part."""
-    return (x.real, x.imag) if is_complex(x) else (x, None)
+    """Anything real has None for its imaginary part. Under `jit`, an array may become an input."""
+    if not is_complex(x):
+        return x, None
+    recording = RECORDING.get()
+    is_array = not isinstance(x, Parts | complex | np.generic)
+    if is_array and recording and (tensor := recording.operand(x)) is not None:
+        x = tensor
+    return x.real, x.imag
 
 
 def _linear(name: str) -> Callable[..., Any]:
@@ -133,6 +141,9 @@ class Parts:
     def __bool__(self) -> NoReturn:
         fail("a tensor has no value while its graph is being built: use snell.where", GraphError)
 
+    def __setitem__(self, *_: Any) -> NoReturn:
+        fail("a complex tensor can't be written: use snell.where, snell.cat or pad", GraphError)
+
     # Casts
 
     def to(self, dtype: DType | ComplexType) -> Any:
@@ -167,6 +178,7 @@ class Parts:
     gather, index_select = _linear("gather"), _linear("index_select")
     as_strided, repeat_interleave = _linear("as_strided"), _linear("repeat_interleave")
     contiguous, detach, _slice = _linear("contiguous"), _linear("detach"), _linear("_slice")
+    clone = resolve_conj = _linear("clone")
     sum, mean, cumsum = _linear("sum"), _linear("mean"), _linear("cumsum")
 
     @property

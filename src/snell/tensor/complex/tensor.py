@@ -227,8 +227,8 @@ def _real_zero(x: Operand) -> Operand:
 
 def linear(function: Callable[..., _T], operands: Sequence[Operand]) -> _T:
     """Extends a function of real tensors that is linear in all of them together, as `cat` is."""
-    real = [x.real if is_complex(x) else x for x in operands]
-    imag = [x.imag if is_complex(x) else _real_zero(x) for x in operands]
+    parts = [parts_of(x) if is_complex(x) else (x, _real_zero(x)) for x in operands]
+    real, imag = zip(*parts, strict=True)
     return cast(_T, ComplexTensor(function(*real), function(*imag)))
 
 

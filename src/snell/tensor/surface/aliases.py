@@ -137,6 +137,8 @@ def of(tensor: Base) -> Alias:
 
 def given(tensor: Base) -> Any:
     """For the tensor of an array, which may be a view of a captured one: it can't be written."""
+    if not isinstance(tensor, Base):  # a complex one, which never can
+        return tensor
     source, shown = tensor._node, tensor._copy()
     while source.op in _VIEWS:
         source = source.args[0]

@@ -11,6 +11,7 @@ from snell.errors import SnellError
 from snell.tensor import tensor as basics
 from snell.tensor.base import ORIGIN, Base, is_snells, is_symbol
 from snell.tensor.capture.watching_torch import name_of, targets
+from snell.tensor.complex_numbers import as_tensor
 from snell.tensor.namespace import factories, joins, methods
 from snell.tensor.ops.arithmetic import RECORDING
 from snell.tensor.surface import aliases
@@ -79,9 +80,7 @@ def _own(func: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
         return None
 
     def method(x: Any, *rest: Any, **options: Any) -> Any:
-        return getattr(x if is_symbol(x) else aliases.given(Tensor._tensor(x)), name)(
-            *rest, **options
-        )
+        return getattr(x if is_symbol(x) else aliases.given(as_tensor(x)), name)(*rest, **options)
 
     return method
 

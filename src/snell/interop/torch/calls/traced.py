@@ -26,6 +26,8 @@ from snell.ir.dtypes import DType
 from snell.ir.symbolic import Expr
 from snell.runtime import arrays
 from snell.tensor.base import fail, is_symbol
+from snell.tensor.complex.parts import PART, is_complex
+from snell.tensor.complex_numbers import as_tensor
 from snell.tensor.ops.arithmetic import RECORDING
 from snell.tensor.surface import aliases, boundary
 from snell.tensor.tensor import Tensor
@@ -63,7 +65,7 @@ def call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], frame: Frame
     leaves, structure = pytree.tree_flatten((tuple(args), options))
     given: list[Any] = []
     described = tuple(_described(leaf, given) for leaf in leaves)
-    tensors = [x if is_symbol(x) else aliases.given(Tensor._tensor(x)) for x in given]
+    tensors = [x if is_symbol(x) else aliases.given(as_tensor(x)) for x in given]
     trace = _trace(func, structure, described)
     results = _translated(trace, tensors, func.__name__, frame)
     result = pytree.tree_unflatten(results, trace.structure)
@@ -75,7 +77,7 @@ def _described(leaf: Any, given: list[Any]) -> Any:
     if is_symbol(leaf) or (arrays.is_array(leaf) and not isinstance(leaf, float)):
         place = next((n for n, x in enumerate(given) if x is leaf), len(given))
         given[place : place + 1] = [leaf]
-        tensor = leaf if is_symbol(leaf) else Tensor._tensor(leaf)
+        tensor = as_tensor(leaf)
         return _Operand(place, tensor.shape, _torch_dtype(tensor.dtype))
     if isinstance(leaf, float):
         return float(leaf)
@@ -135,6 +137,8 @@ class _Refusing(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is aten._linalg_check_errors.default:
+            return preconditions.factorisation_succeeded(*args)
         if isinstance(op, torch._ops.OpOverload):
             preconditions.require(op.overloadpacket.__name__, args, kwargs or {})
         return op(*args, **kwargs or {})
@@ -214,9 +218,7 @@ def _translated(trace: _Trace, tensors: list[Any], name: str, frame: FrameType) 
     def outside(node: fx.Node) -> Any:
         if node in places:
             return boundary.frozen(places[node])
-        return Tensor._tensor(
-            arrays.to_numpy(getattr(trace.graph.owning_module, node.target), name)
-        )
+        return as_tensor(arrays.to_numpy(getattr(trace.graph.owning_module, node.target), name))
 
     seed = functools.cache(functools.partial(_seed, name))
     translator = Translator(trace.dims.sizes, outside, seed, lambda *check: checks.append(check))
@@ -236,6 +238,8 @@ def _translated(trace: _Trace, tensors: list[Any], name: str, frame: FrameType) 
         value = translator[node]
         if not isinstance(value, Tensor):
             return value
+        if is_complex(places.get(root(node))):
+            return boundary.new_tensor(value)._lock(PART)
         if root(node) in places:
             return aliases.view(places[root(node)], boundary.new_tensor(value), name, False)
         for condition, message in checks if graph is None else ():
