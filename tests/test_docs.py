@@ -64,6 +64,7 @@ def test_the_rules_page_lists_every_rule():
         *rewrites(cpu_rewrites),
         "split_k",
         "repack",
+        "skip_blocks",
     }
 
 

@@ -110,6 +110,13 @@ def windowed_attention(graph):
 
 
 @program
+def packed_documents(graph):
+    q, k, v = (graph.input(name, (16, 2048, 64)) for name in "qkv")
+    document = graph.input("document", (2048,), snell.i32)
+    return snell.where(document[:, None] == document, q @ k.mT, -math.inf).softmax(-1) @ v
+
+
+@program
 def half_attention(graph):
     return attention(*(graph.input(name, (8, 1024, 64), snell.bf16) for name in "qkv"))
 

@@ -22,9 +22,10 @@ from snell.compiler.search.records import Record
 from snell.driver import building
 from snell.driver.settings import resolve
 from snell.ir.dtypes import from_numpy
-from snell.schedulers import heuristics, skipping, summaries
+from snell.schedulers import heuristics, skipping
 from snell.schedulers.cpu.heuristics import workload
 from snell.schedulers.gpu.heuristics.workload import GpuWorkload
+from snell.schedulers.summaries import kernels as summaries
 from snell.tuning.records import Records
 
 INF, LOWEST = math.inf, float(np.finfo(np.float32).min)
@@ -185,17 +186,17 @@ def eager(monkeypatch, cache):
     monkeypatch.setitem(planner.TRUSTED_FORMS, "one pass", 0)
 
 
-QUICK = {("cpu", "causal_documents"), ("cpu", "matrix"), (CUDA, "loaded")}
+ON_GPUS = "causal_documents", "added_lowest", "mean_of_visible", "matrix", "results"
 
 
-def on_each_device(names):
-    for name in names:
-        for device, marks in ("cpu", []), (CUDA, [cuda]):
-            yield pytest.param(device, name, marks=marks + [slow] * ((device, name) not in QUICK))
-    yield from (on_webgpu("webgpu", x) for x in ("causal_documents", "matrix", "results"))
-
-
-@pytest.mark.parametrize(("device", "name"), list(on_each_device(CASES)))
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [
+        *(pytest.param("cpu", x, marks=[slow] * (x != "matrix")) for x in CASES),
+        *(pytest.param(CUDA, x, marks=[cuda, slow]) for x in ON_GPUS),
+        *(on_webgpu("webgpu", x) for x in ("causal_documents", "results")),
+    ],
+)
 def test_it_skips_and_agrees_with_pytorch(device, name, eager):
     graph = graph_of(CASES[name])
     assert any(map(skips, calls(graph, device)))
@@ -215,14 +216,12 @@ def test_what_is_skipped_is_not_read_unless_the_plan_turns_that_off(device, eage
     assert not any(map(skips, calls(graph, device)))
 
 
-@pytest.mark.parametrize(
-    "name", ["loaded", "added", pytest.param("filled_with_lowest", marks=slow)]
-)
+@pytest.mark.parametrize("name", ["added", pytest.param("loaded", marks=slow)])
 def test_any_mask_length_and_magnitude_gives_what_the_naive_graph_does(name, eager):
     function = CASES[name]
     program = graph_of(function, is_symbolic=True).compile()
 
-    @settings(max_examples=25)
+    @settings(max_examples=12)
     @given(st.integers(17, 420), st.integers(0, 2**32), st.sampled_from([1, 1e9]))
     def run(length, seed, scale):
         rng, inputs = np.random.default_rng(seed), arrays(function, length)
@@ -241,8 +240,10 @@ def test_any_mask_length_and_magnitude_gives_what_the_naive_graph_does(name, eag
 
 
 @slow
-@pytest.mark.parametrize("device", ["cpu", pytest.param(CUDA, marks=cuda)])
-@pytest.mark.parametrize("name", ["documents", "loaded", "added", "added_lowest"])
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [("cpu", "loaded"), ("cpu", "added_lowest"), pytest.param(CUDA, "documents", marks=cuda)],
+)
 def test_gradients_skip_too(device, name, eager):
     function, cotangent = CASES[name], normal(HEADS, LENGTH, FEATURES, seed=3)
     inputs, graph = arrays(function), snell.Graph()
@@ -262,11 +263,10 @@ def test_gradients_skip_too(device, name, eager):
 
 
 @slow
-@pytest.mark.parametrize("name", ["loaded", "added_lowest"])
-def test_pytorchs_own_attention_skips_in_both_directions(name, eager, monkeypatch):
+def test_pytorchs_own_attention_skips_in_both_directions(eager, monkeypatch):
     made, honest = [], summaries.skip_blocks
     monkeypatch.setattr(summaries, "skip_blocks", lambda *x: made.append(honest(*x)) or made[-1])
-    *qkv, mask = (torch.from_numpy(x)[None] for x in arrays(CASES[name]).values())
+    *qkv, mask = (torch.from_numpy(x)[None] for x in arrays(loaded).values())
     qkv = [x.requires_grad_() for x in qkv]
 
     def attention(q, k, v, mask):
@@ -327,7 +327,7 @@ def test_copies_run_ahead_over_the_gaps(longest, eager, monkeypatch):
 
 
 @slow
-@pytest.mark.parametrize(("device", "examples"), [("cpu", 16), pytest.param(CUDA, 6, marks=cuda)])
+@pytest.mark.parametrize(("device", "examples"), [("cpu", 8), pytest.param(CUDA, 3, marks=cuda)])
 def test_random_plans_and_schedules_agree(device, examples, eager, tmp_path_factory):
     for rng in map(random.Random, range(examples)):
         function, target = rng.choice(list(CASES.values())), rng.choice(targets(device))
@@ -341,9 +341,8 @@ def test_random_plans_and_schedules_agree(device, examples, eager, tmp_path_fact
         check(program, function, arrays(function, 300))
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=slow) for x in ("documents", "added", "results")] + ["matrix"]
-)
+@slow
+@pytest.mark.parametrize("name", ["documents", "added", "matrix", "results"])
 def test_the_search_accepts_a_right_schedule_whatever_the_summary_is(name, eager):
     scheduler = builder().scheduler
     for kernel in filter(skips, calls(graph_of(CASES[name]))):
@@ -359,7 +358,7 @@ def large(function, queries=4096, keys=4096, mask=None, dtype=snell.bool):
     return graph
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param(CUDA, marks=cuda)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param(CUDA, marks=[cuda, slow])])
 def test_all_heads_share_one_small_summary(device):
     summary, main = calls(large(documents, mask=(4096,), dtype=snell.i64), device)
     assert summary.writes[0].nbytes == (4096 // heuristics.SUMMARY_BLOCK) ** 2

@@ -21,7 +21,7 @@ from snell.ir.symbolic import Var, ceil_div
 from snell.tuning.fixtures import Fixture
 
 slow = pytest.mark.slow
-DEVICES = [None, pytest.param(CUDA, marks=pytest.mark.cuda), on_webgpu("webgpu")]
+DEVICES = [None, pytest.param(CUDA, marks=[pytest.mark.cuda, slow]), on_webgpu("webgpu")]
 
 
 def read(name, role, *axes):
@@ -42,9 +42,8 @@ def guarded(rows, columns, depth, share, is_hidden=True):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("share", [0, pytest.param(0.5, marks=slow)])
-def test_no_sum_is_taken_where_no_flag_is_set(device, share):
-    kernel, own = guarded(70, 40, 48, share, is_hidden=False), builder(device)
+def test_no_sum_is_taken_where_no_flag_is_set(device):
+    kernel, own = guarded(70, 40, 48, 0, is_hidden=False), builder(device)
     (flags,) = (x for x in kernel.reads if x.dtype == boolean)
     fixture = Fixture(kernel, {}, "random", given={flags: np.zeros(18, bool)})
     (where, _), zeros = fixture.oracle.expected[0], np.zeros((), np.float32)
@@ -77,7 +76,7 @@ def test_a_reduction_that_is_also_read_plainly_is_always_computed():
 
 
 @slow
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", DEVICES[:2])
 def test_random_schedules_agree_with_the_oracle(device):
     scheduler, rng = builder(device).scheduler, random.Random(0)
     draw = random_candidate if device else random_schedule

@@ -17,4 +17,5 @@ RUN = 4096  # steps in each run of a longer one
 SHORTEST_SKIPPED = 256  # steps of an axis. A shorter one is little more than a chunk
 SUMMARY_BLOCK = 32  # steps on each side of a block: under a tile, and yet several vectors
 SUMMARY_SHARE = 1 / 16  # of a kernel's cycles, that its summaries may take and be worth the risk
+MASK_REACH = 2  # stored values that a mask is sought through. Each may double the places to look
 LIVE_SHARE = 1 / 2  # of the blocks, that a kernel is planned and timed for

@@ -5,6 +5,7 @@ the emitters test the flag once for many elements.
 """
 
 from collections import defaultdict
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -79,7 +80,8 @@ def needs_a_step(kernel: Kernel, axis: Axis) -> bool:
     return any(is_stored) or any(axis not in x.free for x in floats)
 
 
-class Probes(NamedTuple):
+@dataclass(frozen=True)
+class Probes:
     """Steps of an axis at which a flag takes every value that it has in some range of steps."""
 
     count: Expr

@@ -7,4 +7,3 @@ MOST_PARTS = (
 MOST_STORES = 8  # of the parts of a longer one, in one kernel. Each is two streams through memory
 MOST_PADDINGS = 8  # around one element, as when parts are appended in turn. Each clamps its index
 LARGEST_INDEX_TERM = 16  # terms in a position or a mask, for every reader to compute it anew
-MASK_REACH = 2  # stored values that a mask is sought through. Each may double the places to look

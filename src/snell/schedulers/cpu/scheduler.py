@@ -7,13 +7,13 @@ from snell.compiler.decisions import Decisions
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer, Layout
 from snell.compiler.scheduler import Layouts
-from snell.schedulers import summaries
 from snell.schedulers.cpu import layouts, repack
 from snell.schedulers.cpu.hardware import Cpu
 from snell.schedulers.cpu.heuristics.counts import counts
 from snell.schedulers.cpu.heuristics.workload import CpuWorkload, workload
 from snell.schedulers.cpu.recipe import CpuRecipe
 from snell.schedulers.cpu.schedule import CpuSchedule
+from snell.schedulers.summaries import kernels as summaries
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ from snell.compiler.kernel.terms import Load
 from snell.compiler.plan.layouts import division_free
 from snell.compiler.roles import Role
 from snell.compiler.scheduler import Layouts
-from snell.schedulers import summaries
 from snell.schedulers.gpu import recipe
 from snell.schedulers.gpu.hardware import Gpu
 from snell.schedulers.gpu.heuristics import memory
 from snell.schedulers.gpu.heuristics.counts import counts
 from snell.schedulers.gpu.heuristics.workload import WAVE, GpuWorkload, workload
 from snell.schedulers.gpu.schedule import GpuSchedule
+from snell.schedulers.summaries import kernels as summaries
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,14 @@ from dataclasses import replace
 from typing import Any
 
 from snell.compiler.estimates import typical_size
-from snell.compiler.kernel import hidden, masks, online, terms
+from snell.compiler.kernel import masks, online, terms
 from snell.compiler.kernel.kernel import Kernel, as_stores
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Axis, Load, Reduce, Term
 from snell.compiler.scheduler import Scheduler
 from snell.ir.symbolic import Expr, ceil_div, minimum
 from snell.schedulers import heuristics, skipping
+from snell.schedulers.summaries import hidden
 
 
 def ways(
@@ -85,9 +86,8 @@ def _needs_chunks(reduction: Reduce) -> bool:
     """Whether its steps have a hint, and reductions of their own that a pass would skip too."""
     inside = [x for x in masks.pointwise(reduction.body) if reduction.axes[-1] in x.free]
     is_plain = reduction.dtype.is_float and not online.is_online(reduction)
-    return (
-        is_plain and any(map(masks.is_hint, inside)) and any(isinstance(x, Reduce) for x in inside)
-    )
+    is_nested = any(isinstance(x, Reduce) for x in inside)
+    return is_plain and is_nested and any(map(masks.is_hint, inside))
 
 
 def _summary(live: Term, kernel: Kernel) -> tuple[Kernel, Load]:

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping
 from functools import partial, reduce
 from typing import NamedTuple
 
-from snell.compiler.kernel import biases, masks, terms
-from snell.compiler.kernel.heuristics import MASK_REACH
+from snell.compiler.kernel import masks, terms
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Apply, Axis, Const, Load, Reduce, Term, binary
 from snell.compiler.roles import Role
 from snell.ir.graph import Combiner, Op
+from snell.schedulers.heuristics import MASK_REACH
+from snell.schedulers.summaries import biases
 
 Stored = Mapping[Buffer, Kernel]  # a definition of each value that earlier kernels have written
 
@@ -28,10 +29,8 @@ def steps(kernel: Kernel, axis: Axis, stored: Stored) -> list[Hidden]:
     """All the masks under which no reduction over an axis adds anything, as one."""
     over = masks.reductions_over(kernel, axis)
     found = list(_masks(over[0].body, axis, stored))
-    for x in over:
-        if x.combiner is Combiner.MAX and (
-            live := biases.live(_opened(x.body, stored), axis, x.axes)
-        ):
+    for x in (x for x in over if x.combiner is Combiner.MAX):
+        if live := biases.live(_opened(x.body, stored), axis, x.axes):
             found.append(Hidden(x.body, -math.inf, live))
     found = [x for x in dict.fromkeys(found) if masks.hides(over, axis, x.term, x.dead)]
     if not found:

@@ -46,12 +46,11 @@ def _bias(score: Term) -> Term:
 
 
 def _passes_bias_on(term: Apply) -> bool:
-    if term.op in (Op.MUL, Op.DIV):
-        return isinstance(term.args[1], Const) or (
-            term.op is Op.MUL and isinstance(term.args[0], Const)
-        )
-    if term.op is Op.SELECT:
-        return not masks.reduces(term.args[0])
+    match term.op, term.args:
+        case (Op.MUL | Op.DIV, (_, Const())) | (Op.MUL, (Const(), _)):
+            return True
+        case Op.SELECT, (test, _, _):
+            return not masks.reduces(test)
     return term.op in (Op.ADD, Op.CAST) and term.args[0].dtype.is_float
 
 
