@@ -74,6 +74,7 @@ EDITS = {
     "more carries": ("LOOP", lambda row: row[4].__setitem__(1, 2)),
     "negative carries": ("LOOP", lambda row: row[4].__setitem__(1, -1)),
     "negative slices": ("LOOP", lambda row: row[4].__setitem__(2, -1)),
+    "countless slices": ("LOOP", lambda row: row[4].__setitem__(2, 2**62)),
     "too few arguments": ("LOOP", lambda row: row[1].pop()),
     "a state in a body": ("LOOP", _with_a_state),
     "no test": ("WHILE", lambda row: row[4][0]["outputs"].clear()),

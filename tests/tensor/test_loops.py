@@ -150,6 +150,29 @@ def test_the_length_may_be_a_dim_and_zero_gives_init(device):
         np.testing.assert_array_equal(got["before"], 1 + sums[::-1].cumsum()[::-1] - sums)
 
 
+@COMPILED
+def test_narrow_and_empty_carries_beside_a_batch_that_is_a_dim(device):
+    graph = snell.Graph()
+    x = graph.input("x", (3, graph.dim("batch", min=17, max=40)))
+
+    def step(carry, x):
+        half, odd, byte, empty = carry
+        after = half + x.half(), odd ^ (x > 0), byte.flip(0) + 100, empty + 1
+        return after, after
+
+    init = x[0].half(), x[0] > 0, x[0].to(snell.u8), x[:0]
+    for n, y in enumerate(snell.scan(step, init, x)[1]):
+        graph.output(str(n), y)
+    program = graph.compile(device=device)
+    for batch in (17, 33):
+        x = (np.arange(3 * batch, dtype=np.float32) % 4).reshape(3, batch)
+        half, odd, byte, empty = program(x=x).values()
+        np.testing.assert_array_equal(half, x[0] + x.cumsum(0))
+        np.testing.assert_array_equal(odd, ((x[0] > 0) + (x > 0).cumsum(0)) % 2)
+        np.testing.assert_array_equal(byte[2], (x[0, ::-1] + 300) % 256)
+        assert empty.shape == (3, 0, batch)
+
+
 def test_a_fixed_length_of_zero_gives_init():
     last, ys = _run(lambda x, first: _running_sum(x, first), np.ones((0, 3), "f"), np.ones(2, "f"))
     assert last.tolist() == [1, 1] and ys.shape == (0, 2)
@@ -312,6 +335,26 @@ def test_captured_arrays_are_read_at_each_call_and_a_carry_may_be_added_to():
     assert summed(np.ones((3, 2), "f")).tolist() == [3, 3]
     scale[0] = 5
     assert summed(np.ones((3, 2), "f")).tolist() == [15, 3]
+
+
+def test_a_step_may_write_its_carry_but_not_what_it_captures():
+    def filled(x):
+        def step(rows, t):
+            rows[t] = rows.sum() + x[t]
+            return rows, None
+
+        rows = snell.scan(step, snell.zeros(4), snell.arange(4))[0]
+        return rows, grad(rows[-1], x)
+
+    rows, slope = _run(filled, np.ones(4, np.float32))
+    assert rows.tolist() == [1, 2, 4, 8] and slope.tolist() == [4, 2, 1, 1]
+
+    def overwritten(x):
+        outside = x * 2
+        return snell.cond(x[0] > 0, lambda: outside.zero_(), lambda: x)
+
+    with pytest.raises(snell.GraphError, match="a loop or a branch"):
+        _run(overwritten, np.ones(4, np.float32))
 
 
 def test_a_layers_dropout_differs_in_each_trip_and_its_gradient_agrees():

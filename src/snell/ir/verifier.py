@@ -113,12 +113,10 @@ def _fits_its_bodies(node: Node) -> bool:
         case _, (length, carried, sliced, _, _):
             xs = given[carried : carried + sliced]
             fits = 0 <= carried <= len(given) and outputs[:carried] == given[:carried]
-            fits &= [shape[:1] for shape, _ in xs] == [(length,)] * sliced and sliced >= 0
+            fits &= len(xs) == sliced and all(shape[:1] == (length,) for shape, _ in xs)
             given[carried : carried + sliced] = [(shape[1:], dtype) for shape, dtype in xs]
     sources = ([x for x in body.nodes if x.op in SOURCES] for body in node.bodies)
-    return fits and all(
-        _forms(own) == given and {x.op for x in own} <= {Op.INPUT} for own in sources
-    )
+    return fits and all(_forms(x) == given and all(y.op is Op.INPUT for y in x) for x in sources)
 
 
 def _takes_its_arguments(node: Node) -> bool:
@@ -237,9 +235,8 @@ def _slacks(node: Node, lengths: Shape = ()) -> Iterator[Expr]:
             end = (shape[dim] - 1) * step + shape[-1]
             yield from _unless_empty([shape[dim], shape[-1]], source[dim] - end)
         case Op.GATHER | Op.SCATTER, _:  # a GPU reads at 0 in place of a bad index
-            yield from _unless_empty(
-                (*lengths, *node.args[-1].shape), *(size - 1 for size in source)
-            )
+            steps = *lengths, *node.args[-1].shape
+            yield from _unless_empty(steps, *(size - 1 for size in source))
 
 
 def _unless_empty(sizes: Sequence[Expr], *slacks: Expr) -> Iterator[Expr]:

@@ -16,9 +16,8 @@ LONGEST_BLOCK = 64  # of a length that is a dim, whose maximum may be far above 
 def has_oversized_history(loop: Scan) -> bool:
     own = sum(x._node.bits for x in (*loop.init, *loop.xs, *loop.ys))
     history = sum(x._node.bits for x in loop.history)
-    return loop.length.hi >= FEWEST_STEPS and history > max(
-        8 * OVERSIZED_BYTES, HISTORY_RATIO * own
-    )
+    most_bits = max(8 * OVERSIZED_BYTES, HISTORY_RATIO * own)
+    return loop.length.hi >= FEWEST_STEPS and history > most_bits
 
 
 def in_blocks(loop: Scan, args: Sequence[Tensor]) -> list[Tensor]:

@@ -44,9 +44,8 @@ def scan(
     args = [*init, *sliced.values()]
     guards = at_least(length, 0, f"scan's length {length} is negative")
     loop = _control(Op.LOOP, attrs, args, [*carries, *sliced], [(flat, outputs, inside)], guards)
-    lowered = _with_fixed_carries(
-        loop._replace(results=moves.after(init, loop.results)), flat, init
-    )
+    lowered = loop._replace(results=moves.after(init, loop.results))
+    lowered = _with_fixed_carries(lowered, flat, init)
     if length.lo > 0:
         return lowered
     return _unless_skipped(lowered, flat, lambda: Tensor._tensor(length) > 0, skipped)

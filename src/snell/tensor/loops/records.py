@@ -37,7 +37,7 @@ class Record:
     def _finish(self, lowered: lowering.Lowered) -> None:
         self.origin = origin()
         # All have the graph of any, since a result that is only an initial value may have none.
-        graph = graph_of(*self.args, *lowered.results) or self.subgraphs[0].graph
+        graph: Any = graph_of(*self.args, *lowered.results) or self.subgraphs[0].graph
         for check in lowered.checks:
             graph._checks.append(Tensor(check, graph)._defined(Outcome(self, None))._node)
         self.results = [

@@ -90,7 +90,7 @@ class Subgraph:
         with scopes.opened(*scopes.OPEN.get(), scope), aliases.fenced("a loop or a branch"):
             self.outputs = [x._copy() for x in function(*self.params)]
         self.trip: Tensor | None = scope.trip  # whoever binds the others must add this one
-        self.graph = graph or next((x.graph for x in self.outputs if x.graph), None)
+        self.graph: Any = graph or next((x.graph for x in self.outputs if x.graph), None)
         self.checks: list[Node] = []
         self.marks: list[int] = []  # the serials at which its phases begin
         if owner := self.graph:
@@ -116,7 +116,7 @@ class Subgraph:
     def __call__(self, *args: Tensor) -> list[Tensor]:
         """Its outputs, from a tensor for each parameter and then one for each capture."""
         replay = _Replay(zip([*self.params, *self.captures], args, strict=True), self.start)
-        graph = self.graph or next((x.graph for x in args if x.graph), None)
+        graph: Any = self.graph or next((x.graph for x in args if x.graph), None)
         marks = list(self.marks)
         for node in self.nodes:
             while marks and marks[0] < node.serial:
