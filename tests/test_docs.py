@@ -45,6 +45,13 @@ def test_the_api_page_runs_and_names_only_what_exists():
     assert listed - {*dir(snell.Tensor), *dir(snell), "snell"} == set()
 
 
+@pytest.mark.slow
+def test_the_loops_page_runs():
+    page, names = (ROOT / "docs" / "loops.md").read_text(encoding="utf-8"), {}
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names)
+    assert np.tanh(1 + names["last"]) == pytest.approx(names["last"])
+
+
 def test_the_readmes_example_makes_one_pass():
     page, names = (ROOT / "README.md").read_text(encoding="utf-8"), {}
     code = re.search(r"```python\n(.*?)```", page, re.S)[1]

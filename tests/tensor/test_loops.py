@@ -19,7 +19,7 @@ from snell.ir.graph import Op
 from snell.runtime import cancellation
 from snell.tensor.loops import checkpoints
 
-QUICK_ON_CPU = "carries that change places", "while in a scan"
+QUICK_ON_CPU = ["while in a scan"]
 DIFFERENTIABLE = [name for name in CASES if not name.startswith("while")]
 
 

@@ -12,6 +12,7 @@ from snell.tensor.loops.records import Cond, Scan, While, graph_of
 from snell.tensor.loops.subgraph import Subgraph
 from snell.tensor.ops.arithmetic import result_type
 from snell.tensor.recurrences.forms import in_rival_forms
+from snell.tensor.surface import aliases
 from snell.tensor.surface.boundary import new_tensor
 from snell.tensor.tensor import Tensor
 
@@ -34,7 +35,7 @@ def scan(
     given: list[Any] = []
 
     def flat(*params: Tensor) -> list[Any]:
-        result = step(trees.filled(init, params), trees.filled(xs, params[carried:]))
+        result = step(_own(init, params), trees.filled(xs, params[carried:]))
         if not isinstance(result, tuple | list) or len(result) != 2:
             fail(f"scan's step must give a pair (carry, y), and gave {result!r}", ArgumentError)
         given[:] = result
@@ -52,7 +53,7 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
         return [_truth(test(trees.filled(init, carries)), "while_loop's test")]
 
     def flat(*carries: Tensor) -> list[Tensor]:
-        return _carries(body(trees.filled(init, carries)), init, carries)
+        return _carries(body(_own(init, carries)), init, carries)
 
     def step(_: Tensor, *carries: Tensor) -> list[Tensor]:
         after = advance(*carries, *advance.captures)
@@ -94,6 +95,11 @@ def cond(p: Any, yes: Callable[..., Any], no: Callable[..., Any], *operands: Any
         if (a.shape, a.dtype) != (b.shape, b.dtype):
             fail(f"cond's branches must agree in shape and dtype, and give {a} and {b}")
     return _results(given[0], Cond(test, *branches).results)
+
+
+def _own(init: Any, carries: Sequence[Tensor]) -> Any:
+    """A step may write its carries in place, and the first ones stay as they were."""
+    return trees.filled(init, map(aliases.writable, carries))
 
 
 def _results(tree: Any, tensors: Sequence[Tensor]) -> Any:

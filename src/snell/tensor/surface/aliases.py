@@ -183,6 +183,13 @@ def write(tensor: Base, value: Base, is_recorded: bool = True) -> None:
     memory.readers.clear()
 
 
+def writable(given: Base) -> Any:
+    """The same value in a memory of its own, as a `clone` gives it, but with no new node."""
+    own = given._copy()
+    of(own).memory.first = Base._const(0, dtypes.i64)._node
+    return own
+
+
 def _require_writable(memory: Memory) -> None:
     if memory.is_given:
         fail(
