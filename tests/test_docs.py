@@ -13,7 +13,7 @@ from support.compiling import calls
 from support.gpu import matmul, schedule_of
 
 import snell.llm
-from snell.compiler.algebra import forms
+from snell.compiler.algebra import forms, linearity
 from snell.models.families import FAMILIES
 from snell.schedulers import rewrites as shared_rewrites
 from snell.schedulers.cpu import rewrites as cpu_rewrites
@@ -67,9 +67,11 @@ def test_the_rules_page_lists_every_rule():
     }
     assert listed == {
         *forms.RULES,
+        *linearity.RULES,
         *rewrites(shared_rewrites),
         *rewrites(cpu_rewrites),
         "split_k",
+        "join",
         "repack",
         "skip_blocks",
     }

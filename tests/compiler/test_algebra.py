@@ -40,7 +40,8 @@ def total(x):
 
 
 def chain(x, u, between=lambda x: x):
-    return between(x.T @ u) @ u.T
+    """Softmax's weights are bounded, which only the e-graph can show."""
+    return x[:2].softmax(-1) @ between(u.T @ u)
 
 
 @dataclass(frozen=True)

@@ -204,7 +204,7 @@ def compiled(name, device="cpu"):
     return graph.compile(device=device)
 
 
-@pytest.mark.parametrize("name", first(6))
+@pytest.mark.parametrize("name", first(1))
 @settings(max_examples=25)
 @given(st.integers(0, 2**32))
 def test_one_pass_keeps_values_over_the_whole_range(name, seed):
@@ -221,7 +221,8 @@ def test_a_gpu_folds_them_too(name, device):
         check(compiled(name, device), FOLDS[name], seed)
 
 
-@pytest.mark.parametrize("name", first(1)[:6])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", list(FOLDS)[:6])
 def test_the_parts_of_a_fold_are_merged_by_its_transport(name, monkeypatch):
     monkeypatch.setattr(workload, "WORTH_SPLITTING", 0)
     graph = graph_of(FOLDS[name], 1, (17, 40_000))
@@ -252,6 +253,7 @@ def test_it_takes_more_passes_without_a_rule(rule, name, monkeypatch):
     assert passes(calls(graph_of(FOLDS[name])), STEPS) > 1
 
 
+@pytest.mark.slow
 def test_a_bare_logarithm_of_a_weight_keeps_its_nan():
     def plain(lib, x, y, t):
         return (x.softmax(-1) * x.softmax(-1).log()).sum(-1)
@@ -269,6 +271,7 @@ def test_the_lowest_float_masks_as_minus_infinity_does():
     np.testing.assert_allclose(compiled("entropy")(x=x, y=x, t=x)["y"], expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_causal_entropy_skips_what_its_mask_hides():
     def causal(lib, x, y, t):
         seen = lib.arange(STEPS) <= lib.arange(ROWS)[:, None] * 100

@@ -11,7 +11,7 @@ from snell.compiler.kernel import terms
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Apply, Axis, Index, Load, Reduce, Term
-from snell.compiler.roles import Role
+from snell.compiler.roles import RESIDENT
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Expr, as_expr
 
@@ -23,7 +23,7 @@ class _TooLargeError(Exception):
 class Expansion:
     def __init__(self, kernels: Sequence[Kernel]) -> None:
         writers = Counter(kernel.writes[0] for kernel in kernels)
-        once = {buffer for buffer, n in writers.items() if n == 1 and buffer.role is not Role.STATE}
+        once = {buffer for buffer, n in writers.items() if n == 1 and buffer.role not in RESIDENT}
         self.definitions = {
             x.writes[0]: x for x in kernels if x.is_definition and x.writes[0] in once
         }

@@ -16,6 +16,7 @@ from snell.compiler.algebra import heuristics
 from snell.compiler.algebra.definitions import Form, is_known_at_load_time, without_dead
 from snell.compiler.algebra.egraph import EGraph, Found
 from snell.compiler.algebra.expansion import Expansion
+from snell.compiler.algebra.linearity import linearised
 from snell.compiler.kernel import online, terms
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.lower import index_for
@@ -32,14 +33,21 @@ RULES = dict(zip(_NAMED[::2], _NAMED[1::2], strict=True))
 Changes = dict[Kernel, Found]  # a new value for some of the definitions
 
 
-def forms(definitions: Form) -> dict[str, Form]:
+def forms(written: Form) -> dict[str, Form]:
     """The distinct forms, by name."""
+    definitions, names = linearised(written), {written: "as written"}
+    for name, form in _saturated(definitions).items():
+        names.setdefault(form, name)
+    return {name: form for form, name in names.items()}
+
+
+def _saturated(definitions: Form) -> dict[str, Form]:
     expansion = Expansion(definitions)
     values = expansion.values
     roots = list(values.values())
     has_nested_sums = any(len(_reductions(root)) > 1 for root in roots)
     if not has_nested_sums or sum(map(operations, roots)) < heuristics.WORTH_REWRITING:
-        return {"as written": definitions}
+        return {"less work": definitions}
     graph = EGraph(LANGUAGE, RULES.values(), roots)
 
     def best(cost: Callable[[Term], Any]) -> Changes:
@@ -67,11 +75,11 @@ def forms(definitions: Form) -> dict[str, Form]:
         if any(map(online.is_online, _reductions(found.term)))
     }
     rivals = {"less work": less_work, "one pass": one_pass, "least work": least_work}
-    names = {definitions: "as written"}
+    results = {}
     for name, changes in rivals.items():
         checked = {kernel: found for kernel, found in changes.items() if holds(kernel, found)}
-        names.setdefault(_rewritten(definitions, checked, expansion.loads), name)
-    return {name: form for form, name in names.items()}
+        results[name] = _rewritten(definitions, checked, expansion.loads)
+    return results
 
 
 def _reductions(root: Term) -> list[Reduce]:
@@ -125,7 +133,7 @@ def _rewritten(definitions: Form, changes: Changes, loads: Mapping[Term, Load]) 
     for kernel in definitions:
         if kernel in changes:
             value, rules = changes[kernel]
-            kernel = replace(kernel, rules=rules)
+            kernel = replace(kernel, rules=kernel.rules | rules)
             new: dict[Term, Term] = {}
             rows = [x.body for x in _reductions(value) if _is_over_passes(x)]
             bodies = [x.body for x in _reductions(value) if not _is_of_weights(x)]

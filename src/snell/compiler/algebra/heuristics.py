@@ -11,4 +11,5 @@ LONG_SUM = 1 << 21  # steps. Fewer are still in a cache when a second loop reads
 MOST_ROUNDS = 48  # of all the rules. Attention saturates in about half as many
 MOST_ROWS = 20_000  # in all the e-graph's tables, for rules that never saturate
 CLEAR_GAIN = 0.8  # of the work: less than this needs no timing to be believed
+RESULT_COST = 64  # steps that each element of a sum's result is supposed to cost the sums after it
 PASS_WEIGHT = 0.99  # a pass counts a little less than a plain reduction, since others may join it

@@ -10,6 +10,7 @@ from snell.compiler.graph.heuristics import OVERSIZED_BYTES, OVERSIZED_RATIO
 from snell.compiler.kernel import online, terms
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer, decodes
+from snell.compiler.kernel.terms import Load
 from snell.compiler.plan.space import Action, Fusions, fusions
 from snell.compiler.roles import RESIDENT, Role
 from snell.compiler.scheduler import Scheduler
@@ -30,6 +31,7 @@ SHARED_OPERAND = 1.1  # the least that inlining a much-read activation is held t
 LEAST_OPERAND = 32 << 10  # bytes in one. Anything smaller is cheap to make again
 OPERAND_GROWTH = 3  # times its sources' size. Storing more would cost more traffic than it saves
 OPERAND_READS = 16  # of each element, for it to count as much read
+UNCACHED_OPERAND = 8 << 20  # bytes. Each kernel that reads so many takes them from memory again
 
 LOOKAHEAD = 8  # producers to take in, when inlining the first alone is a loss
 STEEPEST = 4  # times the cost: no lookahead gets back from so large a loss
@@ -92,6 +94,18 @@ class FusionRanker:
         costs[next(iter(ways))] *= CLEAR_SAVING
         ranked = sorted(ways, key=costs.__getitem__)
         return [name for name in ranked if costs[name] <= costs[ranked[0]] * ALGORITHM_RIVAL]
+
+    def rank_joining(self, operands: set[Load], apart: list[Kernel], joined: Kernel) -> list[str]:
+        """The estimate misses the reads that it saves. They only count if little else is done."""
+        work = self.scheduler.workload(joined)
+        operand = max(operands, key=lambda x: (work.volume(x.free), x.key))
+        elements = work.volume(operand.free)
+        size, ratio = elements * operand.dtype.itemsize, self.ratio(apart, [joined])
+        if size < LEAST_OPERAND or ratio > RIVAL:
+            return ["apart"]
+        is_thin = self.reads_in_sums(joined, operand.buffer) <= OPERAND_READS * elements
+        gains = is_thin and size >= UNCACHED_OPERAND and ratio <= SHARED_OPERAND
+        return ["joined", "apart"] if gains else ["apart", "joined"]
 
     def sensible_fusions(self, kernels: list[Kernel], position: int) -> Fusions:
         """A reduction can't be tiled in a reader that keeps its order, nor at an index that

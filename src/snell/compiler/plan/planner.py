@@ -14,7 +14,7 @@ from snell.compiler.algebra.definitions import Form, without_dead
 from snell.compiler.decisions import Choices, Options
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.plan.heuristics import TRUSTED_FORMS, FusionRanker
-from snell.compiler.plan.space import Action
+from snell.compiler.plan.space import Action, common_operands, joined
 from snell.compiler.plan.split_k import split_k
 from snell.compiler.scheduler import Scheduler
 from snell.errors import CompilerError
@@ -95,7 +95,22 @@ class _Planner:
                     self.settled.setdefault(name, Action.INLINE)
                 action = self.decide(kernels[position].writes[0].name, ranking.actions, options)
                 kernels = options[Action(action)]
-        return kernels
+        return self.with_siblings_joined(kernels)
+
+    def with_siblings_joined(self, kernels: list[Kernel]) -> list[Kernel]:
+        """A kernel may join the last one before it with which it has an operand in common."""
+        found: list[Kernel] = []
+        for kernel in kernels:
+            for position, first in reversed(list(enumerate(found))):
+                if operands := common_operands(first, found[position + 1 :], kernel):
+                    both = joined(first, kernel)
+                    ranked = self.ranker.rank_joining(operands, [first, kernel], both)
+                    if self.decide(f"sibling of {kernel.writes[0].name}", ranked) == "joined":
+                        kernel = both
+                        del found[position]
+                    break
+            found.append(kernel)
+        return found
 
     @cached_property
     def kernels(self) -> list[Kernel]:

@@ -1,4 +1,4 @@
-"""The legal ways to fuse a definition with its readers.
+"""The legal ways to fuse a definition with its readers, and a kernel with its siblings.
 
 This is all of fusion. A definition that moves into a reader becomes part of its term. The scheduler
 then makes a tile of whatever would be computed twice.
@@ -10,7 +10,7 @@ from enum import StrEnum
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.terms import Load
-from snell.compiler.roles import Role
+from snell.compiler.roles import RESIDENT, Role
 
 
 class Action(StrEnum):
@@ -39,6 +39,27 @@ def fusions(kernels: list[Kernel], position: int) -> Fusions:
         if merged:
             found[Action.MERGE] = before + [merged if x is readers[0] else x for x in after]
     return found
+
+
+def common_operands(first: Kernel, between: list[Kernel], last: Kernel) -> set[Load]:
+    """What the reductions of both read, if the first can wait for the last and share its loops."""
+    is_plain = all(x.is_definition and x.writes[0].role not in RESIDENT for x in (first, last))
+    if (
+        first.axes != last.axes
+        or not is_plain
+        or any(_conflict(first, x) for x in (*between, last))
+    ):
+        return set()
+    return {*terms.loads(first.reductions)}.intersection(terms.loads(last.reductions))
+
+
+def _conflict(a: Kernel, b: Kernel) -> bool:
+    return bool({*a.writes}.intersection(b.buffers) or {*b.writes}.intersection(a.buffers))
+
+
+def joined(first: Kernel, last: Kernel) -> Kernel:
+    stores = first.stores + last.stores
+    return Kernel(last.axes, stores, first.nodes | last.nodes, first.rules | last.rules | {"join"})
 
 
 def _merge(source: Kernel, reader: Kernel) -> Kernel | None:

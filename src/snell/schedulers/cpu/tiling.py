@@ -106,8 +106,8 @@ class Tiler:
         for axis in stage.span:
             unit = max((tile.sizes.get(axis, 1) for tile in tiles), default=1)
             if axis == stage.over[-1]:
-                likely = registers.CHUNK_STEPS if tiles else registers.ROW_CHUNK_STEPS
-                wanted = self.decide("steps in a chunk", stage, space.CHUNK_STEPS, likely)
+                steps = registers.CHUNK_STEPS if tiles else registers.ROW_CHUNK_STEPS
+                wanted = self.decide("steps in a chunk", stage, space.CHUNK_STEPS, steps)
             elif any(x.walked and axis not in x.span for x in inside):  # or that sum would repeat
                 wanted = self.work.sizes[axis] + unit // 2
             elif unit > 1:
