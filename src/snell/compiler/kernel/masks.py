@@ -184,7 +184,7 @@ def _propagate(term: Apply, args: list[float | None], axis: Axis) -> float | Non
     match op, args:
         case Op.SELECT, [test, a, b] if test is not None:
             return a if test else b
-        case Op.SELECT, [_, a, b] if a == b or is_hint(term):
+        case Op.SELECT, [_, a, b] if a == b == low or is_hint(term):
             return a
         case Op.LESS_THAN, [a, b] if a is not None and b is not None and a == a and b == b:
             return a <= b if term.attrs[0] else a < b
