@@ -104,3 +104,19 @@ def test_a_member_raises_nothing_where_it_does_not_go():
     assert _run(mapped, table, np.int64([7, 8])).tolist() == [-1, -1]
     with pytest.raises(snell.CheckError, match="a negative start"):
         _run(mapped, table, np.int64([0, -1]))
+
+
+def test_complex_values_go_through_all_of_them():
+    def filtered(pole, xs):
+        return snell.scan(lambda h, x: (pole * h + x,) * 2, xs[0] * 0, xs)[1]
+
+    def mapped(pole, batch):
+        pole, batch = snell.view_as_complex(pole), snell.view_as_complex(batch)
+        both = snell.vmap(lambda xs: jvp(filtered, (pole, xs), (pole * 0, xs)))(batch)
+        return [*map(snell.view_as_real, both)]
+
+    pole, batch = np.float32([0.6, 0.7]), normal(2, 70, 2)
+    gaps = np.arange(70)[:, None] - np.arange(70)
+    expected = (batch @ [1, 1j]) @ np.tril((pole @ [1, 1j]) ** gaps).T
+    for got in _run(mapped, pole, batch):
+        np.testing.assert_allclose(got @ [1, 1j], expected, atol=1e-4)

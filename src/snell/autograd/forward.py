@@ -11,7 +11,7 @@ from snell.autograd import forward_loops
 from snell.autograd.rules import POINTWISE, RULES, Only, zeros_like
 from snell.autograd.sweep import _check, _Flow, _merged, _sweep
 from snell.errors import GraphError, ShapeError
-from snell.tensor import Op, Tensor, flatten, full, unflatten
+from snell.tensor import Op, Tensor, full, trees
 
 
 def jvp(outputs: Any, inputs: Any, tangents: Any, *, has_aux: bool = False) -> Any:
@@ -22,10 +22,8 @@ def jvp(outputs: Any, inputs: Any, tangents: Any, *, has_aux: bool = False) -> A
     """
     if callable(outputs):
         return _of_function(outputs, inputs, tangents, has_aux)
-    (structure, results), (_, variables), (_, rates) = map(flatten, (outputs, inputs, tangents))
-    if isinstance(inputs, Mapping) and isinstance(tangents, Mapping):
-        rates = flatten({name: tangents.get(name, ()) for name in inputs})[1]
-    if len(rates) != len(variables):
+    results, variables = trees.leaves(outputs), trees.leaves(inputs)
+    if (rates := trees.matched(tangents, inputs)) is None:
         raise GraphError(f"{len(variables)} inputs need as many tangents, in the same structure")
     _check(variables, "an input")
     _check([x for x in results if not isinstance(x, Tensor)], "an output")
@@ -36,15 +34,14 @@ def jvp(outputs: Any, inputs: Any, tangents: Any, *, has_aux: bool = False) -> A
     rates = [
         zeros_like(x) if rate is None else rate for x, rate in zip(results, found, strict=True)
     ]
-    return unflatten(structure, rates)
+    return trees.filled(outputs, rates)
 
 
 def _of_function(function: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool) -> Any:
     if not isinstance(primals, tuple):
         raise GraphError("a function's primals are a tuple of its arguments")
-    structure, given = flatten(primals)
     # A new view of each, so that the function's other ways to the same tensor stay constant.
-    arguments = unflatten(structure, [full(x.shape, x)[None][0] for x in given])
+    arguments = trees.filled(primals, (full(x.shape, x)[None][0] for x in trees.leaves(primals)))
     result = function(*arguments)
     result, *aux = result if has_aux else (result,)
     return result, jvp(result, arguments, tangents), *aux

@@ -11,13 +11,13 @@ import `snell` itself, whose `jit` differentiates with it.
 from snell.ir.dtypes import f32
 from snell.ir.graph import Op
 from snell.tensor.complex.tensor import ComplexTensor
+from snell.tensor.loops import trees
 from snell.tensor.loops.checkpoints import has_oversized_history, in_blocks
 from snell.tensor.loops.records import Cond, Scan, While
 from snell.tensor.loops.subgraph import fresh
 from snell.tensor.mapping import vmap
 from snell.tensor.rivals import only_for
 from snell.tensor.tensor import Tensor, arange, full, where, zeros
-from snell.tensor.traces import flatten, unflatten
 
 __all__ = [
     "ComplexTensor",
@@ -28,13 +28,12 @@ __all__ = [
     "While",
     "arange",
     "f32",
-    "flatten",
     "fresh",
     "full",
     "has_oversized_history",
     "in_blocks",
     "only_for",
-    "unflatten",
+    "trees",
     "vmap",
     "where",
     "zeros",

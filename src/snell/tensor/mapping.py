@@ -10,10 +10,13 @@ from snell.ir.symbolic import Size
 from snell.runtime import arrays
 from snell.tensor.base import fail
 from snell.tensor.batching import Batching
+from snell.tensor.complex.parts import is_complex
+from snell.tensor.loops import trees
 from snell.tensor.loops.records import Cond, Record, Scan, While
 from snell.tensor.loops.subgraph import Subgraph, made_from, outcome
 from snell.tensor.substitution import placeholder
 from snell.tensor.surface import aliases
+from snell.tensor.surface.boundary import new_tensor
 from snell.tensor.tensor import Tensor, arange, where
 
 
@@ -39,8 +42,7 @@ def vmap(func: Callable[..., Any], in_dims: Any = 0, out_dims: Any = 0) -> Calla
         batch = Mapping(pairs, _size([whole for _, whole in pairs]))
         with aliases.fenced("a function under vmap", batches=True):
             results = func(*members, **kwargs)
-        tensors: list[Tensor] = []
-        _with_dims(lambda x, _: tensors.append(Tensor._tensor(x)), results, out_dims, "out_dims")
+        tensors = [Tensor._tensor(x) for x in trees.leaves(results)]
         for graph in {x.graph for x in (*tensors, *(whole for _, whole in pairs))} - {None}:
             _batch_the_graph(graph, batch, tensors, pairs[0][0].serial)
         return _with_dims(functools.partial(_stacked, batch), results, out_dims, "out_dims")
@@ -55,6 +57,8 @@ def _with_dims(leaf: Callable[[Any, int | None], Any], tree: Any, dims: Any, nam
             dims = dict.fromkeys(tree, dims)
         elif isinstance(tree, list | tuple):
             dims = [dims] * len(tree)
+        elif is_complex(tree) and dims is not None:
+            return trees.filled(tree, [leaf(part, dims) for part in trees.leaves(tree)])
         else:
             return leaf(tree, dims)
     match tree, dims:
@@ -79,7 +83,7 @@ def _batch_first(value: Any, dim: int) -> Tensor:
     whole = Tensor._tensor(value)
     if not whole.ndim:
         fail("vmap can't map over a scalar: give it None in in_dims")
-    return whole.movedim(dim, 0)
+    return whole._copy().movedim(dim, 0)
 
 
 def _size(wholes: Sequence[Tensor]) -> Any:
@@ -92,10 +96,9 @@ def _size(wholes: Sequence[Tensor]) -> Any:
 
 
 def _stacked(batch: Batching, value: Any, dim: int | None) -> Any:
-    tensor = Tensor._tensor(value)
-    if dim is not None:
-        return batch(tensor).movedim(0, dim)
-    if batch.changed(tensor) is not None:
+    if dim is not None and value is not None:
+        return new_tensor(batch(Tensor._tensor(value)).movedim(0, dim))
+    if any(batch.changed(Tensor._tensor(x)) is not None for x in trees.leaves(value)):
         fail("out_dims has None for a result that differs across the batch", ArgumentError)
     return value
 

@@ -125,11 +125,6 @@ def flatten(tree: Any) -> tuple[Any, list[Any]]:
     return _map(leaves.append, tree), leaves
 
 
-def unflatten(structure: Any, leaves: Sequence[Any]) -> Any:
-    rest = iter(leaves)
-    return _map(lambda _: next(rest), structure)
-
-
 class Traces:
     def __init__(
         self,

@@ -69,7 +69,7 @@ def _chunked_forms(step: Subgraph, carried: int, length: Expr) -> dict[str, _For
             form = _Form(products.chunked, size, heuristics.segment(recurrence, length, size))
             found[f"matrix products over blocks of {size} steps"] = form
     elif recurrence.is_diagonal:
-        for size in heuristics.pass_blocks(length):
+        for size in heuristics.pass_blocks(recurrence, length):
             found[f"two passes over blocks of {size} steps"] = _Form(passes.chunked, size)
     return found
 

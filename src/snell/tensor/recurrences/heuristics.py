@@ -3,7 +3,9 @@
 import math
 
 from snell.compiler.estimates import typical_size
+from snell.ir.graph import VIEWS
 from snell.ir.symbolic import Expr, product
+from snell.tensor.loops.subgraph import outcome
 from snell.tensor.recurrences.affine import Recurrence
 from snell.tensor.recurrences.monomials import volume
 
@@ -12,6 +14,10 @@ PASS_BLOCKS = 16, 64, 256
 FEWEST_BLOCKS = 4  # below which a chunked form saves less time than it takes to compile
 PAIR_COST = 3  # passes over a block's scores, besides the one over its decays
 SOLVING_COST = 2  # passes over the triangle, for each row that forward substitution adds
+
+# Two passes pay only for a step that can't keep a device busy, and they hold one for every block.
+LONGEST_STEP = 400  # nodes
+HEAVIEST_STEP = 1 << 21  # elements, of all that it computes
 
 SEGMENT_STEPS = 256  # the least whose blocks keep all threads busy,
 SEGMENT_ELEMENTS = 1 << 17  # and the least of the xs, so that launches don't count
@@ -30,8 +36,12 @@ def product_blocks(recurrence: Recurrence, length: Expr) -> list[int]:
     return sorted(_fitting(PRODUCT_BLOCKS, length), key=elements_for_each_step)
 
 
-def pass_blocks(length: Expr) -> list[int]:
+def pass_blocks(recurrence: Recurrence, length: Expr) -> list[int]:
     """The fewest trips are with about as many blocks as there are steps in one."""
+    nodes = recurrence.step.nodes
+    work = sum(typical_size(product(x.shape)) for x in nodes if x.args and x.op not in VIEWS)
+    if len(nodes) > LONGEST_STEP or work > HEAVIEST_STEP or any(map(outcome, nodes)):
+        return []
     root = math.sqrt(typical_size(length))
     return sorted(_fitting(PASS_BLOCKS, length), key=lambda size: abs(math.log(size / root)))
 
