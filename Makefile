@@ -53,6 +53,7 @@ bench: .venv/installed-bench .venv/has-adapter $(LLAMA_SERVER)
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/contractions.py
+	$(BIN)/python benchmarks/recurrences.py
 	$(BIN)/python benchmarks/webgpu.py
 	$(BIN)/python benchmarks/search.py --plot docs/search.png
 

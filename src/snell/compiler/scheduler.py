@@ -30,6 +30,10 @@ class Workload(Protocol):
         """On the whole device, with its launch. Infinity if no schedule could be good."""
 
     @property
+    def trip_cycles(self) -> float:
+        """The same, for each trip of a loop. Only a device that has loops is asked."""
+
+    @property
     def serial(self) -> float:
         """Cycles on one of the device's cores."""
 

@@ -85,6 +85,14 @@ class Workload(ABC):
         return self._time(frozenset(), 1)
 
     @property
+    @abstractmethod
+    def cycles(self) -> float: ...
+
+    @property
+    def trip_cycles(self) -> float:
+        return self.cycles
+
+    @property
     def keeps_too_much(self) -> bool:
         """Whether several stages read a tile that is too large for a task to hold."""
         for stage in self.stages:

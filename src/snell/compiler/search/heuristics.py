@@ -17,6 +17,7 @@ OVERTIME = 1.0  # seconds of such work that a round may always take, so that a s
 BATCH = 4  # challengers in a round, which are compiled side by side
 SCHEDULE_MARGIN = 0.975  # of the incumbent's time, to take its place. Less of a gain is noise
 PLAN_MARGIN = 0.9  # a new plan starts its schedules' search again, so it has to gain more
+ESTIMATE_MARGIN = 2 / 3  # for a rival graph that isn't timed. Its many small kernels miss theirs
 FINALISTS = 2  # challengers that are timed a second time, before one may win
 PATIENCE = 80  # trials since the last gain, after which a subject is finished
 LEAST_HEADROOM = 0.05  # of its time that a subject is always supposed to be above its roofline

@@ -11,6 +11,7 @@ from snell.compiler.decisions import Choices
 from snell.compiler.graph.pieces import trips
 from snell.compiler.link.executable import Entry
 from snell.compiler.scheduler import Scheduler
+from snell.compiler.search import heuristics
 from snell.compiler.search.rounds import Tuning
 from snell.ir.rivals import Decision
 
@@ -28,9 +29,8 @@ def choose(
             tuning.records.report_unfit(decision.key)
         undecided.append(decision)
     for name, labels, _ in undecided:
-        chosen[name] = min(
-            labels[:2], key=lambda label, name=name: estimate({**chosen, name: label})
-        )
+        cycles = [estimate({**chosen, name: label}) for label in labels[:2]]
+        chosen[name] = labels[cycles[-1] < cycles[0] * heuristics.ESTIMATE_MARGIN]
     return chosen
 
 
@@ -39,6 +39,8 @@ def entry_cycles(entry: Entry, scheduler: Scheduler[Any]) -> float:
     total = 0.0
     for assembly in entry.assemblies:
         for number, wave in enumerate(assembly.waves):
-            work = sum(scheduler.workload(call.kernel).cycles for call in wave)
-            total += trips(assembly.loops, number) * (work + scheduler.wave_cycles)
+            count = trips(assembly.loops, number)
+            workloads = (scheduler.workload(x.kernel) for x in wave if not x.can_swap)
+            work = sum(x.trip_cycles if count > 1 else x.cycles for x in workloads)
+            total += count * (work + scheduler.wave_cycles)
     return total

@@ -12,6 +12,7 @@ from snell.compiler.roles import RESIDENT, Role
 from snell.ir.symbolic import product
 from snell.schedulers.cpu.access import is_clamped_window, is_gather, stride
 from snell.schedulers.cpu.hardware import Cpu
+from snell.schedulers.heuristics import CYCLES_PER_BYTE
 from snell.schedulers.stages import ROOT, Stage
 from snell.schedulers.workload import Division, Workload
 
@@ -20,6 +21,9 @@ LOOP_COST = 0.25  # instructions in each step, besides its terms
 GATHERED_LANE = 2  # instructions for each lane of a load that no one vector holds
 CLAMPED_WINDOW = 2  # times that for a window with margins, which no tile can share among its rows
 LAUNCH = 1000  # cycles for a kernel and its barrier
+LONE_CALL = 25  # for one that a loop runs on the thread that it is on,
+SHARED_TRIP = 3000  # and for one that it shares out, as its carries then move between the cores
+CACHED_TRAFFIC = 1 / 8  # of the cost of memory, for what stays in the cores' caches between trips
 
 # How many rows typically share an operand or a computed value.
 TILE_ROWS = 4  # in registers
@@ -117,6 +121,17 @@ class CpuWorkload(Workload):
     @property
     def cycles(self) -> float:
         return math.inf if self.keeps_too_much else self.division.cycles + LAUNCH
+
+    @property
+    def trip_cycles(self) -> float:
+        accesses = [*self.kernel.stores, *(x for stage in self.stages for x in stage.loads)]
+        nbytes = sum(map(self.traffic, accesses)) / CYCLES_PER_BYTE
+        if self.keeps_too_much or nbytes > self.hardware.private_cache * self.hardware.threads:
+            return self.cycles
+        computing = sum(map(self.compute, self.stages))
+        serial = computing + (self.serial - computing) * CACHED_TRAFFIC
+        shared = serial * self.division.cycles / max(self.serial, 1)
+        return min(serial + LONE_CALL, shared + SHARED_TRIP)
 
     def reuse(self, stage: Stage, load: Load) -> int:
         """The results that each element serves. In a pass, those are only the rows of a chunk."""
