@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from snell.autograd import forward_loops
+from snell.autograd.flows import Flow, merged
 from snell.autograd.rules import POINTWISE, RULES, Only, zeros_like
-from snell.autograd.sweep import _check, _Flow, _merged, _sweep
+from snell.autograd.sweep import require_floats, sweep
 from snell.errors import GraphError, ShapeError
 from snell.tensor import Op, Tensor, full, trees
 
@@ -25,8 +26,8 @@ def jvp(outputs: Any, inputs: Any, tangents: Any, *, has_aux: bool = False) -> A
     results, variables = trees.leaves(outputs), trees.leaves(inputs)
     if (rates := trees.matched(tangents, inputs)) is None:
         raise GraphError(f"{len(variables)} inputs need as many tangents, in the same structure")
-    _check(variables, "an input")
-    _check([x for x in results if not isinstance(x, Tensor)], "an output")
+    require_floats(variables, "an input")
+    require_floats([x for x in results if not isinstance(x, Tensor)], "an output")
     seeds = [_seed(x, rate) for x, rate in zip(variables, rates, strict=True)]
     if len({x.graph for x in (*results, *variables, *seeds)} - {None}) > 1:
         raise GraphError("a tangent can't be taken with a tensor that belongs to another graph")
@@ -57,9 +58,9 @@ def pushed(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], seeds: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """The tangent of each output, or None if it depends on no input."""
-    terms: dict[int, list[_Flow]] = {}  # a tangent is their sum
+    terms: dict[int, list[Flow]] = {}  # a tangent is their sum
     for x, seed in zip(inputs, seeds, strict=True):
-        terms.setdefault(x.serial, []).append(_Flow(seed))
+        terms.setdefault(x.serial, []).append(Flow(seed))
     of_results: dict[Any, Mapping[int, Tensor]] = {}  # by loop, and then by place
     for tensor, made in _arguments_first(outputs, min(terms, default=0)):
         given = {n: terms[x.serial] for n, x in enumerate(made.args) if x.serial in terms}
@@ -67,12 +68,12 @@ def pushed(
             loop, place = made.attrs
             if loop not in of_results:
                 of_results[loop] = forward_loops.tangents(loop, _settled(given), pushed)
-            found = [_Flow(of_results[loop][place])] if place in of_results[loop] else []
+            found = [Flow(of_results[loop][place])] if place in of_results[loop] else []
         else:
             found = list(_terms(tensor, made, given)) if given else []
         if found:
             terms.setdefault(tensor.serial, []).extend(found)
-    return [_merged(terms[x.serial]).settled() if x.serial in terms else None for x in outputs]
+    return [merged(terms[x.serial]).settled() if x.serial in terms else None for x in outputs]
 
 
 def _arguments_first(outputs: Sequence[Tensor], oldest: int) -> Iterator[tuple[Tensor, Any]]:
@@ -90,23 +91,23 @@ def _arguments_first(outputs: Sequence[Tensor], oldest: int) -> Iterator[tuple[T
                 pending += [(tensor, made), *((x, None) for x in made.args)]
 
 
-def _terms(out: Tensor, made: Any, given: Mapping[int, list[_Flow]]) -> Iterator[_Flow]:
+def _terms(out: Tensor, made: Any, given: Mapping[int, list[Flow]]) -> Iterator[Flow]:
     if made.op in POINTWISE:
-        for place, flow in zip(given, map(_merged, given.values()), strict=True):
+        for place, flow in zip(given, map(merged, given.values()), strict=True):
             parts = RULES[made.op](flow.grad, out, *made.args, *made.attrs)
             part = parts[place] if parts else None
             if isinstance(part, Only):
-                yield _Flow(part.grad, (*flow.masks, part))
+                yield Flow(part.grad, (*flow.masks, part))
             elif part is not None:
-                yield _Flow(part.to(out.dtype), flow.masks)
+                yield Flow(part.to(out.dtype), flow.masks)
     elif made.op is Op.SUM_REDUCE:  # term by term, so that each stays a plain contraction
-        yield from (_Flow(flow.settled().sum(made.attrs)) for flow in given[0])
+        yield from (Flow(flow.settled().sum(made.attrs)) for flow in given[0])
     elif (tangent := _linear(out, made, _settled(given))) is not None:
-        yield _Flow(tangent)
+        yield Flow(tangent)
 
 
-def _settled(given: Mapping[int, list[_Flow]]) -> dict[int, Tensor]:
-    return {place: _merged(flows).settled() for place, flows in given.items()}
+def _settled(given: Mapping[int, list[Flow]]) -> dict[int, Tensor]:
+    return {place: merged(flows).settled() for place, flows in given.items()}
 
 
 def _linear(out: Tensor, made: Any, tangents: Mapping[int, Tensor]) -> Tensor | None:
@@ -121,6 +122,6 @@ def _linear(out: Tensor, made: Any, tangents: Mapping[int, Tensor]) -> Tensor | 
     grads, seeds = [], []
     for place, part in enumerate(parts):
         if part is not None and place in tangents:
-            grads.append(_Flow(part.grad, (part,)).settled() if isinstance(part, Only) else part)
+            grads.append(Flow(part.grad, (part,)).settled() if isinstance(part, Only) else part)
             seeds.append(tangents[place])
-    return _sweep(grads, seeds, {grad.serial}).get(grad.serial)
+    return sweep(grads, seeds, {grad.serial}).get(grad.serial)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from snell.autograd.forward import jvp
-from snell.autograd.sweep import Tensors, vjp
+from snell.autograd.sweep import Tensors, require_floats, vjp
 from snell.tensor import Tensor, arange, vmap
 
 
@@ -16,6 +16,8 @@ def jacobian(output: Tensor, inputs: Tensors, *, forward: bool = False) -> Any:
         return {name: jacobian(output, x, forward=forward) for name, x in inputs.items()}
     if isinstance(inputs, Sequence):
         return [jacobian(output, x, forward=forward) for x in inputs]
+    require_floats([output], "an output")
+    require_floats([inputs], "an input")
     if forward:
         matrix = vmap(lambda rate: jvp(output, inputs, rate), 0, -1)(_identity(inputs))
     else:

@@ -1,38 +1,16 @@
-"""The backward sweep: from the newest tensor to the oldest, each hands its gradient on by its rule.
+"""The backward sweep: from the newest tensor to the oldest, each hands its gradient on."""
 
-What a `where` leaves out may be infinite, and zero times that is NaN. So a gradient carries its
-tests with it through element-wise operations, and is only zeroed when it has to leave them.
-"""
-
-import functools
 import heapq
-import operator
-from collections.abc import Container, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from snell.autograd import loops
+from snell.autograd.flows import Flow, merged
 from snell.autograd.rules import POINTWISE, RULES, Only, zeros_like
 from snell.errors import DTypeError, GraphError, ShapeError
-from snell.tensor import ComplexTensor, Op, Tensor, full, where
+from snell.tensor import ComplexTensor, Op, Tensor, full
 
 Tensors = Tensor | Sequence[Tensor] | Mapping[Any, Tensor]
-_Condition = tuple[int, bool]  # a test's serial, and the outcome that lets a gradient through
-
-
-class _Flow(NamedTuple):
-    grad: Tensor
-    masks: tuple[Only, ...] = ()  # the outermost first
-
-    @property
-    def conditions(self) -> set[_Condition]:
-        return {(test.serial, wanted) for _, test, wanted in self.masks}
-
-    def settled(self, keep: Container[_Condition] = ()) -> Tensor:
-        grad = self.grad
-        for _, test, wanted in reversed(self.masks):
-            if (test.serial, wanted) not in keep:
-                grad = where(test, grad, 0) if wanted else where(test, 0, grad)
-        return grad
 
 
 def grad(loss: Tensor, inputs: Tensors) -> Any:
@@ -64,19 +42,19 @@ def vjp(outputs: Tensor | Sequence[Tensor], inputs: Tensors, cotangents: Any) ->
         ]
     if not isinstance(cotangents, Sequence) or len(cotangents) != len(outputs):
         raise GraphError(f"{len(outputs)} outputs need a list of as many cotangents")
-    _check(outputs, "an output")
-    _check(inputs, "an input")
+    require_floats(outputs, "an output")
+    require_floats(inputs, "an input")
     seeds = [_seed(x, cotangent) for x, cotangent in zip(outputs, cotangents, strict=True)]
     graphs = {x.graph for x in (*outputs, *inputs, *seeds)} - {None}
     if len(graphs) > 1:
         raise GraphError("a gradient can't be taken with a tensor that belongs to another graph")
     for graph in graphs:
         graph.phase()
-    found = _sweep(outputs, seeds, {x.serial for x in inputs})
+    found = sweep(outputs, seeds, {x.serial for x in inputs})
     return [found[x.serial] if x.serial in found else zeros_like(x) for x in inputs]
 
 
-def _check(tensors: Sequence[Tensor], role: str) -> None:
+def require_floats(tensors: Sequence[Tensor], role: str) -> None:
     for x in tensors:
         if not isinstance(x, Tensor):
             kind = x.__class__.__name__  # a captured array's own, and not its stand-in's
@@ -91,26 +69,26 @@ def _seed(output: Tensor, cotangent: Any) -> Tensor:
     return full(output.shape, cotangent, dtype=output.dtype)
 
 
-def _sweep(
+def sweep(
     outputs: Sequence[Tensor], seeds: Sequence[Tensor], wanted: set[int]
 ) -> dict[int, Tensor]:
     newest: list[tuple[int, Tensor]] = []
-    flows: dict[int, list[_Flow]] = {}
+    flows: dict[int, list[Flow]] = {}
     found: dict[int, Tensor] = {}
     oldest = min(wanted, default=0)
     reach, of_results = loops.Reach(wanted), dict[int, Tensor]()  # of the loop that is next
 
-    def send(to: Tensor, flow: _Flow) -> None:
+    def send(to: Tensor, flow: Flow) -> None:
         if to.dtype.is_float and to.serial >= oldest:
             if to.serial not in flows:
                 heapq.heappush(newest, (-to.serial, to))
             flows.setdefault(to.serial, []).append(flow)
 
     for output, seed in zip(outputs, seeds, strict=True):
-        send(output, _Flow(seed))
+        send(output, Flow(seed))
     while newest:
         _, tensor = heapq.heappop(newest)
-        flow = _merged(flows.pop(tensor.serial))
+        flow = merged(flows.pop(tensor.serial))
         if tensor.serial in wanted:
             found[tensor.serial] = flow.settled()
         made = tensor.definition
@@ -119,22 +97,14 @@ def _sweep(
             of_results[place] = flow.settled()
             if not newest or newest[0][1].serial < loop.results[0].serial:  # it has no more
                 for n, grad in loops.gradients(loop, of_results, reach, vjp).items():
-                    send(loop.args[n], _Flow(grad))
+                    send(loop.args[n], Flow(grad))
                 of_results = {}
         elif made:
-            flow = flow if made.op in POINTWISE else _Flow(flow.settled())
+            flow = flow if made.op in POINTWISE else Flow(flow.settled())
             parts = RULES[made.op](flow.grad, tensor, *made.args, *made.attrs)
             for arg, part in zip(made.args, parts, strict=False):
                 if isinstance(part, Only):
-                    send(arg, _Flow(part.grad, (*flow.masks, part)))
+                    send(arg, Flow(part.grad, (*flow.masks, part)))
                 elif part is not None:
-                    send(arg, _Flow(part, flow.masks))
+                    send(arg, Flow(part, flow.masks))
     return found
-
-
-def _merged(flows: list[_Flow]) -> _Flow:
-    """Their sum, which keeps the masks that they all have. One test may have come from several
-    `where`s, as it does in a second derivative."""
-    common = set.intersection(*(x.conditions for x in flows))
-    masks = tuple(x for x in flows[0].masks if (x.test.serial, x.wanted) in common)
-    return _Flow(functools.reduce(operator.add, (x.settled(common) for x in flows)), masks)

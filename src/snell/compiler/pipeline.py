@@ -20,7 +20,7 @@ from snell.compiler.plan.program import ProgramPlan, RegionPlans, Site
 from snell.compiler.scheduler import Scheduler
 from snell.compiler.search import heuristics
 from snell.compiler.search.candidates import Candidate, propose, recorded_or_first
-from snell.compiler.search.rivals import choose, entry_cycles
+from snell.compiler.search.rivals import Cycles, choose, cycles_of
 from snell.compiler.search.rounds import Subject, Tuning, search
 from snell.ir.graph import Function, Op
 from snell.ir.rivals import decisions, resolved
@@ -42,9 +42,9 @@ def compile_functions(
         parts = [x for own in pieces.values() for x in own.parts]
         return pieces, ProgramPlan(parts, scheduler, tuning.records, region_plans)
 
-    def estimate(rivals: Choices) -> float:
+    def estimate(rivals: Choices) -> Cycles:
         pieces, program = planned(rivals)
-        return sum(entry_cycles(_link(program, x, Setup()), scheduler) for x in pieces.values())
+        return cycles_of((_link(program, x, Setup()) for x in pieces.values()), scheduler)
 
     open_choices = decisions(functions.values())
     rivals = choose(open_choices, estimate, tuning)

@@ -125,7 +125,7 @@ def _takes_its_arguments(node: Node) -> bool:
         indices = node.args[first_index:]
         return bool(indices) and all(index.dtype.is_integer for index in indices)
     if node.op is Op.EITHER:
-        return 0 < len(node.args) == len(set(node.attrs[1:])) == len(node.attrs) - 1
+        return 1 < len(node.args) == len(set(node.attrs[1:])) == len(node.attrs) - 1
     return len(node.args) == _ARGUMENTS.get(node.op)
 
 

@@ -4,20 +4,25 @@ Planning a rival takes time, so only the one as written and the likeliest other 
 search times more of them, and writes the record, before the compiler begins.
 """
 
+import sys
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from snell.compiler.decisions import Choices
 from snell.compiler.graph.pieces import trips
+from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.executable import Entry
 from snell.compiler.scheduler import Scheduler
 from snell.compiler.search import heuristics
 from snell.compiler.search.rounds import Tuning
 from snell.ir.rivals import Decision
 
+Cycles = Counter[Kernel | None]  # None is the waiting between waves
+
 
 def choose(
-    decisions: Iterable[Decision], estimate: Callable[[Choices], float], tuning: Tuning
+    decisions: Iterable[Decision], estimate: Callable[[Choices], Cycles], tuning: Tuning
 ) -> Choices:
     chosen, undecided = {}, []
     for decision in decisions:
@@ -29,18 +34,21 @@ def choose(
             tuning.records.report_unfit(decision.key)
         undecided.append(decision)
     for name, labels, _ in undecided:
-        cycles = [estimate({**chosen, name: label}) for label in labels[:2]]
-        chosen[name] = labels[cycles[-1] < cycles[0] * heuristics.ESTIMATE_MARGIN]
+        written, other = (estimate({**chosen, name: label}) for label in labels[:2])
+        saved, added = (written - other).total(), (other - written).total()
+        chosen[name] = labels[added < saved * heuristics.ESTIMATE_MARGIN]
     return chosen
 
 
-def entry_cycles(entry: Entry, scheduler: Scheduler[Any]) -> float:
-    """Of one call in each bucket."""
-    total = 0.0
-    for assembly in entry.assemblies:
+def cycles_of(entries: Iterable[Entry], scheduler: Scheduler[Any]) -> Cycles:
+    """For one call of each entry in each bucket."""
+    found = Cycles()
+    for assembly in (x for entry in entries for x in entry.assemblies):
         for number, wave in enumerate(assembly.waves):
             count = trips(assembly.loops, number)
-            workloads = (scheduler.workload(x.kernel) for x in wave if not x.can_swap)
-            work = sum(x.trip_cycles if count > 1 else x.cycles for x in workloads)
-            total += count * (work + scheduler.wave_cycles)
-    return total
+            found[None] += count * scheduler.wave_cycles
+            for call in (x for x in wave if not x.can_swap):
+                work = scheduler.workload(call.kernel)
+                cycles = work.trip_cycles if count > 1 else work.cycles
+                found[call.kernel] += count * int(min(cycles, sys.maxsize))
+    return found
