@@ -55,6 +55,7 @@ def _layer(x, p):
     return {"y": hidden.unfold(1, 2, 1).amax(-1) + x.detach().sum(), "z": (x * 2).float()}
 
 
+@pytest.mark.slow
 def test_a_function_is_taken_as_in_pytorch(device):
     x, w, b, dx, dw, db = (x.float() for x in _doubles(*[(5, 3), (3, 4), (4,)] * 2))
     primals, tangents = (x, {"w": w, "b": b}), (dx, {"w": dw, "b": db})

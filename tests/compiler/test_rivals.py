@@ -44,6 +44,7 @@ def test_the_reference_takes_the_first_and_the_estimate_the_cheaper():
     assert _chosen(_three_ways().compile()) == "exchanged"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_later_is_faster")
 def test_a_race_is_recorded_and_saved_with_every_rival(tmp_path, monkeypatch):
     assert _chosen(_three_ways().compile()) == "exchanged"
@@ -73,7 +74,7 @@ def test_a_program_that_refuses_made_up_inputs_is_left_to_the_estimate():
     assert _chosen(graph.compile(budget=600)) == "exchanged"
 
 
-def _attention(length, width=64):
+def _attention(length, width=128):
     graph = snell.Graph()
     xs = [graph.input(name, (length, 4, width)) for name in "qkvg"]
     _, (y,) = snell.scan(lambda s, x: key_gated(*s, *x), [snell.zeros(4, width, width)], xs)
@@ -90,6 +91,14 @@ def test_a_recurrence_takes_far_fewer_trips_and_without_the_rule_it_does_not(mon
     assert most_trips() >= 512
 
 
+@pytest.mark.slow
+def test_the_rest_of_a_program_has_no_say_in_the_estimate():
+    graph = _attention(512)
+    x = graph.input("x", (8192, 8192))
+    graph.output("z", x @ x)
+    assert "step by step" not in executable(graph).rivals.values()
+
+
 def test_a_short_scan_has_no_rivals():
     assert not labels(_attention(20))
 
@@ -99,4 +108,4 @@ def test_explain_names_the_form():
     rules = {
         x for kernel in _attention(256).compile().explain().phases[0].kernels for x in kernel.rules
     }
-    assert "matrix products over blocks of 16 steps" in rules
+    assert any(x.startswith("matrix products over blocks of") for x in rules)

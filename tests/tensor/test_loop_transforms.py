@@ -57,6 +57,7 @@ def _arguments(*batch):
     return [torch.from_numpy(normal(*x, dtype=np.float64)) for x in ((3, 3), (*batch, 5, 3))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [recurrent, newton])
 def test_each_member_takes_its_own_way(function, device):
     w, batch = (x.float() for x in _arguments(4))

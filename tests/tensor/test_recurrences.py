@@ -125,6 +125,14 @@ def test_a_long_scan_goes_in_segments_then_blocks_then_steps(is_dim, monkeypatch
     _assert_close(got(args), function(torch.autograd.grad, looped, leaves))
 
 
+def test_a_step_that_checks_values_is_left_as_it_is():
+    def step(h, x):
+        x.graph.require(x > 0, "not positive")
+        return h / 2 + x, h
+
+    assert not labels(traced(lambda xs: snell.scan(step, *xs), [(), (99,)]))
+
+
 def test_a_scan_in_a_scan_is_chunked_with_no_xs_of_its_own():
     def layers(xs):
         def layer(h, gate):

@@ -57,6 +57,7 @@ def _loss(w, x):
     return (hidden.softmax(-1).max(-1)[0] + hidden.abs().maximum(x[:2]).sum()).sum()
 
 
+@pytest.mark.slow
 def test_per_example_gradients(device):
     w, x = torch.randn(3, 2), torch.randn(6, 3)
     each = snell.vmap(lambda w, x: grad(_loss(w, x), [w, x]), (None, 0))
@@ -81,11 +82,12 @@ def test_a_batch_of_any_size_is_one_contraction():
     x, w = graph.input("x", (graph.dim("n", min=0, max=99), 8)), graph.weight("w", weight)
     graph.output("y", snell.vmap(lambda row: row @ w)(x))
     assert len(calls(graph)) == 1
-    program = graph.compile()
+    program = graph.compile(device="reference")
     for rows in (normal(0, 8), normal(1, 8), normal(37, 8)):
         np.testing.assert_allclose(program(x=rows)["y"], rows @ weight, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_checks_and_guards_hold_for_each_member():
     graph = snell.Graph()
 

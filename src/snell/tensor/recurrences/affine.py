@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from snell.ir import dtypes
-from snell.ir.graph import Node
+from snell.ir.graph import Node, Op
 from snell.tensor.loops.subgraph import Subgraph, made_from
 from snell.tensor.recurrences.monomials import (
     Expander,
@@ -59,7 +59,9 @@ class Recurrence:
         self.slices, self.ys = step.params[carried:], step.outputs[carried:]
         # Narrower floats round the carry at each step, by more than another order would.
         is_wide = all(x.dtype in (dtypes.f32, dtypes.f64) for x in self.carries)
-        if not carried or step.checks or not is_wide:
+        # A check is computed whether or not it is read, and so would be in every rival.
+        checks = [*step.checks, *(x for x in step.nodes if x.op is Op.GATHER and x.attrs)]
+        if not carried or checks or not is_wide:
             raise NotAffineError
         self._places = {x._node: place for place, x in enumerate(self.carries)}
         self.dependent = set(self._places)
