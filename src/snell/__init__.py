@@ -51,7 +51,7 @@ from snell.tensor.complex_numbers import (
 from snell.tensor.complex_numbers import complex as complex  # noqa: A004
 from snell.tensor.graph import Graph, compile  # noqa: A004
 from snell.tensor.loops.control import cond, scan, while_loop
-from snell.tensor.mapping import vmap
+from snell.tensor.loops.mapping import vmap
 from snell.tensor.namespace import calling, factories
 from snell.tensor.namespace.factories import *  # noqa: F403
 from snell.tensor.namespace.joins import *  # noqa: F403

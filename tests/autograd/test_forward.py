@@ -12,7 +12,7 @@ import snell
 from snell.autograd import grad, jacobian, jvp, vjp
 from snell.tensor.traces import flatten
 
-QUICK = ["matmul float32", "indexing", "scatter", "max pooling", "convolutions"]
+QUICK = ["scatter", "stacked reshapes"]
 WIDE = [name for name in CASES if name != "narrow floats round"]  # each mode rounds its own values
 
 

@@ -8,7 +8,7 @@ from support.recurrences import key_gated, labels
 import snell
 from snell.compiler.search import heuristics as search_heuristics
 from snell.driver import racing
-from snell.tensor.recurrences import forms
+from snell.tensor.loops.recurrences import forms
 from snell.tensor.rivals import either
 
 X, W = normal(8, 64), normal(64, 64, seed=1)
@@ -76,7 +76,7 @@ def test_a_program_that_refuses_made_up_inputs_is_left_to_the_estimate():
 
 def _attention(length, width=128):
     graph = snell.Graph()
-    xs = [graph.input(name, (length, 4, width)) for name in "qkvg"]
+    xs = [graph.input(name, (length, 4, 1 if name == "g" else width)) for name in "qkvg"]
     _, (y,) = snell.scan(lambda s, x: key_gated(*s, *x), [snell.zeros(4, width, width)], xs)
     graph.output("y", y)
     return graph

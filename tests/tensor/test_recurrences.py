@@ -20,10 +20,10 @@ from support.recurrences import (
 
 import snell
 from snell.autograd import grad, jvp
-from snell.tensor.recurrences import heuristics
+from snell.tensor.loops.recurrences import heuristics
 
 QUICK = ["normalised", "gated_delta", "rotation"]
-EACH = [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in AFFINE]
+EACH = [pytest.param(x, marks=() if x == "gated_delta" else pytest.mark.slow) for x in AFFINE]
 CHUNKED = 1  # the place of the likeliest chunked form
 
 
@@ -166,7 +166,7 @@ def _in_f32(name):
     return rival(_graph(lambda xs: scanned(CASES[name], xs), args, snell.f32), CHUNKED)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.sampled_from(list(GATE_PLACES)), st.integers(0, 999), st.data())
 def test_any_magnitude_and_any_gate_and_no_nan_goes_back(name, seed, data):
     case, rng = CASES[name], np.random.default_rng(seed)

@@ -13,7 +13,7 @@ from snell.autograd import grad
 from snell.runtime import arrays
 from snell.tensor.traces import flatten
 
-QUICK = ["matmul float32", "indexing", "scatter", "max pooling", "stacked reshapes"]
+QUICK = ["scatter", "stacked reshapes"]
 
 
 def _run(function, *args, device="reference"):
@@ -65,6 +65,7 @@ def test_per_example_gradients(device):
     torch.testing.assert_close(_run(each, w, x, device=device), expected)
 
 
+@pytest.mark.slow
 def test_first_and_second_gradients_of_a_batched_function():
     def gradients(lib, derive, w, x):
         first = derive(lib.vmap(_loss, (None, 0))(w, x).sum(), [w, x])

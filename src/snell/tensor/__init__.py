@@ -13,9 +13,9 @@ from snell.ir.graph import Op
 from snell.tensor.complex.tensor import ComplexTensor
 from snell.tensor.loops import trees
 from snell.tensor.loops.checkpoints import has_oversized_history, in_blocks
+from snell.tensor.loops.mapping import vmap
 from snell.tensor.loops.records import Cond, Scan, While
 from snell.tensor.loops.subgraph import fresh
-from snell.tensor.mapping import vmap
 from snell.tensor.rivals import only_for
 from snell.tensor.tensor import Tensor, arange, full, where, zeros
 

@@ -9,9 +9,9 @@ from snell.ir.symbolic import Expr
 from snell.tensor.base import fail, valid_shape
 from snell.tensor.loops import trees
 from snell.tensor.loops.records import Cond, Scan, While, graph_of
+from snell.tensor.loops.recurrences.forms import in_rival_forms
 from snell.tensor.loops.subgraph import Subgraph
 from snell.tensor.ops.arithmetic import result_type
-from snell.tensor.recurrences.forms import in_rival_forms
 from snell.tensor.surface import aliases
 from snell.tensor.surface.boundary import new_tensor
 from snell.tensor.tensor import Tensor

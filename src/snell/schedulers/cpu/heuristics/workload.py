@@ -124,8 +124,8 @@ class CpuWorkload(Workload):
 
     @property
     def trip_cycles(self) -> float:
-        accesses = [*self.kernel.stores, *(x for stage in self.stages for x in stage.loads)]
-        nbytes = sum(map(self.traffic, accesses)) / CYCLES_PER_BYTE
+        loading = sum(self.traffic(x) for stage in self.stages for x in stage.loads)
+        nbytes = (loading + sum(map(self.traffic, self.kernel.stores))) / CYCLES_PER_BYTE
         if self.keeps_too_much or nbytes > self.hardware.private_cache * self.hardware.threads:
             return self.cycles
         computing = sum(map(self.compute, self.stages))

@@ -144,8 +144,8 @@ class Mapping(Batching):
         loop = found.loop
         if loop not in self._loops:
             given = [x if new is None else new for x, new in zip(loop.args, args, strict=True)]
-            rule = {Scan: self._scan, While: self._while, Cond: self._cond}[type(loop)]
-            self._loops[loop] = rule(loop, given, [x is not None for x in args])
+            rules: dict[type, Any] = {Scan: self._scan, While: self._while, Cond: self._cond}
+            self._loops[loop] = rules[type(loop)](loop, given, [x is not None for x in args])
         return old if found.place is None else self._loops[loop][found.place]
 
     def _widened(
@@ -225,7 +225,9 @@ def _spread(body: Subgraph, given: Sequence[bool], carried: int) -> tuple[list[b
         mapped[:carried] = outputs[:carried]
 
 
-def _mapped(body: Subgraph, mapped: Sequence[bool], outputs: Sequence[bool]) -> Callable[..., Any]:
+def _mapped(
+    body: Subgraph, mapped: Sequence[bool], outputs: Sequence[bool]
+) -> Callable[..., list[Tensor]]:
     in_dims, out_dims = ([0 if x else None for x in own] for own in (mapped, outputs))
     return vmap(lambda *args: body(*args), in_dims, out_dims)
 

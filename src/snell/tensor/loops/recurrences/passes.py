@@ -10,11 +10,11 @@ import operator
 from collections.abc import Sequence
 
 from snell.ir.symbolic import Expr
+from snell.tensor.loops.mapping import Mapping, vmap
 from snell.tensor.loops.records import Scan
-from snell.tensor.mapping import Mapping, vmap
+from snell.tensor.loops.recurrences.affine import Recurrence
+from snell.tensor.loops.recurrences.monomials import multiplied
 from snell.tensor.ops.views import ONE, broadcast_shapes
-from snell.tensor.recurrences.affine import Recurrence
-from snell.tensor.recurrences.monomials import multiplied
 from snell.tensor.tensor import Tensor, full, zeros
 
 Pair = tuple[int, int]  # the places of a carry after some steps, and of one before them

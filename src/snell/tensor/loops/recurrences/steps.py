@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from snell.ir import dtypes
 from snell.ir.dtypes import DType
 from snell.ir.symbolic import Expr, as_expr
-from snell.tensor.mapping import Mapping
-from snell.tensor.recurrences.affine import Affine, Recurrence
-from snell.tensor.recurrences.monomials import (
+from snell.tensor.loops.mapping import Mapping
+from snell.tensor.loops.recurrences.affine import Affine, Recurrence
+from snell.tensor.loops.recurrences.monomials import (
     Factor,
     Index,
     Indices,

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 from snell.ir import dtypes
 from snell.ir.graph import Node, Op
-from snell.tensor.loops.subgraph import Subgraph, made_from
-from snell.tensor.recurrences.monomials import (
+from snell.tensor.loops.recurrences.monomials import (
     Expander,
     Factor,
     Indices,
@@ -22,6 +21,7 @@ from snell.tensor.recurrences.monomials import (
     is_sum,
     volume,
 )
+from snell.tensor.loops.subgraph import Subgraph, made_from
 from snell.tensor.tensor import Tensor
 
 

@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 from snell.ir.symbolic import Expr
 from snell.tensor.loops.records import Scan
-from snell.tensor.recurrences.affine import Affine, Recurrence, Term
-from snell.tensor.recurrences.monomials import (
+from snell.tensor.loops.recurrences.affine import Affine, Recurrence, Term
+from snell.tensor.loops.recurrences.monomials import (
     Factor,
     Monomial,
     added,
@@ -30,7 +30,7 @@ from snell.tensor.recurrences.monomials import (
     sizes,
     spanning,
 )
-from snell.tensor.recurrences.steps import Steps
+from snell.tensor.loops.recurrences.steps import Steps
 from snell.tensor.tensor import Tensor, arange, ones, where, zeros
 
 
@@ -187,8 +187,8 @@ class _Carry:
                 writes.append([*own(feedback.key), solved.renamed({steps.i: steps.j})])
             parts = [multiplied([Factor(state, self.at), *own(self.decays.whole)], self.dtype)]
             for write in writes:
-                factors = spanning([*write, *own(self.decays.until_end)], [steps.j], self.dtype)
-                parts.append(contracted(factors, self.at, self.dtype))
+                decayed = spanning([*write, *own(self.decays.until_end)], [steps.j], self.dtype)
+                parts.append(contracted(decayed, self.at, self.dtype))
             return [added(parts, self.at).aligned(self.at), *(x.tensor for x in results)]
 
         xs = [x.tensor.movedim(x.at.index(steps.block), 0) for x in sliced]

@@ -8,10 +8,10 @@ from snell.ir.digest import digest
 from snell.ir.symbolic import Expr, as_expr
 from snell.tensor.derivation import derivation
 from snell.tensor.loops.records import Function, Scan
+from snell.tensor.loops.recurrences import heuristics, passes, products
+from snell.tensor.loops.recurrences.affine import Recurrence
+from snell.tensor.loops.recurrences.monomials import NotAffineError
 from snell.tensor.loops.subgraph import Subgraph
-from snell.tensor.recurrences import heuristics, passes, products
-from snell.tensor.recurrences.affine import Recurrence
-from snell.tensor.recurrences.monomials import NotAffineError
 from snell.tensor.rivals import either
 from snell.tensor.substitution import placeholder
 from snell.tensor.tensor import Tensor, arange, cat

@@ -5,9 +5,9 @@ import math
 from snell.compiler.estimates import typical_size
 from snell.ir.graph import VIEWS
 from snell.ir.symbolic import Expr, product
+from snell.tensor.loops.recurrences.affine import Recurrence
+from snell.tensor.loops.recurrences.monomials import volume
 from snell.tensor.loops.subgraph import outcome
-from snell.tensor.recurrences.affine import Recurrence
-from snell.tensor.recurrences.monomials import volume
 
 PRODUCT_BLOCKS = 16, 32, 64  # shorter ones fill no register tile, and longer ones are mostly scores
 PASS_BLOCKS = 16, 64, 256
