@@ -48,6 +48,15 @@ class KernelReport:
 
 
 @dataclass(frozen=True)
+class Step:
+    """One on the way from the program as it was written."""
+
+    rule: str
+    summary: str  # of what it did
+    kernels: tuple[str, ...]  # that it went into
+
+
+@dataclass(frozen=True)
 class Vertex:
     """A primitive or a kernel, or a value that comes from elsewhere if it has no `kernels`."""
 
@@ -100,6 +109,7 @@ class Phase:
     regions: tuple[RegionReport, ...]
     arena: Arena
     launches: int | None = None  # on a GPU, where kernels that run side by side share one
+    derivation: tuple[Step, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from snell.compiler.link.executable import Assembly, Call, Entry, Named
 from snell.compiler.search.candidates import propose
 from snell.errors import DeviceError
 from snell.explain import structure
+from snell.explain.derivation import derivation
 from snell.explain.findings import KernelReport, Line, Machine, Phase, Search
 from snell.explain.history import Clock
 from snell.explain.lines import lines
@@ -238,6 +239,7 @@ class _Survey:
             forms = {self.forms[x.origin] for x in nodes if x.origin in self.forms}
             reports[kernel] = replace(report, rules=(*sorted(forms), *report.rules))
         named = {dim.name: size for dim, size in sizes.items()}
+        fusion = structure.regions(regions, assembly, reports, sizes)
         return Phase(
             case.name,
             case.entry,
@@ -246,9 +248,10 @@ class _Survey:
             total,
             sum(x.bound * x.calls for x in reports.values() if x.seconds),
             tuple(reports.values()),
-            structure.regions(regions, assembly, reports, sizes),
+            fusion,
             structure.arena(assembly, reports, dict(zip(assembly.dims, run.values, strict=True))),
             self.engine.launches(assembly),
+            derivation(list(reports.values()), fusion),
         )
 
     def kernel(

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from snell.explain.findings import Findings, KernelReport, Line, Machine, Phase
+from snell.explain.findings import Findings, KernelReport, Line, Machine, Phase, Step
 from snell.explain.units import amount, bandwidth, counted, duration, percent, size
 
 LONGEST_EXCERPT = 72  # characters of a user's line, in a table
@@ -49,6 +49,11 @@ def status(kernel: KernelReport) -> str:
     return kernel.library or ("tuned" if kernel.tuned else "first")
 
 
+def made(step: Step, phase: Phase) -> str:
+    """The kernels that a step went into."""
+    return "all" if len(step.kernels) == len(phase.kernels) else " ".join(step.kernels)
+
+
 def timing(kernel: KernelReport) -> str:
     if kernel.seconds is None:
         return "not timed: it fails on made-up arguments"
@@ -81,6 +86,12 @@ def _summary(phase: Phase) -> Iterator[str]:
     yield ""
     head = "kernel", "calls", "each", "share", "roofline", "roof", "schedule", "line"
     yield from _table([head, *map(_row, phase.kernels)], "<>>>><<<")
+    yield ""
+    yield "From the naive form:"
+    steps = [
+        (f"{n}. {x.rule}", made(x, phase), x.summary) for n, x in enumerate(phase.derivation, 1)
+    ]
+    yield from _table(steps, "<<<")
 
 
 def _row(kernel: KernelReport) -> Sequence[str]:

@@ -29,6 +29,7 @@ from snell.errors import MiscompileWarning
 _TEXT = Path(__file__).with_name("rules.egg").read_text(encoding="utf-8")
 LANGUAGE, *_NAMED = re.split(r"\n;; (\w+):.*", _TEXT)
 RULES = dict(zip(_NAMED[::2], _NAMED[1::2], strict=True))
+SUMMARIES = dict(re.findall(r"\n;; (\w+): (.*)", _TEXT))
 
 Changes = dict[Kernel, Found]  # a new value for some of the definitions
 

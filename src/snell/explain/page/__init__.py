@@ -18,7 +18,7 @@ def render(report: Findings) -> str:
         lstrip_blocks=True,
         finalize=lambda value: round(value, 2) if isinstance(value, float) else value,
     )
-    words = text.where, text.passes, text.provenance, text.timing, text.roofline
+    words = text.where, text.made, text.passes, text.provenance, text.timing, text.roofline
     numbers = units.duration, units.size, units.bandwidth, units.amount, units.percent
     environment.filters |= {x.__name__: x for x in (*words, *numbers, units.counted, hue)}
     template = environment.get_template("page.html")
