@@ -2,7 +2,8 @@
 
 import math
 
-from steps import Lab, arguments
+from discoveries import arguments
+from steps import Lab
 
 import snell
 from snell.compiler.algebra.forms import forms

@@ -1,6 +1,7 @@
 """A product and a sum become a packed, register-tiled, threaded matmul, one rewrite at a time."""
 
-from steps import Lab, arguments
+from discoveries import arguments
+from steps import Lab
 
 import snell
 

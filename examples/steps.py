@@ -1,6 +1,5 @@
-"""What the two `discover_` examples share: a search, and its result replayed step by step."""
+"""A search, and its loop rewrites replayed one by one."""
 
-import argparse
 import itertools
 
 from snell.backends.cpu.builder import CpuBuilder
@@ -11,13 +10,6 @@ from snell.driver import settings
 from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.store.cache import Cache
 from snell.tuning.bench import Bench
-
-
-def arguments(description, size):
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--size", type=int, default=size)
-    parser.add_argument("--budget", type=float, default=20, help="seconds of search")
-    return parser.parse_args()
 
 
 class Lab:

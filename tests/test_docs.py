@@ -105,6 +105,27 @@ def test_an_example_times_each_step_that_it_prints(name, words):
     assert all(0 <= x < math.inf for x in times)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "size", "rule"),
+    [
+        ("winograd", 16, "bilinear F("),
+        ("linear_attention", 1024, "blocks of "),
+        ("recurrence", 512, "matrix products over blocks of "),
+        ("sparse_mask", 1024, "skip_blocks"),
+        ("top_k", 20_000, "fuse"),
+        ("linearity", 256, "exchange"),
+        ("entropy", 4000, "drift"),
+    ],
+)
+def test_each_discovery_has_an_example_whose_steps_keep_the_result(name, size, rule, cache):
+    command = [sys.executable, ROOT / "examples" / f"discover_{name}.py", "--size", str(size)]
+    text = subprocess.check_output([*command, "--budget", "0"], text=True)
+    steps = re.findall(r"(\S+) ms  (\S+)  (.*)", text)
+    assert any(what.startswith(rule) for _, _, what in steps)
+    assert all(float(ms) > 0 and float(error) < 2e-5 for ms, error, _ in steps)
+
+
 def test_the_gpu_page_shows_a_real_schedule_and_every_rewrite():
     page = (ROOT / "docs" / "gpu.md").read_text(encoding="utf-8")
     assert f"```\n{schedule_of(matmul(4096, 4096, 4096), 'cuda:emulated')}\n```" in page

@@ -231,3 +231,15 @@ def test_the_manuals_example_runs_and_names_real_fields(capsys):
 def test_importing_snell_or_its_commands_does_not_import_explain():
     code = "import sys, snell.cli.main; sys.exit('snell.explain' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_it_names_each_step_from_the_naive_form():
+    x = np.zeros((2, 1024, 16), np.float32)
+    report = snell.jit(lambda q, k, v: (q @ k.mT).tril() @ v).explain(x, x, x)
+    blocks, *_, schedule = steps = report.phases[0].derivation
+    assert blocks.rule.startswith("blocks of ")
+    assert "carried" in blocks.summary
+    assert "fuse" in [step.rule for step in steps]
+    assert "vectorise" in schedule.summary
+    assert f"1. {blocks.rule}" in str(report)
+    assert f"<code>{blocks.rule}</code>" in report.html()

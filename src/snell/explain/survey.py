@@ -251,7 +251,7 @@ class _Survey:
             fusion,
             structure.arena(assembly, reports, dict(zip(assembly.dims, run.values, strict=True))),
             self.engine.launches(assembly),
-            derivation(list(reports.values()), fusion),
+            derivation(list(reports.values()), fusion, self.forms.values()),
         )
 
     def kernel(
