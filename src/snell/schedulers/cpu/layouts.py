@@ -40,7 +40,9 @@ def arrange(
             for load in stage.loads:
                 if layout := _as_read(tiler, stage, load):
                     layouts[load.buffer.name] = layout
-    return [tiler.work.kernel for tiler in tilers], layouts
+    # A workload is shared among equal kernels, which may come from other nodes, by other rules.
+    pairs = zip(kernels, tilers, strict=True)
+    return [replace(kernel, stores=x.work.kernel.stores) for kernel, x in pairs], layouts
 
 
 def _as_read(tiler: Tiler, stage: Stage, load: Load) -> Layout | None:
