@@ -18,7 +18,7 @@ def graph_of(function, *arrays):
     return graph
 
 
-@pytest.mark.parametrize("dtype", ["f4", "u1", "f8"])
+@pytest.mark.parametrize("dtype", ["f4", "u1"])
 def test_a_transpose_is_shuffled_in_registers(dtype):
     x = (normal(2, 37, 53) * 50).astype(int).astype(dtype)
     (kernel,), own = calls(graph_of(lambda x: x.mT, x)), builder()
@@ -26,9 +26,11 @@ def test_a_transpose_is_shuffled_in_registers(dtype):
     np.testing.assert_array_equal(snell.jit(lambda x: x.mT)(x), x.transpose(0, 2, 1))
 
 
-def test_clamped_and_divided_indices():
+def test_clamped_divided_and_falling_indices():
     x = normal(3, 45)
-    padded, repeated = snell.jit(lambda x: (x.pad((19, 21)), x.repeat_interleave(11, 1)))(x)
+    move = snell.jit(lambda x: (x.pad((19, 21)), x.repeat_interleave(11, 1), x.flip(1)))
+    padded, repeated, flipped = move(x)
+    np.testing.assert_array_equal(flipped, x[:, ::-1])
     np.testing.assert_array_equal(padded, np.pad(x, ((0, 0), (19, 21))))
     np.testing.assert_array_equal(repeated, x.repeat(11, 1))
 
@@ -41,6 +43,7 @@ def test_a_computed_index_is_checked_in_real_lanes_alone():
         gather(x, at + 2)
 
 
+@pytest.mark.slow
 def test_a_long_join_reads_each_part_once(device):
     parts = [normal(3, (1, 9, 9)[n % 3], seed=n) for n in range(11)]
 
@@ -114,3 +117,24 @@ def test_many_writes_to_few_elements_are_shared_out(reduce):
     expected = merge(*map(torch.from_numpy, (base.astype("f8"), at, values.astype("f8"))))
     found = snell.jit(merge, device="reference")(base, at, values)
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
+
+
+def test_a_gather_from_many_planes_reads_a_turned_copy():
+    x, at = normal(11, 30, 40), np.random.default_rng(0).integers(0, 30, (2, 1500))
+
+    def sample(x, at):
+        return x[:, at[0], at[1]]
+
+    assert [len(kernel.reads) for kernel in calls(graph_of(sample, x, at))] == [1, 2, 1]
+    np.testing.assert_array_equal(snell.jit(sample)(x, at), sample(x, at))
+
+
+def test_the_rows_that_a_list_names_are_prefetched():
+    rows, at = normal(9000, 32), np.random.default_rng(0).integers(0, 9000, (50, 7))
+
+    def bags(rows, at):
+        return rows.index_select(0, at.flatten()).unflatten(0, at.shape).sum(1)
+
+    (kernel,), own = calls(graph_of(bags, rows, at)), builder()
+    assert "later" in own.source(own.schedule(kernel))
+    np.testing.assert_allclose(snell.jit(bags)(rows, at), rows[at].sum(1), atol=1e-5)

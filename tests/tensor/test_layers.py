@@ -140,3 +140,16 @@ def test_a_join_of_many_parts_reads_few_of_them_for_each_element():
     graph.output("y", snell.cat([graph.input(name, x.shape) for name, x in parts.items()], 1))
     assert max(len(kernel.reads) for kernel in calls(graph)) <= 10
     np.testing.assert_array_equal(graph.compile()(**parts)["y"], np.hstack([*parts.values()]))
+
+
+@settings(max_examples=15)
+@given(st.lists(st.tuples(small, small, small, st.integers(0, 2)), min_size=2, max_size=3))
+def test_transposed_convolutions_in_any_rank(dims):
+    sizes, kernel, stride, padding = zip(*dims, strict=True)
+    name, w = f"conv_transpose{len(dims)}d", normal(4, 3, *kernel)
+    named = {"stride": stride, "padding": padding, "output_padding": [x // 2 for x in stride]}
+    agree(
+        lambda x: getattr(x, name)(w, groups=2, **named),
+        lambda x: getattr(functional, name)(x, torch.tensor(w), groups=2, **named),
+        *(normal(1, 4, *(size + 1 for size in sizes)), False),
+    )

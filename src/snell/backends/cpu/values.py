@@ -269,6 +269,12 @@ class Values:
             halves = (f"UNALIGNED({kind}, &{buffer.name}[{start} + {n}])" for n in (0, width - 1))
             picks = (str(2 * n + (2 * n >= width)) for n in range(width))
             return f"__builtin_shufflevector({', '.join([*halves, *picks])})"
+        if self.strides(offset, lanes) == [-1] and not lanes.is_partial:
+            last = (
+                f"UNALIGNED({kind}, &{buffer.name}[{self.first_lane(offset, lanes)} - {width - 1}])"
+            )
+            backwards = ", ".join(map(str, reversed(range(width))))
+            return f"__builtin_shufflevector({last}, {last}, {backwards})"
         picks_bytes = is_lookup(load) and load.dtype.bits == 8 and width >= 4
         if picks_bytes and isinstance(at, Loaded) and _needs_no_check(at):
             places = self.value(terms.cast(at.value, dtypes.u8), lanes)

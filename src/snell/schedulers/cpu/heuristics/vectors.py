@@ -75,7 +75,7 @@ class VectorRanker:
         tile = Tile(axis, match=best_instruction(self.work, stage, axis))
         if self.scatters_in_order(stage, tile):
             return math.inf
-        cost = stage.operations + sum(self.access_cost(stage, x, tile) for x in accesses)
+        cost = stage.operations + sum(self.access_cost(stage, x, tile, sizes) for x in accesses)
         cost *= math.ceil(sizes[axis] / self.lanes) / sizes[axis]
         if tile.depth:
             cost /= tile.depth[1] / DOT_STEP
@@ -84,11 +84,15 @@ class VectorRanker:
         return cost
 
     def scatters_in_order(self, stage: Stage, tile: Tile) -> bool:
-        """Whether each lane of a scan or a scatter would write a row of its own, an element at a
-        time. Scalar code does that as fast, with fewer rows in the cache at once."""
-        if stage.name != ROOT or not self.work.kernel.ordered or stage.operations > HEAVY_BODY:
+        """Whether each lane of a scan or a scatter would read and write a row of its own, an
+        element at a time. Scalar code does that as fast, with fewer rows in the cache at once."""
+        kernel = self.work.kernel
+        if stage.name != ROOT or not kernel.ordered or stage.operations > HEAVY_BODY:
             return False
-        return not is_one_vector(self.work.kernel.stores[0], tile, self.lanes)
+        moving = [
+            x for x in stage.loads if x.buffer not in kernel.writes and x.free == {*stage.axes}
+        ]
+        return not any(is_one_vector(x, tile, self.lanes) for x in (kernel.stores[0], *moving))
 
     def turning_cost(self, stage: Stage, load: Load, tile: Tile) -> float:
         """For each read of a window's operand, if its writer has to store a lane at a time."""
@@ -98,7 +102,7 @@ class VectorRanker:
         elements = typical_size(product(load.buffer.shape))
         return self.lanes * elements / self.work.volume(stage.span)
 
-    def access_cost(self, stage: Stage, access: Load | Store, tile: Tile) -> float:
+    def access_cost(self, stage: Stage, access: Load | Store, tile: Tile, sizes: Sizes) -> float:
         if not varies(access, tile.vector_axis, self.lanes) or is_lookup(access):
             return 0
         buffer = access.buffer
@@ -119,7 +123,7 @@ class VectorRanker:
             return ALREADY_IN_PANELS if buffer.layout.is_split else 1
         cost = EVERY_OTHER_LOAD if _is_every_other(access, tile) else self.lanes
         axis = tile.vector_axis
-        if axis and _lies_along(stage, access, axis, self.work.sizes, self.lanes):
+        if axis and _lies_along(stage, access, axis, sizes, self.lanes):
             cost = min(cost, self.lanes.bit_length())  # a load, and a shuffle for each halving
         return min(1 + cost / self.work.reuse(stage, access), cost)
 

@@ -13,7 +13,7 @@ from snell.ir.symbolic import product
 from snell.schedulers.cpu.access import is_clamped_window, is_gather, stride
 from snell.schedulers.cpu.hardware import Cpu
 from snell.schedulers.heuristics import CYCLES_PER_BYTE
-from snell.schedulers.stages import ROOT, Stage
+from snell.schedulers.stages import Stage
 from snell.schedulers.workload import Division, Workload
 
 ISSUE_WIDTH = 2  # vector instructions in a cycle
@@ -66,9 +66,11 @@ class CpuWorkload(Workload):
 
     @property
     def divisions(self) -> list[frozenset[Axis]]:
-        """A stage that loads nothing, such as a margin's mask, is too cheap to shape the tasks."""
+        """A stage that loads nothing, such as a margin's mask, is too cheap a reason for tasks
+        that each take a sliver of every row."""
         shaping = {self.inherited[x.name] for x in self.stages if x.loads or x.reduced}
-        return [axes for axes in super().divisions if axes in (*shaping, self.inherited[ROOT])]
+        outermost = frozenset(self.kernel.axes[:1])
+        return [axes for axes in super().divisions if axes in shaping or outermost <= axes]
 
     @cached_property
     def division(self) -> Division:
