@@ -99,6 +99,11 @@ def test_random_numbers_are_new_for_each_call_and_use_and_follow_pytorchs_seed()
     assert len(traces) == 1
 
 
+def test_each_trip_of_a_loop_draws_its_own_numbers():
+    rows = jit(lambda x: snell.scan(lambda c, y: (c, F.dropout(y)), 0, x)[1])(torch.ones(2, 99))
+    assert not torch.equal(*rows)
+
+
 def test_a_trace_without_gradients_is_not_used_for_a_call_with_them():
     f = function("with torch.no_grad(): y = x * 2\n return x * y")
     jitted, x = jit(f), X.clone().requires_grad_()

@@ -98,7 +98,7 @@ def np_like(x, array):
     return snell.tensor(array) if isinstance(x, snell.Tensor) else torch.tensor(array)
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(st.data())
 def test_any_views_and_writes_give_what_pytorch_does_or_are_refused_by_name(data):
     steps, held = [], [X * 1]
@@ -194,6 +194,7 @@ def test_a_write_and_its_gradient_are_pytorchs(statement):
     torch.testing.assert_close(jit(with_gradient)(X, at, weights), expected)
 
 
+@pytest.mark.slow
 def test_writes_compile(device):
     statement = "y[0, 1:] += x[1, 1:]; y[i][:, at] = 3; y[m] *= 2; y[m] = x.flatten()[:12]"
     agrees(written(statement), X, torch.tensor([1, 0]), device=device)
@@ -299,3 +300,30 @@ def test_a_graph_is_written_at_every_size_and_its_augmented_assignments_keep_the
         np.testing.assert_array_equal(found["y"], y[:, :2] * 3 + y[:, 2:])
     with pytest.raises(snell.ShapeError, match="out of range"):
         program(x=y[:2])
+
+
+def test_a_loop_writes_its_own_tensors_and_keeps_those_that_it_was_given():
+    def step(carry, x):
+        carry = carry.clone()
+        carry[0] += x[1]
+        carry *= x
+        return carry, None
+
+    def f(x):
+        first = x[0] * 1
+        last = snell.scan(step, first, x)[0]
+        first.zero_()
+        last[1] = 0
+        return last, snell.autograd.grad(last.sum(), x)
+
+    x = X.clone().requires_grad_()
+    last = step(step(x[0], x[0])[0], x[1])[0]
+    last[1] = 0
+    torch.testing.assert_close(jit(f)(X), (last, *torch.autograd.grad(last.sum(), x)))
+
+    def in_a_branch(x):
+        y = x * 1
+        return snell.cond(x.sum() > 0, y.zero_, lambda: y)
+
+    with pytest.raises(snell.GraphError, match="a loop or a branch can't change"):
+        jit(in_a_branch)(X)

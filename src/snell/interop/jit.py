@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol, overload
 
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 Function = Callable[..., Any]
 _NUMPY = frozenset([np.ndarray])
+_NUMPY_AND_FLOATS = _NUMPY | {float}
 
 
 class Jitted(Protocol):
@@ -81,10 +82,10 @@ def jit(
             if type(found) is Trace:
                 return fill(found.result, found.compiled.run_arrays(args) if found.compiled else [])
             assert isinstance(found, Call)
-            if _NUMPY.issuperset(map(type, found.hidden)):
-                compiled, inputs = found.trace.compiled, found.inputs(args)
-                return fill(found.trace.result, compiled.run_arrays(inputs) if compiled else [])
-            return _run(traces, found, *flatten((args, kwargs)))
+            return _run_numpy(traces, found, args, args)
+        if not kwargs and not is_compiled and _NUMPY_AND_FLOATS.issuperset(map(type, args)):
+            given = [x for x in args if type(x) is not float]
+            return _run_numpy(traces, traces.find_with_floats(args), given, args)
         structure, leaves = flatten((args, kwargs))
         if any(is_symbol(leaf) for leaf in leaves):  # called while another graph is built
             return fn(*args, **kwargs)
@@ -112,6 +113,14 @@ def jit(
 
     call.explain = explain  # type: ignore[attr-defined]
     return call
+
+
+def _run_numpy(traces: Traces, found: Call, given: Sequence[Any], args: Sequence[Any]) -> Any:
+    """For positional arguments, of which those that are arrays are NumPy's."""
+    if not _NUMPY.issuperset(map(type, found.hidden)):
+        return _run(traces, found, *flatten((args, {})))
+    compiled, inputs = found.trace.compiled, found.inputs(given)
+    return fill(found.trace.result, compiled.run_arrays(inputs) if compiled else [])
 
 
 def _run(traces: Traces, found: Call, structure: Any, leaves: list[Any]) -> Any:

@@ -17,6 +17,7 @@ from snell.tensor.capture.mentions import Mentions
 from snell.tensor.capture.reach import Reach
 from snell.tensor.capture.watching import StandIn
 from snell.tensor.complex.parts import Parts, is_complex
+from snell.tensor.floats import LiveFloat, plain
 
 _CONTAINERS = list, tuple, dict, collections.OrderedDict
 
@@ -79,7 +80,7 @@ class Template:
 
     def _leaf(self, value: Any) -> Any:
         if kinds.is_scalar(value) and not hasattr(value, "dtype"):
-            return value
+            return plain(value)
         if (part := self._part(value)) is not None:
             return part
         file, parts, before = io.BytesIO(), list[Any](), len(self.outputs)
@@ -96,9 +97,9 @@ class Template:
         try:
             Writer(file, pickle.HIGHEST_PROTOCOL).dump(value)
         except (pickle.PicklingError, TypeError, AttributeError):
-            del self.outputs[before:]
+            del self.outputs[before:], parts[:]
             _require_no_symbols(value)
-        if len(self.outputs) == before:
+        if len(self.outputs) == before and float not in map(type, parts):
             return value
         self.has_objects = True
         return Pickled(file.getvalue(), tuple(parts))
@@ -113,6 +114,8 @@ class Template:
         ):
             self.outputs.append(value)
             return Output(len(self.outputs) - 1, is_complex(value))
+        if kind is LiveFloat:
+            return float(value)
         if id(value) in self._outside:
             self.has_outsiders |= not (kinds.is_library(kind.__module__) or issubclass(kind, Enum))
             return value

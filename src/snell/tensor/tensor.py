@@ -17,7 +17,7 @@ from snell.ir.symbolic import Expr, ceil_div, maximum
 from snell.tensor.base import as_shape, as_size, fail
 from snell.tensor.complex.mixing import Mixing
 from snell.tensor.complex.parts import is_complex
-from snell.tensor.complex.tensor import linear, multilinear
+from snell.tensor.complex.tensor import ComplexTensor, linear, multilinear
 from snell.tensor.extras.arranging import Arranging
 from snell.tensor.extras.products import Products
 from snell.tensor.ops.arithmetic import Operand
@@ -30,7 +30,7 @@ from snell.tensor.ops.sorting import Sorting
 from snell.tensor.ops.views import broadcast_shapes
 from snell.tensor.special.normal import Special
 from snell.tensor.surface.boundary import expose, exposed
-from snell.tensor.surface.questions import Questions
+from snell.tensor.surface.questions import Questions, lacking
 from snell.tensor.surface.writes import Writes
 
 
@@ -100,6 +100,7 @@ class Tensor(
 
 
 expose(Tensor)
+ComplexTensor.__getattr__ = lacking  # type: ignore[attr-defined]
 
 
 @exposed
@@ -144,7 +145,7 @@ def _fractions(start: Any, end: Any, step: Any) -> Tensor:
         fail("with a dim, arange takes whole numbers alone: scale its result, or use linspace")
     if not math.isfinite(steps := (end - start) / step):
         fail(f"arange can't count from {start} to {end} in steps of {step}", ArgumentError)
-    return Tensor._iota(as_size(max(math.ceil(steps), 0))).double() * step + start
+    return Tensor._iota(as_size(max(math.ceil(steps), 0))).double().mul(step).add(start)
 
 
 @exposed

@@ -21,6 +21,7 @@ from snell.ir.digest import digest
 from snell.ir.dtypes import Array
 from snell.runtime import arrays, forks
 from snell.tensor.capture import kinds
+from snell.tensor.capture.formulas import Formulas, History
 from snell.tensor.capture.guards import Guards
 from snell.tensor.capture.recording import INSTEAD, Caller, Recording, Seed
 from snell.tensor.complex_numbers import as_pairs
@@ -32,6 +33,7 @@ from snell.tensor.tensor import Tensor
 MOST_TRACES = 256  # kept for one function; the least recently used goes first
 MOST_VARIANTS = 16  # of those, for one kind of arguments, since a call may try each in turn
 NUMPY, TORCH, JAX = map(Caller, ("numpy", "torch", "jax"))
+FLOAT = (float,)  # the key of every float among the arguments
 _CLOCK = itertools.count()
 
 
@@ -74,16 +76,22 @@ class Trace:
     has_objects: bool  # in its result, other than plain containers
     has_copies: bool  # of captured arrays, or of what was derived from them
     library: str | None  # the one whose arrays it is good for, if it differs between them
+    formulas: Formulas | None  # for the last hidden inputs, from the last that the guards find
     anchors: list[weakref.ref[Any]] = field(default_factory=list)  # it is dropped with any of these
     last_use: int = 0
 
     def hidden_inputs(self, roots: Sequence[object]) -> list[Any] | None:
         """None if something that the function read has changed."""
         found = self.guards.check(roots) if self.guards else []
-        if found is None or len(found) == len(self.held):
-            return found
-        rest = iter(found)
-        return [next(rest) if x is None else x for x in self.held]
+        if found is None:
+            return None
+        numbers: list[Array] | None = []
+        if formulas := self.formulas:
+            numbers, found = formulas.inputs(found[-formulas.count :]), found[: -formulas.count]
+        if len(found) < len(self.held):
+            rest = iter(found)
+            found = [next(rest) if x is None else x for x in self.held]
+        return None if numbers is None else found + numbers
 
 
 class Call(NamedTuple):
@@ -140,6 +148,7 @@ class Traces:
         self._known: dict[Hashable, tuple[Trace, ...]] = {}  # the newest first
         # The functions of the last traces that won't be kept for long, which the next may equal
         self._recent = collections.deque[TracedFunction](maxlen=MOST_VARIANTS)
+        self._histories: dict[Hashable, History] = {}  # the oldest first
         self._lock = forks.renewed(threading.RLock())
 
     def find(
@@ -147,13 +156,12 @@ class Traces:
     ) -> tuple[TracedFunction | None, Call]:
         """For a flattened (args, kwargs), with a form in place of each array."""
         key, roots = self.identify(structure, leaves)
-        key = (key, "narrow") if caller.is_narrow else key
+        key = (key, caller) if caller.is_narrow or caller.fixes_floats else key
         call = self._recall(key, roots, caller)
         if call is None:
             with self._lock:
-                call = self._recall(key, roots, caller) or self._add(
-                    key, roots, structure, leaves, caller
-                )
+                call = self._recall(key, roots, caller)
+                call = call or self._add(key, roots, structure, leaves, caller)
         return call.trace.compiled, call
 
     def find_positional(self, args: Sequence[Array]) -> Trace | Call:
@@ -168,6 +176,15 @@ class Traces:
                 trace.last_use = next(_CLOCK)
                 return Call(trace, hidden) if hidden or trace.updates or trace.pairs else trace
         return self.find(flatten((args, {}))[0], [Form(*x) for x in forms])[1]
+
+    def find_with_floats(self, args: Sequence[Any]) -> Call:
+        """Likewise for NumPy arrays and floats."""
+        key = tuple([FLOAT if type(x) is float else (x.shape, x.dtype) for x in args])
+        roots = [self._fn, *[x for x in args if type(x) is float]]
+        if call := self._recall(key, roots, NUMPY):
+            return call
+        leaves = [x if type(x) is float else Form(x.shape, x.dtype) for x in args]
+        return self.find(flatten((args, {}))[0], leaves)[1]
 
     def identify(self, structure: Any, leaves: Sequence[Any]) -> tuple[Hashable, list[Any]]:
         """The key of a kind of arguments, and the objects from which its guards start."""
@@ -198,36 +215,52 @@ class Traces:
     def _record(
         self, key: Hashable, roots: list[Any], structure: Any, leaves: Sequence[Any], caller: Caller
     ) -> Call:
-        recording = Recording(roots, self._freeze, caller)
+        history = self._history(leaves, roots)
+        recording = Recording(roots, self._freeze, caller, history)
         try:
             template = self._run(recording, structure, leaves, with_stand_ins=True)
         except Exception as error:
             if isinstance(error, SnellError) or not recording.has_stand_ins:
                 raise
             template = None
-        if template is None:  # native code may have wanted a true NumPy array
-            recording = Recording(roots, self._freeze, caller)
+        if template is None:  # native code may have wanted a true NumPy array, or a true float
+            recording = Recording(roots, self._freeze, caller, history)
             template = self._run(recording, structure, leaves, with_stand_ins=False)
         trace = self._trace(key, recording, template)
         if not trace.is_volatile:
             self._keep(key, trace, [*filter(_has_identity, roots[1:]), *recording.frozen()])
-        return Call(trace, recording.hidden_inputs())
+        numbers = trace.formulas.first if trace.formulas else []
+        return Call(trace, recording.hidden_inputs() + numbers)
+
+    def _history(self, leaves: Sequence[Any], roots: Sequence[object]) -> History:
+        """A float that differs between shapes, or between two layers, hasn't changed."""
+        forms = [x for x in leaves if type(x) is Form]
+        key = *forms, *map(id, filter(_has_identity, roots))
+        history = self._histories[key] = self._histories.pop(key, History())
+        if len(self._histories) > MOST_TRACES:
+            del self._histories[next(iter(self._histories))]
+        return history
 
     def _run(
         self, recording: Recording, structure: Any, leaves: Sequence[Any], with_stand_ins: bool
     ) -> Template:
         given = [recording.argument(*x) if isinstance(x, Form) else x for x in leaves]
-        rest = iter(given)
-        arguments = args, kwargs = _map(lambda _: next(rest), structure)
         with recording.running(with_stand_ins):
+            floats = iter(recording.float_arguments)
+            given = [next(floats) if type(x) is float else x for x in given]
+            rest = iter(given)
+            arguments = args, kwargs = _map(lambda _: next(rest), structure)
             template = Template(self._fn(*args, **kwargs), recording.reach.instances)
-            template.outputs = [Tensor._tensor(as_pairs(x)) for x in template.outputs]
+            template.outputs = [Tensor._tensor(as_pairs(x))._copy() for x in template.outputs]
+            if recording.floats.has_formulas:  # they must ask for their floats while those are live
+                derivation(template.outputs)
         after, left = flatten(arguments)
         if after != structure or any(a is not b for a, b in zip(left, given, strict=True)):
             raise GraphError(f"{self.title} changes a list or a dict that it was given: {INSTEAD}")
         return template
 
     def _trace(self, key: Hashable, recording: Recording, template: Template) -> Trace:
+        formulas = recording.settle_floats(template.outputs)
         guards = recording.guards()
         is_volatile = recording.is_volatile or template.has_outsiders
         compiled = None
@@ -236,7 +269,8 @@ class Traces:
             inputs = recording.inputs
             compiled = TracedFunction(self.title, recording.graph, inputs, template.outputs, chosen)
             compiled = self._earlier(key, compiled) or compiled
-            if (is_volatile or recording.has_derived) and compiled not in self._recent:
+            may_recur = is_volatile or recording.has_derived or recording.has_float_inputs
+            if may_recur and compiled not in self._recent:
                 self._recent.append(compiled)
         return Trace(
             compiled,
@@ -248,7 +282,8 @@ class Traces:
             is_volatile,
             template.has_objects,
             recording.has_derived,
-            recording.library() if recording.is_for_one_library else None,
+            recording.only_for,
+            formulas,
         )
 
     def _earlier(self, key: Hashable, compiled: TracedFunction) -> TracedFunction | None:
@@ -290,16 +325,23 @@ def _key(structure: Any, leaves: Iterator[Any], roots: list[Any]) -> Hashable:
         return _leaf_key(next(leaves), roots)
     if isinstance(structure, dict):
         items = structure.items()
-        return dict, *[(_leaf_key(name, roots), _key(x, leaves, roots)) for name, x in items]
+        return dict, *[(_name_key(name, roots), _key(x, leaves, roots)) for name, x in items]
     if type(structure) not in (list, tuple):
         roots.append(type(structure))  # its methods may read more
     return type(structure), *[_key(x, leaves, roots) for x in structure]
+
+
+def _name_key(name: Any, roots: list[Any]) -> tuple[Any, ...]:
+    return kinds.exact(name) if type(name) is float else _leaf_key(name, roots)
 
 
 def _leaf_key(leaf: Any, roots: list[Any]) -> tuple[Any, ...]:
     """An object joins `roots`, so guards look at what the function reads of it."""
     if type(leaf) is Form:
         return leaf
+    if type(leaf) is float:
+        roots.append(leaf)
+        return FLOAT
     if kinds.is_scalar(leaf):
         return kinds.exact(leaf)
     roots.append(leaf)

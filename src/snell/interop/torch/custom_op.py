@@ -31,6 +31,7 @@ _NUMBERS = int, float, torch.SymInt, torch.SymFloat
 # Dynamo would hand over any other object half built, or not notice that it has changed.
 _GUARDED = torch.Tensor, np.ndarray, np.generic, *_NUMBERS, str, NoneType, Enum, dtypes.DType
 
+_IN_A_GRAPH = TORCH._replace(fixes_floats=True)
 _KEYS = itertools.count()
 _known = weakref.WeakValueDictionary[str, TracedFunction]()
 _kept: set[TracedFunction] = (
@@ -65,7 +66,8 @@ def run(found: Call, given: Sequence[Any]) -> Any:
 
 
 def _call(traces: Traces, structure: Any, leaves: Sequence[Any]) -> Any:
-    _, found = traces.find(structure, _forms([*map(_described, leaves)]), TORCH)
+    caller = _IN_A_GRAPH if _is_making_graph() else TORCH
+    _, found = traces.find(structure, _forms([*map(_described, leaves)]), caller)
     return run(found, list(filter(_is_array, leaves)))
 
 
@@ -140,7 +142,7 @@ def inline(inputs: Sequence[Tensor], name: str) -> list[Tensor]:
 def _prepare(traces: Traces, structure: Any, *described: Any) -> tuple[str, str]:
     """The function's name, and the key of its result and hidden inputs, if a graph can hold it."""
     forms = _forms(described)
-    compiled, found = traces.find(structure, forms, TORCH)
+    compiled, found = traces.find(structure, forms, _IN_A_GRAPH)
     trace, (_, roots) = found.trace, traces.identify(structure, forms)
     are_tensors = all(type(x) is np.ndarray or isinstance(x, torch.Tensor) for x in found.hidden)
     if trace.is_volatile or trace.has_objects or trace.updates or not are_tensors:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import operator
 import pickle
 import sys
@@ -20,10 +21,12 @@ from snell.ir.graph import Node
 from snell.runtime import arrays, forks
 from snell.tensor.base import fail, origin
 from snell.tensor.capture import guards, kinds
+from snell.tensor.capture.formulas import Floats, Formulas, History
 from snell.tensor.capture.guards import MISSING, Guards, Place
 from snell.tensor.capture.reach import LOG, Reach
 from snell.tensor.capture.watching import StandIn, View, unwrapped
 from snell.tensor.complex_numbers import view_as_complex
+from snell.tensor.floats import LiveFloat
 from snell.tensor.graph import Graph
 from snell.tensor.loops.subgraph import for_each_trip
 from snell.tensor.ops.arithmetic import RECORDING
@@ -31,12 +34,14 @@ from snell.tensor.surface import aliases, boundary
 from snell.tensor.tensor import Tensor
 
 INSTEAD = "a jitted function can only return its results, so return the new value and assign it"
+_FLOATS = float, np.floating
 # No thread looks for places while another fills them with stand-ins.
 _PLACING = forks.renewed(threading.RLock())
 
 
 class Caller(NamedTuple):
     library: str = "numpy"  # whose arrays it has: this, "torch" or "jax"
+    fixes_floats: bool = False  # whether it makes a graph, in which floats are constants
     is_narrow: bool = False  # whether inputs can't have 64 bits, so that such arrays are constants
 
 
@@ -73,17 +78,22 @@ class Recording:
     function then runs again, and gives the same graph for new inputs, so nothing is compiled.
     """
 
-    def __init__(self, roots: Sequence[object], freezes: bool, caller: Caller) -> None:
+    def __init__(
+        self, roots: Sequence[object], freezes: bool, caller: Caller, history: History
+    ) -> None:
         self.graph, self.inputs = Graph(), list[Tensor]()
         self.pairs: list[int] = []  # the inputs that hold complex arrays
         self._sources: list[Any] = []  # a place or an array, for each hidden input
         self.updates: dict[int, str] = {}  # a line that updates each such input in place
-        self.is_for_one_library = False
+        self.only_for: str | None = None  # the library of the caller, if that has mattered
         self.uses_torch = False
         self.torch: Any = None  # what watches PyTorch while the function runs, if that is imported
         self.written: set[int] = set()  # the ids of PyTorch's tensors that hold traced values
         self._seed: Tensor | None = None
         self._draws = 0
+        self.floats = Floats(self.graph, history, self._may_vary)
+        self.float_arguments: list[Any] = []  # what the function is given for each
+        self._lent: dict[Place, LiveFloat] = {}
         self.freezes, self._caller, self._roots = freezes, caller, roots
         self.is_volatile = False  # whether it is good for one call alone
         self.has_derived = False  # whether an array that isn't captured may differ next time
@@ -115,7 +125,9 @@ class Recording:
                 self.is_running = True
                 stack.callback(self._clean_up)
                 self._watch(with_stand_ins)
+                self._lend_floats(with_stand_ins)
             self.has_derived |= bool(reach.generators or reach.opaque) and not self.freezes
+            self.floats.is_holding |= self.has_derived
             random_state = _state_of(reach.generators)
             stack.callback(RECORDING.reset, RECORDING.set(self))
             stack.enter_context(aliases.fenced("a jitted function"))
@@ -162,10 +174,8 @@ class Recording:
         return for_each_trip(self._seed + self._draws)
 
     def library(self) -> str:
-        self.is_for_one_library = True
-        return (
-            "torch" if self.uses_torch and self._caller.library == "numpy" else self._caller.library
-        )
+        self.only_for = self._caller.library
+        return "torch" if self.uses_torch and self.only_for == "numpy" else self.only_for
 
     def updated(self, source: Node) -> None:
         for place, tensor in enumerate(self.inputs):
@@ -202,7 +212,7 @@ class Recording:
     def read(self, array: Any) -> None:
         if self.freezes:
             return
-        self.has_derived = True
+        self.has_derived = self.floats.is_holding = True
         captured = self._owner(array)
         if captured is None:
             self.is_volatile |= self.is_running and not self.is_busy
@@ -228,6 +238,24 @@ class Recording:
 
     # What is kept
 
+    def settle_floats(self, outputs: Sequence[Tensor]) -> Formulas | None:
+        """Their inputs come last. None if no call has to make those anew."""
+        results = [*(x._node for x in outputs), *self.graph._checks]
+        inputs = self.floats.settle(results, len(self.inputs))
+        self.inputs += inputs.values()
+        self.has_float_inputs = bool(inputs)
+        for place, number in self._lent.items():
+            if number.slot in self.floats.used or place.parent is self.reach.places[0]:
+                place.test = guards.same_type(place.value)
+        used = {
+            x: y.slot for x, y in self._lent.items() if y.slot in self.floats.used and not x.twin
+        }
+        formulas = self.floats.formulas(list(used.values()), list(inputs))
+        self._float_places = list(used)
+        if not used:
+            self._sources += formulas.first
+        return formulas if used else None
+
     def guards(self) -> Guards:
         for captured in self._captured.values():
             first, array = captured.places[0], captured.array
@@ -238,7 +266,7 @@ class Recording:
                 first.test = guards.same_object(array)
             else:
                 first.test = guards.same_form(array)
-        places = [x for x in self._sources if isinstance(x, Place)]
+        places = [*(x for x in self._sources if isinstance(x, Place)), *self._float_places]
         strays = [x for x in self._strays if x.get(None) is not None]
         if self._lacks_gradients:  # so it has seen no `no_grad`, and is good for no other mode
             root = self.reach.places[0]
@@ -307,6 +335,33 @@ class Recording:
                 if _bare(present := _present(place)) is array:
                     self._replace(place, present, stand_in)
 
+    def _lend_floats(self, with_stand_ins: bool) -> None:
+        """One that can't be lent is guarded, and the function's plain floats may come from it."""
+        mentions, root = self.reach.mentions, self.reach.places[0]
+        may_lend = with_stand_ins and not self._caller.fixes_floats
+        may_lend &= not {"type", "float"} <= mentions.globals
+        assigned = mentions.stored | mentions.tallied
+        firsts: dict[int, Place] = {}
+        for place in (x for x in self.reach.places if issubclass(type(x.value), _FLOATS)):
+            value, is_argument = place.value, place.parent is root
+            is_lent = may_lend and type(value) is float and math.isfinite(value)
+            present = value if is_argument or not is_lent else _present(place)
+            if is_lent and type(present) is LiveFloat and present.owner is self.floats:
+                self._lent[place], place.twin = present, firsts[present.slot]
+            elif is_lent and (is_argument or (_can_lend(place) and place.name not in assigned)):
+                self._lent[place] = number = self.floats.live(value, place.path)
+                self.has_stand_ins, firsts[number.slot] = True, place
+                if not is_argument:
+                    self._replace(place, value, number)
+            elif type(value) is not float or math.isfinite(value):
+                self.floats.is_holding = True
+            if is_argument:
+                self.float_arguments.append(self._lent.get(place, value))
+
+    def _may_vary(self, dtype: dtypes.DType) -> bool:
+        is_too_wide = self._caller.is_narrow and dtype.bits == 64
+        return not (self._caller.fixes_floats or is_too_wide or self._is_apart())
+
     def _replace(self, place: Place, old: object, new: object) -> None:
         assert place.parent
         if place.swap:
@@ -332,6 +387,8 @@ class Recording:
                 )  # by the function, or in a tuple that another thread's trace made
                 if type(left) is StandIn and not left._watcher.is_running and _can_replace(place):
                     self._replace(place, left, left._array)
+            for place in after.places:
+                self._take_back_floats(place)
         self._placed.clear()  # the stand-ins refer to this recording
         # An array that another thread has put in a place meanwhile wasn't watched.
         assigned = self.reach.mentions.stored | self.reach.mentions.tallied
@@ -344,6 +401,17 @@ class Recording:
             holds_leak = any(x.path.startswith(place.path) for x in self._leaks)
             if holds_leak and place.swap and place.value is not MISSING:
                 _swap(place, _present(place), place.value)
+
+    def _take_back_floats(self, place: Place) -> None:
+        """Those that the function has stored, perhaps in a list too long to have its own places."""
+
+        def is_ours(x: Any) -> bool:
+            return type(x) is LiveFloat and x.owner is self.floats
+
+        if is_ours(place.value) and _can_replace(place):
+            self._replace(place, place.value, float(place.value))
+        elif type(place.value) is list and LiveFloat in map(type, place.value):
+            place.value[:] = [float(x) if is_ours(x) else x for x in place.value]
 
     def _owner(self, array: Any) -> _Captured | None:
         while id(array) in self._views:
@@ -358,10 +426,13 @@ class Recording:
         return self.freezes and not arrays.is_symbolic(array)
 
     def _stays_apart(self, array: Any) -> bool:
-        """Whether its tensor may join another graph, or last in a cache, as only a constant can."""
+        return self._is_apart() and arrays.is_plain(array)
+
+    def _is_apart(self) -> bool:
+        """Whether a tensor may join another graph, or last in a cache, as only a constant can."""
         frames = traceback.walk_stack(sys._getframe()) if self.reach.cached else ()
         is_cached = any(frame.f_code in self.reach.cached for frame, _ in frames)
-        return (self.has_other_graph or is_cached) and arrays.is_plain(array)
+        return self.has_other_graph or is_cached
 
     def _hidden(self, source: Any, array: Any) -> Tensor:
         what = source.path if isinstance(source, Place) else "an operand"
@@ -376,7 +447,8 @@ class Recording:
             return self._hidden(array, array)
         if not arrays.is_jax(array) and arrays.is_plain(array):
             self._strays.append(_stray(self.reach.places[0], array))
-        if not self.has_derived or self._stays_apart(array):
+        may_differ = self.has_derived or (self.floats.has_released and not self.freezes)
+        if not may_differ or self._stays_apart(array):
             return None
         copy = np.array(arrays.to_numpy(array, "an operand"), order="C")
         return self._hidden(copy, copy)

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from snell.tensor.base import Base
+from snell.tensor.floats import LiveFloat
 
 View = Callable[[Any], Any]  # does to a tensor what made a view of an array
 _RESHAPES = {"reshape", "view", "ravel", "flatten", "squeeze", "unsqueeze"}
@@ -129,10 +130,12 @@ class StandIn:
 
 
 def unwrapped(value: Any) -> Any:
-    """With each stand-in's array in its place, which counts as read."""
+    """With each stand-in's array in its place, which counts as read, and with plain floats."""
     if type(value) is StandIn:
         value._watcher.read(value._array)
         return value._array
+    if type(value) is LiveFloat:
+        return float(value)
     return type(value)(map(unwrapped, value)) if type(value) in (tuple, list) else value
 
 

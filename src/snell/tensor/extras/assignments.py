@@ -81,7 +81,7 @@ class Assignments(Placing, Losses):
                 " selects: join them into one mask, or use snell.where",
                 DTypeError,
             )
-        found = {}
+        found: dict[int, Self] = {}
         for dim, index in tensors.items():
             found.update(enumerate(index._true_places(count) if is_mask(index) else [index], dim))
         return found
@@ -89,10 +89,7 @@ class Assignments(Placing, Losses):
     def _true_places(self, count: Expr) -> list[Self]:
         flat, problem = self.flatten(), f"a mask must select {count} places, one for each value"
         ranks = flat.cumsum(0).where(flat, 0).clamp_max(count)  # the first is a spare
+        ranks = ranks._requiring(flat.sum().eq(count), problem)
         blank = self._const(0, dtypes.i64, (count + 1,))
-        at = blank._scatter([ranks], self._iota(flat._shape[0]), None)[1:]
-        at, places = at._requiring(flat.sum().eq(count), problem), []
-        for size in reversed(self._shape[1:]):
-            places.append(at % size)
-            at = at // size
-        return [at, *reversed(places)]
+        places = (self._positions(self._shape, dim).flatten() for dim in range(self.ndim))
+        return [blank._scatter([ranks], x, None)[1:] for x in places]

@@ -1,5 +1,7 @@
 """The products other than `matmul` and `einsum`, and the layers that are made of them."""
 
+# mypy: disable-error-code="no-any-return"
+
 import math
 import operator
 from collections.abc import Sequence
@@ -106,7 +108,7 @@ class Products(Synonyms):
         result = scaled(product, alpha)
         if beta != 0:
             result = result + scaled(self.to(product.dtype).expand(product._shape), beta)
-        return result.to(self.dtype)  # type: ignore[no-any-return]
+        return result.to(self.dtype)
 
     def _product(self, name: str, a: Operand, b: Operand, dims: tuple[int, int]) -> Self:
         (left, right), _ = self._widened(a, b)

@@ -1,5 +1,8 @@
 """PyTorch's other names for operations, and its small element-wise and summary methods."""
 
+# An operand is of any type, and mypy takes a method with a second name for a variable.
+# mypy: disable-error-code="misc, no-any-return"
+
 import math
 from typing import Any, NamedTuple, Self
 

@@ -7,6 +7,7 @@ from snell.errors import ArgumentError, DTypeError
 from snell.ir import dtypes
 from snell.ir.symbolic import Expr
 from snell.tensor.base import fail, valid_shape
+from snell.tensor.floats import LiveFloat
 from snell.tensor.loops import trees
 from snell.tensor.loops.records import Cond, Scan, While, graph_of
 from snell.tensor.loops.recurrences.forms import in_rival_forms
@@ -122,7 +123,7 @@ def _length(xs: Sequence[Tensor], given: Any) -> Expr:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) in (bool, int, float, Expr)
+    return type(value) in (bool, int, float, LiveFloat, Expr)
 
 
 def _truth(value: Any, what: str) -> Tensor:

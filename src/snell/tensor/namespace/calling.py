@@ -29,4 +29,4 @@ def function(
     call.__name__ = call.__qualname__ = name
     call.__module__, call.__doc__ = "snell", method.__doc__
     vars(call)["__wrapped__"] = method  # for its signature
-    return call
+    return call  # type: ignore[return-value]

@@ -142,7 +142,7 @@ class IntegerLimits(NamedTuple):
 def finfo(dtype: DType = dtypes.f32) -> FloatLimits:
     if not (own := as_dtype(dtype)).is_float:
         fail(f"{own} isn't a float: use iinfo", DTypeError)
-    known = ml_dtypes.finfo(own.numpy)
+    known = ml_dtypes.finfo(own.numpy)  # type: ignore[no-untyped-call]
     return FloatLimits(own.bits, *(float(getattr(known, x)) for x in FloatLimits._fields[1:]))
 
 

@@ -1,6 +1,8 @@
 """A function for each method that PyTorch has as one: `snell.exp(x)` is `x.exp()`."""
 
 # ruff: noqa: A001
+# mypy takes a method with a second name for a variable.
+# mypy: disable-error-code="misc"
 
 from snell.tensor.namespace.calling import function as _function
 from snell.tensor.tensor import Tensor

@@ -17,12 +17,13 @@ from snell.ir.graph import Node, Op, Rounding
 from snell.ir.symbolic import Expr, Shape, as_expr
 from snell.runtime import arrays
 from snell.tensor.base import Base, as_dtype, fail, valid_shape
+from snell.tensor.floats import LiveFloat
 from snell.tensor.ops.views import ONE, Views, broadcast_shapes
 
 Operand = Any  # a tensor, a number, an array, or an expression in the graph's dims
 _CATEGORIES = {"bool": 0, "uint": 1, "int": 1, "float": 2}
 _DEVICES = "cpu", "cuda", "mps", "xpu"  # as PyTorch names them
-_NUMBERS: dict[type, DType] = {bool: boolean, int: i64, float: f32, Expr: i64}
+_NUMBERS: dict[type, DType] = {bool: boolean, int: i64, float: f32, LiveFloat: f32, Expr: i64}
 
 
 class Recorder(Protocol):
@@ -30,6 +31,7 @@ class Recorder(Protocol):
 
     has_other_graph: bool
     uses_torch: bool
+    floats: Any
 
     def operand(self, value: Any) -> Any:
         """The tensor for an array, or None if it is a constant."""
@@ -79,6 +81,11 @@ def result_type(operands: Sequence[Operand]) -> DType:
     return dtypes.u8 if found.is_field else found
 
 
+def as_element(value: float, dtype: DType) -> Any:
+    """PyTorch rounds a number to f32 on its way to a narrower float."""
+    return dtype.convert(widened(dtype).convert(value))
+
+
 def can_cast(source: DType, target: DType) -> bool:
     """Whether PyTorch lets an operation in place write a result to a tensor of another dtype."""
     return _CATEGORIES[source.kind] <= _CATEGORIES[target.kind]
@@ -86,6 +93,15 @@ def can_cast(source: DType, target: DType) -> bool:
 
 class Arithmetic(Views):
     __slots__ = ()
+
+    @classmethod
+    def _const(cls, value: Any, dtype: DType, shape: Shape = ()) -> Self:
+        tensor = value.owner.tensor(value, dtype) if type(value) is LiveFloat else None
+        if tensor is None:
+            is_narrow = dtype is dtypes.f16
+            return super()._const(as_element(value, dtype) if is_narrow else value, dtype, shape)
+        single = cls._make(Op.RESHAPE, [tensor], (ONE,) * len(shape), dtype)
+        return single._broadcast(shape)
 
     @classmethod
     def _operand(cls, x: Operand) -> Operand:
@@ -130,7 +146,7 @@ class Arithmetic(Views):
 
     @classmethod
     def _spread(cls, x: Operand, dtype: DType, shape: Shape) -> Self:
-        if type(x) in (bool, int, float):
+        if type(x) in (bool, int, float, LiveFloat):
             return cls._const(x, dtype, shape)
         return cls._tensor(x, dtype)._broadcast(shape)
 
@@ -466,8 +482,8 @@ class Arithmetic(Views):
         quotient = self._binary(Op.DIV, x if x.dtype.kind == "uint" else x & -power, power)
         return quotient if is_past is False else self._select(is_past, signs, quotient)
 
-    add = __radd__ = __add__
+    __radd__ = __add__
     mul = __rmul__ = __mul__
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
-    sub, neg, abs, remainder, floor_divide = __sub__, __neg__, __abs__, __mod__, __floordiv__
+    neg, abs, remainder, floor_divide = __neg__, __abs__, __mod__, __floordiv__
     lt, le, gt, ge, eq, ne = __lt__, __le__, __gt__, __ge__, __eq__, __ne__

@@ -13,11 +13,14 @@ from collections.abc import Callable
 from types import FrameType, FunctionType, NoneType
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from snell.errors import DTypeError
 from snell.ir.dtypes import DType
 from snell.ir.symbolic import Expr, Shape
-from snell.tensor.base import Base, as_dtype, fail, is_snells, is_torch_dtype
+from snell.tensor.base import Base, as_dtype, fail, is_snells, is_symbol, is_torch_dtype
 from snell.tensor.complex.parts import ComplexType
+from snell.tensor.floats import LiveFloat
 from snell.tensor.ops.arithmetic import RECORDING, can_cast
 from snell.tensor.ops.views import Views
 from snell.tensor.surface import aliases
@@ -53,6 +56,8 @@ _CONVERSIONS = names("""
     to type type_as float double half bfloat16 long int short char byte bool cpu cuda positive
     __pos__ real conj
 """)
+# No gradient of these is made from a formula that holds their arguments.
+_ARITHMETIC = names("__add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__")
 # These read no element.
 _FORMS = names("""
     shape dtype ndim dim size numel nelement ndimension element_size itemsize is_floating_point
@@ -80,6 +85,8 @@ def frozen(value: Any) -> Any:
     if is_torch_dtype(value):
         return ComplexType(as_dtype(value.to_real())) if value.is_complex else as_dtype(value)
     recording = RECORDING.get()
+    if kind is LiveFloat:
+        return value if recording and value.owner is recording.floats else float(value)
     symbol = recording.symbol(value) if recording else value
     return value if symbol is value else frozen(symbol)
 
@@ -133,6 +140,8 @@ def _call(
     target = args[0] if options.pop("inplace", False) else options.pop("out", None)
     freeze = _unread if name in VIEWS or name in _RESHAPES else frozen
     given, named = list(map(freeze, args)), {key: freeze(x) for key, x in options.items()}
+    if recording := RECORDING.get():
+        given, named = _with_floats(recording.floats, name, caller, given, named)
     try:
         result = function(*given, **named)
     except TypeError:
@@ -145,6 +154,19 @@ def _call(
         return args[0]
     result = _each(functools.partial(handed_out, name, args[0] if args else None), result)
     return result if target is None else assign(target, result)
+
+
+def _with_floats(
+    floats: Any, name: str, caller: FrameType, args: list[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    def held(x: Any) -> Any:
+        return floats.held(x, caller) if issubclass(type(x), float | np.floating) else x
+
+    if floats.is_holding and name != "tensor":  # whose dtype is that of a NumPy scalar
+        args, kwargs = list(map(held, args)), {key: held(x) for key, x in kwargs.items()}
+    if name not in _ARITHMETIC and LiveFloat in map(type, (*args, *kwargs.values())):
+        floats.has_formulas = True
+    return args, kwargs
 
 
 def _has_own_operators(operand: object) -> bool:
@@ -167,7 +189,7 @@ def _takes(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
 def torch_method(tensor: Any, name: str) -> Callable[..., Any] | None:
     """PyTorch's own method, bound to a tensor of snell's, if the user has imported PyTorch."""
     method = getattr(getattr(sys.modules.get("torch"), "Tensor", None), name, None)
-    if not callable(method) or not isinstance(tensor, Base):
+    if not callable(method) or not is_symbol(tensor):
         return None
     return lambda *args, **kwargs: Base.__torch_function__(method, (), (tensor, *args), kwargs)
 

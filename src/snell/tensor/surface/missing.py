@@ -16,7 +16,7 @@ _BY_ADVICE = {
     " one": """backward enable_grad grad grad_fn inference_mode is_leaf no_grad register_hook
         requires_grad requires_grad_ retain_grad set_grad_enabled""",
     "the compiler chooses how a tensor lies in memory: use reshape, permute or clone": """
-        data_ptr dim_order is_contiguous is_pinned layout pin_memory share_memory_ storage
+        data_ptr dim_order is_pinned layout pin_memory share_memory_ storage
         storage_offset stride untyped_storage""",
     "a write changes only a tensor's elements: assign the result of the method without the"
     " underscore": """as_strided_ detach_ resize_ resize_as_ set_ squeeze_ swapaxes_ swapdims_ t_

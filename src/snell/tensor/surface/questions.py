@@ -36,6 +36,10 @@ class Questions(Base):
         torch = sys.modules.get("torch")
         return torch.device("cpu") if torch else "cpu"
 
+    def is_contiguous(self, memory_format: object = None) -> bool:
+        """No operation needs more of it."""
+        return True
+
     if not TYPE_CHECKING:  # which would take any name for an attribute
 
         @property
@@ -56,10 +60,7 @@ class Questions(Base):
             if name in ("_node", "_graph"):  # a write has taken them
                 self._alias.refresh(self)
                 return getattr(self, name)
-            if name.startswith("_"):
-                raise AttributeError(f"a tensor has no {name!r}")
-            method = None if missing.has_reason(name) else torch_method(self, name)
-            return method or missing.refuse("a tensor", name, dir(type(self)))
+            return lacking(self, name)
 
     # A tensor that is made from constants alone has values already.
 
@@ -100,6 +101,14 @@ class Questions(Base):
     def __bool__(self) -> bool:
         self._values("use snell.where or snell.cond", GraphError)
         return bool(self.item())
+
+
+def lacking(tensor: Any, name: str) -> Any:
+    """For a name that its class lacks: PyTorch's method, or an error that says what to do."""
+    if name.startswith("_"):
+        raise AttributeError(f"a tensor has no {name!r}")
+    method = None if missing.has_reason(name) else torch_method(tensor, name)
+    return method or missing.refuse("a tensor", name, dir(type(tensor)))
 
 
 def _is_variable(node: Node) -> bool:

@@ -218,7 +218,9 @@ def _translated(trace: _Trace, tensors: list[Any], name: str, frame: FrameType) 
     def outside(node: fx.Node) -> Any:
         if node in places:
             return boundary.frozen(places[node])
-        return as_tensor(arrays.to_numpy(getattr(trace.graph.owning_module, node.target), name))
+        return as_tensor(
+            arrays.to_numpy(getattr(trace.graph.owning_module, str(node.target)), name)
+        )
 
     seed = functools.cache(functools.partial(_seed, name))
     translator = Translator(trace.dims.sizes, outside, seed, lambda *check: checks.append(check))
@@ -248,7 +250,8 @@ def _translated(trace: _Trace, tensors: list[Any], name: str, frame: FrameType) 
 
     for condition, message in checks if graph is not None else ():
         graph.require(condition, message)  # type: ignore[union-attr]
-    made = iter([handed_out(node) for node in trace.graph.output_node().args[0]])
+    outputs: Any = trace.graph.output_node().args[0]
+    made = iter(list(map(handed_out, outputs)))
     for node, value in writes.items():
         boundary.overwrite(places[node], value)
     return [
@@ -270,7 +273,7 @@ def _mend_gradient(node: fx.Node, translator: Translator) -> None:
     if node.target is aten.detach.default:
         translator.values[node] = translator[node].detach()
     elif node.target is aten.embedding.default:
-        _, index, *options = node.args
+        index, options = node.all_input_nodes[1], node.args[2:]
         padding: Any = options[0] if options else -1
         if any(options[1:2]):
             fail("snell has no embedding with scale_grad_by_freq", UnsupportedError)
@@ -281,7 +284,7 @@ def _mend_gradient(node: fx.Node, translator: Translator) -> None:
 
 def _seed(name: str) -> Tensor:
     recording = RECORDING.get()
-    seed: Tensor | None = recording and recording.seed()
+    seed: Tensor | None = recording.seed() if recording else None
     if seed is None:
         fail(
             f"{name} draws random numbers, which in a Graph or under vmap would never change:"
