@@ -95,7 +95,7 @@ class CpuRecipe(Recipe[CpuSchedule]):
         tile = self.tiler.tiles.get(stage.name)
         if tile is None:
             axis = self.tiler.ranker.written_along.get(stage.name)
-            is_vector = axis and not self.work.is_minor(stage)
+            is_vector = axis and vectors.is_worth_vectors(self.work, stage)
             tile = Tile(
                 axis, {axis: registers.FEW_VECTORS * self.lanes} if axis and is_vector else {}
             )
@@ -130,7 +130,7 @@ class CpuRecipe(Recipe[CpuSchedule]):
             axis = vectors.transposed_axis(stage, tile.vector_axis, sizes, self.lanes)
         elif stage.name == ROOT and work.kernel.is_recurrence:
             axis = next((x for x in reversed(stage.axes) if x not in work.kernel.ordered), None)
-            likely = registers.overlapped_rows(work)
+            likely = registers.overlapped_rows(work, axis) if axis else []
         if axis is None or axis not in space.vector_axes(work, stage):
             return tile
         rows = self.decide(f"rows in {stage.name}", stage, space.row_counts(axis), likely)

@@ -13,7 +13,8 @@ from snell.ir.symbolic import as_expr, ceil_div, maximum, product
 from snell.tensor.base import at_least, fail
 from snell.tensor.ops.functions import Functions, floating
 
-LONGEST_SCAN, SCAN_CHUNK = 1 << 15, 1 << 10  # steps
+LONGEST_SCAN = 1 << 15  # steps
+SCAN_CHUNK = 33 * 32  # whole vectors. A power of two would put all chunks in one set of a cache
 FEW_SCANS = 16  # side by side, which lose little by a whole chunk each if a dim turns out short
 _COMBINED: dict[Combiner, Callable[[Any, Any], Any]] = {
     Combiner.SUM: operator.add,

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from snell.compiler.kernel.terms import Axis, Load
 from snell.compiler.roles import Role
 from snell.schedulers.cpu.access import stride
+from snell.schedulers.cpu.access import stride
+from snell.schedulers.cpu.hardware import SET_STRIDE
 from snell.schedulers.cpu.heuristics.workload import CHUNK, CpuWorkload
 from snell.schedulers.cpu.tiles import Frame
 from snell.schedulers.stages import Stage
@@ -23,7 +25,8 @@ PLAIN_TEMPORARIES = 2  # registers, for a sum that no row of the instruction tab
 WHOLE_UNROLL = 8  # steps of a sum that is written out whole,
 WHOLE_UNROLL_COPIES = 128  # if its tile then has no more statements
 FEW_VECTORS = 4  # that a stage with no register tile takes at once, to hide its latency
-OVERLAPPED_ROWS = 4, 2, 1  # of a scan, to hide a step's latency. More would crowd a cache's sets
+OVERLAPPED_ROWS = 4, 2, 1  # of a scan, to hide a step's latency,
+COLLIDING_ROWS = 2  # and the most, if their reads and writes all fall in one set of the cache
 LONG_BODY = 12  # operations in a stage whose latency is worth hiding so
 CHUNK_STEPS = CHUNK, 64, 256, 32, 512, 1024  # its scores should stay in the first cache
 ROW_CHUNK_STEPS = 1024, 512, 2048, 256, 128  # with no product, a chunk is of one row, so more fit
@@ -100,12 +103,15 @@ def transposed_rows(lanes: int) -> list[int]:
     return [lanes, 2 * lanes, 1]
 
 
-def overlapped_rows(work: CpuWorkload) -> list[int]:
-    """Of a scan, as long as every thread still has some."""
+def overlapped_rows(work: CpuWorkload, axis: Axis) -> list[int]:
+    """Of a scan, as long as every thread still has some, and they don't crowd one cache set."""
+    out = work.kernel.stores[0]
+    collides = stride(out, axis) * out.dtype.itemsize % SET_STRIDE == 0
     each = (
         work.volume(set(work.kernel.axes).difference(work.kernel.ordered)) / work.hardware.threads
     )
-    return [rows for rows in OVERLAPPED_ROWS if rows <= each] or [1]
+    most = min(each, COLLIDING_ROWS) if collides else each
+    return [rows for rows in OVERLAPPED_ROWS if rows <= most] or [1]
 
 
 def chunk_rows(work: CpuWorkload) -> list[int]:

@@ -27,6 +27,7 @@ SAME_LINES = 0.5  # off a store of one lane at a time, if the lanes share their 
 HORIZONTAL_SUM = 8  # instructions to add up a vector's lanes, once for each result
 LIGHT_BODY = 8  # operations in a stage whose time goes to moving its elements
 HEAVY_BODY = 16  # and in one whose time goes to arithmetic
+SHARE_OF_MANY = 1 / 10  # of a kernel's vector work, which as scalar code would take about as long
 DOT_STEP = 2  # instructions in plain code that each step of a dot product's depth is held against
 
 
@@ -36,6 +37,13 @@ def instructions(matches: Sequence[Match]) -> list[Match]:
 
 def best_instruction(work: CpuWorkload, stage: Stage, vector_axis: Axis) -> Match | None:
     return next(iter(instructions(space.instructions(work, stage, vector_axis))), None)
+
+
+def is_worth_vectors(work: CpuWorkload, stage: Stage) -> bool:
+    """Whether to compute several of its steps at once. Many minor stages can add up to much."""
+    small = [x for x in work.stages if not x.reduced and work.is_minor(x)]
+    adds_up = sum(map(work.compute, small)) >= SHARE_OF_MANY * sum(map(work.compute, work.stages))
+    return not work.is_minor(stage) or (stage in small and adds_up)
 
 
 def transposed_axis(stage: Stage, vector_axis: Axis, sizes: Sizes, lanes: int) -> Axis | None:
