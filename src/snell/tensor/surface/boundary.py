@@ -107,8 +107,8 @@ def exposed(function: _F, name: str | None = None) -> _F:
 
 def expose(kind: type) -> None:
     """Puts the boundary before each public method and operator of a class."""
-    for name in dir(kind):
-        member = inspect.getattr_static(kind, name)
+    members = {name: x for base in reversed(kind.__mro__) for name, x in vars(base).items()}
+    for name, member in members.items():
         if isinstance(member, functools.partialmethod):
             member = _as_function(member)
         function = member.fget if isinstance(member, property) else member

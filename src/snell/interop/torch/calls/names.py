@@ -51,7 +51,11 @@ def _call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], frame: Fram
         return _traced(func, args, kwargs, frame)
     try:
         return own(*args, **kwargs)
-    except (TypeError, SnellError) as refusal:  # PyTorch's may take more than snell's does
+    except (
+        TypeError,
+        IndexError,
+        SnellError,
+    ) as refusal:  # PyTorch's may take more than snell's does
         try:
             return _traced(func, args, kwargs, frame)
         except Exception:
