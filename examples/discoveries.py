@@ -68,7 +68,8 @@ def _program(graph, without):
             patches.enter_context(patch)
         tuning = Tuning(builder.records, None, rivals=rivals)
         executable = compile_functions(functions, builder.scheduler, tuning)
-        return LoadedProgram(functions, builder.load(executable, {}, None), "cpu")
+        weights = {x.name: x.attrs[1] for x in functions["main"].sources(snell.Op.WEIGHT)}
+        return LoadedProgram(functions, builder.load(executable, weights, None), "cpu")
 
 
 def _removals(names):
