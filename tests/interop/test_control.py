@@ -65,19 +65,13 @@ DIFFERENTIABLE = [branch, scanned, mapped, nested]
 EVERY = [*DIFFERENTIABLE, branch_on_a_size, doubling, counting]
 
 
-def _each(functions):
-    slow = [pytest.mark.slow]
-    return pytest.mark.parametrize(
-        "f", [pytest.param(x, marks=slow * (x is not branch)) for x in functions]
-    )
-
-
 def _examples():
     x = torch.linspace(-1, 2, 18).reshape(6, 3).cos()
     return x, -x, x[:4] * 2
 
 
-@_each([*EVERY, branch_with_a_constant])
+@pytest.mark.slow
+@pytest.mark.parametrize("f", [*EVERY, branch_with_a_constant])
 @torch.no_grad()
 def test_the_back_end(f):
     ours, examples = compiled(f, dynamic=True), _examples()

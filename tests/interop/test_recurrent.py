@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import snell
+from snell.interop.torch.recurrent import AsScans
 
 LAYERS = {
     "LSTM": nn.LSTM,
@@ -91,3 +92,19 @@ def test_an_exported_layer_is_one_loop_of_any_length(make):
     for x in torch.randn(1, 2, 3), torch.randn(9, 2, 3):
         got = [torch.from_numpy(y) for y in program(input=x).values()]
         assert_close(got, tree_leaves(layer(x)))
+
+
+@each_layer
+@pytest.mark.slow
+def test_the_operators_that_stand_for_a_layer_also_run_in_pytorch(make):
+    layer, x = make(3, 4, bidirectional=True), torch.randn(5, 2, 3)
+
+    def observed():
+        results = tree_leaves(layer(x))
+        loss = sum(y.sin().sum() for y in results)
+        return results, torch.autograd.grad(loss, list(layer.parameters()))
+
+    with AsScans():
+        got = observed()
+    assert "sweep" in str(got[0][0].grad_fn.next_functions)
+    assert_close(got, observed())

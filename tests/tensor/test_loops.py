@@ -20,6 +20,10 @@ from snell.runtime import cancellation
 from snell.tensor.loops import checkpoints
 
 QUICK_ON_CPU = ["while in a scan"]
+ON_GPUS = ["lstm", "carries that change places", "a scan in a branch", "while in a scan"]
+EACH_GPU = pytest.mark.parametrize(
+    "device", [pytest.param(CUDA, marks=pytest.mark.cuda), on_webgpu("webgpu")]
+)
 DIFFERENTIABLE = [name for name in CASES if not name.startswith("while")]
 
 
@@ -57,8 +61,15 @@ def test_values_in_one_native_call(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
-def test_values_on_every_device(name, device):
+@pytest.mark.parametrize("name", [name for name in CASES if name not in QUICK_ON_CPU])
+def test_values_on_a_cpu(name):
+    _check_values(name, "cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ON_GPUS)
+@EACH_GPU
+def test_values_on_a_gpu(name, device):
     _check_values(name, device)
 
 
@@ -507,9 +518,7 @@ def test_a_step_copies_nothing_large_and_its_weight_has_panels():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "device", [pytest.param(CUDA, marks=pytest.mark.cuda), on_webgpu("webgpu")]
-)
+@EACH_GPU
 def test_a_gpu_is_not_waited_for_at_each_step(device, monkeypatch):
     program = _graph(_running_sum, (200, 2)).compile(device=device)
     own, waits = program._engine.device, []

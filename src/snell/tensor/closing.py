@@ -55,7 +55,7 @@ def in_phases(
 
 
 def dims_of(nodes: Iterable[Node]) -> set[Var]:
-    sizes, found = set(), set[Var]()
+    sizes, found = set[Expr](), set[Var]()
     for node in nodes:
         sizes.update(x for x in (*node.shape, *node.attrs[:2]) if isinstance(x, Expr))
         found.update(*(dims_of(body.nodes) for body in node.bodies))

@@ -222,7 +222,7 @@ class _Counter:
 
     def places(self, shape: Shape) -> list[Node]:
         """Of a slice's elements, in what it is a slice of."""
-        found = []
+        found: list[Node] = []
         for dim, size in enumerate([as_expr(1), *shape], -1):
             along = self.index(Op.IOTA, (), (size,), as_expr(0)) if found else self.counter
             thin = tuple(size if n == dim else as_expr(1) for n in range(len(shape)))
