@@ -70,8 +70,33 @@ class _Printer(Values):
                 group = pending[start : start + SIDE_BY_SIDE]
                 if lanes and lanes.axes:
                     self.together([x.store for x in group if isinstance(x, Write)], lanes)
-                for statement in group:
-                    self.statement(statement)
+                while group:
+                    if len(group) > 1 and self.interleave(*group[:2]):
+                        del group[:2]
+                    else:
+                        self.statement(group.pop(0))
+
+    def interleave(self, first: nest.Statement, second: nest.Statement) -> bool:
+        """Writes both as two whole vectors, if each fills the other's gaps."""
+        if not isinstance(first, Write) or not isinstance(second, Write):
+            return False
+        even, odd, lanes = first.store, second.store, first.lanes
+        is_plain = not (even.combiner or odd.combiner or lanes.is_partial)
+        are_neighbours = (even.buffer, even.index[0] + 1) == (odd.buffer, odd.index[0])
+        if not (is_plain and are_neighbours and self.strides(even.index[0], lanes) == [2]):
+            return False
+        if any(x.buffer.name == even.buffer.name for x in terms.loads([even, odd])):
+            return False
+        width, start = width_of(lanes), self.first_lane(even.index[0], lanes)
+        values = [self.value(x.value, lanes) for x in (even, odd)]
+        self.forget(even.buffer.name)
+        for half in (0, width):
+            picks = (str(n // 2 + n % 2 * width) for n in range(half, half + width))
+            target = f"{c_type(even.dtype, width)}, &{even.buffer.name}[{start} + {half}]"
+            self.line(
+                f"UNALIGNED({target}) = __builtin_shufflevector({', '.join([*values, *picks])});"
+            )
+        return True
 
     def squares(self, stores: list[Store], lanes: Lanes) -> None:
         """Find the loads of unrolled steps that are the columns of a square, and read them so."""

@@ -124,9 +124,12 @@ class CpuRecipe(Recipe[CpuSchedule]):
 
     def with_rows(self, stage: Stage, tile: Tile, sizes: Sizes) -> Tile:
         """Unrolls a second axis: one along which an operand lies, so that squares of it are
-        transposed in registers, or one whose steps can overlap while each waits for its carry."""
+        transposed in registers, one whose two results are interleaved there, or one whose steps
+        can overlap while each waits for its carry."""
         work, axis, likely = self.work, None, registers.transposed_rows(self.lanes)
-        if tile.vector_axis:
+        if paired := vectors.paired_axis(stage, tile):
+            axis, likely = paired, [2]
+        elif tile.vector_axis:
             axis = vectors.transposed_axis(stage, tile.vector_axis, sizes, self.lanes)
         elif stage.name == ROOT and work.kernel.is_recurrence:
             axis = next((x for x in reversed(stage.axes) if x not in work.kernel.ordered), None)

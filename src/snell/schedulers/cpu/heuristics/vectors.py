@@ -136,6 +136,15 @@ class VectorRanker:
         return min(1 + cost / self.work.reuse(stage, access), cost)
 
 
+def paired_axis(stage: Stage, tile: Tile) -> Axis | None:
+    """One of two steps, whose results lie between each other's lanes."""
+    for store in (x for x in as_stores(stage.values) if _is_every_other(x, tile)):
+        for axis in stage.axes:
+            if axis.extent == 2 and stride(store, axis) == 1:
+                return axis
+    return None
+
+
 def _is_every_other(access: Load | Store, tile: Tile) -> bool:
     """Whether the lanes take one of each pair of elements, as of a complex number's parts."""
     axis = tile.vector_axis
