@@ -33,6 +33,16 @@ def test_only_a_large_or_dynamic_matrix_is_left_to_lapack():
         assert "aten.linalg_inv_ex: PyTorch's own is faster" in message
 
 
+@pytest.mark.slow
+def test_only_a_large_transform_is_left_to_pytorch():
+    def f(x):
+        return torch.fft.irfft(torch.fft.rfft(x * 2).conj() * 1j)
+
+    assert not fallbacks(f, torch.randn(4, 64), fallback=True)
+    assert not fallbacks(f, torch.randn(2048, 64), fallback=False)
+    assert len(fallbacks(f, torch.randn(2048, 64), fallback=True)) == 2
+
+
 def test_a_matrix_that_eager_refuses_raises():
     def f(x):
         return torch.linalg.cholesky(x) * 2

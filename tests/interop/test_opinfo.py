@@ -83,7 +83,7 @@ def outcomes(op, dtype, backward, dynamic, seed=0):
     [
         (torch.float32, True, False, 0.75),
         (torch.float32, False, True, 0.88),
-        (torch.complex64, True, False, 0.55),
+        (torch.complex64, True, False, 0.7),
         (torch.int16, False, False, 0.75),
         (torch.bool, False, False, 0.75),
     ],

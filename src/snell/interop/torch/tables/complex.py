@@ -11,12 +11,15 @@ from typing import Any
 
 from snell.fft import spectra
 from snell.interop.torch.tables import factories, indexing, pointwise, reductions, views, windows
-from snell.interop.torch.tables.registry import COMPLEX, TABLE, Entry, Memory, table
+from snell.interop.torch.tables.registry import COMPLEX, TABLE, Entry, Memory, give_way, table
 from snell.tensor import complex_numbers
 from snell.tensor.complex.parts import ComplexType, is_complex
 from snell.tensor.complex.tensor import ComplexTensor
 from snell.tensor.tensor import Tensor
 
+# Elements. PyTorch's transforms take half the time of snell's, and on more than this that outweighs
+# the cost of cutting the program in two.
+LARGEST_TRANSFORM = 1 << 16
 REUSED = factories, indexing, pointwise, reductions, views, windows
 # Real rows that are linear in the arguments at these places, and so take each part alone
 LINEAR = {
@@ -121,7 +124,10 @@ def _method(name: str, x: Any, *others: Any) -> Any:
 # Fourier transforms. Their normalisation is twice the power of the size that divides them.
 
 
-def _transformed(kind: Callable[..., Any], x: Any, lengths: Any, norm: int, sign: int) -> Any:
+def _transformed(
+    kind: Callable[..., Any], x: Any, lengths: Any, norm: int, sign: int, may_fall_back: bool
+) -> Any:
+    give_way(may_fall_back and x.numel() > LARGEST_TRANSFORM)
     if not all(isinstance(length, int) for length in lengths.values()):
         raise NotImplementedError("its length varies")
     return kind(x, lengths, sign, spectra.factor(lengths, norm / 2))
@@ -131,18 +137,25 @@ def _lengths(x: Any, dims: Sequence[int]) -> dict[int, Any]:
     return {dim % x.ndim: x.shape[dim] for dim in dims}
 
 
-def _complex_to_complex(x: Any, dims: Sequence[int], norm: int, forward: bool) -> Any:
-    return _transformed(spectra.whole, x, _lengths(x, dims), norm, -1 if forward else 1)
+def _complex_to_complex(
+    x: Any, dims: Sequence[int], norm: int, forward: bool, *, may_fall_back: bool
+) -> Any:
+    sign = -1 if forward else 1
+    return _transformed(spectra.whole, x, _lengths(x, dims), norm, sign, may_fall_back)
 
 
-def _real_to_complex(x: Any, dims: Sequence[int], norm: int, onesided: bool) -> Any:
+def _real_to_complex(
+    x: Any, dims: Sequence[int], norm: int, onesided: bool, *, may_fall_back: bool
+) -> Any:
     kind = spectra.halved if onesided else spectra.whole
-    return _transformed(kind, x, _lengths(x, dims), norm, -1)
+    return _transformed(kind, x, _lengths(x, dims), norm, -1, may_fall_back)
 
 
-def _complex_to_real(x: Any, dims: Sequence[int], norm: int, length: int) -> Any:
+def _complex_to_real(
+    x: Any, dims: Sequence[int], norm: int, length: int, *, may_fall_back: bool
+) -> Any:
     lengths = _lengths(x, dims) | {dims[-1] % x.ndim: length}
-    return _transformed(spectra.from_half, x, lengths, norm, 1)
+    return _transformed(spectra.from_half, x, lengths, norm, 1, may_fall_back)
 
 
 table(
