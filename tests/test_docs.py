@@ -154,3 +154,11 @@ def test_the_training_page_learns_and_names_only_what_exists(tmp_path, monkeypat
     assert set(re.findall(r"[A-Z]\w+", " ".join(re.findall(r"`([\w ]{30,})`", page)))) < {
         *snell.nn.__all__
     }
+
+
+def test_the_spectral_page_runs_and_lists_every_factorisation(monkeypatch):
+    monkeypatch.setenv("SNELL_DEVICE", "reference")
+    page, names = (ROOT / "docs" / "spectral.md").read_text(encoding="utf-8"), {}
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], names)
+    assert abs(names["smooth"] - 1).max() < 1e-6
+    assert all(f"`{name}`" in page for name in snell.linalg.__all__)
