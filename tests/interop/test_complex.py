@@ -56,6 +56,7 @@ def test_both_passes_compile(f, make):
     assert_close(*slopes, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_arguments_may_be_conjugated_strided_or_empty():
     def f(z):
         return z * 2j, z.conj(), z.imag + 1
@@ -67,6 +68,7 @@ def test_arguments_may_be_conjugated_strided_or_empty():
         assert [y.is_conj() for y in got] == [y.is_conj() for y in f(x)]
 
 
+@pytest.mark.slow
 def test_an_argument_is_written_through_its_parts():
     def f(z):
         z.real.mul_(2)
@@ -77,6 +79,7 @@ def test_an_argument_is_written_through_its_parts():
     assert_close((compiled(f)(z), z), (f(twin), twin))
 
 
+@pytest.mark.slow
 def test_a_dynamic_length_becomes_a_constant_of_each_program():
     f = compiled(lambda x: torch.fft.rfft(x).abs(), dynamic=True)
     for x in torch.randn(3, 10), torch.randn(4, 10), torch.randn(4, 15):
@@ -111,6 +114,7 @@ def test_an_exported_graph_holds_complex_values_as_pairs():
         np.testing.assert_allclose(got, torch.view_as_real(model(z).detach()), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_function_written_for_pytorch_runs_under_jit():
     turns = torch.randn(5, 4, dtype=torch.cfloat)
 

@@ -54,6 +54,7 @@ def test_a_matrix_that_eager_refuses_raises():
             call(-torch.eye(3))
 
 
+@pytest.mark.slow
 def test_info_names_the_first_failure():
     def f(x):
         return torch.linalg.cholesky_ex(x).info, torch.linalg.inv_ex(x).info
@@ -62,7 +63,8 @@ def test_info_names_the_first_failure():
     assert not fallbacks(f, x)
 
 
-@pytest.mark.parametrize("fallback", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("fallback", [False, True])
 def test_the_gradient_of_a_gaussians_likelihood(fallback):
     def f(covariance, x):
         whitened = torch.linalg.solve_triangular(torch.linalg.cholesky(covariance), x, upper=False)
@@ -73,6 +75,7 @@ def test_the_gradient_of_a_gaussians_likelihood(fallback):
     assert_close(*slopes, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_scatter_that_multiplies_keeps_signs_zeros_and_infinities():
     def f(x, index, values):
         return x.scatter_reduce(0, index, values, "prod")

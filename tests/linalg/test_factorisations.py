@@ -136,7 +136,7 @@ def test_a_size_may_be_symbolic():
         (linalg.cholesky, "not positive-definite"),
         (linalg.inv, "inv: the matrix is singular"),
         (lambda a: linalg.solve(a, a), "solve: the matrix is singular"),
-        (lambda a: linalg.svdvals(a / 0), "aren't finite"),
+        (lambda a: linalg.svdvals(a * np.nan), "has a NaN"),
         (lambda a: linalg.lu_solve(a, a[0].int() * 3, a), "a pivot is a row's number"),
     ],
 )

@@ -10,7 +10,6 @@ That dim has size one if there is no imaginary part.
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -102,12 +101,12 @@ class Transform:
     def _roots(self, powers: Array, order: int) -> Array:
         """Of unity, in f64. Whole quarter turns are taken out first, so that those are exact."""
         quarters, remainder = np.divmod(4 * (powers % order), order)
-        roots: Array = np.exp(0.5j * np.pi * remainder / order)
-        roots = roots * np.array([1, 1j, -1, -1j])[quarters]
-        return roots if self.sign > 0 else roots.conj()
+        turns = np.array([1, 1j * self.sign, -1, -1j * self.sign])[quarters]
+        roots: Array = turns * np.exp(0.5j * self.sign * np.pi * remainder / order)
+        return roots
 
 
-def _table(factors: Array, like: Tensor, parts: int = 2) -> Any:
+def _table(factors: Array, like: Tensor, parts: int = 2) -> Tensor:
     """With their parts as the second dim."""
     both = np.stack([factors.real, factors.imag][:parts], 1)
     return Tensor._tensor(both.astype(like.dtype.numpy))

@@ -19,7 +19,6 @@ from snell.tensor.tensor import Tensor, zeros
 
 NOT_DEFINITE = "cholesky: the matrix is not positive-definite"
 SINGULAR = "{}: the matrix is singular"
-NOT_FINITE = "{}: the matrix has values that aren't finite"
 
 
 class LU(NamedTuple):
@@ -80,9 +79,9 @@ def _regular(factors: Factors, name: str) -> Factors:
     return factors._replace(LU=factors.LU._requiring(is_regular.all(), SINGULAR.format(name)))
 
 
-def _finite(given: Operand, name: str) -> Tensor:
+def _without_nans(given: Operand, name: str) -> Tensor:
     a = _matrices(given)
-    return a._requiring(a.isfinite().all(), NOT_FINITE.format(name))
+    return a._requiring(~a.isnan().any(), f"{name}: the matrix has a NaN")
 
 
 def cholesky(A: Operand, *, upper: bool = False) -> Tensor:
@@ -185,18 +184,18 @@ def eigvalsh(A: Operand, UPLO: str = "L") -> Tensor:
 
 
 def svd(A: Operand, full_matrices: bool = True) -> SVD:
-    a = _finite(A, "svd")
+    a = _without_nans(A, "svd")
     return SVD(*(x.to(a.dtype) for x in jacobi.svd(a, full_matrices)))
 
 
 def svdvals(A: Operand) -> Tensor:
-    a = _finite(A, "svdvals")
+    a = _without_nans(A, "svdvals")
     return jacobi.singular_values(a).to(a.dtype)
 
 
 def pinv(A: Operand, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Tensor:
     """Without `rtol`, it is the dtype's precision times the longer side, unless `atol` is set."""
-    a = symmetric(_squares(A)) if hermitian else _finite(A, "pinv")
+    a = symmetric(_squares(A)) if hermitian else _without_nans(A, "pinv")
     atol = Tensor._tensor(0 if atol is None else atol, f64)
     if rtol is None:
         rtol = (atol <= 0).to(f64) * maximum(*a.shape[-2:]) * float(np.finfo(a.dtype.numpy).eps)

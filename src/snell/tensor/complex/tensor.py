@@ -59,16 +59,16 @@ class ComplexTensor(Parts):
         return ComplexTensor(self.real - real, self.imag if imag is None else self.imag - imag)
 
     def __rsub__(self, other: Operand) -> ComplexTensor:
-        return -self + other
+        return (-self).__add__(other)
 
     def __mul__(self, other: Operand) -> ComplexTensor:
-        return multilinear(operator.mul, [self, other])
+        return cast(ComplexTensor, multilinear(operator.mul, [self, other]))
 
     def __matmul__(self, other: Operand) -> ComplexTensor:
-        return multilinear(operator.matmul, [self, other])
+        return cast(ComplexTensor, multilinear(operator.matmul, [self, other]))
 
     def __rmatmul__(self, other: Operand) -> ComplexTensor:
-        return multilinear(lambda a, b: a.__rmatmul__(b), [self, other])
+        return cast(ComplexTensor, multilinear(lambda a, b: a.__rmatmul__(b), [self, other]))
 
     def __truediv__(self, other: Operand) -> ComplexTensor:
         """By Smith's method, which never squares the divisor."""
@@ -118,10 +118,10 @@ class ComplexTensor(Parts):
     # Choices and tests
 
     def where(self, condition: Operand, other: Operand) -> ComplexTensor:
-        return linear(lambda a, b: a.where(condition, b), [self, other])
+        return cast(ComplexTensor, linear(lambda a, b: a.where(condition, b), [self, other]))
 
     def masked_fill(self, mask: Operand, value: Operand) -> ComplexTensor:
-        return linear(lambda a, b: a.masked_fill(mask, b), [self, value])
+        return cast(ComplexTensor, linear(lambda a, b: a.masked_fill(mask, b), [self, value]))
 
     def __eq__(self, other: Operand) -> Any:
         if other is None:
@@ -152,7 +152,7 @@ class ComplexTensor(Parts):
         return self.imag.atan2(self.real)
 
     def sgn(self) -> ComplexTensor:
-        return (self / abs(self)).masked_fill(self.eq(0), 0)
+        return self.div(abs(self)).masked_fill(self.eq(0), 0)
 
     def exp(self) -> ComplexTensor:
         size = self.real.exp()

@@ -17,8 +17,8 @@ from snell.tensor.complex.parts import ComplexType, is_complex
 from snell.tensor.complex.tensor import ComplexTensor
 from snell.tensor.tensor import Tensor
 
-# Elements. PyTorch's transforms take half the time of snell's, and on more than this that outweighs
-# the cost of cutting the program in two.
+# Elements. PyTorch's transforms take under half the time of snell's. On more than this, that
+# outweighs the cost of cutting the program in two.
 LARGEST_TRANSFORM = 1 << 16
 REUSED = factories, indexing, pointwise, reductions, views, windows
 # Real rows that are linear in the arguments at these places, and so take each part alone

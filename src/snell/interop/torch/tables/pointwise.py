@@ -76,7 +76,7 @@ ROWS: dict[str, Callable[..., Any]] = {
     "bitwise_right_shift __rshift__": operator.rshift,
     "round.decimals": _rounded,
     "angle": Tensor.angle,
-    "_neg_view": Tensor.neg,
+    "_neg_view": operator.neg,
 }
 table({names: _promoting(function) for names, function in ROWS.items()})
 table(

@@ -16,10 +16,11 @@ def _position(at: Tensor, size: Any, padding: int, aligned: bool) -> Tensor:
     """From -1 to 1, as an index. Those ends are the centres of the outer elements if `aligned`, and
     else their outer edges."""
     span, edge = (size - 1, 0) if aligned else (size, -0.5)
-    at = (at + 1) / 2 * span if aligned else ((at + 1) * span - 1) / 2
+    place: Tensor = (at + 1) / 2 * span if aligned else ((at + 1) * span - 1) / 2
     if padding == REFLECTION:
-        at = (abs(abs(at - edge).fmod(2 * span) - span).neg() + span + edge).nan_to_num()
-    return at if padding == ZEROS else at.clamp(0, size - 1)
+        from_end = abs(abs(place - edge).fmod(2 * span) - span)
+        place = (-from_end + span + edge).nan_to_num()
+    return place if padding == ZEROS else place.clamp(0, size - 1)
 
 
 def _taps(at: Tensor, size: Any, mode: int) -> list[tuple[Tensor, Tensor, Any]]:
