@@ -54,7 +54,7 @@ def test_a_causal_mask_halves_the_work_and_not_the_bytes():
     def row_sums(masked):
         graph, steps = snell.Graph(), snell.arange(1000)
         x = graph.input("x", (1000,)) * graph.input("y", (1000, 1))
-        visible = steps <= steps[:, None] if masked else x > 0
+        visible = steps <= steps[:, None] if masked else x.sin() > 0
         graph.output("z", snell.where(visible, x.sin(), 0).sum(-1))
         return typical(heaviest(graph, AVX2))
 

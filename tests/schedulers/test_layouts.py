@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support.compiling import builder, calls, heaviest, normal, problems
 
 import snell
+from snell.compiler.algebra import algorithms
 from snell.compiler.kernel.terms import Load, Store
 from snell.compiler.search.candidates import propose
 from snell.schedulers.cpu.access import is_dense
@@ -59,7 +60,8 @@ def test_convolutions_agree_with_pytorch(shape, width, size, stride, groups, end
 
 
 @pytest.mark.parametrize("groups", [1, 2])
-def test_channels_stay_last_and_every_vector_is_one_load(groups):
+def test_channels_stay_last_and_every_vector_is_one_load(groups, monkeypatch):
+    monkeypatch.delitem(algorithms.RULES, "bilinear")
     own = builder()
     kernels = calls(graph_of((1, 3, 28, 28), 128, 3, 1, groups, "pooled"))
     assert max(buffer.nbytes.hi for x in kernels for buffer in x.writes) == 30 * 30 * 128 * 4

@@ -120,7 +120,7 @@ def test_many_writes_to_few_elements_are_shared_out(reduce):
 
 
 def test_a_gather_from_many_planes_reads_a_turned_copy():
-    x, at = normal(11, 30, 40), np.random.default_rng(0).integers(0, 30, (2, 1500))
+    x, at = normal(19, 30, 40), np.random.default_rng(0).integers(0, 30, (2, 1500))
 
     def sample(x, at):
         return x[:, at[0], at[1]]

@@ -18,6 +18,8 @@ from snell.ir.graph import Function
 from snell.tuning import progress
 from snell.tuning.bench import Bench, is_cold
 
+LEAST_BUDGET = 1e-6  # seconds. A search with no time left must still record what it starts from
+
 
 def compile_anew(
     functions: Mapping[str, Function], builder: Builder[Any], settings: Settings
@@ -32,7 +34,7 @@ def compile_anew(
         if settings.budget:
             deadline = time.monotonic() + settings.budget
             race(functions, builder, tuning)
-            tuning = replace(tuning, budget=max(deadline - time.monotonic(), 0))
+            tuning = replace(tuning, budget=max(deadline - time.monotonic(), LEAST_BUDGET))
         executable = compile_functions(functions, builder.scheduler, tuning)
     if settings.budget:
         executable = _conclude(executable, builder)

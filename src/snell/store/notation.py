@@ -71,7 +71,9 @@ _T = TypeVar("_T")
 
 def _kinds(op: Op, count: int) -> tuple[str, ...]:
     kinds = ATTRIBUTES.get(op, ())
-    return {("dims",): ("number",) * count, ("labels",): ("label",) * count}.get(kinds, kinds)
+    if kinds == ("dims",):
+        return ("number",) * count
+    return ("label",) * count if kinds == ("labels",) else kinds
 
 
 def to_json(function: Function) -> dict[str, Any]:

@@ -135,7 +135,8 @@ def test_what_cannot_be_done_is_named():
         program(n=2**33)
     if (device := adapters.open_device(FULL)).target.is_software:
         with pytest.raises(snell.DeviceError, match="65,535 steps"):
-            snell.jit(lambda x: x.cummax(0).values, device=FULL)(normal(1 << 21))
+            in_order = snell.jit(lambda x, at: x.scatter(0, at, x), device=FULL)
+            in_order(normal(1 << 21), np.zeros(1 << 21, np.int32))
     if device.available:
         graph.update(state := graph.state("s", np.broadcast_to(np.float32(0), 1 << 38)), state + 1)
         with pytest.raises(snell.ResourceError, match=r"would take 1,024\.0 GiB of memory"):

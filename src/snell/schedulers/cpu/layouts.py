@@ -42,7 +42,7 @@ def arrange(
                     layouts[load.buffer.name] = layout
     # A workload is shared among equal kernels, which may come from other nodes, by other rules.
     pairs = zip(kernels, tilers, strict=True)
-    return [replace(kernel, stores=x.work.kernel.stores) for kernel, x in pairs], layouts
+    return [replace(x.work.kernel, nodes=own.nodes, rules=own.rules) for own, x in pairs], layouts
 
 
 def _as_read(tiler: Tiler, stage: Stage, load: Load) -> Layout | None:

@@ -7,10 +7,10 @@ from snell.ir.graph import Op
 from snell.ir.symbolic import Size
 from snell.tensor.base import as_size, at_least, fail
 from snell.tensor.ops.arithmetic import Operand
+from snell.tensor.ops.order import selection, sorts
+from snell.tensor.ops.order.keys import keys_of
 from snell.tensor.ops.placing import Placing
 from snell.tensor.ops.reductions import Extreme
-from snell.tensor.order import selection, sorts
-from snell.tensor.order.keys import keys_of
 
 LONGEST_SORTED = 256  # elements in a row, for which finding the best first saves less than it costs
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from snell.compiler.kernel.terms import Axis, Load
 from snell.compiler.roles import Role
 from snell.schedulers.cpu.access import stride
-from snell.schedulers.cpu.access import stride
 from snell.schedulers.cpu.hardware import SET_STRIDE
 from snell.schedulers.cpu.heuristics.workload import CHUNK, CpuWorkload
 from snell.schedulers.cpu.tiles import Frame

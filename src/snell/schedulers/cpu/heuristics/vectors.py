@@ -97,10 +97,10 @@ class VectorRanker:
         kernel = self.work.kernel
         if stage.name != ROOT or not kernel.ordered or stage.operations > HEAVY_BODY:
             return False
-        moving = [
-            x for x in stage.loads if x.buffer not in kernel.writes and x.free == {*stage.axes}
-        ]
-        return not any(is_one_vector(x, tile, self.lanes) for x in (kernel.stores[0], *moving))
+        operands = (x for x in stage.loads if x.buffer not in kernel.writes)
+        moving: list[Load | Store] = [x for x in operands if x.free == {*stage.axes}]
+        moving.append(kernel.stores[0])
+        return not any(is_one_vector(x, tile, self.lanes) for x in moving)
 
     def turning_cost(self, stage: Stage, load: Load, tile: Tile) -> float:
         """For each read of a window's operand, if its writer has to store a lane at a time."""

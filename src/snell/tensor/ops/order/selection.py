@@ -6,9 +6,9 @@ import numpy as np
 
 from snell.ir import dtypes
 from snell.ir.symbolic import Expr, as_expr, maximum
+from snell.tensor.ops.order import sorts
+from snell.tensor.ops.order.keys import Keys, T, keys_of
 from snell.tensor.ops.placing import ZERO
-from snell.tensor.order import sorts
-from snell.tensor.order.keys import Keys, T, keys_of
 
 LONGEST_COUNTED = 128  # up to here, comparing all pairs takes less time than a radix select
 DIGIT = 4  # bits that one pass over the keys settles, by a comparison for each of their values

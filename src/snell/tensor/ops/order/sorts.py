@@ -4,7 +4,7 @@ from snell.ir import dtypes
 from snell.ir.dtypes import DType
 from snell.ir.graph import Combiner
 from snell.ir.symbolic import Size, as_expr, ceil_div, maximum
-from snell.tensor.order.keys import Keys, T
+from snell.tensor.ops.order.keys import Keys, T
 
 LONGEST_COUNTED = 384  # up to here, comparing all pairs takes less time than a sort by digits
 DIGIT = 8  # bits
