@@ -32,6 +32,7 @@ from snell.tensor.loops.subgraph import for_each_trip
 from snell.tensor.ops.arithmetic import RECORDING
 from snell.tensor.surface import aliases, boundary
 from snell.tensor.tensor import Tensor
+from snell.tensor.triangles import triangle_of
 
 INSTEAD = "a jitted function can only return its results, so return the new value and assign it"
 _FLOATS = float, np.floating
@@ -451,7 +452,7 @@ class Recording:
         if not may_differ or self._stays_apart(array):
             return None
         copy = np.array(arrays.to_numpy(array, "an operand"), order="C")
-        return self._hidden(copy, copy)
+        return None if triangle_of(copy) else self._hidden(copy, copy)
 
     @contextlib.contextmanager
     def _busy(self) -> Iterator[None]:

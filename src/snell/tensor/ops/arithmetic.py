@@ -19,6 +19,7 @@ from snell.runtime import arrays
 from snell.tensor.base import Base, as_dtype, fail, valid_shape
 from snell.tensor.floats import LiveFloat
 from snell.tensor.ops.views import ONE, Views, broadcast_shapes
+from snell.tensor.triangles import Triangle, triangle_of
 
 Operand = Any  # a tensor, a number, an array, or an expression in the graph's dims
 _CATEGORIES = {"bool": 0, "uint": 1, "int": 1, "float": 2}
@@ -123,6 +124,8 @@ class Arithmetic(Views):
         if recording and (tensor := recording.operand(x)) is not None:
             return tensor
         array = np.array(arrays.to_numpy(x, "an operand"), order="C")
+        if triangle := triangle_of(array):
+            return cls._triangle(triangle, array.shape, dtypes.from_numpy(array.dtype))
         name = f"constant {array.dtype} {array.shape} {hashlib.sha256(array.tobytes()).hexdigest()}"
         return cls._make(
             Op.WEIGHT,
@@ -131,6 +134,15 @@ class Arithmetic(Views):
             dtypes.from_numpy(array.dtype),
             [name, array],
         )
+
+    @classmethod
+    def _triangle(cls, triangle: Triangle, shape: Sequence[int], dtype: DType) -> Self:
+        rows, columns = (cls._iota(as_expr(size)) for size in shape[-2:])
+        is_lower = columns <= rows.unsqueeze(1) + triangle.diagonal
+        if dtype is boolean:
+            return (is_lower if triangle.lower else ~is_lower).reshape(shape)
+        lower, upper = (cls._const(x, dtype) for x in (triangle.lower, triangle.upper))
+        return cls._select(is_lower, lower, upper).reshape(shape)
 
     @classmethod
     def _tensor(cls, x: Operand, dtype: DType | None = None) -> Self:
