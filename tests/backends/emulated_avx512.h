@@ -15,6 +15,11 @@ static i32x16 vpdpbusd(i32x16 sum, u8x64 a, i8x64 b) {
   for (int n = 0; n < 64; n++) sum[n / 4] += a[n] * b[n];
   return sum;
 }
+static f32 flushed(u16 x) { return x & 0x7f80 ? BITS(f32, (u32)x << 16) : 0; }
+static f32x16 vdpbf16ps(f32x16 sum, u16x32 a, u16x32 b) {
+  for (int n = 31; n >= 0; n--) sum[n / 2] += flushed(a[n]) * flushed(b[n]);
+  return sum;
+}
 static u8x64 look_up_x64(u8x16 table, u8x64 at) {
   for (int n = 0; n < 64; n++) at[n] = table[at[n]];
   return at;

@@ -38,10 +38,13 @@ def every_primitive():
 
 
 def dot_schedules(target):
-    """A quantised matmul by each row of the table that is exact for it."""
+    """A quantised or a 16-bit matmul by each row of the table that is exact for it."""
     scheduler = CpuScheduler(target.hardware(2))
-    for quant in ("q8_0", "q4_0"):
-        kernel = calls(linear(quant, 64, 40), target)[-1]
+    narrow = snell.Graph()
+    x, w = (narrow.input(name, (40, 64), snell.bf16) for name in "xw")
+    narrow.output("y", x @ w.T)
+    for graph in linear("q8_0", 64, 40), linear("q4_0", 64, 40), narrow:
+        kernel = calls(graph, target)[-1]
         yield (first := propose(kernel, scheduler)).schedule
         for name, options in first.space.items():
             if name.startswith("instruction"):
@@ -75,7 +78,7 @@ def test_every_dot_product_in_the_table_is_used(name):
 @pytest.mark.parametrize(
     ("name", "architecture", "systems"),
     [
-        ("avx512-vnni", "x86_64", ["windows"]),
+        ("avx512-bf16", "x86_64", ["windows"]),
         ("neon-dot", "aarch64", ["macos"]),
         pytest.param("portable", "riscv64", ["linux"], marks=pytest.mark.slow),
         *(
@@ -126,7 +129,7 @@ def test_kernels_are_right_on_each_set_that_this_cpu_has(target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["avx512", "avx512-vnni"])
+@pytest.mark.parametrize("name", ["avx512", "avx512-bf16"])
 def test_avx512_rows_are_right_when_emulated(name, cache, monkeypatch):
     own = next((x for x in usable_targets() if x.isa.name in ("avx2", "neon")), None)
     if own is None:

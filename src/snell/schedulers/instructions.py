@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from snell.compiler.kernel import masks, online
+from snell.compiler.kernel import masks, online, terms
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.terms import Apply, Axis, Reduce, Term
 from snell.ir.dtypes import DType, Range
@@ -60,6 +60,20 @@ def computes(row: Instruction, value: Term, operands: Iterable[Term]) -> bool:
         return True
     a, b = operands
     return row.exact(a.range, b.range, math.prod(axis.extent.hi for axis in value.axes))
+
+
+def operand(factor: Term, dtype: DType) -> Term:
+    """A factor as a row takes it: one that was widened from that dtype goes as it was."""
+    is_widened = isinstance(factor, Apply) and factor.op is Op.CAST and factor.dtype.is_float
+    if is_widened and factor.children[0].dtype == dtype and factor.dtype != dtype:
+        return factor.children[0]
+    return terms.cast(factor, dtype)
+
+
+def takes_whole(row: Instruction, pair: Iterable[Term]) -> bool:
+    """Whether no float would have to be rounded to become one of a row's operands."""
+    pairs = zip(pair, row.operands, strict=True)
+    return all(not x.dtype.is_float or operand(x, to) in (x, *x.children) for x, to in pairs)
 
 
 def can_deepen(kernel: Kernel, axis: Axis, depth: int) -> bool:

@@ -19,8 +19,9 @@ from snell.errors import SnellError
 from snell.ir.dtypes import Array
 from snell.ir.graph import Op
 from snell.schedulers import skipping
+from snell.schedulers.gpu.hardware import Matrix
 from snell.schedulers.hardware import Hardware
-from snell.schedulers.instructions import Instruction, factors
+from snell.schedulers.instructions import Instruction, factors, takes_whole
 from snell.tuning.fixtures import Scene, is_resident
 
 
@@ -110,8 +111,10 @@ def _instructions(kernel: Kernel, hardware: Hardware, sizes: Mapping[Axis, float
 
 def _fits(row: Instruction, reduction: Reduce) -> bool:
     pair = factors(reduction)
-    if not pair or reduction.dtype != row.result or reduction.dtype.is_float:
-        return bool(pair) and reduction.dtype == row.result
+    if not pair or reduction.dtype != row.result:
+        return False
+    if reduction.dtype.is_float:
+        return isinstance(row, Matrix) or takes_whole(row, pair)  # a GPU cuts floats into pieces
     count = math.prod(axis.extent.hi for axis in reduction.axes)
     return any(
         row.exact((a.range[0] + offset, a.range[1] + offset), b.range, count)

@@ -39,7 +39,7 @@ class CpuBuilder(Builder[Binary]):
     def __init__(self, target: Target, threads: int, cache: Cache) -> None:
         self.target = target
         scheduler = CpuScheduler(target.hardware(threads))
-        system = f"{target.architecture} {target.system}"
+        system = f"{target.isa.name} {target.architecture} {target.system}"
         super().__init__(scheduler, cache, f"zig {toolchain.version()}", system)
 
     def source(self, schedule: Schedule[Any]) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
-from snell.ir.dtypes import f32, f64, i8, i16, i32, u8
+from snell.ir.dtypes import bf16, f32, f64, i8, i16, i32, u8
 from snell.schedulers.cpu.hardware import Cpu
 from snell.schedulers.instructions import Instruction
 
@@ -59,6 +59,7 @@ def _x86_dots(lanes: int, suffix: str, signed: str) -> tuple[Instruction, ...]:
 
 _AVX512 = _fma(16) + _x86_dots(16, "_512", "{a} < 0 ? -{b} : {b}")
 _VNNI = Instruction("vpdpbusd", "vpdpbusd({acc}, {a}, {b})", (u8, i8), i32, 16, 4)
+_BF16_DOT = Instruction("vdpbf16ps", "vdpbf16ps({acc}, {a}, {b})", (bf16, bf16), f32, 16, 2)
 _SDOT = Instruction("sdot", "sdot({acc}, {a}, {b})", (i8, i8), i32, 4, 4)
 _SMULL = Instruction(
     "smull",
@@ -86,12 +87,23 @@ class InstructionSet:
     lanes: int  # of 32 bits, in a vector
     registers: int  # for vectors
     instructions: tuple[Instruction, ...]
+    extends: str = ""  # a set whose tuning records it shares, since few kernels use its own rows
 
 
 _V3 = ("AVX2", "FMA3", "F16C")
 _V4 = (*_V3, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
 _WIDE = "x86_64_v4-prefer_256_bit"  # or clang splits each vector in two, and runs out of registers
 INSTRUCTION_SETS = (  # best first
+    InstructionSet(
+        "avx512-bf16",
+        "x86_64",
+        (*_V4, "AVX512VNNI", "AVX512BF16"),
+        f"{_WIDE}+avx512vnni+avx512bf16",
+        16,
+        32,
+        (*_AVX512, _VNNI, _BF16_DOT),
+        extends="avx512-vnni",
+    ),
     InstructionSet(
         "avx512-vnni",
         "x86_64",
@@ -122,8 +134,8 @@ class Target:
     system: str  # linux, macos or windows
 
     def hardware(self, threads: int) -> Cpu:
-        isa = self.isa
-        return Cpu(isa.name, isa.lanes, isa.registers, threads, _private_cache(), isa.instructions)
+        isa, name = self.isa, self.isa.extends or self.isa.name
+        return Cpu(name, isa.lanes, isa.registers, threads, _private_cache(), isa.instructions)
 
 
 def usable_targets() -> list[Target]:

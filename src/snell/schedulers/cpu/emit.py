@@ -46,7 +46,7 @@ from snell.schedulers.cpu.nest import (
 from snell.schedulers.cpu.panels import panels
 from snell.schedulers.cpu.schedule import CpuSchedule, CpuStage
 from snell.schedulers.heuristics import LONGEST_SUM, RUN
-from snell.schedulers.instructions import factors
+from snell.schedulers.instructions import factors, operand
 from snell.schedulers.nest import Declare, For, If, Let, Local, element
 from snell.schedulers.stages import ROOT, Kind, Loop, carries_of
 
@@ -460,13 +460,13 @@ class _Emitter:
         row = vector.instruction if vector else None
         if vector and row:
             pair = factors(value)[::-1] if vector.swapped else factors(value)
-            operands = [terms.cast(x, dtype) for x, dtype in zip(pair, row.operands, strict=True)]
+            operands = [operand(x, dtype) for x, dtype in zip(pair, row.operands, strict=True)]
         parts = registers.setdefault(_element(stage, scope), {})
         part = tuple(n for loop, n in scope.copy if loop.kind is Kind.PARTIAL)
         if part not in parts:
             name = self.name("acc")
             parts[part] = Register(value.dtype, name, value.combiner, lanes.axes[:1], row)
-        placed = tuple(self.at(operand, scope, offsets) for operand in operands)
+        placed = tuple(self.at(x, scope, offsets) for x in operands)
         masked = vector is not None and vector.axis in stage.reduced and lanes.is_partial
         early = [*_prefetches(stage, placed, lanes, self.name), *self.next_panels(stage, scope)]
         return [*early, Accumulate(parts[part], placed, lanes, masked)]

@@ -70,7 +70,8 @@ class CpuRecipe(Recipe[CpuSchedule]):
         work, current = self.work, self.schedule[stage.name]
         legal, likely = space.copies(work, load, current), memory.copies(work, stage, load, tile)
         if self.decide(f"copy of {operand}", stage, legal, likely):
-            self.do(rewrites.stage_tile, stage.name, current.loads.index(load))
+            narrow = [0] if tile.depth and load.dtype.is_float else []  # as its row takes it
+            self.do(rewrites.stage_tile, stage.name, current.loads.index(load), *narrow)
             return
         counts = space.panel_parts(work, load, tile)
         wanted = memory.panel_parts(work, stage, load, counts)

@@ -8,7 +8,7 @@ from snell.compiler.kernel.terms import Apply, Reduce, Term, binary
 from snell.compiler.roles import Role
 from snell.ir.graph import Op
 from snell.schedulers.cpu.schedule import CpuSchedule, CpuStage, NextPanel, Vector
-from snell.schedulers.instructions import can_deepen, computes, factors
+from snell.schedulers.instructions import can_deepen, computes, factors, takes_whole
 from snell.schedulers.rewrites import with_finest, with_kind
 from snell.schedulers.stages import Kind, Loop, new_stage
 
@@ -45,6 +45,7 @@ def use(schedule: CpuSchedule, stage: CpuStage, name: str, over: str, swapped: i
     if not row or not vector or vector.instruction or not pair:
         raise IllegalError(f"{name} needs a vectorised sum of products")
     require(computes(row, stage.values[0], pair[::-1] if swapped else pair), f"{name} is inexact")
+    require(takes_whole(row, pair), f"{name} would round its operands")
     require(row.lanes == vector.lanes, f"{name} has {row.lanes} lanes")
     vector = replace(vector, instruction=row, swapped=bool(swapped))
     if row.depth == 1:
@@ -71,12 +72,12 @@ def offset(schedule: CpuSchedule, stage: CpuStage, factor: int, amount: int) -> 
     return replace(schedule, stages=corrected).replacing(stage.name, corrector, shifted)
 
 
-def stage_tile(schedule: CpuSchedule, stage: CpuStage, number: int) -> CpuSchedule:
+def stage_tile(schedule: CpuSchedule, stage: CpuStage, number: int, widens: int = 1) -> CpuSchedule:
     """Copy a stage's nth load to a tile, converted and laid out as the stage wants to read it."""
     require(0 <= number < len(stage.loads), f"{stage.name} has no load {number}")
     require(not schedule.kernel.is_recurrence, "a recurrence reads what it has just written")
     value: Term = stage.loads[number]
-    if value.dtype.is_float:
+    if value.dtype.is_float and widens:
         applied = (x for x in terms.walk(stage.values) if isinstance(x, Apply))
         value = next((x for x in applied if x.op is Op.CAST and x.args == (value,)), value)
     copy, read = _new_stage(schedule, value)

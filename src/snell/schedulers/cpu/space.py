@@ -9,7 +9,7 @@ from snell.compiler.roles import Role
 from snell.ir.graph import Op
 from snell.schedulers.cpu.access import is_lookup
 from snell.schedulers.cpu.tiles import Frame, Match, Tile
-from snell.schedulers.instructions import can_deepen, computes, factors
+from snell.schedulers.instructions import can_deepen, computes, factors, takes_whole
 from snell.schedulers.stages import ROOT, Stage
 from snell.schedulers.workload import Workload
 
@@ -42,7 +42,7 @@ def instructions(work: Workload, stage: Stage, vector_axis: Axis) -> list[Match]
         fits = row.depth == 1 or (
             vector_axis in stage.axes and can_deepen(work.kernel, over, row.depth)
         )
-        if row.lanes != work.hardware.lanes or not fits:
+        if row.lanes != work.hardware.lanes or not fits or not takes_whole(row, pair):
             continue
         for swapped in orders:
             a, b = pair[::-1] if swapped else pair

@@ -34,6 +34,10 @@ INLINE f32x16 vfixupimmps(f32x16 a, f32x16 b) { __asm__("vfixupimmps $0, %2, %1,
 ACCUMULATING(vpdpbusd, "vpdpbusd %2, %1, %0", i32x16, u8x64, i8x64, "v")
 #endif
 
+#ifdef __AVX512BF16__
+ACCUMULATING(vdpbf16ps, "vdpbf16ps %2, %1, %0", f32x16, u16x32, u16x32, "v")
+#endif
+
 #ifdef __aarch64__
 BINARY(smull, "smull %0.8h, %1.8b, %2.8b", i16x8, i8x16, i8x16, "w")
 BINARY(smull2, "smull2 %0.8h, %1.16b, %2.16b", i16x8, i8x16, i8x16, "w")
