@@ -26,6 +26,32 @@ def test_a_transpose_is_shuffled_in_registers(dtype):
     np.testing.assert_array_equal(snell.jit(lambda x: x.mT)(x), x.transpose(0, 2, 1))
 
 
+@pytest.mark.parametrize(("dtype", "margins"), [("f4", (1, 1)), ("u1", (19, 3)), ("?", (0, 21))])
+def test_so_is_one_with_margins(dtype, margins):
+    x = (normal(2, 37, 53) * 3).astype(int).astype(dtype)
+
+    def turn(x):
+        return x.pad(margins).mT
+
+    (kernel,), own = calls(graph_of(turn, x)), builder()
+    assert "shufflevector" in own.source(own.scheduler.schedule(kernel, Decisions()))
+    expected = np.pad(x, ((0, 0), (0, 0), margins)).transpose(0, 2, 1)
+    np.testing.assert_array_equal(snell.jit(turn)(x), expected)
+
+
+def test_mirrored_margins_need_no_turned_copy():
+    x = normal(1, 19, 30, 40)
+    assert len(calls(graph_of(lambda x: x.pad((2, 2, 2, 2), "reflect"), x))) == 1
+
+
+@pytest.mark.parametrize("mask_shape", [(3, 5, 70), (5, 1), (70,), ()])
+def test_a_mask_takes_its_source_in_flat_order(mask_shape):
+    x, source = torch.from_numpy(normal(3, 5, 70)), torch.from_numpy(normal(30, 35, seed=1))
+    mask = torch.from_numpy(np.array(normal(*mask_shape, seed=2) > -0.2))
+    found = snell.jit(lambda *xs: snell.masked_scatter(*xs), device="reference")(x, mask, source)
+    assert found.equal(x.masked_scatter(mask, source))
+
+
 def test_clamped_divided_and_falling_indices():
     x = normal(3, 45)
     move = snell.jit(lambda x: (x.pad((19, 21)), x.repeat_interleave(11, 1), x.flip(1)))

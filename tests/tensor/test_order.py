@@ -186,3 +186,13 @@ def test_earlier_equal_keys_are_tallied(monkeypatch):
 )
 def test_other_counts_are_not_tallied(graph):
     assert not any("tally" in kernel.rules for kernel in calls(graph()))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i8"])
+def test_a_few_of_a_short_row_are_found_in_rounds(dtype):
+    x = awkward((9, 70), dtype, 5, seed=3)
+    graph = snell.Graph()
+    graph.output("y", graph.input("x", x.shape).topk(4).indices)
+    assert not any(store.races for kernel in calls(graph) for store in kernel.stores)
+    found = run(lambda x: x.topk(4), x, 1, device="cpu")
+    assert_picks(found, x, 1, stable_order(x, 1, True)[:, :4])

@@ -14,6 +14,7 @@ from snell.compiler.kernel.terms import Index, Store
 from snell.compiler.roles import Role
 from snell.ir.graph import Combiner
 from snell.schedulers.cpu import nest
+from snell.schedulers.cpu.access import unclamped
 from snell.schedulers.cpu.nest import SCALAR, Accumulate, Lanes, Nest, Prefetch, Register, Write
 from snell.schedulers.nest import Declare, For, If, Let
 
@@ -102,7 +103,7 @@ class _Printer(Values):
         """Find the loads of unrolled steps that are the columns of a square, and read them so."""
         written = {x.buffer.name for x in stores}
         columns = {
-            (x.buffer.name, x.index[0]): x
+            (x.buffer.name, unclamped(x.index[0])): x
             for x in terms.loads(stores)
             if x.buffer.name not in written
             and all(index.free.isdisjoint(lanes.axes) for index in x.children)
@@ -110,7 +111,10 @@ class _Printer(Values):
         }
         for name, offset in list(columns):
             square = [(name, offset + n) for n in range(width_of(lanes))]
-            if all(place in columns for place in square):
+            if not all(place in columns for place in square):
+                continue
+            gaps = (columns[place].index[0] - columns[name, offset].index[0] for place in square)
+            if all(gap.leaves.isdisjoint(lanes.axes) for gap in gaps):
                 self.transpose([columns.pop(place) for place in square], lanes)
 
     def together(self, stores: list[Store], lanes: Lanes) -> None:

@@ -15,7 +15,7 @@ from snell.compiler.roles import Role
 from snell.ir import dtypes
 from snell.ir.dtypes import DType, Scalar
 from snell.ir.graph import Combiner, Op
-from snell.ir.symbolic import Atom, Compound, Expr, Var
+from snell.ir.symbolic import Atom, Compound, Expr, Size, Var
 from snell.schedulers.cpu.access import is_lookup
 from snell.schedulers.cpu.nest import SCALAR, Lanes, Register
 
@@ -246,9 +246,7 @@ class Values:
     def transpose(self, loads: Sequence[Load], lanes: Lanes) -> None:
         """Loads whose lanes lie apart, each one element after the last, are a square's columns.
         This reads its rows, and swaps ever larger blocks across its diagonal."""
-        (lane,), width, first = lanes.axes, width_of(lanes), loads[0]
-        starts = (first.index[0].substitute({lane: n}) for n in range(width))
-        rows = [self.value(replace(first, index=(at + lane.expr,)), lanes) for at in starts]
+        width, first, rows = width_of(lanes), loads[0], self._rows(loads, lanes)
         for block in (1 << n for n in range(width.bit_length() - 1)):
             upper = [n + (width - block) * bool(n & block) for n in range(width)]
             swapped = []
@@ -258,6 +256,30 @@ class Values:
                 swapped.append(self.define(first.dtype, width, text))
             rows = swapped
         self.scopes[-1].known |= {(x, lanes): row for x, row in zip(loads, rows, strict=True)}
+
+    def _rows(self, columns: Sequence[Load], lanes: Lanes) -> list[str]:
+        """Those of a square. At a margin, where columns repeat, each element is read alone."""
+        (lane,), width, first = lanes.axes, width_of(lanes), columns[0]
+
+        def straight(row: Size) -> str:
+            start = first.index[0].substitute({lane: row})
+            return self.value(replace(first, index=(start + lane.expr,)), lanes)
+
+        gaps = [x.index[0] - first.index[0] for x in columns]
+        tests = [f"{self.index(gap)} == {n}" for n, gap in enumerate(gaps) if gap != n]
+        if not tests:
+            return [straight(n) for n in range(width)]
+        kind, rows = c_type(first.dtype, width), f"rows{next(self.numbers)}"
+        row = Var("row", 0, width - 1)
+        each_row = f"for (i64 {row} = 0; {row} < {width}; {row}++)"
+        self.line(f"{kind} {rows}[{width}];")
+        with self.scope(f"if ({' && '.join(tests)})"), self.scope(f"UNROLLED {each_row}", row):
+            self.line(f"{rows}[{row}] = {straight(row.expr)};")
+        with self.scope("else"), self.scope(each_row, row):
+            loads = [replace(x, index=(x.index[0].substitute({lane: row.expr}),)) for x in columns]
+            elements = ", ".join(f"{self.value(x, SCALAR)}[0]" for x in loads)
+            self.line(f"{rows}[{row}] = ({kind}){{{elements}}};")
+        return [f"{rows}[{n}]" for n in range(width)]
 
     def _vector_load(self, load: Load, lanes: Lanes) -> str | None:
         (offset,), buffer, kind = load.index, load.buffer, c_type(load.dtype, width_of(lanes))

@@ -133,7 +133,7 @@ def _tiled(
         data = new.sum([x.element], times(entry, elements), role)
     taps = [x.slide.tap for x in tilings]
     factors = [table(x.identity.weights, x.point.expr, x.slide.forwards) for x in tilings]
-    weights = new.sum(taps, times(*factors, weights))
+    weights = new.sum(taps, times(*factors, weights), Role.SHARED)
     others = [axis for axis in total.axes if axis not in taps]
     results = times(data, weights)
     if others:

@@ -9,7 +9,7 @@ from snell.compiler.kernel.layout import Layout
 from snell.compiler.kernel.terms import Apply, Axis, Load, Loaded, Store, Term
 from snell.compiler.roles import Role
 from snell.ir.graph import Op
-from snell.ir.symbolic import Size, Var
+from snell.ir.symbolic import Atom, Compound, Expr, Size, Var, product, total
 from snell.schedulers.cpu.tiles import Tile
 
 LARGEST_LOOKUP = 16  # bytes in a table that one shuffle can index
@@ -35,6 +35,16 @@ def is_clamped_window(term: Term, kernel: Kernel) -> bool:
     clamps = (x for x in term.index[-1].compounds if x.op in ("min", "max"))
     windows = term.free.difference(kernel.axes)
     return any(x.leaves & windows and x.leaves.intersection(kernel.axes) for x in clamps)
+
+
+def unclamped(index: Expr) -> Expr:
+    """As it is away from the margins of a padding."""
+
+    def inner(atom: Atom) -> Expr:
+        is_clamp = isinstance(atom, Compound) and atom.op in ("min", "max") and atom.b.is_constant
+        return unclamped(atom.a) if isinstance(atom, Compound) and is_clamp else atom.expr
+
+    return total(product([scale, *map(inner, atoms)]) for atoms, scale in index.terms.items())
 
 
 def listed_index(load: Load) -> tuple[Loaded, Load] | None:

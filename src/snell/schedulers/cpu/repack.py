@@ -100,6 +100,8 @@ def _planes(work: CpuWorkload, reads: Sequence[Load]) -> int | None:
     gathered = sum(work.volume(x.free) for x in reads) * buffer.dtype.itemsize
     if plane < TURNED_PLANE or gathered < typical_size(buffer.nbytes):
         return None
+    if not terms.loads(value for x in reads for value in x.children):  # as in a mirrored margin
+        return None
     deciding = {axis for x in reads for value in x.children for axis in value.free}
     for dim in reversed(range(len(index))):
         axis = index[dim].atom

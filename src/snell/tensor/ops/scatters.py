@@ -15,6 +15,7 @@ from snell.tensor.ops.views import ONE, broadcast_shapes
 
 WRITES_FOR_A_COPY = 16  # to each of its elements, beside which clearing and merging it cost little
 SHORTEST_PART = 1024  # steps
+SHORTEST_COUNTED_ROW = 64  # elements, for a scan of its own to be worth starting
 FEWEST_PARTS, MOST_PARTS = 8, 4096  # to pay for two more kernels, and to fill a GPU
 
 
@@ -52,15 +53,18 @@ class Scatters(Indexing):
     def masked_scatter(self, mask: Operand, source: Self) -> Self:
         """A source with too few elements raises when the program runs."""
         shape = broadcast_shapes(self._shape, (where := self._tensor(mask))._shape)
-        old, where, new = (
-            self.expand(shape).flatten(),
-            where.expand(shape).flatten(),
-            source.flatten(),
-        )
-        at = self._select(where, where.cumsum(0), 0)  # the first is a spare, for what isn't written
-        return self._select(where, new._pad(0, ONE, ONE - 1).index_select(0, at), old).reshape(
-            shape
-        )
+        where = where.expand(shape)
+        new = source.flatten()._pad(0, ONE, ONE - 1)  # the first is for what isn't written
+        return self._select(where, new._gather([self._select(where, where._counts(), 0)]), self)
+
+    def _counts(self) -> Self:
+        """Of a mask's true elements so far, in their flat order. Long rows are counted apart."""
+        index = dtypes.i32 if product(self._shape).hi < 2**31 else dtypes.i64
+        if self.ndim < 2 or self._shape[-1].lo < SHORTEST_COUNTED_ROW:
+            return self.flatten().cumsum(0, dtype=index).reshape(self._shape)
+        totals = self.sum(-1, True, dtype=index)
+        before = totals.flatten().cumsum(0, dtype=index).reshape(totals._shape) - totals
+        return before + self.cumsum(-1, dtype=index)
 
     def scatter_reduce(
         self, dim: int, index: Operand, src: Operand, reduce: str, *, include_self: bool = True

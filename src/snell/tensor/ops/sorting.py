@@ -36,6 +36,10 @@ class Sorting(Placing):
             return self.sort(dim)
         guards = self.narrow(dim, 0, k)._node.guards
         size, count = self._shape[self._dim(dim)], as_size(k)
+        if count.lo > 0 and selection.has_rounds(size, count):
+            keys = keys_of(self._unary(Op.CAST, None, guards=guards).movedim(dim, -1), largest)
+            indices = selection.in_rounds(keys, count.lo).to(dtypes.i64)
+            return self._at(dim, indices.movedim(-1, dim))
         sorts_all = size.hi <= max(LONGEST_SORTED, 2 * count.hi)
         if count.lo < 1 or (sorts_all and not selection.has_tournament(size, count)):
             return self._at(dim, self.argsort(dim, largest).narrow(dim, 0, k))

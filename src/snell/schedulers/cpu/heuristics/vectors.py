@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from snell.compiler.estimates import typical_size
 from snell.compiler.kernel.kernel import as_stores
@@ -10,7 +11,7 @@ from snell.compiler.kernel.terms import Axis, Load, Store
 from snell.compiler.roles import Role
 from snell.ir.symbolic import product
 from snell.schedulers.cpu import space
-from snell.schedulers.cpu.access import is_lookup, is_one_vector, stride, varies
+from snell.schedulers.cpu.access import is_lookup, is_one_vector, stride, unclamped, varies
 from snell.schedulers.cpu.heuristics.panels import panels_for
 from snell.schedulers.cpu.heuristics.workload import CpuWorkload
 from snell.schedulers.cpu.tiles import Match, Tile
@@ -62,7 +63,8 @@ def _lies_along(
     if not is_plain or is_one_vector(load, Tile(vector_axis), lanes):
         return None
     others = (axis for axis in stage.axes if axis in load.free and sizes[axis] >= lanes)
-    return next((axis for axis in others if is_one_vector(load, Tile(axis), lanes)), None)
+    inside = replace(load, index=tuple(map(unclamped, load.index)))
+    return next((axis for axis in others if is_one_vector(inside, Tile(axis), lanes)), None)
 
 
 class VectorRanker:

@@ -13,6 +13,9 @@ from snell.tensor.ops.placing import ZERO
 LONGEST_COUNTED = 128  # up to here, comparing all pairs takes less time than a radix select
 DIGIT = 4  # bits that one pass over the keys settles, by a comparison for each of their values
 TOURNAMENT_ODDS = 32  # keys for each winner, from which a first round among blocks pays
+MOST_ROUNDS = 8  # that each find one winner. More would be slow to compile
+ROUND_ODDS = 8  # keys for each winner, from which rounds take less time than comparing all pairs
+LONGEST_IN_ROUNDS = 512  # keys. Beyond that, a tournament takes less
 SHORTEST_BLOCK = 8  # keys: a vector of them
 GATHER_COST = 2  # of a key in a winning block, against a block's least
 
@@ -24,6 +27,22 @@ def position_of(keys: Keys[T], rank: T) -> T:
         return keys.positions().where(is_wanted, 0).amax(-1, True)
     _, _, is_passed = _cut(keys, rank.to(keys.index))
     return is_passed.sum(-1, True, dtype=keys.index)
+
+
+def has_rounds(size: Expr, count: Expr) -> bool:
+    is_few = count.is_constant and count.hi <= MOST_ROUNDS
+    return is_few and ROUND_ODDS * count.hi <= size.hi <= LONGEST_IN_ROUNDS
+
+
+def in_rounds(keys: Keys[T], count: int) -> T:
+    """The positions of the smallest keys, in their order. Each round finds the next."""
+    x, at = keys.values, keys.positions()
+    is_left, found = x._const(True, dtypes.boolean, x._shape), []
+    for _ in range(count):
+        least = x.where(is_left, keys.largest).amin(-1, True)
+        found.append(at.where(is_left & x.eq(least), keys.size.hi).amin(-1, True))
+        is_left = (x > least) | (x.eq(least) & (at > found[-1]))
+    return x._joined(found, x.ndim - 1)
 
 
 def has_tournament(size: Expr, count: Expr) -> bool:
