@@ -106,7 +106,7 @@ class CpuEngine(CompiledEngine):
         if grows or crowded or room != call.arena.room or len(self.ready) == MOST_READY:
             self.ready.clear()
         if grows:
-            self.arena = memory.reserve(call.arena.nbytes)
+            self.arena = memory.reserve(call.arena.nbytes, dense=True)
         if crowded:
             self.scratch = memory.reserve(job.scratch_bytes * self.threads)
         for number, address in call.arena.moved(memory.address(self.arena)).items():

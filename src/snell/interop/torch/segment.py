@@ -6,7 +6,6 @@ no earlier program covers: larger sizes, another layout, or other frozen tensors
 
 import functools
 import threading
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ from torch import fx
 
 from snell.interop.torch import symbols
 from snell.interop.torch.draws import LARGEST_SEED
+from snell.interop.torch.frozen import Frozen
 from snell.interop.torch.kinds import held, resident
 from snell.interop.torch.options import Options
 from snell.interop.torch.translate import RefusalError, Translator, memory_order, traced
@@ -86,29 +86,24 @@ class Segment:
 
     def __call__(self, *arguments: Any) -> list[torch.Tensor]:
         tensors, sizes = arguments[: len(self.inputs)], arguments[len(self.inputs) :]
-        layouts = list(map(Strided.of, tensors, self.is_fixed))
         with self.lock:
-            found = next((x for x in self.variants if x.covers(tensors, layouts, sizes)), None)
+            found = next((x for x in self.variants if x.covers(tensors, sizes)), None)
             if found is None:
                 self._forget(tensors)
-                self.variants.insert(0, found := self._compile(tensors, layouts, sizes))
+                self.variants.insert(0, found := self._compile(tensors, sizes))
         return found.run(tensors, sizes)
 
     def _forget(self, tensors: Sequence[torch.Tensor]) -> None:
         """A frozen tensor that has changed after all is an ordinary input from now on."""
-        frozen = [(n, *x) for variant in self.variants for n, x in variant.weights.items()]
-        self.frozen -= {
-            n for n, old, stamp in frozen if old() is tensors[n] and stamp != _stamp(tensors[n])
-        }
+        for variant in self.variants:
+            self.frozen -= variant.weights.changed(tensors)
         self.variants = [
             x
             for x in self.variants[: MOST_PROGRAMS - 1]
-            if all(n in self.frozen and old() is not None for n, (old, _) in x.weights.items())
+            if self.frozen.issuperset(x.weights.places) and x.weights.are_alive
         ]
 
-    def _compile(
-        self, tensors: Sequence[torch.Tensor], layouts: list[Strided | None], sizes: Sequence[Any]
-    ) -> "_Variant":
+    def _compile(self, tensors: Sequence[torch.Tensor], sizes: Sequence[Any]) -> "_Variant":
         """Where an operation needs a fixed size, one symbol after another becomes a constant."""
         values = dict(zip(self.symbols, sizes, strict=True))
         ranges = {
@@ -116,7 +111,7 @@ class Segment:
         }
         while True:
             try:
-                return _Variant(self, tensors, layouts, values, ranges)
+                return _Variant(self, tensors, values, ranges)
             except RefusalError as refusal:
                 loose = [x for x in symbols_of([refusal.node]) if ranges[x][0] != ranges[x][1]]
                 if not loose:
@@ -136,22 +131,18 @@ def _range(value: Any, low: float, high: float) -> tuple[Any, Any]:
     return int(min(max(low, 0), value)), int(min(high, limit))
 
 
-def _stamp(x: torch.Tensor) -> tuple[int, int]:
-    return x.data_ptr(), 0 if x.is_inference() else x._version
-
-
 class _Variant:
     def __init__(
         self,
         segment: Segment,
         tensors: Sequence[torch.Tensor],
-        layouts: list[Strided | None],
         values: Mapping[symbols.Symbol, Any],
         ranges: Mapping[symbols.Symbol, tuple[Any, Any]],
     ) -> None:
-        self.segment, self.layouts, self.ranges = segment, layouts, list(ranges.values())
-        self.weights: dict[int, tuple[weakref.ref[torch.Tensor], object]] = {}
+        self.segment, self.ranges = segment, list(ranges.values())
+        self.weights = Frozen()
         self.passed: dict[int, str] = {}
+        self.layouts: dict[int, Strided | None] = {}
         self.results = functools.lru_cache(maxsize=256)(self._results)
         graph, places = Graph(), {node: n for n, node in enumerate(segment.inputs)}
         sizes = {
@@ -162,9 +153,10 @@ class _Variant:
         def enter(node: fx.Node) -> Any:
             n, shape = places[node], translator.shape(traced(node))
             if n in segment.frozen and segment.is_fixed[n]:
-                self.weights[n] = weakref.ref(tensors[n]), _stamp(tensors[n])
+                self.weights.add(n, tensors[n])
                 return resident(functools.partial(graph.weight, node.name), tensors[n])
-            self.passed[n], layout = node.name, layouts[n]
+            self.passed[n] = node.name
+            self.layouts[n] = layout = Strided.of(tensors[n], segment.is_fixed[n])
             packed = layout.shape(shape) if layout else shape
             x = held(functools.partial(graph.input, node.name), packed, tensors[n])
             return layout.unpack(x, shape) if layout else x
@@ -188,16 +180,12 @@ class _Variant:
         self.is_random, used = translator.draws > 0, self.program._signatures["main"].dims
         self.dims = {n: f"size{n}" for n in range(len(ranges)) if f"size{n}" in used}
 
-    def covers(
-        self, tensors: Sequence[torch.Tensor], layouts: list[Strided | None], sizes: Sequence[Any]
-    ) -> bool:
+    def covers(self, tensors: Sequence[torch.Tensor], sizes: Sequence[Any]) -> bool:
+        is_fixed = self.segment.is_fixed
         return (
-            layouts == self.layouts
+            all(Strided.of(tensors[n], is_fixed[n]) == x for n, x in self.layouts.items())
             and all(map(_within, sizes, self.ranges))
-            and all(
-                old() is tensors[n] and x == _stamp(tensors[n])
-                for n, (old, x) in self.weights.items()
-            )
+            and self.weights.are_among(tensors)
         )
 
     def run(self, tensors: Sequence[torch.Tensor], sizes: Sequence[Any]) -> list[torch.Tensor]:
