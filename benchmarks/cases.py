@@ -160,7 +160,7 @@ class LanguageModel(Case):
         self.threads = threads
         if side == "snell":
             return
-        from llama_file import write
+        from peers.llama_file import write
 
         self.folder = tempfile.TemporaryDirectory()
         write(LANGUAGE_MODEL, self.quant, Path(self.folder.name, "model.gguf"))

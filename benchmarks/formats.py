@@ -17,10 +17,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import llama_file
 import numpy as np
 import results
 from cases import LANGUAGE_MODEL, NEW_TOKENS, PROMPT_TOKENS
+from peers import llama_file
 
 WIDE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # its rows are whole blocks of K-quants
 # A name in capitals is that of a GGUF file; any other is given to --quant.

@@ -13,9 +13,9 @@ import time
 from pathlib import Path
 
 import results
-import servers
-from llama_file import write
-from servers import MODEL, TOPICS
+from peers import servers
+from peers.llama_file import write
+from peers.servers import MODEL, TOPICS
 
 CLIENTS, TOKENS, CONVERSATION = 8, 128, 2000
 

@@ -13,8 +13,8 @@ from collections import Counter
 
 import psutil
 import results
-import servers
-from servers import MODEL, TOPICS
+from peers import servers
+from peers.servers import MODEL, TOPICS
 
 FLAT = 1.03  # the most that memory may grow by, in the second half
 BAD = [

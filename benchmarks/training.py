@@ -17,7 +17,7 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import train_cartpole
 import train_digits
 import train_gpt
-import twins
+from peers import twins
 
 LR = 1e-3
 

@@ -8,8 +8,8 @@ import random
 import numpy as np
 import pytest
 import torch
+from support.cases.loops import PYTHON
 from support.devices import CUDA, on_webgpu
-from support.loop_cases import PYTHON
 
 import snell
 

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from support.cases.loops import PYTHON
 from support.compiled_torch import Calling, compiled, exported
-from support.loop_cases import PYTHON
 from torch._higher_order_ops.map import map as torch_map
 from torch._higher_order_ops.scan import scan
 from torch.testing import assert_close

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.serialize_executable import serialize
+from support.cases.ops import CASES
 from support.compiling import normal
-from support.op_cases import CASES
 
 import snell
 from snell.backends.cpu import toolchain

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import snell
-from snell.interop.torch.recurrent import AsScans
+from snell.interop.torch.loops.recurrent import AsScans
 
 LAYERS = {
     "LSTM": nn.LSTM,

@@ -3,7 +3,7 @@ import pytest
 import torch
 import train_gpt
 import transformers
-import twins
+from peers import twins
 from support.compiling import normal
 
 import snell

@@ -7,9 +7,9 @@ import threading
 import numpy as np
 import pytest
 import torch
+from support.cases.loops import CASES, PYTHON
 from support.compiling import executable, normal
 from support.devices import CUDA, on_webgpu
-from support.loop_cases import CASES, PYTHON
 from torch.utils import _pytree as pytree
 
 import snell
@@ -535,4 +535,4 @@ def test_a_loop_is_searched_and_explained(cache):
     got = program(**{f"x{n}": x for n, x in enumerate(arguments)})
     _agree(list(got.values()), _leaves(function(PYTHON, *_wide(arguments))))
     report = program.explain()
-    assert {x.calls for x in report.kernels} >= {1, 50} and "loop_cases.py" in str(report)
+    assert {x.calls for x in report.kernels} >= {1, 50} and "loops.py" in str(report)

@@ -1,8 +1,8 @@
 import pytest
-import support.function_cases
-import support.layer_cases  # noqa: F401
+import support.cases.functions
+import support.cases.layers  # noqa: F401
+from support.cases.ops import CASES, assert_agrees
 from support.devices import CUDA, IS_EMULATED, WEBGPU, on_webgpu
-from support.op_cases import CASES, assert_agrees
 
 from snell.backends.cpu import backend as cpu_backend
 from snell.backends.cpu.targets import usable_targets

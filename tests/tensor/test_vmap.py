@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-import support.function_cases
-import support.layer_cases  # noqa: F401
+import support.cases.functions
+import support.cases.layers  # noqa: F401
 import torch
+from support.cases.ops import CASES
 from support.compiling import calls, normal
-from support.op_cases import CASES
 
 import snell
 from snell.autograd import grad

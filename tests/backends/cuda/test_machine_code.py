@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 
 import pytest
+from support.cases.ops import CASES
 from support.compiling import builder, calls, executable, heaviest
 from support.gpu import attention, llama_3_8b, matmul
-from support.op_cases import CASES
 from support.random_graphs import random_candidate, random_graph
 
 import snell

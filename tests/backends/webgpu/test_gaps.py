@@ -7,13 +7,13 @@ import sys
 
 import numpy as np
 import pytest
-import support.layer_cases  # noqa: F401
+import support.cases.layers  # noqa: F401
 import torch
+from support.cases.ops import assert_agrees
 from support.commands import refusal, run
 from support.compiling import builder, calls, normal
 from support.devices import WEBGPU
 from support.gpu import attention, instructions, quantised
-from support.op_cases import assert_agrees
 
 import snell
 from snell.backends.webgpu import adapters

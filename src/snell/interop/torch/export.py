@@ -14,8 +14,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from snell.errors import ArgumentError, ModelError, UnsupportedError
-from snell.interop.torch import assertions, control, ones, recurrent, symbols, tables, tracing
+from snell.interop.torch import assertions, ones, symbols, tables, tracing
 from snell.interop.torch.kinds import held, resident
+from snell.interop.torch.loops import control, recurrent
 from snell.interop.torch.translate import Translator, is_assertion, is_check, traced
 from snell.ir import dtypes
 from snell.ir.graph import Guard

@@ -13,8 +13,9 @@ import torch
 from torch import fx
 
 from snell.errors import UnsupportedError
-from snell.interop.torch import control, symbols
+from snell.interop.torch import symbols
 from snell.interop.torch.kinds import blank
+from snell.interop.torch.loops import control
 from snell.interop.torch.options import Options
 from snell.interop.torch.segment import Segment, symbols_of
 from snell.interop.torch.translate import (

@@ -12,7 +12,8 @@ from torch import fx
 from torch._dispatch.python import no_python_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from snell.interop.torch import assertions, preconditions, recurrent, strides, tables
+from snell.interop.torch import assertions, preconditions, strides, tables
+from snell.interop.torch.loops import recurrent
 
 aten = torch.ops.aten
 

@@ -14,9 +14,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from snell.errors import SnellError, UnsupportedError
-from snell.interop.torch import control, symbols, tables
+from snell.interop.torch import symbols, tables
 from snell.interop.torch.draws import Draw
 from snell.interop.torch.kinds import blank, element_type, resident
+from snell.interop.torch.loops import control
 from snell.ir import dtypes
 from snell.ir.symbolic import as_expr
 from snell.tensor.base import ORIGIN, at_least

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
-from snell.interop.torch import custom_op, sweeps
+from snell.interop.torch import custom_op
+from snell.interop.torch.loops import sweeps
 from snell.interop.torch.tables import (
     complex,  # noqa: A004
     factories,

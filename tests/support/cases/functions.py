@@ -1,4 +1,4 @@
-"""Elementary and special functions, activations and losses, for the table in `op_cases`.
+"""Elementary and special functions, activations and losses, for the table in `ops.py`.
 
 Here they meet PyTorch at ordinary and special values. `test_accuracy` covers their whole range.
 """
@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 import snell
+from support.cases.ops import BF16, EXACT, INF, NAN, SPECIAL, case, functional, tiled, whole
 from support.compiling import normal
-from support.op_cases import BF16, EXACT, INF, NAN, SPECIAL, case, functional, tiled, whole
 
 
 def special(lib, name):

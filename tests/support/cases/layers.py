@@ -1,9 +1,9 @@
-"""Windows, norms, scatters, scans and sorts, for the table in `op_cases`."""
+"""Windows, norms, scatters, scans and sorts, for the table in `ops.py`."""
 
 import numpy as np
 
+from support.cases.ops import BF16, EXACT, INF, NAN, case, functional, tiled, whole
 from support.compiling import normal
-from support.op_cases import BF16, EXACT, INF, NAN, case, functional, tiled, whole
 
 SUMS = {"rtol": 1e-5, "atol": 1e-5}
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from snell.interop.torch import sweeps
+from snell.interop.torch.loops import sweeps
 
 State = Sequence[Tensor]  # the hidden state, and then an LSTM's cell state
 

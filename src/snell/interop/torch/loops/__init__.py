@@ -1,0 +1,1 @@
+"""PyTorch's control flow and recurrent layers, as snell's loops."""

@@ -1,0 +1,1 @@
+"""Tables of cases, which run on every device."""
