@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from support.compiling import cached_attention, normal
 
 import snell
@@ -268,3 +269,11 @@ def test_indices_from_two_inputs_are_not_swapped(device):
         x, rows, columns = normal(size, size), np.arange(size), np.zeros(size, np.int64)
         got = snell.jit(lambda x, i, j: x.index_select(0, i).gather(1, j[:, None]), device=device)
         np.testing.assert_array_equal(got(x, rows, columns)[:, 0], x[rows, columns])
+
+
+def test_a_tensor_whose_memory_lacks_its_values_is_read_as_pytorch_reads_it():
+    graph = snell.Graph()
+    graph.output("y", graph.input("x", (300,)) + 1)
+    program = graph.compile(device="reference")
+    for x in torch._neg_view(torch.arange(300.0)), torch._efficientzerotensor(300):
+        np.testing.assert_array_equal(program(x=x)["y"], x + 1)

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -160,14 +160,26 @@ def require_plain_class(value: object, what: str) -> None:
         )
 
 
+class _Capsule(NamedTuple):
+    """For NumPy to read. A tensor's own `__dlpack__` takes three times as long."""
+
+    held: object
+
+    def __dlpack__(self, **_: object) -> Any:
+        return self.held
+
+
 def _from_torch(torch: Any, tensor: Any) -> Array:
+    """It is read-only."""
     dispatch = torch.utils._python_dispatch
     is_watched = dispatch.is_in_torch_dispatch_mode()  # which would make a fake of a real tensor
     with dispatch._disable_current_modes() if is_watched else contextlib.nullcontext():
-        tensor = tensor.detach().resolve_conj().resolve_neg()
-        if tensor.dtype == torch.bfloat16:
-            return np.from_dlpack(tensor.view(torch.int16)).view(dtypes.bf16.numpy)
-        return np.from_dlpack(tensor)
+        if tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
+            tensor = tensor.detach().clone()  # whose memory holds its values
+        is_bf16 = tensor.dtype is torch.bfloat16
+        capsule = torch.to_dlpack(tensor.detach().view(torch.int16) if is_bf16 else tensor)
+    array: Array = np.from_dlpack(_Capsule(capsule))
+    return array.view(dtypes.bf16.numpy) if is_bf16 else array
 
 
 def to_pairs(value: Any) -> Any:

@@ -192,7 +192,8 @@ class _Variant:
         arguments: dict[str, Any] = {name: sizes[n] for n, name in self.dims.items()}
         for n, name in self.passed.items():
             x = layout.pack(tensors[n]) if (layout := self.layouts[n]) else tensors[n]
-            arguments[name] = arrays.to_pairs(x) if x.is_complex() else x
+            x = arrays.to_pairs(x) if x.is_complex() else x
+            arguments[name] = arrays.to_numpy(x, name) if x.is_cpu else x  # which binds sooner
         if self.is_random:
             arguments["the seed"] = torch.randint(LARGEST_SEED, (), device="cpu")
         outputs, results = self.program(**arguments), []
