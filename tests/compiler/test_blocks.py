@@ -176,13 +176,12 @@ def test_values_are_kept_over_the_whole_range(name, length, seed, scales, gate):
     step=st.integers(0, 49),
     value=st.sampled_from([math.nan, math.inf, -math.inf]),
 )
-def test_what_is_not_finite_reaches_the_later_rows_and_no_earlier_block(name, operand, step, value):
+def test_what_is_not_finite_reaches_the_later_rows_and_no_earlier_one(name, operand, step, value):
     arrays = ordinary(50)
     arrays[operand][0, step] = value
     found, expected = compiled(name)(*arrays), exact(name, arrays)
     np.testing.assert_array_equal(np.isfinite(found[:, step:]), np.isfinite(expected[:, step:]))
-    clean = step // 8 * 8 if operand == 2 else step  # as written, zeros multiply every value
-    np.testing.assert_allclose(found[:, :clean], exact(name, ordinary(50))[:, :clean], atol=1e-4)
+    np.testing.assert_allclose(found[:, :step], exact(name, ordinary(50))[:, :step], atol=1e-4)
 
 
 @pytest.mark.slow

@@ -34,6 +34,7 @@ def taking(name):
         mock.patch.object(heuristics, "WORTH_AN_ALGORITHM", 0),
         mock.patch.object(FusionRanker, "rank_algorithms", rank),
         mock.patch.object(building, "fingerprint", lambda x: fingerprint(x) + name.encode().hex()),
+        mock.patch.object(building, "_recall", lambda *_: None),
     ):
         yield
     assert taken, f"{name} applied nowhere"

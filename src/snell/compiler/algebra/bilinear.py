@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from snell.compiler.algebra import toom_cook
-from snell.compiler.algebra.definitions import Definitions, Form, below, times
-from snell.compiler.kernel import masks, terms
+from snell.compiler.algebra.definitions import Definitions, Form, below, guarded, times
+from snell.compiler.kernel import terms
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.terms import Apply, Axis, Const, Reduce, Term
 from snell.compiler.roles import Role
@@ -145,13 +145,10 @@ def _tiled(
 
     # An infinity or a NaN spreads over its whole tile, which then takes the direct sum instead.
     within = [*(x.result for x in tilings), *sorted(weights.free & total.free)]
-    zero = Const(total.dtype, 0)
-    check = new.sum(within, times(results, zero))
-    is_finite = terms.less(check, Const(total.dtype, 1))
-    is_spoilt = new.define(terms.less(is_finite, Const(is_finite.dtype, True)))
+    is_spoilt = new.has_non_finite(within, results)
     places = {axis: at for x in tilings for axis, at in x.of_place.items()}
     spoilt, fast = (terms.substitute(x, places) for x in (is_spoilt, results))
-    return terms.select(spoilt, masks.only_where(spoilt, total, 0), fast)
+    return guarded(spoilt, total, fast)
 
 
 def _entry(entries: Array, axes: Sequence[Axis], dtype: DType) -> Term:

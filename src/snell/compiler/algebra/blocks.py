@@ -14,7 +14,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from snell.compiler.algebra.definitions import Definitions, Form, below, previous, times
+from snell.compiler.algebra.definitions import Definitions, Form, below, guarded, previous, times
 from snell.compiler.algebra.separation import (
     Decay,
     InseparableError,
@@ -161,7 +161,16 @@ class _Blocks:
         body = self.blocked(self.triangle.body)
         is_product = isinstance(body, Apply) and body.op is Op.MUL
         weights, *others = sorted(body.children if is_product else [body], key=self.lacks_row)
-        return self.new.sum([self.step], times(self.new.define(self.real(weights)), *others))
+        products = times(self.new.define(self.real(weights)), *others)
+        total = self.new.sum([self.step], products)
+        if not others or not self.lacks_row(others[0]):
+            return total
+        # A later step's weight is zero, which a NaN would survive. So those are then left out.
+        is_seen = binary(Op.AND, self.is_real, below(self.step.expr, self.row.expr + 1))
+        seen = terms.select(is_seen, products, Const(self.dtype, 0))
+        careful = Reduce(self.dtype, Combiner.SUM, (self.step,), seen)
+        within = [self.step, *sorted(others[0].free - weights.free - {self.step})]
+        return guarded(self.new.has_non_finite(within, others[0]), careful, total)
 
     def lacks_row(self, term: Term) -> bool:
         return self.row not in term.free

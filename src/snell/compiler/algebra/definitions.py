@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from snell.compiler.kernel import online, terms
+from snell.compiler.kernel import masks, online, terms
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.lower import index_for
-from snell.compiler.kernel.terms import Axis, Load, Reduce, Term
+from snell.compiler.kernel.terms import Axis, Const, Load, Reduce, Term
 from snell.compiler.roles import Role
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Expr, as_expr, maximum
@@ -35,6 +35,11 @@ class Definitions:
 
     def sum(self, axes: Sequence[Axis], body: Term, role: Role = Role.TEMPORARY) -> Load:
         return self.define(Reduce(body.dtype, Combiner.SUM, tuple(axes), body), role)
+
+    def has_non_finite(self, axes: Sequence[Axis], value: Term) -> Load:
+        """Whether there is an infinity or a NaN anywhere along these axes."""
+        zeros = self.sum(axes, times(value, Const(value.dtype, 0)))
+        return self.define(masks.negated(terms.less(zeros, Const(value.dtype, 1))))
 
     def running(self, axis: Axis, value: Load, combine: Callable[[Term, Term], Term]) -> Load:
         """A recurrence along `axis`, which combines the result so far with each next `value`."""
@@ -67,6 +72,11 @@ def is_known_at_load_time(value: Term) -> bool:
     probe = Kernel(tuple(value.free), (terms.fill("probe", tuple(value.free), value),))
     is_plain = all(x.role is Role.WEIGHT and x.dtype.bits > 8 for x in probe.reads)
     return is_plain and not probe.dims and not probe.can_fail
+
+
+def guarded(is_spoilt: Term, careful: Term, fast: Term) -> Term:
+    """The careful way is planned as if it were never taken."""
+    return terms.select(is_spoilt, masks.only_where(is_spoilt, careful, 0), fast)
 
 
 def previous(value: Term, axis: Axis) -> Term:
