@@ -46,7 +46,7 @@ def test_a_record_that_knows_nothing_does_not_hide_a_farther_one(cache):
 def test_another_instruction_sets_decisions_are_built_at_no_budget(cache):
     graph, best = linear("f32", 256, 512, rows=128), usable_targets()[0]
     name, lanes = ("neon", 4) if best.isa.lanes > 8 else ("avx512", 16)
-    other = replace(best, isa=replace(best.isa, name=name, lanes=lanes))
+    other = replace(best, isa=replace(best.isa, name=name, lanes=lanes, extends=""))
     ours, theirs = heaviest(graph), heaviest(graph, other)
     assert ours.record != theirs.record
     first = builder().kernels([ours])[ours]
