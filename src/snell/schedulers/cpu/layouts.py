@@ -135,10 +135,49 @@ def follow_layouts(kernel: Kernel, hardware: Cpu) -> Kernel:
         for n, axis in enumerate(group):
             steps = fused.expr // product(inner.extent for inner in group[n + 1 :])
             values[axis] = steps % axis.extent if n else steps
-    if tuple(axes) == kernel.axes:
-        return kernel
+    ordered = kernel if tuple(axes) == kernel.axes else _over(kernel, axes, values)
+    return _undivided(ordered, hardware)
+
+
+def _over(kernel: Kernel, axes: Sequence[Axis], values: Mapping[Axis, Expr]) -> Kernel:
+    """A definition with other axes, which go through its result's memory in order."""
+    (out,) = kernel.stores
     store = terms.fill(out.buffer.name, axes, terms.substitute(out.value, values), out.buffer.role)
     return replace(kernel, axes=tuple(axes), stores=(store,))
+
+
+def _undivided(kernel: Kernel, hardware: Cpu) -> Kernel:
+    """After a reshape, a row of the result may be made of many runs of its source. A vector that
+    straddles two is read an element at a time, so the runs may be better as a loop of their own."""
+    if kernel.reductions or not kernel.axes:
+        return kernel
+    *outer, last = kernel.axes
+    ways = [kernel]
+    for length in _run_lengths(kernel, last):
+        runs = terms.fresh_axis(last.extent // length, kernel.axes, "run")
+        step = terms.fresh_axis(length, [*kernel.axes, runs], "step")
+        ways.append(_over(kernel, [*outer, runs, step], {last: runs.expr * length + step.expr}))
+    return min(ways, key=lambda x: _element_cost(x, hardware)) if len(ways) > 1 else kernel
+
+
+def _run_lengths(kernel: Kernel, axis: Axis) -> list[Expr]:
+    """What addresses divide the axis by, where that goes into its extent."""
+    pending, found = [], []
+    for load in terms.loads(kernel.stores):
+        offset, _ = load.buffer.layout.locate(load.buffer.shape, load.index)
+        pending += offset.compounds
+    while pending:
+        x = pending.pop()
+        pending += x.a.compounds
+        if x.op in ("//", "%") and x.a == axis.expr and axis.extent % x.b == 0:
+            found.append(x.b)
+    return list(dict.fromkeys(found))
+
+
+def _element_cost(kernel: Kernel, hardware: Cpu) -> float:
+    work = workload(kernel, hardware)
+    ranker, root = Tiler(work).ranker, work.stages[-1]
+    return ranker.cost(root, ranker.ranked(root, work.sizes)[0], work.sizes)
 
 
 def _row_axes(kernel: Kernel, hardware: Cpu) -> set[Axis]:
