@@ -78,6 +78,44 @@ def test_a_tiles_rows_run_on_from_one_line_of_an_image_to_the_next():
     assert [axis.extent for axis in kernel.all_axes] == [49, 128, 3, 3, 128]
 
 
+RESHAPED_COPIES = {
+    "repeat": lambda x: x.repeat(1, 2, 3),
+    "crop": lambda x: x[:, 1:, 2:].flatten(1),
+    "flip": lambda x: x.flip(1).flatten().exp(),
+    "patches": lambda x: x.unfold(1, 2, 2).permute(1, 0, 3, 2).flatten(1),
+    "margins": lambda x: torch.nn.functional.pad(x, (1, 2, 1, 0)).flatten(1),
+}
+
+
+def copy_graph(name, shape):
+    graph = snell.Graph()
+    sizes = [graph.dim("width", min=3, max=99) if n is None else n for n in shape]
+    graph.output("y", RESHAPED_COPIES[name](graph.input("x", sizes)))
+    return graph
+
+
+@settings(max_examples=15)
+@given(st.sampled_from([*RESHAPED_COPIES]), st.integers(2, 5), st.integers(3, 40), st.booleans())
+def test_reshaped_copies_agree_with_pytorch(name, height, width, is_dynamic):
+    x = normal(3, height, width)
+    got = copy_graph(name, (3, height, None if is_dynamic else width)).compile()(x=x)["y"]
+    np.testing.assert_allclose(got, RESHAPED_COPIES[name](torch.from_numpy(x)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["repeat", "crop", "flip", "patches"])
+def test_a_reshaped_copy_loads_whole_vectors(name):
+    root = builder().schedule(heaviest(copy_graph(name, (8, 20, 33))))[ROOT]
+    lanes = [(root.vector.axis, root.vector.lanes)]
+    assert all(is_dense(x, x.buffer.layout, lanes) for x in root.loads)
+
+
+@pytest.mark.parametrize("width", [2, 64], ids=["too short", "whole already"])
+def test_other_runs_stay_in_one_loop(width):
+    graph = snell.Graph()
+    graph.output("y", graph.input("x", (8, 32, width)).flip(1).flatten(1).erf())
+    assert [axis.extent for axis in heaviest(graph).axes] == [8, 32 * width]
+
+
 def matmul(m, k, n):
     graph = snell.Graph()
     graph.output("y", (graph.input("a", (m, k)) @ graph.input("b", (k, n))).relu())
