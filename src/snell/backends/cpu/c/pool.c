@@ -1,13 +1,17 @@
 // Runs a whole program in one call, wave by wave, on persistent threads.
 //
-// Tasks are numbered by tickets that only ever grow. A thread claims a run of them, and a wave ends
-// when its tasks are done, not when every thread has turned up: so a thread that is asleep or has
-// lost its core delays nobody. Threads, locks and yielding are passed in, so this is portable.
+// Tasks are numbered by tickets that only ever grow. Each thread starts on its own share of a wave,
+// so that it finds in its caches what it wrote in the last wave, or read in the last call. Then it
+// helps with the others' shares. A wave ends when its tasks are done, not when every thread has
+// turned up: so a thread that is asleep or has lost its core delays nobody.
+//
+// Threads, locks and yielding are passed in, so this is portable.
 
 #include "base.h"
 
 #define SPINS 200   // before each yield: threads that only spin collapse when they share a core
 #define YIELDS 400  // before a worker goes to sleep, after a millisecond or two
+#define RUNS 4      // a thread claims one part in so many of what is left of a share
 #define PATIENCE 20000  // microseconds that `pool_try` waits for its turn
 #define ALLOWANCE (1LL << 30)  // operations, after which `pool_run` lets other jobs have a turn
 #define OWN_LINE __attribute__((aligned(128)))
@@ -66,11 +70,13 @@ typedef struct OWN_LINE {
   void *alarm;  // held, except to wake this thread
   i64 number, asleep;
   i64 prepared;  // the last ticket of the launch whose once-a-thread work is in its scratch
+  i64 seen;      // the limit of the last wave in which it found nothing left
+  OWN_LINE i64 next;  // its share's first free ticket, unless that is from an earlier wave
 } Thread;
 
 typedef struct Pool {
   struct OWN_LINE {
-    i64 next, limit;
+    i64 start, limit;  // the wave's tickets
     Job *job;
     Launch *wave;
   };
@@ -108,17 +114,33 @@ static void run_tickets(Thread *thread, Job *job, Launch *launch, i64 ticket, i6
   }
 }
 
-// Runs tasks while any are left. Long runs first keep memory streams whole; short ones even out.
-static int work(Pool *pool, Thread *thread) {
+// Runs what is left of the tickets from `start` to `limit`, which are `owner`'s share of a wave.
+static void run_share(Pool *pool, Thread *thread, Thread *owner, i64 start, i64 limit) {
   i64 finished = 0;
-  for (i64 next, limit; next = READ(pool->next), next < (limit = READ(pool->limit));) {
-    i64 stop = next + (limit - next + 2 * pool->count - 1) / (2 * pool->count);
-    if (!REPLACE(pool->next, next, stop)) continue;
-    run_tickets(thread, pool->job, pool->wave, next, stop);
-    finished += stop - next;
+  for (;;) {
+    i64 next = READ(owner->next), first = next > start ? next : start;
+    if (first >= limit) break;
+    i64 stop = first + (limit - first + RUNS - 1) / RUNS;
+    if (!REPLACE(owner->next, next, stop)) continue;
+    run_tickets(thread, pool->job, pool->wave, first, stop);
+    finished += stop - first;
   }
   if (finished) ADD(pool->done, finished);
-  return finished != 0;
+}
+
+// Runs tasks while any are left, and says whether the wave was new to this thread.
+static int work(Pool *pool, Thread *thread) {
+  i64 limit = READ(pool->limit);
+  if (limit == thread->seen) return 0;
+  i64 start = READ(pool->start);  // if that is a later wave's already, no tickets lie between
+  i64 tasks = limit - start, count = pool->count;
+  for (i64 n = 0; n < count && tasks > 0; n++) {
+    i64 owner = (thread->number + n) % count;
+    i64 from = (tasks * owner + count - 1) / count, to = (tasks * (owner + 1) + count - 1) / count;
+    run_share(pool, thread, &pool->threads[owner], start + from, start + to);
+  }
+  thread->seen = limit;
+  return 1;
 }
 
 static void serve(void *argument) {
@@ -130,7 +152,7 @@ static void serve(void *argument) {
     ADD(pool->sleepers, 1);
     WRITE(thread->asleep, 1);
     // Work may have come meanwhile. Whoever clears the flag first decides if the alarm rings.
-    if (READ(pool->next) >= READ(pool->limit) || !SWAP(thread->asleep, 0))
+    if (READ(pool->limit) == thread->seen || !SWAP(thread->asleep, 0))
       pool->system.acquire(thread->alarm, 1);
     ADD(pool->sleepers, -1);
   }
@@ -163,6 +185,7 @@ static void run_waves(Pool *pool, Job *job, const Stretch *stretch) {
       ticket = wave->start, pool->threads->prepared = 0;
     } else {
       pool->job = job, pool->wave = wave;
+      WRITE(pool->start, wave->start);
       WRITE(pool->limit, ticket);
       for (i64 n = 1; n < pool->count && READ(pool->sleepers); n++)
         if (SWAP(pool->threads[n].asleep, 0)) pool->system.release(pool->threads[n].alarm);
