@@ -83,10 +83,11 @@ $(BIN)/python:
 	touch $@
 
 # PyTorch goes first, at this version, so that nothing else asks for a build with CUDA.
+# pip would compile the rest on one core. A few of their files aren't meant to compile.
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -e ".[dev]"
-	$(BIN)/python -m compileall -q src
+	$(BIN)/pip install -q --no-compile -e ".[dev]"
+	$(BIN)/python -m compileall -qq -j 0 src .venv/lib || true
 	touch $@ .venv/installed
 
 # With no GPU, WebGPU's tests run on lavapipe.

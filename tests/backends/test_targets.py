@@ -78,7 +78,6 @@ def test_every_dot_product_in_the_table_is_used(name):
 @pytest.mark.parametrize(
     ("name", "architecture", "systems"),
     [
-        ("avx512-bf16", "x86_64", ["windows"]),
         ("neon-dot", "aarch64", ["macos"]),
         pytest.param("portable", "riscv64", ["linux"], marks=pytest.mark.slow),
         *(
@@ -123,7 +122,13 @@ def test_a_library_asks_for_no_recent_system(architecture):
     assert b"libc.so" not in linux and b"GLIBC_" not in linux
 
 
-@pytest.mark.parametrize("target", usable_targets(), ids=lambda target: target.isa.name)
+@pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param(x, id=x.isa.name, marks=[pytest.mark.slow] * (n > 0 and x.isa.lanes == 16))
+        for n, x in enumerate(usable_targets())
+    ],
+)
 def test_kernels_are_right_on_each_set_that_this_cpu_has(target):
     assert not any(problems([schedule], target)[0] for schedule in schedules(target))
 

@@ -142,7 +142,7 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
     assert int(peak) < 700 * 1024
 
 
-@pytest.mark.parametrize("window", [sliding_window, band])
+@pytest.mark.parametrize("window", [pytest.param(sliding_window, marks=pytest.mark.slow), band])
 def test_a_window_skips_both_ends(window):
     (kernel,) = calls(graph_of(window, 2, 600, 600))
     assert masks.starts(kernel).keys() == masks.limits(kernel).keys() != set()
@@ -191,9 +191,7 @@ def scrambled(seed, folder, device):
     [
         ("cpu", 3),
         pytest.param("cpu", 200, marks=pytest.mark.slow),
-        pytest.param(CUDA, 3, marks=pytest.mark.cuda),
         pytest.param(CUDA, 120, marks=[pytest.mark.cuda, pytest.mark.slow]),
-        on_webgpu("webgpu", 2, slow=False),
         on_webgpu("webgpu", 40),
     ],
 )

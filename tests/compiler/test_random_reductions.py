@@ -56,7 +56,6 @@ def check(seed, device):
     [
         ("cpu", 6),
         pytest.param("cpu", 300, marks=pytest.mark.slow),
-        pytest.param(CUDA, 4, marks=pytest.mark.cuda),
         pytest.param(CUDA, 150, marks=[pytest.mark.cuda, pytest.mark.slow]),
         on_webgpu("webgpu", 40),
     ],

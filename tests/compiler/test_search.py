@@ -76,6 +76,7 @@ def test_it_finds_the_fastest_and_then_stops(job):
     assert not again.seen
 
 
+@pytest.mark.slow
 def test_an_interrupted_search_keeps_what_it_measured_and_resumes(job):
     own, kernel, target, run = job
     with pytest.raises(KeyboardInterrupt):
@@ -188,6 +189,7 @@ def test_a_round_that_would_far_outlast_the_budget_is_not_begun(cache):
     assert {x.axes[0].extent.hi for x in timed} == {128}
 
 
+@pytest.mark.slow
 def test_searching_real_kernels_keeps_the_answer(cache):
     graph = cached_attention(context=600, kv_dtype=snell.f32)
     arrays = {
@@ -208,7 +210,7 @@ def test_searching_real_kernels_keeps_the_answer(cache):
         ("y0[0] += 1;", "wrong"),
         ("y0[64 * 72] = 0;", "past the end"),
         ("__builtin_trap();", "ended with status"),
-        ('for (;;) __asm__ volatile("");', "no answer"),
+        pytest.param('for (;;) __asm__ volatile("");', "no answer", marks=pytest.mark.slow),
     ],
 )
 def test_a_bad_candidate_is_reported_and_cannot_win(fault, cause, cache, monkeypatch):

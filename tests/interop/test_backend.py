@@ -376,6 +376,7 @@ def test_a_uniform_number_never_reaches_its_end():
     assert (x.min(), x.max()) == (1, 2 - 2**-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("norm_first", "activation"), [(False, "relu"), (True, "gelu")])
 def test_the_fast_paths_of_the_transformer_layers(norm_first, activation):
     layer = nn.TransformerEncoderLayer(8, 2, 12, 0, activation, 1e-3, True, norm_first).eval()

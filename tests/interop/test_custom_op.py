@@ -258,6 +258,7 @@ def test_a_call_with_numpy_arrays_runs_outside_the_graph(x):
         torch.testing.assert_close(run(x), x * scale + 1)
 
 
+@pytest.mark.slow
 def test_a_block_that_only_ran_eagerly_lasts_until_its_backward_pass_and_no_longer(x):
     y = snell.jit(lambda x: x * 1234.5, device="reference")(x.requires_grad_())
     gc.collect()

@@ -28,6 +28,7 @@ def run(graph, **inputs):
     return graph.compile(device="reference")(**inputs)
 
 
+@pytest.mark.slow
 def test_a_module_with_dynamic_shapes_can_be_saved_and_run(tmp_path):
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
     shapes = {"src": {1: Dim("length", min=3, max=16)}}

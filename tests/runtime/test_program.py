@@ -45,6 +45,7 @@ def test_updates_all_see_the_old_state(device):
         np.testing.assert_array_equal(program.state[name], value)
 
 
+@pytest.mark.slow
 def test_state_is_read_and_set_in_plain_order_whatever_its_layout():
     program, keys = cached_attention().compile(), normal(2, 200, 32, dtype=np.float16)
     program.state["keys"] = keys

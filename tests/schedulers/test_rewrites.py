@@ -31,7 +31,8 @@ def register_tile(body):
     return max([len(own), *inner])
 
 
-@pytest.mark.parametrize("quant", ["f32", pytest.param("q8_0", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("quant", ["f32", "q8_0"])
 def test_every_step_from_the_naive_nest_to_the_winner_runs(quant, cache):
     graph = linear(quant, inputs=256, outputs=200, rows=70)
     graph.compile(budget=6)

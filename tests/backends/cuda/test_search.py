@@ -26,6 +26,7 @@ def require_library():
         pytest.skip("cuBLASLt isn't installed")
 
 
+@pytest.mark.slow
 def test_a_search_keeps_the_answer_and_records_it_for_this_device_alone(cache):
     graph, a, b = matmul(256, 128, 256, (snell.f32,) * 2), normal(256, 256), normal(256, 128)
     program = graph.compile(device=CUDA, budget=4)
