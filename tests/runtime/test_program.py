@@ -104,6 +104,19 @@ def test_inputs_may_be_strided_and_weights_are_copied(device):
     np.testing.assert_array_equal(program(x=x)["y"], x + expected)
 
 
+def test_an_input_may_start_at_any_byte(device):
+    graph, values = snell.Graph(), (normal(40, 33), np.arange(40)[::-1].copy())
+    x, rows = graph.input("x", (40, 33)), graph.input("rows", (40,), snell.i64)
+    graph.output("y", x[rows] @ x.T + x[:, 0])
+    x, rows = (
+        np.frombuffer(b"." + v.tobytes(), v.dtype, offset=1).reshape(v.shape) for v in values
+    )
+    program = graph.compile(device=device)
+    np.testing.assert_allclose(program(x=x, rows=rows)["y"], x[rows] @ x.T + x[:, 0], atol=1e-4)
+    bound, _ = program._signatures["main"].bind({"x": x, "rows": rows})
+    assert bound["x"] is x and not x.flags.aligned
+
+
 def test_names_are_only_text():
     graph, name = snell.Graph(), "x */ \n#error \\ é ../self"
     graph.output(name, graph.input("self", (graph.dim(name, max=4),)) * 2)

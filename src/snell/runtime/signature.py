@@ -34,12 +34,7 @@ def checked(value: Any, node: Node, what: str) -> Array:
             given = array.dtype if arrays.is_array(value) else f"{value!r:.60}"
             raise DTypeError(f"{what} must be {node.dtype}, and got {given}")
         array = array.astype(node.dtype.numpy)
-    return array if _is_readable(array) else np.array(array, order="C")
-
-
-def _is_readable(array: Array) -> bool:
-    flags = array.flags
-    return flags.c_contiguous and flags.aligned
+    return array if array.flags.c_contiguous else np.array(array, order="C")
 
 
 class Signature:
@@ -80,7 +75,7 @@ class Signature:
         shapes = []
         for name, dtype in self._dtypes:
             x = arguments.get(name)
-            if type(x) is not np.ndarray or x.dtype != dtype or not _is_readable(x):
+            if type(x) is not np.ndarray or x.dtype != dtype or not x.flags.c_contiguous:
                 return None
             shapes.append(x.shape)
         return tuple(shapes) if len(arguments) == len(shapes) else None

@@ -50,12 +50,12 @@ class CpuBuilder(Builder[Binary]):
             return source(self.schedule(kernel))
 
         jobs = ((self.winner_key(x), functools.partial(write, x)) for x in kernels)
-        return dict(zip(kernels, self._build(jobs, self.cache), strict=True))
+        binaries = self._build(jobs, self.cache, toolchain.KERNEL_FLAGS)
+        return dict(zip(kernels, binaries, strict=True))
 
     def candidates(self, schedules: Sequence[Schedule[Any]], cache: Cache) -> list[Binary]:
-        return self._build(
-            ((f"{x.kernel.key} {x.steps}", functools.partial(source, x)) for x in schedules), cache
-        )
+        jobs = ((f"{x.kernel.key} {x.steps}", functools.partial(source, x)) for x in schedules)
+        return self._build(jobs, cache, toolchain.KERNEL_FLAGS)
 
     def load(
         self, executable: Executable, weights: Mapping[str, Data], origin: Origin | None
@@ -86,7 +86,7 @@ class CpuBuilder(Builder[Binary]):
         self,
         jobs: Iterable[tuple[str, Callable[[], tuple[str, int]]]],
         cache: Cache,
-        flags: Sequence[str] = (),
+        flags: Sequence[str],
     ) -> list[Binary]:
         def compile_one(name: str, text: str, scratch: int) -> Binary:
             blob = cache.put_blob(toolchain.compile_library(text, self.target, flags))

@@ -19,6 +19,8 @@ FLAGS = (
     *("-fno-vectorize", "-fno-slp-vectorize", "-fno-unroll-loops"),
     *("-fomit-frame-pointer", "-flax-vector-conversions=none"),
 )
+# An input may start at any byte, as the weights in some safetensors files do when they are mapped.
+KERNEL_FLAGS = ("-fmax-type-align=1",)
 # A library uses nothing of the system's, so it asks for the first macOS that runs on both of
 # Apple's architectures. With no version, zig would ask for a recent one.
 _TRIPLES = {"linux": "linux-none", "macos": "macos.11.0", "windows": "windows-gnu"}
