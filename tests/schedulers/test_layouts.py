@@ -116,6 +116,21 @@ def test_other_runs_stay_in_one_loop(width):
     assert [axis.extent for axis in heaviest(graph).axes] == [8, 32 * width]
 
 
+@pytest.mark.parametrize(("channels", "filters", "size"), [(70, 90, 1), (35, 70, 3)])
+def test_an_input_that_lies_across_the_lanes_is_copied_in_whole_vectors(channels, filters, size):
+    graph = snell.Graph()
+    x, w = graph.input("x", (1, channels, 7, 7)), graph.input("w", (filters, channels, size, size))
+    graph.output("y", x.conv2d(w, stride=2, padding=size // 2).permute(0, 2, 3, 1))
+    schedule = builder().schedule(heaviest(graph))
+    (copy,) = (x for x in schedule.stages if x.tiles and not x.reduced and len(x.axes) > 1)
+    assert copy.vector.axis == schedule.readers[copy.name][0].vector.axis
+
+    x, w = normal(1, channels, 7, 7), normal(filters, channels, size, size)
+    expected = torch.conv2d(torch.from_numpy(x), torch.from_numpy(w), None, 2, size // 2)
+    got = graph.compile()(x=x, w=w)["y"]
+    np.testing.assert_allclose(got, expected.permute(0, 2, 3, 1), atol=1e-4)
+
+
 def matmul(m, k, n):
     graph = snell.Graph()
     graph.output("y", (graph.input("a", (m, k)) @ graph.input("b", (k, n))).relu())

@@ -110,6 +110,8 @@ class CpuRecipe(Recipe[CpuSchedule]):
         if work.is_rare(stage):  # all that it usually does is clear a tile for its reader
             vector = self.schedule.readers[stage.name][0].vector
             return Tile(vector.axis if vector and vector.axis in stage.axes else None)
+        if stage.name != ROOT and (turned := self.turned_tile(stage, sizes)):
+            return turned
         axis = self.tiler.ranker.ranked(stage, sizes)[0]
         if axis is None:
             return self.with_rows(stage, Tile(None), sizes)
@@ -122,6 +124,19 @@ class CpuRecipe(Recipe[CpuSchedule]):
         legal, likely = space.unroll_counts(most), registers.vector_counts(stage, most, is_turned)
         count = self.decide(f"vectors in {stage.name}", stage, legal, likely)
         return self.with_rows(stage, Tile(axis, {axis: count * self.lanes}), sizes)
+
+    def turned_tile(self, stage: Stage, sizes: Sizes) -> Tile | None:
+        """A copy that is read across its source's rows stores an element at a time, unless it
+        takes its reader's lanes, and transposes squares in registers."""
+        vector = self.schedule.readers[stage.name][0].vector
+        if not vector or vector.axis not in stage.axes:
+            return None
+        if vector.instruction and vector.instruction.depth > 1:  # its lanes hold several steps
+            return None
+        steps = vectors.turned_squares(stage, vector.axis, sizes, self.lanes)
+        if steps and self.decide(f"squares in {stage.name}", stage, [True, False], [True, False]):
+            return Tile(vector.axis, {vector.axis: self.lanes, **steps}, rows=tuple(steps))
+        return None
 
     def with_rows(self, stage: Stage, tile: Tile, sizes: Sizes) -> Tile:
         """Unrolls a second axis: one along which an operand lies, so that squares of it are
