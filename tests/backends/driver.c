@@ -33,7 +33,15 @@ int main(int argc, char **argv) {
   }
   System system = {start_thread, new_lock, acquire, release, sched_yield};
   Launch launch = {tasks, run, slots, 1};
-  Job job = {&launch, 1, parts + 1, parts[0], malloc(scratch * THREADS + 1), scratch};
+  Stretch straight = {.first = 0, .stop = 1};
+  Job job = {
+      .launches = &launch,
+      .route = &straight,
+      .memory = parts + 1,
+      .dims = parts[0],
+      .scratch = malloc(scratch * THREADS + 1),
+      .scratch_bytes = scratch,
+  };
   if (pool_run(pool_start(calloc(1, pool_bytes(THREADS)), THREADS, &system), &job)) return 1;
   for (i64 n = 1; n < count; n++) fwrite(parts[n], 1, lengths[n], stdout);
   return 0;
