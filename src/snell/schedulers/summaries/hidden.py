@@ -28,7 +28,8 @@ class Hidden(NamedTuple):
 def steps(kernel: Kernel, axis: Axis, stored: Stored) -> list[Hidden]:
     """All the masks under which no reduction over an axis adds anything, as one."""
     over = masks.reductions_over(kernel, axis)
-    found = list(_masks(over[0].body, axis, stored))
+    of_each = (list(_masks(x.body, axis, stored)) for x in over)
+    found = next(filter(None, of_each), [])  # a count of the visible steps may come before
     for x in (x for x in over if x.combiner is Combiner.MAX):
         if live := biases.live(_opened(x.body, stored), axis, x.axes):
             found.append(Hidden(x.body, -math.inf, live))
