@@ -54,6 +54,9 @@ FIRES = {
         (q @ k.mT * (2 * g[:, :1, None].exp() - 1) ** distance(lib, q).clamp(min=0)).tril() @ v
     ),
     "channel decay": channel_decay,
+    "no factor of a step": lambda lib, q, k, v, g: (
+        q[..., :1].expand(*g.shape, g.shape[-1]).tril().sum(-1, True) * v
+    ),
 }
 NEAR_MISSES = {
     "no mask": lambda lib, q, k, v, g: (q @ k.mT).abs() @ v,

@@ -43,7 +43,7 @@ class Definitions:
 
     def running(self, axis: Axis, value: Load, combine: Callable[[Term, Term], Term]) -> Load:
         """A recurrence along `axis`, which combines the result so far with each next `value`."""
-        result = self._place(value, Role.TEMPORARY)
+        result = self._place(value, Role.TEMPORARY, axis)
         later = combine(previous(result, axis), value)
         self._write(result, terms.select(below(axis.expr, as_expr(1)), value, later))
         return result
@@ -53,8 +53,9 @@ class Definitions:
         store = replace(self.replaced.stores[0], value=value)
         return *self.kernels, replace(self.replaced, stores=(store,))
 
-    def _place(self, value: Term, role: Role) -> Load:
-        axes = [x for x in dict.fromkeys([*self.order, *sorted(value.free)]) if x in value.free]
+    def _place(self, value: Term, role: Role, *also: Axis) -> Load:
+        free = value.free.union(also)
+        axes = [x for x in dict.fromkeys([*self.order, *sorted(free)]) if x in free]
         name = f"{self.stem}.{len(self.kernels)}"
         buffer = Buffer.plain(name, (axis.extent for axis in axes), value.dtype, role)
         return terms.load(buffer, (axis.expr for axis in axes))
