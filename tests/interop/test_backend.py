@@ -125,6 +125,21 @@ def test_the_default_dtype_is_followed():
         torch.set_default_dtype(torch.float32)
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, n: torch.histc(x, 3, 0, n),
+        lambda x, n: torch.baddbmm((x * 0).reciprocal()[None], x[None], x[None], beta=n),
+    ],
+    ids=["the data's own range", "no first operand"],
+)
+def test_a_dynamic_number_that_is_zero_means_what_a_zero_does(f):
+    x, options = torch.randn(5, 5), {"fallback": False, "device": "reference"}
+    fast = torch.compile(f, backend="snell", dynamic=True, options=options)
+    for n in (3, 0):
+        assert_close(fast(x, n), f(x, n))
+
+
 def test_one_compilation_serves_every_length(compilations):
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
 

@@ -99,7 +99,7 @@ def _scaled(x: Any, factor: Any) -> Any:
 
 def _added(x: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
     product = _scaled(a @ b, alpha)
-    return product if beta == 0 else product + _scaled(x, beta)
+    return product if complex(beta) == 0 else product + _scaled(x, beta)
 
 
 def _overwritten(_: Any, source: Any, non_blocking: bool = False, *, like: Any) -> Any:

@@ -15,8 +15,8 @@ def _wide(x: Tensor) -> Tensor:
 
 
 def _added(x: Tensor, result: Tensor, beta: Any, alpha: Any) -> Tensor:
-    """With a beta of zero, not even a NaN in `x` counts."""
-    beta, alpha = (beta, alpha) if x.dtype.is_float else (int(beta), int(alpha))
+    """With a beta of zero, not even a NaN in `x` counts. So a dim can't stand for beta."""
+    beta, alpha = (float(beta), alpha) if x.dtype.is_float else (int(beta), int(alpha))
     result = result if alpha == 1 else result * alpha
     return result if beta == 0 else result + (_wide(x) if beta == 1 else _wide(x) * beta)
 

@@ -33,7 +33,8 @@ def _counted(bins: Tensor, is_inside: Tensor, weights: Tensor, count: int) -> Te
 
 def _histc(x: Tensor, count: int = 100, low: float = 0, high: float = 0) -> Tensor:
     x = x.to(widened(x._float_type()))
-    first, last = _range(x, None if low == high and x.numel() != 0 else (low, high), 1)
+    is_given = float(low) != float(high) or x.numel() == 0  # which fixes an end that is a dim
+    first, last = _range(x, (low, high) if is_given else None, 1)
     bins = ((x - first) * count / (last - first)).long()
     return _counted(bins, (x >= first) & (x <= last), full(x.shape, 1), count)
 
