@@ -71,6 +71,9 @@ def rematerialise(function: Function, phase_of: Callable[[Node], int], pressure:
         wanted = dict.fromkeys(new[arg] for node in own for arg in node.args if arg in new)
         past = needed(done, wanted)
         again = repeated(_prices(past, pressure), wanted) if wanted else set()
+        for peak in (new.get(x) for x in _compared_maxima(own)):
+            if peak and _repeats_a_sum(peak.args[0], again):
+                again.add(peak)  # or else no element of the copy, which rounds anew, may equal it
         copies: dict[Node, Node] = {}
         # Under pressure whole layers are copied. They go ahead of a product that awaits its sum,
         # or else a region would have to end between the two.
@@ -84,6 +87,24 @@ def rematerialise(function: Function, phase_of: Callable[[Node], int], pressure:
     updates = {state: new[node] for state, node in function.updates.items()}
     roots = [*(new[x] for x in function.results), *(x for x in done if x.op in SOURCES)]
     return replace(function, nodes=tuple(needed(done, roots)), outputs=outputs, updates=updates)
+
+
+def _compared_maxima(nodes: Sequence[Node]) -> Iterator[Node]:
+    for operand in (x for node in nodes if node.op is Op.LESS_THAN for x in node.args):
+        while operand.op in VIEWS:
+            operand = operand.args[0]
+        if operand.op is Op.MAX_REDUCE:
+            yield operand
+
+
+def _repeats_a_sum(root: Node, again: set[Node]) -> bool:
+    seen, pending = set[Node](), [root]
+    while pending:
+        node = pending.pop()
+        if node in again and node not in seen:
+            seen.add(node)
+            pending += node.args
+    return any(x.op is Op.SUM_REDUCE and x.dtype.is_float for x in seen)
 
 
 def _unbroken_runs(nodes: Sequence[Node]) -> Iterator[Sequence[Node]]:
