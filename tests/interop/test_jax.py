@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import support.cases.functions
+import support.cases.layers  # noqa: F401
 from jax.experimental.serialize_executable import serialize
 from support.cases.ops import CASES
 from support.compiling import normal
@@ -106,8 +108,9 @@ def test_every_operation_can_be_batched():
     for name, case in CASES.items():
         xs = [np.asarray(x) for x in case.arguments]
         traces = Traces(partial(case.function, snell), "reference", None, None)
-        block, _ = traces.find(flatten((xs, {}))[0], [Form(x.shape, x.dtype) for x in xs])
-        for x in xs:
+        block, call = traces.find(flatten((xs, {}))[0], [Form(x.shape, x.dtype) for x in xs])
+        given, xs = xs, [*xs, *call.hidden]  # with the floats that it captures
+        for x in given:
             verify(function := batched(block.function, [y is x for y in xs], 2))
             rows = [[y if y is not x else row for y in xs] for row in (x, np.flip(x))]
             inputs = [y if y is not x else np.stack([x, np.flip(x)]) for y in xs]

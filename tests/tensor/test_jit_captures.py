@@ -409,7 +409,7 @@ def test_a_large_packages_model_is_captured_without_its_code_being_run():
     jitted, modules = Counted(f), set(sys.modules)
     for model.config.rms_norm_eps in (1.0, 1.0, 2.0):
         torch.testing.assert_close(jitted(x), f(x))
-    assert jitted.count == 2
+    assert jitted.count == 1
     assert not any(name.startswith("transformers") for name in sys.modules.keys() - modules)
 
 
