@@ -134,9 +134,11 @@ class CpuRecipe(Recipe[CpuSchedule]):
         if vector.instruction and vector.instruction.depth > 1:  # its lanes hold several steps
             return None
         steps = vectors.turned_squares(stage, vector.axis, sizes, self.lanes)
-        if steps and self.decide(f"squares in {stage.name}", stage, [True, False], [True, False]):
-            return Tile(vector.axis, {vector.axis: self.lanes, **steps}, rows=tuple(steps))
-        return None
+        if not steps:
+            return None
+        is_turned = self.decide(f"squares in {stage.name}", stage, [True, False], [True, False])
+        turned = Tile(vector.axis, {vector.axis: self.lanes, **steps}, rows=tuple(steps))
+        return turned if is_turned else None
 
     def with_rows(self, stage: Stage, tile: Tile, sizes: Sizes) -> Tile:
         """Unrolls a second axis: one along which an operand lies, so that squares of it are
