@@ -12,7 +12,7 @@ from snell.schedulers.cpu.schedule import CpuSchedule, CpuStage
 from snell.schedulers.cpu.tiles import Tile
 from snell.schedulers.cpu.tiling import Tiler
 from snell.schedulers.heuristics import RUN
-from snell.schedulers.recipe import Recipe
+from snell.schedulers.recipe import Recipe, decision
 from snell.schedulers.rewrites import parallelise, split
 from snell.schedulers.schedule import Rewrite, Sizes
 from snell.schedulers.stages import ROOT, Kind, Loop, Stage
@@ -136,7 +136,10 @@ class CpuRecipe(Recipe[CpuSchedule]):
         steps = vectors.turned_squares(stage, vector.axis, sizes, self.lanes)
         if not steps:
             return None
-        is_turned = self.decide(f"squares in {stage.name}", stage, [True, False], [True, False])
+        # A record that counts the plain copy's vectors was timed with that copy.
+        was_plain = decision(f"vectors in {stage.name}", stage) in self.tiler.decisions.recorded
+        likely = [not was_plain, was_plain]
+        is_turned = self.decide(f"squares in {stage.name}", stage, [True, False], likely)
         turned = Tile(vector.axis, {vector.axis: self.lanes, **steps}, rows=tuple(steps))
         return turned if is_turned else None
 
