@@ -94,7 +94,7 @@ def test_its_records_give_the_same_steps_and_are_not_rewritten(folder, device, p
     assert list(map(str, winner.schedule.steps)) == list(map(renamed, expected))
     assert winner.follows(record.choices)
     first, best = record.trials.values()
-    assert propose(kernel, scheduler).follows(first.choices)
+    assert propose(kernel, scheduler, first.choices).follows(first.choices)
     assert best.choices == record.choices
     assert contents(folder) == contents(DATA)
 
