@@ -47,13 +47,11 @@ bench: .venv/installed-bench .venv/has-adapter $(LLAMA_SERVER)
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/formats.py
 	$(BIN)/python benchmarks/experts.py
-	$(BIN)/python benchmarks/spectral.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/serving.py --llama-server $(LLAMA_SERVER)
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/algorithms.py
-	$(BIN)/python benchmarks/recurrences.py
 	$(BIN)/python benchmarks/spectral.py
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/contractions.py
