@@ -258,6 +258,20 @@ def test_a_call_with_numpy_arrays_runs_outside_the_graph(x):
         torch.testing.assert_close(run(x), x * scale + 1)
 
 
+def test_so_does_one_whose_own_frame_dynamo_has_given_up_on(x, monkeypatch):
+    f, compiled = snell.jit(lambda x: x * 3, device="reference"), []
+
+    def backend(graph, _):
+        compiled.append(graph)
+        return graph
+
+    monkeypatch.setattr(f, "__code__", f.__code__.replace())  # a copy, which alone is skipped
+    torch._dynamo.eval_frame.skip_code(f.__code__)
+    run = torch.compile(f, backend=backend)
+    np.testing.assert_allclose(run(x.numpy()), x * 3)
+    assert not compiled
+
+
 @pytest.mark.slow
 def test_a_block_that_only_ran_eagerly_lasts_until_its_backward_pass_and_no_longer(x):
     y = snell.jit(lambda x: x * 1234.5, device="reference")(x.requires_grad_())

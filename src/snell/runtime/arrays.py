@@ -64,8 +64,12 @@ def is_traced_by_jax(value: object) -> bool:
 
 
 def is_in_dynamo() -> bool:
-    """Whether `torch.compile` is tracing the caller. PyTorch must have been imported."""
-    return bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+    """Whether `torch.compile` is tracing the caller, or has given up on it and would still trace
+    what it calls. PyTorch must have been imported."""
+    torch = sys.modules["torch"]
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
 
 
 def is_traced_by_torch(value: Any) -> bool:
