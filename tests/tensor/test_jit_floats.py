@@ -137,6 +137,8 @@ PROMOTIONS = jit(promotions)
 @given(st.floats(-6e4, 6e4).filter(bool))
 @example(1 + 2.0**-11 + 2.0**-30)  # which is rounded twice on its way to f16
 def test_every_bit_is_pytorchs(dtype, a):
+    if dtype.endswith("float16") and torch.__version__ >= "2.14":
+        pytest.skip("snell follows 2.13, which rounds the number to 16 bits before it adds it")
     x = torch.cat([X.flatten().abs() * 9, torch.zeros(1)]).to(getattr(torch, dtype))
     torch.testing.assert_close(PROMOTIONS(x, a), promotions(x, a), rtol=0, atol=0, equal_nan=True)
 

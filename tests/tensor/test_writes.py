@@ -166,7 +166,7 @@ STATEMENTS = [
     "y[np.array([True, False])] = x[1:]",
     "y[x.sum() > 0] = 1",
     "y[0, 0, 0] = x[m].mean() + x[m].max() + x[:, m[0]].sum(1)[1] + x[m[..., 0]].sum(-1).min()",
-    "y.masked_fill_(m, 2).mul_(x).clamp_(max=1).add_(x, alpha=2)",
+    "y.masked_fill_(m, 2).mul_(x).clamp_(max=1.1).add_(x, alpha=2)",
     "y[0].copy_(x[1, 0]); y[1, 0].zero_(); y.mT[1, 1].fill_(4)",
     "y[0, :, :3].fill_diagonal_(8)",
     "y.index_add_(0, at, x).scatter_(0, at.reshape(2, 1, 1), 3.0)",
