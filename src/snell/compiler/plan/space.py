@@ -32,10 +32,10 @@ def fusions(kernels: list[Kernel], position: int) -> Fusions:
     if not source.is_definition or source.is_setup or writers > 1:
         return found
     readers = [kernel for kernel in after if buffer in kernel.reads]
-    has_one_copy = is_tied(kernels, position)
-    if has_one_copy and len(readers[0].loads_of(buffer)) > 1:
+    needs_one_copy = is_tied(kernels, position)
+    if needs_one_copy and len(readers[0].loads_of(buffer)) > 1:
         return found
-    if buffer.role is Role.TEMPORARY and not has_one_copy:
+    if buffer.role is Role.TEMPORARY and not needs_one_copy:
         found[Action.INLINE] = before + [x.inlining(source) if x in readers else x for x in after]
     is_needed_elsewhere = len(readers) > 1 or buffer.role is Role.SHARED
     if readers and is_needed_elsewhere and buffer.role is not Role.STATE:

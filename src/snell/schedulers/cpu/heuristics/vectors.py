@@ -34,8 +34,8 @@ EVERY_OTHER_LOAD = 3  # two loads and a shuffle
 SAME_LINES = 0.5  # off a store of one lane at a time, if the lanes share their cache lines
 HORIZONTAL_SUM = 8  # instructions to add up a vector's lanes, once for each result
 LIGHT_BODY = 8  # operations in a stage whose time goes to moving its elements
-MOST_SQUARES = 9  # that one trip of a copy transposes. More would take long to compile
 HEAVY_BODY = 16  # and in one whose time goes to arithmetic
+MOST_SQUARES = 9  # that one trip of a copy transposes. More would take long to compile
 SHARE_OF_MANY = 1 / 10  # of a kernel's vector work, which as scalar code would take about as long
 DOT_STEP = 2  # instructions in plain code that each step of a dot product's depth is held against
 
@@ -65,9 +65,7 @@ def transposed_axis(stage: Stage, vector_axis: Axis, sizes: Sizes, lanes: int) -
 def _lies_along(
     stage: Stage, load: Load, vector_axis: Axis, sizes: Sizes, lanes: int
 ) -> Axis | None:
-    if stage.reduced or stage.operations > LIGHT_BODY or sizes[vector_axis] < lanes:
-        return None
-    if not _can_turn(load, vector_axis, lanes):
+    if not _can_turn(stage, load, vector_axis, sizes, lanes):
         return None
     others = (axis for axis in stage.axes if axis in load.free and sizes[axis] >= lanes)
     inside = replace(load, index=tuple(map(unclamped, load.index)))
@@ -77,10 +75,10 @@ def _lies_along(
 def turned_squares(stage: Stage, vector_axis: Axis, sizes: Sizes, lanes: int) -> Sizes:
     """The steps of a copy's other axes that make whole squares with its lanes, if there are any.
     Short axes, such as a window's, lie in one run with the long axis before them."""
-    if stage.reduced or stage.operations > LIGHT_BODY or len(stage.loads) != 1:
+    if len(stage.loads) != 1:
         return {}
     (load,), run = stage.loads, list[tuple[Axis, int]]()
-    if not _can_turn(load, vector_axis, lanes) or sizes[vector_axis] < lanes:
+    if not _can_turn(stage, load, vector_axis, sizes, lanes):
         return {}
     for axis in sorted(load.free - {vector_axis}, key=lambda axis: (stride(load, axis), axis)):
         run.insert(0, (axis, min(sizes[axis], lanes)))
@@ -90,7 +88,9 @@ def turned_squares(stage: Stage, vector_axis: Axis, sizes: Sizes, lanes: int) ->
     return {}
 
 
-def _can_turn(load: Load, vector_axis: Axis, lanes: int) -> bool:
+def _can_turn(stage: Stage, load: Load, vector_axis: Axis, sizes: Sizes, lanes: int) -> bool:
+    if stage.reduced or stage.operations > LIGHT_BODY or sizes[vector_axis] < lanes:
+        return False
     is_plain = not (load.children or load.dtype.is_field or load.buffer.role is Role.TILE)
     return is_plain and not is_one_vector(load, Tile(vector_axis), lanes)
 
