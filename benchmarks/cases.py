@@ -6,6 +6,7 @@ has a process of its own, so libraries are imported where they are needed.
 
 import gc
 import random
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,8 +91,9 @@ class Rows(Case):
 class Model(Case):
     """A model from transformers in f32, on 128 tokens, one image or 30 seconds of sound."""
 
-    source: str
-    group, peers, calls, budget = "models", ("eager", "Inductor", "ONNX Runtime"), 3, 600
+    source: str  # on the Hub. A name with no owner is an architecture's, and gets random weights
+    group, calls, budget = "models", 3, 60
+    peers = "eager", "Inductor", "ONNX Runtime", "OpenVINO"
 
     def load(self, side, threads):
         import transformers
@@ -100,7 +102,11 @@ class Model(Case):
         torch.manual_seed(0)
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        inner = transformers.AutoModel.from_pretrained(self.source, dtype=torch.float32)
+        if "/" in self.source:
+            inner = transformers.AutoModel.from_pretrained(self.source, dtype=torch.float32)
+        else:
+            config = transformers.AutoConfig.for_model(self.source)
+            inner = transformers.AutoModel.from_config(config)
         inner.config.use_cache = False
         examples = {
             "input_ids": torch.randint(100, 1000, (1, 128)),
@@ -117,7 +123,16 @@ class Model(Case):
 
         self.net, self.inputs = Positional(), tuple(given.values())
         self.net.inner = inner
+        if "/" not in self.source:
+            self.fit_norms()
         self.net.eval()
+
+    def fit_norms(self):
+        """With the statistics that they start from, a deep net's values would dwindle to zero."""
+        for module in self.net.train().modules():
+            if hasattr(module, "running_mean"):
+                module.momentum = 1.0
+        self.net(*self.inputs)
 
     def start(self, side, budget):
         import torch
@@ -125,6 +140,8 @@ class Model(Case):
         run = self.net
         if side == "ONNX Runtime":
             run = self.session()
+        elif side == "OpenVINO":
+            run = self.request()
         elif side != "eager":
             own = {"freeze": True, "fallback": False, "budget": budget}
             run = torch.compile(run, backend=side.lower(), options=own if side == "snell" else None)
@@ -141,6 +158,19 @@ class Model(Case):
             session = onnxruntime.InferenceSession(f"{folder}/net.onnx", options)
         feed = {x.name: y.numpy() for x, y in zip(session.get_inputs(), self.inputs, strict=True)}
         return lambda *_: session.run(None, feed)[0]
+
+    def request(self):
+        sys.modules["openvino_telemetry"] = None  # or importing OpenVINO is reported to its makers
+        import openvino
+
+        shapes = [list(x.shape) for x in self.inputs]
+        model = openvino.convert_model(self.net, example_input=self.inputs, input=shapes)
+        # Left alone, it computes in bf16 where the CPU has that.
+        settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": self.threads}
+        settings |= {"PERFORMANCE_HINT": "LATENCY", "ENABLE_HYPER_THREADING": True}
+        request = openvino.compile_model(model, "CPU", settings).create_infer_request()
+        feed = [x.numpy() for x in self.inputs]
+        return lambda *_: request.infer(feed, share_inputs=True)[0]
 
 
 @dataclass
@@ -247,6 +277,8 @@ CASES = [
     Model("ViT", "google/vit-base-patch16-224"),
     Model("ResNet-50", "microsoft/resnet-50"),
     Model("Whisper-tiny", "openai/whisper-tiny"),
+    Model("MobileNetV2", "mobilenet_v2"),
+    Model("Swin", "microsoft/swin-tiny-patch4-window7-224"),
     *(
         LanguageModel(f"SmolLM2 {quant}" + f", depth {depth}" * bool(depth), quant, depth)
         for quant in ("q8_0", "q4_0")

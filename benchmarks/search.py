@@ -69,7 +69,7 @@ class Memory(dict):
 def heaviest(build, scheduler):
     graph = snell.Graph()
     graph.output("y", build(graph))
-    found = compile_functions({"main": graph._function()}, scheduler, Tuning(Memory(), None))
+    found = compile_functions({"main": graph._function()}, scheduler, Memory())
     return max(found.tunable, key=lambda kernel: scheduler.workload(kernel).serial)
 
 

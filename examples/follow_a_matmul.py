@@ -15,7 +15,6 @@ from snell.compiler.pipeline import compile_functions
 from snell.compiler.plan.planner import plan
 from snell.compiler.search.candidates import propose
 from snell.compiler.search.records import Record
-from snell.compiler.search.rounds import Tuning
 from snell.schedulers.cpu.emit import emit
 from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.schedulers.cpu.scheduler import CpuScheduler
@@ -55,7 +54,7 @@ def stages():
     yield "lower", lines(definitions)
     yield "plan", str(plan(forms(definitions), scheduler))
 
-    executable = compile_functions({"main": function}, scheduler, Tuning(NoRecords(), None))
+    executable = compile_functions({"main": function}, scheduler, NoRecords())
     assembly = executable.entries["main"].assemblies[0]
     kernel = assembly.waves[0][0].kernel
     yield "layouts", lines([*kernel.buffers, kernel])

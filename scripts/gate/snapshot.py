@@ -34,7 +34,6 @@ from snell.compiler.pipeline import compile_functions
 from snell.compiler.plan.planner import plan
 from snell.compiler.search.candidates import propose
 from snell.compiler.search.records import Record
-from snell.compiler.search.rounds import Tuning
 from snell.schedulers.cpu.emit import emit
 from snell.schedulers.cpu.scheduler import CpuScheduler
 from snell.schedulers.gpu.scheduler import GpuScheduler
@@ -91,7 +90,7 @@ class Snapshot:
 
     def add_program(self, name, function):
         executable = compile_functions(
-            {"main": function}, self.scheduler, Tuning(NoRecords(), None)
+            {"main": function}, self.scheduler, NoRecords()
         )
         self.texts[f"{name}: keys"] = lines(
             [*executable.plans, *(x.record for x in executable.tunable)]

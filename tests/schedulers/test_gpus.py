@@ -13,7 +13,6 @@ from snell.compiler.decisions import IllegalError
 from snell.compiler.kernel import terms
 from snell.compiler.pipeline import compile_functions
 from snell.compiler.search.candidates import propose
-from snell.compiler.search.rounds import Tuning
 from snell.schedulers.gpu.emit import nest
 from snell.schedulers.gpu.emit.emitter import emit
 from snell.schedulers.gpu.hardware import Fragment, Gpu, Matrix
@@ -68,7 +67,7 @@ GRAPHS = {
 
 def heaviest(name, hardware=MADE_UP):
     scheduler, functions = GpuScheduler(hardware), {"main": GRAPHS[name]()._function()}
-    kernels = compile_functions(functions, scheduler, Tuning(builder().records, None)).kernels
+    kernels = compile_functions(functions, scheduler, builder().records).kernels
     return max(kernels, key=lambda kernel: scheduler.workload(kernel).serial)
 
 

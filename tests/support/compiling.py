@@ -9,7 +9,6 @@ from snell.backends.cpu.builder import CpuBuilder
 from snell.backends.cpu.targets import usable_targets
 from snell.compiler.pipeline import compile_functions
 from snell.compiler.plan.planner import plan
-from snell.compiler.search.rounds import Tuning
 from snell.driver import settings
 from snell.store.cache import Cache
 from snell.tuning.fixtures import Fixture
@@ -25,7 +24,7 @@ def builder(target=None):
 
 def executable(graph, target=None):
     own = builder(target)
-    return compile_functions({"main": graph._function()}, own.scheduler, Tuning(own.records, None))
+    return compile_functions({"main": graph._function()}, own.scheduler, own.records)
 
 
 def calls(graph, target=None, bucket=0):

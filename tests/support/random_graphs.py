@@ -230,12 +230,12 @@ def work(schedule):
     """Steps in all, counting those that a careless placement repeats."""
     total = 0
     for stage in schedule.stages:
-        path = schedule.placements[stage.name].path
+        path = schedule.placement(stage.name).path
         repeats = (
             _steps(schedule[name], loop)
             for name, depth in path
             for loop in schedule[name].loops[depth - 1 : depth] * (depth > 0)
-            if loop.axis not in set(stage.axes) - schedule.placements[stage.name].whole
+            if loop.axis not in set(stage.axes) - schedule.placement(stage.name).whole
         )
         total += math.prod(repeats) * math.prod(axis.extent.hi for axis in stage.span)
     return total

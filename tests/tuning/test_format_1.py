@@ -17,7 +17,6 @@ from snell.backends.cpu.targets import INSTRUCTION_SETS, Target
 from snell.backends.cuda.targets import EXAMPLES
 from snell.compiler.pipeline import compile_functions
 from snell.compiler.search.candidates import propose
-from snell.compiler.search.rounds import Tuning
 from snell.schedulers.cpu.scheduler import CpuScheduler
 from snell.schedulers.gpu.scheduler import GpuScheduler
 from snell.store.cache import Cache
@@ -86,7 +85,7 @@ def test_its_records_give_the_same_steps_and_are_not_rewritten(folder, device, p
     graph, (scheduler, machine) = snell.Graph(), described(device)
     graph.output("y", program(graph))
     records = Records(Cache(folder), machine, COMPILER)
-    compiled = compile_functions({"main": graph._function()}, scheduler, Tuning(records, None))
+    compiled = compile_functions({"main": graph._function()}, scheduler, records)
     (kernel,) = compiled.tunable
     record = records.own(kernel.record)
     winner = propose(kernel, scheduler, record.choices)

@@ -108,11 +108,36 @@ class Builder(ABC, Generic[Binary]):
     ) -> CompiledEngine:
         """`origin` names the files that the weights come from, if they do."""
 
+    def reload(
+        self,
+        engine: CompiledEngine,
+        executable: Executable,
+        weights: Mapping[str, Data],
+        origin: Origin | None,
+    ) -> CompiledEngine:
+        """As `load`, after a search. `engine` has the same program as it was before."""
+        return self.load(executable, weights, origin)
+
+    def shares_weights(self, a: Executable, b: Executable) -> bool:
+        """Whether to `reload` one as the other spares loading the weights."""
+        return False
+
     def candidates(
         self, schedules: Sequence[Schedule[Any]], cache: Cache
     ) -> Sequence[Binary | None]:
         """They are built in a `cache` that is thrown away. None for one not worth running."""
         raise DeviceError(f"{self.hardware.name} can't time candidates")
+
+    def twin(self) -> Callable[[], "Builder[Binary]"] | None:
+        """Makes this builder in other processes, which then make candidates side by side."""
+        return None
+
+    def keep(self, kernel: Kernel, binary: Binary) -> None:
+        """This candidate has become the kernel's winner, so `kernels` may use its code."""
+
+    def can_slice(self, schedule: Schedule[Any]) -> bool:
+        """Whether the worker may time its first tasks alone, and estimate the rest."""
+        return False
 
     def worker(self, cold: bool) -> Callable[[], "Worker[Binary]"]:
         """Makes the one that checks and times candidates. It is pickled to another process."""

@@ -11,7 +11,11 @@ from snell.tuning import encoding
 from snell.tuning.machine import Machine
 from snell.tuning.records import Database
 
-_COMPILED = CODE | {"rooflines": ENTRY, "listings": ENTRY, WEIGHTS: r"[0-9a-f]{32}\.(json|bin)"}
+_COMPILED = (
+    CODE
+    | dict.fromkeys(["rooflines", "listings", "shapes"], ENTRY)
+    | {WEIGHTS: r"[0-9a-f]{32}\.(json|bin)"}
+)
 _RECORD = rf"{encoding.KEY.pattern}\.json"
 
 

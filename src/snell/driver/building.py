@@ -1,16 +1,20 @@
 """From functions to a program on a device, skipping whatever the cache already holds."""
 
+import functools
+import time
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from snell.backends import registry
 from snell.backends.builder import Builder
 from snell.backends.registry import REFERENCE
 from snell.compiler.link.executable import Executable
+from snell.driver import debugging
 from snell.driver.program import Program
 from snell.driver.settings import Settings
-from snell.errors import DeviceError
+from snell.errors import DeviceError, SnellError
 from snell.ir.digest import digest, signature
 from snell.ir.graph import CONTROL, SOURCES, Function, Op
 from snell.runtime import calls
@@ -22,15 +26,30 @@ from snell.tuning import strict
 from snell.tuning.encoding import Winners
 from snell.tuning.records import Database
 
+if TYPE_CHECKING:
+    from snell.compiler.pipeline import Compilation
+
 Functions = Mapping[str, Function]
 
 
-def build(functions: Functions, settings: Settings, builder: Builder[Any] | None = None) -> Program:
+class _Compiled(NamedTuple):
+    name: str  # in the cache
+    executable: Executable
+    compilation: "Compilation | None" = None  # unless it came from the cache
+
+
+def build(
+    functions: Functions,
+    settings: Settings,
+    builder: Builder[Any] | None = None,
+    admits: Callable[[Executable], bool] = lambda _: True,
+) -> Program:
+    """A search only takes plans that `admits` does."""
     if settings.device == REFERENCE:
         return Program(functions, Interpreter(functions), settings.device)
     builder, name = builder or registry.builder(settings), fingerprint(functions)
-    executable = _executable(name, functions, builder, settings)
-    return _load(functions, executable, builder, settings)
+    compiled = _compiled(name, functions, builder, settings)
+    return _load(functions, lambda: functions, compiled, builder, settings, admits=admits)
 
 
 def workspace(functions: Functions, settings: Settings) -> int:
@@ -38,7 +57,10 @@ def workspace(functions: Functions, settings: Settings) -> int:
     if settings.device == REFERENCE:
         return 0
     builder, name = registry.builder(settings), fingerprint(functions)
-    executable = _executable(name, functions, builder, settings)
+    return arena_bytes(_compiled(name, functions, builder, settings).executable)
+
+
+def arena_bytes(executable: Executable) -> int:
     return max(map(calls.arena_bytes, executable.entries.values()))
 
 
@@ -58,12 +80,21 @@ def build_saved(
         builder.records.database = Database(builder.cache, winners)
         # Two tunings of one graph mustn't take each other's place in the cache.
         name = fingerprint(functions) + digest(str(winners))
-        executable = _executable(name, functions, builder, settings)
-        approve(executable)
-        program = _load(functions, executable, builder, settings, origin)
+        compiled = _compiled(name, functions, builder, settings)
+        approve(compiled.executable)
+        admits = functools.partial(_is_approved, approve)
+        program = _load(functions, lambda: functions, compiled, builder, settings, origin, admits)
     used = program._winners
     program._winners = {x: winners.get(x, {}) | used.get(x, {}) for x in (*winners, *used)}
     return program
+
+
+def _is_approved(approve: Callable[[Executable], None], executable: Executable) -> bool:
+    try:
+        approve(executable)
+    except SnellError:
+        return False
+    return True
 
 
 def build_known(
@@ -78,13 +109,12 @@ def build_known(
         return build(trace(), settings)
     builder, key = registry.builder(settings), f"outlines/{digest(identity + code_version('.'))}"
     name, outlines = builder.cache.get_object(key) or ("", {})
-    if not (executable := _recall(name, builder, settings)):
-        functions = trace()
-        name = fingerprint(functions)
-        executable = _executable(name, functions, builder, settings)
-        outlines = {entry: _outline(function) for entry, function in functions.items()}
-        builder.cache.put_object(key, (name, outlines))
-    program = _load(outlines, executable, builder, settings, origin)
+    traced = functools.cache(trace)
+    if not (compiled := _recall(name, builder, settings)):
+        compiled = _compiled(fingerprint(traced()), traced(), builder, settings)
+        outlines = {entry: _outline(function) for entry, function in traced().items()}
+        builder.cache.put_object(key, (compiled.name, outlines))
+    program = _load(outlines, traced, compiled, builder, settings, origin)
     program._trace = trace
     return program
 
@@ -109,42 +139,65 @@ def fingerprint(functions: Functions) -> str:
     return digest(str(parts))
 
 
-def _executable(
+def _compiled(
     name: str, functions: Functions, builder: Builder[Any], settings: Settings
-) -> Executable:
+) -> _Compiled:
     loops = (x for function in functions.values() for x in function.nodes if x.op in CONTROL)
     for loop in loops if not builder.can_loop else ():
         raise DeviceError(f"the device {settings.device} has no loops or branches\n  {loop.origin}")
     if earlier := _recall(name, builder, settings):
         return earlier
-    from snell.driver.compiling import compile_anew  # a warm start doesn't import the compiler
+    from snell.compiler import pipeline  # a warm start doesn't import the compiler
 
-    executable = compile_anew(functions, builder, settings)
+    start = time.monotonic()
+    compilation = pipeline.Compilation(functions, builder.scheduler, builder.records)
+    executable = replace(compilation.executable(), seconds=time.monotonic() - start)
     builder.cache.put_object(builder.entry("programs", name), executable)
-    return executable
+    return _Compiled(name, executable, compilation)
 
 
-def _recall(name: str, builder: Builder[Any], settings: Settings) -> Executable | None:
-    """An earlier compilation, unless this one is to search or to be watched, or plans changed."""
-    if settings.budget or settings.debug:
+def _recall(name: str, builder: Builder[Any], settings: Settings) -> _Compiled | None:
+    """An earlier compilation, unless this one is to be watched, or plans have changed."""
+    if settings.debug:
         return None
     found: Executable | None = builder.cache.get_object(builder.entry("programs", name))
-    plans = found.plans.items() if found else ()
-    return found if all(builder.records.get(key).choices == x for key, x in plans) else None
+    if not found or any(builder.records.get(key).choices != x for key, x in found.plans.items()):
+        return None
+    return _Compiled(name, found)
 
 
 def _load(
-    functions: Functions,
-    executable: Executable,
+    outlines: Functions,
+    whole: Callable[[], Functions],
+    compiled: _Compiled,
     builder: Builder[Any],
     settings: Settings,
     origin: Origin | None = None,
+    admits: Callable[[Executable], bool] = lambda _: True,
 ) -> Program:
-    if settings.strict:
-        strict.require_records(executable.tunable, builder.records)
-    weights = {name: node.attrs[1] for name, node in named(functions, Op.WEIGHT).items()}
-    engine = builder.load(executable, weights, origin)
-    program = Program(functions, engine, settings.device, builder)
+    """All that a budget of 0 does comes first. The budget is for what follows."""
+    searches = settings.budget and builder.can_time
+    if settings.budget and not searches:
+        message = f"the device {settings.device} can't time candidates, so the budget is ignored"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    if settings.strict and not searches:
+        strict.require_records(compiled.executable.tunable, builder.records)
+    weights = {name: node.attrs[1] for name, node in named(outlines, Op.WEIGHT).items()}
+    start = time.monotonic()
+    engine = builder.load(compiled.executable, weights, origin)
+    if searches:
+        from snell.driver.job import Job
+        from snell.driver.searching import improved
+
+        job = Job(outlines, whole, weights, origin, builder, admits, time.monotonic() - start)
+        engine = improved(job, engine, compiled.compilation, settings.budget)
+        builder.cache.put_object(builder.entry("programs", compiled.name), engine.executable)
+        if settings.strict:
+            strict.require_records(engine.executable.tunable, builder.records)
+    executable = engine.executable
+    if settings.debug:
+        debugging.show(whole(), executable, builder, settings.debug)
+    program = Program(outlines, engine, settings.device, builder)
     keys = (*executable.plans, *(kernel.record for kernel in executable.kernels))
     program._winners = builder.records.used(keys)
     eviction.tidy(builder.cache)

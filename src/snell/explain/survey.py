@@ -13,6 +13,7 @@ from snell.backends.builder import Builder
 from snell.backends.registry import REFERENCE
 from snell.compiler.estimates import typical
 from snell.compiler.graph.fold import fold
+from snell.compiler.graph.heuristics import CUTS, REGION_CUTS
 from snell.compiler.graph.pieces import cut
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer
@@ -209,8 +210,10 @@ class _Survey:
         self.functions, self.roofs, self.cold = functions, roofs, cold
         # From the live graph, since a cached program may have been compiled from other lines.
         rivals = engine.executable.rivals
+        cuts = rivals.get(REGION_CUTS, CUTS[0])
         self.regions = {
-            name: cut(resolved(fold(x).function, rivals)).regions for name, x in functions.items()
+            name: cut(resolved(fold(x).function, rivals), cuts=cuts).regions
+            for name, x in functions.items()
         }
         choices = (x for function in functions.values() for x in choosers(function))
         self.forms = {x.origin: rivals[x.name] for x in choices if rivals[x.name] != x.attrs[1]}

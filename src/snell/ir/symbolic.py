@@ -160,7 +160,12 @@ class Expr:
 
         if self.leaves.isdisjoint(values):
             return self
-        return total(product([c, *map(replace, m)]) for m, c in self.terms.items())
+        result = defaultdict[Monomial, int](int)
+        for old, scale in self.terms.items():
+            value = as_expr(replace(old[0])) if len(old) == 1 else product(map(replace, old))
+            for monomial, coefficient in value.terms.items():
+                result[monomial] += scale * coefficient
+        return Expr(result)
 
     def evaluate(self, values: Mapping[Var, int]) -> int:
         return self.substitute(values).lo if self.leaves else self.lo

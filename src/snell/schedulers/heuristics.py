@@ -9,6 +9,8 @@ WORTH_A_TILE = 2  # operations. Less is cheaper to compute twice than to store a
 MINOR_SHARE = 1 / 50
 MINOR_SHARE_IN_PASS = 1 / 500  # a chunk's reduction is short, and waits for each step
 
+LIKELY_PLACES = 3  # of a stage: those where it is computed least often
+
 # An accumulator's rounding errors grow with its steps. So a long sum is a sum of shorter runs.
 LONGEST_SUM = 16384  # steps in one accumulator
 RUN = 4096  # steps in each run of a longer one

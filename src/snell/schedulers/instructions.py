@@ -34,6 +34,10 @@ class Instruction:
     magnitude: int | None = None  # exact only while |b| is at most this,
     product: int | None = None  # and |a * b|,
     total: int | None = None  # and the sum of |a * b| over the whole reduction
+    any_width: bool = False  # whether its text also holds for fewer lanes
+
+    def fits(self, lanes: int) -> bool:
+        return lanes == self.lanes or (self.any_width and lanes < self.lanes)
 
     def exact(self, a: Range, b: Range, terms: int) -> bool:
         """Whether summing so many products of integers in these ranges loses nothing."""

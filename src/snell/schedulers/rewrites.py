@@ -39,7 +39,7 @@ def compute_at(_: object, stage: StageT, owner: str, loop: str) -> StageT:
 
 def with_kind(stage: StageT, names: Collection[str], kind: Kind) -> StageT:
     require(set(names) <= {loop.name for loop in stage.loops}, f"{stage.name} lacks a loop")
-    loops = (replace(loop, kind=kind) if loop.name in names else loop for loop in stage.loops)
+    loops = (loop._replace(kind=kind) if loop.name in names else loop for loop in stage.loops)
     return replace(stage, loops=tuple(loops))
 
 
@@ -49,5 +49,5 @@ def with_finest(stage: StageT, axis: Axis, step: int) -> StageT:
     if step > 1 and any((loop.axis, loop.step) == (axis, step) for loop in stage.loops):
         loops = [loop for loop in stage.loops if loop not in finest]
     else:
-        loops = [replace(loop, step=step) if loop in finest else loop for loop in stage.loops]
+        loops = [loop._replace(step=step) if loop in finest else loop for loop in stage.loops]
     return replace(stage, loops=tuple(loops))

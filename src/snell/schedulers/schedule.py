@@ -8,19 +8,18 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, Self
 
-from snell.compiler.decisions import require
+from snell.compiler.decisions import IllegalError, require
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.terms import Axis, Term
 from snell.ir.digest import digest
-from snell.schedulers import stages as staging
 from snell.schedulers.hardware import Hardware
 from snell.schedulers.skipping import Condition
-from snell.schedulers.stages import ROOT, Kind, Loop, Stage, StageT
+from snell.schedulers.stages import ROOT, Kind, Links, Loop, Stage, StageT
 
 # It takes the schedule, a stage and its own arguments, and gives a new stage or a new schedule.
 Rewrite = Callable[..., Any]
@@ -42,10 +41,12 @@ class Step(NamedTuple):
         return " ".join([self.name, self.stage, *map(str, self.arguments)])
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     path: Path  # every position on the way down from the root's start
     whole: frozenset[Axis]  # axes to compute in full, because a reader loops over them anew
+
+
+TOP = Placement((), frozenset())  # the root's
 
 
 class Guard(NamedTuple):
@@ -67,15 +68,31 @@ class Schedule(ABC, Generic[StageT]):
         """Raise IllegalError unless it computes its kernel, and its device can run it."""
 
     def __getitem__(self, name: str) -> StageT:
-        found = [stage for stage in self.stages if stage.name == name]
-        require(found, f"there is no stage {name}")
-        return found[0]
+        for stage in self.stages:
+            if stage.name == name:
+                return stage
+        raise IllegalError(f"there is no stage {name}")
 
     def after(self, step: Step) -> Self:
         """One step further, unverified."""
-        result = step.rewrite(self, self[step.stage], *step.arguments)
-        changed: Self = self.replacing(step.stage, result) if isinstance(result, Stage) else result
-        return replace(changed, steps=(*self.steps, step))
+        old, steps = self[step.stage], (*self.steps, step)
+        new = step.rewrite(self, old, *step.arguments)
+        if not isinstance(new, Stage):
+            changed: Self = replace(new, steps=steps)
+            return changed
+        stages: Any = tuple(new if x is old else x for x in self.stages)
+        changed = replace(self, stages=stages, steps=steps)
+        if new.values is old.values:
+            changed._inherit(self, old.name)
+        return changed
+
+    def _inherit(self, before: Self, rewritten: str) -> None:
+        """A search builds thousands of schedules, so what a step leaves valid is kept. A stage's
+        place depends only on itself and on the stages after it."""
+        names = [stage.name for stage in self.stages]
+        later = names[names.index(rewritten) + 1 :]
+        placed = {name: before._placed[name] for name in later if name in before._placed}
+        self.__dict__.update(_placed=placed, links=before.links)
 
     def replayed(self, steps: Iterable[Step]) -> Self:
         schedule = self
@@ -105,7 +122,7 @@ class Schedule(ABC, Generic[StageT]):
             *str(self).splitlines(),
         ]
 
-    @property
+    @cached_property
     def task_loops(self) -> list[Loop]:
         return [loop for loop in self[ROOT].loops if loop.kind is Kind.PARALLEL]
 
@@ -113,32 +130,42 @@ class Schedule(ABC, Generic[StageT]):
         return math.prod(math.ceil(full[loop.axis] / loop.step) for loop in self.task_loops)
 
     @cached_property
+    def links(self) -> Links:
+        return Links(self.stages)
+
+    @cached_property
     def readers(self) -> dict[str, list[StageT]]:
-        found = staging.readers(self.stages)
-        return {name: [self[x.name] for x in readers] for name, readers in found.items()}
+        return {name: [self[x] for x in names] for name, names in self.links.readers.items()}
 
-    @cached_property
-    def passes_around(self) -> dict[str, set[Stage]]:
-        return staging.passes_around(self.stages)
-
-    @cached_property
-    def placements(self) -> dict[str, Placement]:
-        """A stage that hasn't been placed goes in the innermost loop that it follows."""
-        found = {ROOT: Placement((), frozenset())}
-        for stage in reversed(self.stages[:-1]):
-            options = self.options(stage, found)
-            require(options, f"{stage.name} has no place")
-            if stage.place:
-                chosen = [x for x in options if self.spot(x.path[-1]) == stage.place]
-            else:
-                chosen = [options[0], *(x for x in options[1:] if self._narrows(x, stage))]
-            require(chosen, f"{stage.place} doesn't enclose every reader of {stage.name}")
-            found[stage.name] = chosen[-1]
-        return found
-
-    @cached_property
+    @property
     def conditions(self) -> dict[str, Condition]:
-        return staging.conditions(self.stages)
+        return self.links.conditions
+
+    @cached_property
+    def _placed(self) -> dict[str, Placement]:
+        return {}
+
+    def placement(self, name: str) -> Placement:
+        if name not in self._placed:
+            stage = self[name]
+            is_root = name == ROOT
+            self._placed[name] = TOP if is_root else self.among(stage, self.options(stage))
+        return self._placed[name]
+
+    def among(self, stage: Stage, options: Sequence[Placement]) -> Placement:
+        """Its own option. A stage that hasn't been placed goes in the innermost loop that it
+        follows."""
+        require(options, f"{stage.name} has no place")
+        if stage.place:
+            chosen = [x for x in options if self.spot(x.path[-1]) == stage.place]
+        else:
+            chosen = [options[0], *(x for x in options[1:] if self._narrows(x, stage))]
+        require(chosen, f"{stage.place} doesn't enclose every reader of {stage.name}")
+        return chosen[-1]
+
+    def verify_places(self) -> None:
+        for stage in reversed(self.stages):
+            self.placement(stage.name)
 
     def share(self, stage: Stage) -> float:
         """Of a stage's work that is expected to be done."""
@@ -148,16 +175,16 @@ class Schedule(ABC, Generic[StageT]):
         """For a stage that only serves reductions with a condition, unless it is inside one."""
         if stage.condition or stage.name not in self.conditions:
             return None
-        around = dict(self.placements[stage.name].path)  # and how many of each one's loops
+        around = dict(self.placement(stage.name).path)  # and how many of each one's loops
         for owner in (self[name] for name in around if name in self.conditions):
             entered = owner.loops[: around[owner.name]]
             if not owner.condition or any(loop.axis in owner.reduced for loop in entered):
                 return None
         condition, anew = self.conditions[stage.name], set[Axis]()
         for reduction in (x for x in self.stages if x.condition == condition):
-            for name, _ in (*self.placements[reduction.name].path, (reduction.name, 0)):
+            for name, _ in (*self.placement(reduction.name).path, (reduction.name, 0)):
                 if name not in around:
-                    anew.update(self[name].walked, self.placements[name].whole)
+                    anew.update(self[name].walked, self.placement(name).whole)
         return Guard(condition.flag, sorted(anew & condition.flag.free))
 
     def _narrows(self, placement: Placement, stage: Stage) -> bool:
@@ -167,37 +194,47 @@ class Schedule(ABC, Generic[StageT]):
         entered = loops if loops and loops[-1].kind is Kind.PARALLEL else loops[-1:]
         return any(x.axis in stage.axes and x.axis not in placement.whole for x in entered)
 
-    def options(self, stage: Stage, placed: dict[str, Placement]) -> list[Placement]:
+    def options(self, stage: Stage) -> list[Placement]:
         """Where `stage` can be computed, outermost first, given where its readers are."""
-        paths = []
-        for reader in self.readers[stage.name]:
-            rolled = sum(loop.rolled for loop in reader.loops)
-            inside = ((reader.name, depth) for depth in range(rolled + 1))
-            paths.append([*placed[reader.name].path, *inside])
-        task_depth = len(self.task_loops)
-        options = []
+        paths = [self.path_through(name) for name in self.links.readers[stage.name]]
+        # Where the way to a reader enters a stage that loops over some of these axes anew.
+        entries = [
+            (length, axes)
+            for path in paths
+            for length, (name, depth) in enumerate(path)
+            if depth == 0 and (axes := self.anew(name).intersection(stage.axes))
+        ]
+        task_depth, options = len(self.task_loops), []
         for length, positions in enumerate(zip(*paths, strict=False), 1):
             if len(set(positions)) > 1:
                 break  # the readers part ways here
             owner, depth = positions[0]
             if owner == ROOT and 0 < depth < task_depth:
                 continue  # nothing runs between the loops that make up the task index
-            below = {name for path in paths for name, _ in path[length:]} - {owner}
-            anew = {axis for name in below for axis in (*self[name].walked, *placed[name].whole)}
-            options.append(Placement(tuple(paths[0][:length]), frozenset(anew & {*stage.axes})))
-        for around in self.passes_around[stage.name]:
-            chunk = around.name, len(around.loops)
+            whole = frozenset[Axis]().union(*(axes for at, axes in entries if at >= length))
+            options.append(Placement(paths[0][:length], whole))
+        for around in self.links.passes_around[stage.name]:
+            chunk = around, len(self[around].loops)
             options = [x for x in options if chunk in x.path]
-            if around.name == stage.within:  # it must see the whole chunk
-                options = [x for x in options if not self._cuts(x.path, chunk, placed)]
+            if around == stage.within:  # it must see the whole chunk
+                options = [x for x in options if not self._cuts(x.path, chunk)]
         return options
 
-    def _cuts(self, path: Path, chunk: Position, placed: dict[str, Placement]) -> bool:
+    def path_through(self, name: str) -> Path:
+        """To the inside of a stage's last rolled loop."""
+        rolled = sum(loop.rolled for loop in self[name].loops)
+        return *self.placement(name).path, *((name, depth) for depth in range(rolled + 1))
+
+    def anew(self, name: str) -> frozenset[Axis]:
+        """The axes that a stage goes through from their start, whatever is around it."""
+        return self.placement(name).whole.union(self[name].walked)
+
+    def _cuts(self, path: Path, chunk: Position) -> bool:
         """Whether the way on from a pass's chunk goes into a stage that has the pass's axes."""
         over = set(self[chunk[0]].over)
         for name, depth in path[path.index(chunk) + 1 :]:
-            entered = [loop.axis for loop in self[name].loops[:depth]]
-            if not over.isdisjoint([*self[name].walked, *placed[name].whole, *entered]):
+            entered = [self[name].loops[depth - 1].axis] if depth else self.anew(name)
+            if not over.isdisjoint(entered):
                 return True
         return False
 
@@ -205,9 +242,9 @@ class Schedule(ABC, Generic[StageT]):
         """How often a place is reached, and how much of each axis is left there."""
         sizes, visits = dict(full), 1.0
         for name, depth in at.path:
-            owner = self[name]
             if depth == 0:
-                sizes |= {a: full[a] for a in (*owner.walked, *self.placements[name].whole)}
+                owner = self[name]
+                sizes |= {axis: full[axis] for axis in self.anew(name)}
                 continue
             loop = owner.loops[depth - 1]
             if loop.step < sizes[loop.axis]:
@@ -219,7 +256,7 @@ class Schedule(ABC, Generic[StageT]):
 
     def extents(self, stage: Stage, full: Sizes) -> tuple[float, dict[Axis, int]]:
         """How often a stage runs, and how much of each axis its own loops then cover."""
-        visits, sizes = self.windows(self.placements[stage.name], full)
+        visits, sizes = self.windows(self.placement(stage.name), full)
         return visits, sizes | {axis: full[axis] for axis in stage.walked}
 
     def largest_tile(self, stage: Stage, at: Placement) -> int:
@@ -236,5 +273,5 @@ class Schedule(ABC, Generic[StageT]):
     def children(self) -> dict[Position, list[StageT]]:
         found = defaultdict[Position, list[StageT]](list)
         for stage in self.stages[:-1]:
-            found[self.placements[stage.name].path[-1]].append(stage)
+            found[self.placement(stage.name).path[-1]].append(stage)
         return found

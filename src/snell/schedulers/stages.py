@@ -11,10 +11,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from enum import StrEnum
-from functools import cached_property
-from typing import Self, TypeVar
+from functools import cached_property, lru_cache
+from typing import NamedTuple, Self, TypeVar
 
-from snell.compiler.decisions import require
+from snell.compiler.decisions import IllegalError
 from snell.compiler.kernel import online, terms
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer
@@ -35,8 +35,7 @@ class Kind(StrEnum):
     PARTIAL = "partial"  # unrolled, and each copy has accumulators of its own
 
 
-@dataclass(frozen=True)
-class Loop:
+class Loop(NamedTuple):
     """Walks what the enclosing loops leave of `axis`, `step` elements at a time."""
 
     axis: Axis
@@ -45,7 +44,7 @@ class Loop:
 
     @property
     def name(self) -> str:
-        return f"{self.axis}/{self.step}"
+        return f"{self.axis.name}/{self.step}"
 
     @property
     def rolled(self) -> bool:
@@ -73,9 +72,10 @@ class Stage:
         return cls(**{x.name: getattr(stage, x.name) for x in fields(Stage)})
 
     def axis(self, name: str) -> Axis:
-        found = [axis for axis in self.span if axis.name == name]
-        require(found, f"{self.name} has no axis {name}")
-        return found[0]
+        for axis in self.span:
+            if axis.name == name:
+                return axis
+        raise IllegalError(f"{self.name} has no axis {name}")
 
     @property
     def reduced(self) -> tuple[Axis, ...]:
@@ -95,24 +95,39 @@ class Stage:
     def span(self) -> tuple[Axis, ...]:
         return self.axes + self.reduced
 
-    @cached_property
+    @property
     def loads(self) -> list[Load]:
-        return terms.loads(self.values)
+        return _loads(self.values)
 
-    @cached_property
+    @property
     def operations(self) -> float:
         """Roughly the instructions in one step."""
-        return sum(map(term_cost, terms.walk(self.values)))
+        return _operations(self.values)
 
     def reading(self, old: Term, new: Term) -> Self:
-        values = terms.transform(self.values, lambda term: new if term == old else term)
-        return replace(self, values=tuple(values))
+        return replace(self, values=_reading(self.values, old, new))
+
+
+# A stage is copied at each rewrite, and all of a kernel's candidates have the same few values.
+remembered = lru_cache(maxsize=4096)
+_loads = remembered(terms.loads)
+
+
+@remembered
+def _operations(values: tuple[Term, ...]) -> float:
+    return sum(map(term_cost, terms.walk(values)))
+
+
+@remembered
+def _reading(values: tuple[Term, ...], old: Term, new: Term) -> tuple[Term, ...]:
+    return tuple(terms.transform(values, lambda term: new if term == old else term))
 
 
 StageT = TypeVar("StageT", bound=Stage)
 
 
-def new_stage(name: str, value: Term, order: Sequence[Axis]) -> tuple[Stage, Term]:
+@remembered
+def new_stage(name: str, value: Term, order: tuple[Axis, ...]) -> tuple[Stage, Term]:
     """A stage with naive loops, and the term that reads its result."""
     axes = tuple(axis for axis in order if axis in value.free)
     reduced = value.axes if isinstance(value, Reduce) else ()
@@ -257,3 +272,22 @@ def inherited(stages: Sequence[Stage]) -> dict[str, frozenset[Axis]]:
         above = (found[reader.name] for reader in read_by[stage.name])
         found[stage.name] = frozenset(stage.axes).intersection(*above)
     return found
+
+
+class Links:
+    """How stages depend on each other, by their names. No rewrite of a loop changes this."""
+
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        self.stages = stages
+
+    @cached_property
+    def readers(self) -> dict[str, list[str]]:
+        return {name: [x.name for x in found] for name, found in readers(self.stages).items()}
+
+    @cached_property
+    def passes_around(self) -> dict[str, set[str]]:
+        return {name: {x.name for x in found} for name, found in passes_around(self.stages).items()}
+
+    @cached_property
+    def conditions(self) -> dict[str, Condition]:
+        return conditions(self.stages)

@@ -63,9 +63,13 @@ class Workload(ABC):
     def _computes(self) -> dict[str, float]:
         return {stage.name: self._compute(stage) * self.share(stage) for stage in self.stages}
 
+    @cached_property
+    def _arithmetic(self) -> float:
+        return sum(self._computes.values())
+
     def is_minor(self, stage: Stage) -> bool:
         share = heuristics.MINOR_SHARE_IN_PASS if stage.within else heuristics.MINOR_SHARE
-        return self.is_rare(stage) or self.compute(stage) < sum(self._computes.values()) * share
+        return self.is_rare(stage) or self.compute(stage) < self._arithmetic * share
 
     def traffic(self, access: Load | Store) -> float:
         """Cycles for one core to move all that an access touches, once."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -208,14 +207,14 @@ def compile(  # noqa: A001
         return building.build(_functions(named, 1), chosen)
     if not isinstance(memory_limit, int | float) or not memory_limit >= 0:
         raise ArgumentError(f"memory_limit is a number of bytes, not {memory_limit!r}")
-    needs, quick = [], replace(chosen, budget=0)
+    needs, limit = [], memory_limit
     has_backward_pass = any(graph._phases for graph in named.values())
     for pressure in PRESSURES if has_backward_pass else PRESSURES[:1]:
-        need = building.workspace(functions := _functions(named, pressure), quick)
-        if need <= memory_limit and chosen.budget:  # a search may change the plans
-            need = building.workspace(functions, chosen)
-        if need <= memory_limit:
-            return building.build(functions, quick)
+        need = building.workspace(functions := _functions(named, pressure), chosen)
+        if need <= limit:
+            return building.build(
+                functions, chosen, admits=lambda x: building.arena_bytes(x) <= limit
+            )
         needs.append(need)
     raise ResourceError(
         f"no plan fits a memory_limit of {memory_limit:,} bytes: the smallest takes {min(needs):,}"

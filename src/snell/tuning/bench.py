@@ -1,34 +1,28 @@
-"""Compiles, checks and times candidates for the search, in a process of their own."""
+"""Compiles, checks and times candidates for the search. They run in a process of their own."""
 
-import contextlib
 import math
-import os
-import pickle
 import platform
-import subprocess
-import sys
 import tempfile
-import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
-from pathlib import Path
+from functools import cached_property
 from typing import Any, Protocol, Self
 
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.scheduler import Scheduler
-from snell.errors import DeviceError, MiscompileWarning, SnellError
+from snell.errors import DeviceError, MiscompileWarning
 from snell.ir.graph import Function, Op
 from snell.runtime.engine import named
 from snell.schedulers.hardware import Hardware
 from snell.schedulers.schedule import Schedule
 from snell.store.cache import Cache
-from snell.store.versions import PACKAGE
-from snell.tuning import worker
+from snell.tuning.compilers import Compilers, Failure, Maker, compiled
 from snell.tuning.demand import demand
 from snell.tuning.fixtures import Scene
+from snell.tuning.process import Process, ProcessLostError
 from snell.tuning.roofline import Roofline
-from snell.tuning.worker import UNTESTABLE, Worker
+from snell.tuning.worker import UNTESTABLE, Entrant, Worker
 
 PATIENCE = 60  # seconds for an answer, besides what the kernel's size calls for
 SECONDS_PER_CYCLE = 1e-7  # some hundreds of runs
@@ -51,51 +45,100 @@ class CandidateBuilder(Protocol):
     def scheduler(self) -> Scheduler[Any]: ...
     def entry(self, folder: str, key: str) -> str: ...
     def candidates(self, schedules: Sequence[Schedule[Any]], cache: Cache) -> Sequence[Any]: ...
+    def twin(self) -> Callable[[], Maker] | None: ...
+    def kernels(self, kernels: Sequence[Kernel]) -> Mapping[Kernel, Any]: ...
+    def keep(self, kernel: Kernel, binary: Any) -> None: ...
+    def can_slice(self, schedule: Schedule[Any]) -> bool: ...
     def worker(self, cold: bool) -> Callable[[], Worker[Any]]: ...
     def probe(self) -> Any: ...
-
-
-class WorkerLostError(Exception):
-    pass
 
 
 class Bench:
     def __init__(self, builder: CandidateBuilder, cold: bool) -> None:
         """`cold` says that the program's weights are too large to stay in a cache."""
         self.builder, self.cold = builder, cold
-        self.process: subprocess.Popen[bytes] | None = None
-        self.verdicts: dict[object, bool] = {}
-        self.folder: tempfile.TemporaryDirectory[str] | None = None
+        self.deadline = math.inf  # at which whatever it is doing ends, with OutOfTimeError
+        self.process: Process | None = None
+        self.compilers: Compilers | None = None
+        self.verdicts: dict[str, bool] = {}
+        self._kept: dict[str, Any] = {}  # the code of incumbents and finalists, by their labels,
+        self._latest: dict[str, Any] = {}  # and of the last batch
         self._roofline: Roofline | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
-        if self.folder:
-            self.folder.cleanup()
+        for running in (self.process, self.compilers):
+            if running:
+                running.stop()
+        if "_folder" in vars(self):
+            self._folder.cleanup()
+
+    @cached_property
+    def _folder(self) -> tempfile.TemporaryDirectory[str]:
+        return tempfile.TemporaryDirectory(prefix="snell-", ignore_cleanup_errors=True)
+
+    def recall(self, schedule: Schedule[Any]) -> None:
+        """It is its kernel's recorded winner, so the cache probably has its code."""
+        if schedule.label not in self._kept:
+            self._kept[schedule.label] = self.builder.kernels([schedule.kernel])[schedule.kernel]
+
+    def keep(self, schedule: Schedule[Any]) -> None:
+        """It is now its kernel's recorded winner, and needn't be compiled again."""
+        if binary := self._kept.get(schedule.label):
+            self.builder.keep(schedule.kernel, binary)
+
+    def _binaries(
+        self, schedules: Sequence[Schedule[Any]], meanwhile: Callable[[], None] | None = None
+    ) -> list[Any]:
+        """None for one that isn't to be run."""
+        known = self._latest | self._kept
+        missing = list({x.label: x for x in schedules if x.label not in known}.values())
+        if meanwhile and missing and (twin := self.builder.twin()):
+            self.start()
+            self.compilers = self.compilers or Compilers(twin, self._folder.name)
+            made = self.compilers.compile(missing, meanwhile, self.deadline)
+        else:
+            made = compiled(self.builder, missing, self._folder.name)
+            if meanwhile:
+                meanwhile()
+        for schedule, binary in zip(missing, made, strict=True):
+            if isinstance(binary, Failure):
+                _report(schedule, f"it didn't compile ({binary.cause})")
+            known[schedule.label] = None if isinstance(binary, Failure) else binary
+        if meanwhile:
+            self._latest = {x.label: known[x.label] for x in schedules}
+        return [known[x.label] for x in schedules]
+
+    def screen(
+        self, schedules: Sequence[Schedule[Any]], meanwhile: Callable[[], None]
+    ) -> list[float]:
+        """Rough seconds for each, unchecked. `meanwhile` is called while they compile."""
+        binaries = self._binaries(schedules, meanwhile)
+        try:
+            return self._timed("screen", schedules, binaries)
+        except ProcessLostError:  # the checks will find the culprit
+            return self.measure(schedules)
 
     def measure(self, schedules: Sequence[Schedule[Any]]) -> list[float]:
-        self.folder = self.folder or tempfile.TemporaryDirectory(
-            prefix="snell-", ignore_cleanup_errors=True
-        )
-        binaries = self.builder.candidates(schedules, Cache(Path(self.folder.name)))
-        field = {
-            x: schedule
-            for schedule, x in zip(schedules, binaries, strict=True)
-            if x and self.passes(schedule, x)
-        }
-        times: dict[object, float] = {}
-        if field:
-            try:
-                entrants = [(schedule.kernel, binary) for binary, schedule in field.items()]
-                times = dict(zip(field, self.ask([*field.values()], "time", entrants), strict=True))
-            except WorkerLostError as error:
-                warnings.warn(
-                    f"candidates couldn't be timed: {error}", RuntimeWarning, stacklevel=2
-                )
-        return [times.get(binary, math.inf) for binary in binaries]
+        """Seconds for each, timed in turns. Infinity for one that fails its check, or can't run."""
+        pairs = list(zip(schedules, self._binaries(schedules), strict=True))
+        self._kept |= {schedule.label: binary for schedule, binary in pairs}
+        right = [binary if binary and self.passes(x, binary) else None for x, binary in pairs]
+        try:
+            return self._timed("time", schedules, right)
+        except ProcessLostError as error:
+            warnings.warn(f"candidates couldn't be timed: {error}", RuntimeWarning, stacklevel=2)
+            return [math.inf] * len(schedules)
+
+    def _timed(
+        self, method: str, schedules: Sequence[Schedule[Any]], binaries: Sequence[Any]
+    ) -> list[float]:
+        pairs = [(x, binary) for x, binary in zip(schedules, binaries, strict=True) if binary]
+        field = [Entrant(x.kernel, binary, self.builder.can_slice(x)) for x, binary in pairs]
+        times = iter(self.ask([x for x, _ in pairs], method, field) if field else ())
+        return [next(times) if binary else math.inf for binary in binaries]
 
     def time(self, kernel: Kernel, binary: object, scene: Scene) -> float:
         """Seconds for a kernel that needs no check. Infinity if it fails on these arguments."""
@@ -103,7 +146,7 @@ class Bench:
         try:
             cycles = work.instructions + work.nbytes
             return float(self.ask([], "time_alone", kernel, binary, scene, cycles=cycles))
-        except WorkerLostError as error:
+        except ProcessLostError as error:
             warnings.warn(f"a kernel couldn't be timed: {error}", RuntimeWarning, stacklevel=2)
             return math.inf
 
@@ -123,7 +166,7 @@ class Bench:
             probe = builder.probe()
             try:
                 fresh: Roofline = self.ask([], "probe", probe, builder.hardware)
-            except WorkerLostError as error:
+            except ProcessLostError as error:
                 raise DeviceError(f"the roofline couldn't be measured: {error}") from None
             found = fresh.best(found or fresh)
             builder.cache.put(name, asdict(found))
@@ -131,62 +174,31 @@ class Bench:
         return found
 
     def passes(self, schedule: Schedule[Any], binary: object) -> bool:
-        if binary not in self.verdicts:
+        if schedule.label not in self.verdicts:
             try:
                 problem = self.ask([schedule], "check", schedule.kernel, binary)
-            except WorkerLostError as error:
+            except ProcessLostError as error:
                 problem = str(error)
             if problem not in (None, UNTESTABLE):
-                message = f"snell has a bug, and threw a candidate away because {problem}:"
-                warnings.warn(f"{message}\n{schedule}", MiscompileWarning, stacklevel=2)
-            self.verdicts[binary] = problem is None
-        return self.verdicts[binary]
+                _report(schedule, problem)
+            self.verdicts[schedule.label] = problem is None
+        return self.verdicts[schedule.label]
 
     def ask(
         self, schedules: Sequence[Schedule[Any]], method: str, *arguments: object, cycles: float = 0
     ) -> Any:
         """The worker has time for these schedules, and for so many more `cycles`."""
-        process = self.process or self.start()
         estimate = sum(self.builder.scheduler.workload(x.kernel).serial for x in schedules)
         cycles += estimate * self.builder.slowdown
         patience = PATIENCE + cycles * SECONDS_PER_CYCLE
-        watchdog = threading.Timer(patience, process.kill)
-        watchdog.start()
-        try:
-            self.send((method, arguments))
-            answer = pickle.load(process.stdout)  # type: ignore[arg-type]
-        except (OSError, EOFError, pickle.UnpicklingError):
-            status, hung = process.wait(), not watchdog.is_alive()
-            self.stop()
-            cause = f"gave no answer in {patience:.0f} s" if hung else f"ended with status {status}"
-            raise WorkerLostError(f"its process {cause}") from None
-        finally:
-            watchdog.cancel()
-        if isinstance(answer, SnellError):  # a GPU's context is of no use after a fault
-            self.stop()
-            raise WorkerLostError(str(answer))
-        return answer
+        return self.start().call(method, *arguments, patience=patience, deadline=self.deadline)
 
-    def start(self) -> subprocess.Popen[bytes]:
-        paths = os.pathsep.join([*filter(None, sys.path), str(PACKAGE.parent)])
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {worker.__name__} import main; main()"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": paths},
-            start_new_session=True,
-        )
-        self.send(self.builder.worker(self.cold))
+    def start(self) -> Process:
+        if not self.process or not self.process.is_alive:
+            self.process = Process(self.builder.worker(self.cold), self._folder.name)
         return self.process
 
-    def send(self, message: object) -> None:
-        if self.process and self.process.stdin:
-            self.process.stdin.write(pickle.dumps(message))
-            self.process.stdin.flush()
 
-    def stop(self) -> None:
-        if self.process:
-            self.process.kill()
-            with contextlib.suppress(OSError):
-                self.process.communicate()
-        self.process = None
+def _report(schedule: Schedule[Any], problem: str) -> None:
+    message = f"snell has a bug, and threw a candidate away because {problem}:"
+    warnings.warn(f"{message}\n{schedule}", MiscompileWarning, stacklevel=3)

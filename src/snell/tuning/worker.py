@@ -1,38 +1,48 @@
-"""The process in which candidates run, so that one that crashes or hangs takes nothing with it.
+"""Checks and times candidates. A bench has one in a process of its own."""
 
-It answers pickled requests from its parent on standard input, until that is closed.
-"""
-
-import pickle
-import signal
-import sys
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from snell.compiler.kernel.kernel import Kernel
-from snell.errors import DeviceError, ResourceError, SnellError
+from snell.errors import ResourceError, SnellError
 from snell.tuning.fixtures import Fixture, Scene
 from snell.tuning.roofline import Roofline
 
 UNTESTABLE = "untestable"  # the answer for a kernel whose arguments can't be made up
 CHECKS = ((149, "random"), (37, "extreme"), (3, "random"))  # prime sizes leave tails
-SAMPLE_SECONDS = 0.004
-ROUNDS, FEWEST_ROUNDS = 9, 4
-ENOUGH_SECONDS = 1  # of samples
-HOPELESS = 3  # times as slow as a rival: one sample says enough
 KEPT_BYTES = 1 << 30  # of the arguments on which candidates are checked
+MOST_REPEATS = 500  # in one sample
+
+SAMPLE_SECONDS = 0.002
+ROUNDS, FEWEST_ROUNDS = 11, 3
+ENOUGH_SECONDS = 0.4  # of samples
+HOPELESS = 3  # times as slow as a rival: one sample says enough
+
+# Screening
+GLANCE_SECONDS = 0.001  # in a sample
+SLICE_SECONDS = 0.004  # of a kernel that takes more than twice as long
+LAGS = 1.6, 1.15, 1.08, 1.04  # behind the fastest, at which a candidate is dropped after each turn
+LEAST_PATIENCE = 0.02  # seconds that a first call is always given
 
 Binary = TypeVar("Binary")
 Timer = Callable[[], float]  # takes a sample: the seconds of one run
 
 
+class Entrant(NamedTuple):
+    kernel: Kernel
+    binary: Any
+    can_slice: bool = False  # its first tasks show how long all would take
+
+
 class Worker(ABC, Generic[Binary]):
     def __init__(self, cold: bool) -> None:
         self.cold = cold
+        self.patience = math.inf  # seconds after which a sample may be given up, and count as is
         self.fixtures: dict[Kernel, list[Fixture]] = {}
         self.stages: dict[Kernel, Callable[[Binary, int], Timer]] = {}
 
@@ -52,6 +62,10 @@ class Worker(ABC, Generic[Binary]):
         """The error, besides rounding to nearest, that a device may add to each term of a sum."""
         return 0
 
+    def sliced(self, entrant: Entrant, share: float) -> Timer:
+        """One that runs only so much of a kernel, and estimates the rest, if the device can."""
+        return self.stages[entrant.kernel](entrant.binary, 1)
+
     def check(self, kernel: Kernel, binary: Binary) -> str | None:
         if kernel not in self.fixtures:
             kept = (x for fixtures in self.fixtures.values() for x in fixtures)
@@ -70,18 +84,64 @@ class Worker(ABC, Generic[Binary]):
         except ResourceError:
             return UNTESTABLE
 
-    def time(self, field: Sequence[tuple[Kernel, Binary]]) -> list[float]:
-        """The candidates take turns, and the lower quartile of each one's samples counts."""
-        self.stages = {x: self.stages[x] for x, _ in field if x in self.stages}  # they are large
-        for kernel in {kernel for kernel, _ in field} - self.stages.keys():
+    def _set_stages(self, field: Sequence[Entrant]) -> None:
+        kernels = dict.fromkeys(x.kernel for x in field)
+        self.stages = {x: self.stages[x] for x in kernels if x in self.stages}  # they are large
+        for kernel in (x for x in kernels if x not in self.stages):
             self.stages[kernel] = self.stage(kernel, Scene.typical(kernel))
-        timers = [_timer(self.stages[kernel], binary) for kernel, binary in field]
+
+    def screen(self, field: Sequence[Entrant]) -> list[float]:
+        """The candidates take turns, and after each the losers are dropped. The least of each
+        one's samples counts."""
+        self._set_stages(field)
+        least = dict.fromkeys((x.kernel for x in field), math.inf)
+        timers, seconds = [], list[float]()
+        for entrant in field:
+            timer, first = self._glance(entrant, least[entrant.kernel], sum(seconds))
+            timers.append(timer)
+            seconds.append(first)
+            least[entrant.kernel] = min(least[entrant.kernel], first)
+        start = time.monotonic()
+        for lag in LAGS:
+            for n, (kernel, *_) in enumerate(field):
+                is_incumbent = all(x.kernel != kernel for x in field[:n])
+                if is_incumbent or seconds[n] <= lag * least[kernel]:
+                    seconds[n] = min(seconds[n], timers[n]())
+                    least[kernel] = min(least[kernel], seconds[n])
+            if time.monotonic() - start > ENOUGH_SECONDS:
+                break
+        return seconds
+
+    def _glance(self, entrant: Entrant, rival: float, others: float) -> tuple[Timer, float]:
+        """A timer, and its first sample. It is cut short if it takes far longer than the best
+        `rival` of the same kernel, or if it has none, than all the `others`."""
+        stage = self.stages[entrant.kernel]
+
+        def timer(seconds: float) -> Timer:
+            if entrant.can_slice and 2 * SLICE_SECONDS < seconds < math.inf:
+                return self.sliced(entrant, SLICE_SECONDS / seconds)
+            return stage(entrant.binary, _repeats(seconds, GLANCE_SECONDS))
+
+        yardstick = rival if rival < math.inf else others or math.inf
+        self.patience = max(HOPELESS * yardstick, LEAST_PATIENCE)
+        once = timer(max(rival, GLANCE_SECONDS))
+        first = once()  # which also pays for its pages
+        if first < SLICE_SECONDS:
+            first = min(first, once())
+        self.patience = math.inf
+        return once if GLANCE_SECONDS < rival < math.inf else timer(first), first
+
+    def time(self, field: Sequence[Entrant]) -> list[float]:
+        """The candidates take turns, and the lower quartile of each one's samples counts."""
+        self._set_stages(field)
+        timers = [_timer(self.stages[x.kernel], x.binary) for x in field]
         samples, start = [[timer()] for timer in timers], time.monotonic()
         for turn in range(1, ROUNDS):
             if turn >= FEWEST_ROUNDS and time.monotonic() - start > ENOUGH_SECONDS:
                 break
-            for (kernel, _), timer, own in zip(field, timers, samples, strict=True):
-                rivals = (min(x) for (y, _), x in zip(field, samples, strict=True) if y == kernel)
+            for entrant, timer, own in zip(field, timers, samples, strict=True):
+                pairs = zip(field, samples, strict=True)
+                rivals = (min(x) for other, x in pairs if other.kernel == entrant.kernel)
                 if min(own) <= HOPELESS * min(rivals):
                     own.append(timer())
         return [float(np.quantile(x, 0.25, method="lower")) for x in samples]
@@ -93,22 +153,12 @@ class Worker(ABC, Generic[Binary]):
         return float(np.quantile(samples, 0.25, method="lower"))
 
 
+def _repeats(seconds: float, wanted: float) -> int:
+    return min(math.ceil(wanted / max(seconds, 1e-7)) or 1, MOST_REPEATS)
+
+
 def _timer(stage: Callable[[Binary, int], Timer], binary: Binary) -> Timer:
     once = stage(binary, 1)
     seconds = once()
-    seconds = min(seconds, once()) if seconds < 10 * SAMPLE_SECONDS else seconds
-    return stage(binary, min(int(SAMPLE_SECONDS / max(seconds, 1e-7)) + 1, 500))
-
-
-def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
-    requests, answers = sys.stdin.buffer, sys.stdout.buffer
-    worker = pickle.load(requests)()
-    while requests.peek(1):  # type: ignore[union-attr]
-        method, arguments = pickle.load(requests)
-        try:
-            answer = getattr(worker, method)(*arguments)
-        except (DeviceError, ResourceError) as error:  # the parent then ends this process
-            answer = error
-        pickle.dump(answer, answers)
-        answers.flush()
+    seconds = min(seconds, once()) if seconds < 2 * SAMPLE_SECONDS else seconds
+    return once if seconds > SAMPLE_SECONDS else stage(binary, _repeats(seconds, SAMPLE_SECONDS))

@@ -19,7 +19,6 @@ from snell.backends.cuda.engine import launches
 from snell.backends.cuda.targets import EXAMPLES
 from snell.compiler.pipeline import compile_functions
 from snell.compiler.search.candidates import propose
-from snell.compiler.search.rounds import Tuning
 from snell.ir import dtypes
 from snell.schedulers.gpu.scheduler import GpuScheduler
 
@@ -52,7 +51,7 @@ def disassembly(kernel, architecture, folder):
 def llama(quant, layers, architecture):
     function = llama_3_8b(quant, layers)._function()
     program = compile_functions(
-        {"main": function}, scheduler(architecture), Tuning(builder().records, None)
+        {"main": function}, scheduler(architecture), builder().records
     )
     return program, {kernel: first_part(kernel, architecture) for kernel in program.kernels}
 

@@ -10,26 +10,29 @@ from snell.backends.cpu import toolchain
 from snell.backends.cpu.engine import CpuEngine
 from snell.backends.cpu.pool import Binary
 from snell.backends.cpu.targets import INSTRUCTION_SETS, Target
+from snell.compiler.kernel import masks
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.executable import Executable
 from snell.ir.graph import Data
-from snell.runtime import calls, limits, memory
+from snell.runtime import calls, cancellation, limits, memory
+from snell.runtime.engine import CompiledEngine
 from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.schedulers.cpu.scheduler import CpuScheduler
 from snell.schedulers.schedule import Schedule
+from snell.schedulers.stages import ROOT
 from snell.store.cache import Cache
 from snell.store.weight_cache import Origin
 from snell.tuning.machine import Family, Kinship
 
 
-def source(schedule: Schedule[Any]) -> tuple[str, int]:
+def source(schedule: Schedule[Any], suffix: str = "", earlier: str = "") -> tuple[str, int]:
     """C for a schedule, and the scratch bytes that each thread needs to run it."""
     from snell.backends.cpu import printer  # a warm start needs neither these nor the worker
     from snell.schedulers.cpu.emit import emit
 
     assert isinstance(schedule, CpuSchedule)
     nest = emit(schedule)
-    return printer.source(nest), nest.scratch_bytes
+    return printer.source(nest, suffix, earlier), nest.scratch_bytes
 
 
 class CpuBuilder(Builder[Binary]):
@@ -50,12 +53,30 @@ class CpuBuilder(Builder[Binary]):
             return source(self.schedule(kernel))
 
         jobs = ((self.winner_key(x), functools.partial(write, x)) for x in kernels)
-        binaries = self._build(jobs, self.cache, toolchain.KERNEL_FLAGS)
+        binaries = self._build(jobs, toolchain.KERNEL_FLAGS)
         return dict(zip(kernels, binaries, strict=True))
 
     def candidates(self, schedules: Sequence[Schedule[Any]], cache: Cache) -> list[Binary]:
-        jobs = ((f"{x.kernel.key} {x.steps}", functools.partial(source, x)) for x in schedules)
-        return self._build(jobs, cache, toolchain.KERNEL_FLAGS)
+        """They share a library, since the compiler takes as long to start as a small kernel."""
+        text, scratch = "", {}
+        for number, schedule in enumerate(schedules):
+            own, scratch[f"_{number}"] = source(schedule, f"_{number}", text)
+            text += own
+        if not text:
+            return []
+        blob = cache.put_blob(toolchain.compile_library(text, self.target, toolchain.KERNEL_FLAGS))
+        return [Binary.of(blob, nbytes, suffix) for suffix, nbytes in scratch.items()]
+
+    def twin(self) -> Callable[[], "CpuBuilder"]:
+        return functools.partial(CpuBuilder, self.target, self.hardware.threads, self.cache)
+
+    def keep(self, kernel: Kernel, binary: Binary) -> None:
+        _enter(self.cache, self.entry("kernels", self.winner_key(kernel)), binary)
+
+    def can_slice(self, schedule: Schedule[Any]) -> bool:
+        """Not if each thread does something before its tasks, or if masks make them unequal."""
+        is_masked = masks.limits(schedule.kernel) or schedule.conditions
+        return not is_masked and not schedule.children.get((ROOT, 0))
 
     def load(
         self, executable: Executable, weights: Mapping[str, Data], origin: Origin | None
@@ -65,6 +86,21 @@ class CpuBuilder(Builder[Binary]):
         engine = CpuEngine(executable, code, self.pool(), self.hardware.threads)
         engine.load_weights(weights, origin, self.cache, self.compiler)
         return engine
+
+    def reload(
+        self,
+        engine: CompiledEngine,
+        executable: Executable,
+        weights: Mapping[str, Data],
+        origin: Origin | None,
+    ) -> CompiledEngine:
+        if not self.shares_weights(engine.executable, executable):
+            return self.load(executable, weights, origin)
+        assert isinstance(engine, CpuEngine)
+        return engine.running(executable, self.kernels(executable.kernels))
+
+    def shares_weights(self, a: Executable, b: Executable) -> bool:
+        return (a.buffers, a.preparations, a.setup) == (b.buffers, b.preparations, b.setup)
 
     def worker(self, cold: bool) -> Callable[[], Any]:
         from snell.backends.cpu.worker import CpuWorker
@@ -80,28 +116,36 @@ class CpuBuilder(Builder[Binary]):
         return self.handwritten('#include "pool.c"')
 
     def handwritten(self, text: str, flags: Sequence[str] = ()) -> Binary:
-        return self._build([(text, lambda: (text, 0))], self.cache, flags)[0]
+        return self._build([(text, lambda: (text, 0))], flags)[0]
 
     def _build(
         self,
         jobs: Iterable[tuple[str, Callable[[], tuple[str, int]]]],
-        cache: Cache,
         flags: Sequence[str],
     ) -> list[Binary]:
         def compile_one(name: str, text: str, scratch: int) -> Binary:
-            blob = cache.put_blob(toolchain.compile_library(text, self.target, flags))
-            cache.put(name, {"library": blob.checksum, "scratch": scratch})
-            return Binary.of(blob, scratch)
+            blob = self.cache.put_blob(toolchain.compile_library(text, self.target, flags))
+            return _enter(self.cache, name, Binary.of(blob, scratch))
 
         results: list[Callable[[], Binary]] = []
         compilers = ThreadPoolExecutor(limits.cores())
         try:
             for key, write in jobs:
+                cancellation.check()
                 name = self.entry("kernels", key)
-                if (entry := cache.get(name)) and (blob := cache.get_blob(entry["library"])):
-                    results.append(functools.partial(Binary.of, blob, entry["scratch"]))
+                if (entry := self.cache.get(name)) and (
+                    blob := self.cache.get_blob(entry["library"])
+                ):
+                    fields = blob, entry["scratch"], entry["suffix"]
+                    results.append(functools.partial(Binary.of, *fields))
                 else:  # the next source is written while this one compiles
                     results.append(compilers.submit(compile_one, name, *write()).result)
             return [result() for result in results]
         finally:
             compilers.shutdown(cancel_futures=True)
+
+
+def _enter(cache: Cache, name: str, binary: Binary) -> Binary:
+    library = cache.put_blob(binary.data).checksum
+    cache.put(name, {"library": library, "scratch": binary.scratch_bytes, "suffix": binary.suffix})
+    return binary

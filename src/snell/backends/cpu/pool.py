@@ -33,10 +33,14 @@ class Binary(Blob):
     """A compiled kernel."""
 
     scratch_bytes: int
+    suffix: str = ""  # of its functions' names, if the library holds other kernels too
 
     @staticmethod
-    def of(blob: Blob, scratch_bytes: int) -> "Binary":
-        return Binary(blob.checksum, blob.data, blob.path, scratch_bytes)
+    def of(blob: Blob, scratch_bytes: int, suffix: str = "") -> "Binary":
+        return Binary(blob.checksum, blob.data, blob.path, scratch_bytes, suffix)
+
+    def function(self, name: str) -> Any:
+        return getattr(self.library.native, name + self.suffix)
 
     @cached_property
     def library(self) -> Library:
@@ -84,26 +88,41 @@ class Job:
         flat = [(*call, n == len(wave)) for wave in waves for n, call in enumerate(wave, 1)]
         self._binaries = [x[0] for x in flat]  # which keep their libraries loaded
         self._firsts = [0, *itertools.accumulate(map(len, waves))]  # the launch of each wave
-        libraries = {binary: binary.library.native for binary in set(self._binaries)}
-        entries = {binary: (_address(x.tasks), _address(x.run)) for binary, x in libraries.items()}
+        entries = {
+            x: (_address(x.function("tasks")), _address(x.function("run")))
+            for x in set(self._binaries)
+        }
         self._slots = [(c_int32 * len(own))(*own) for _, own, _ in flat]
         self._launches = (_Launch * len(flat))()
         for n, ((binary, _, last), own) in enumerate(zip(flat, self._slots, strict=True)):
             self._launches[n] = _Launch(*entries[binary], ctypes.addressof(own), last)
         self.memory: Any = (c_void_p * slots)()
         self.dims: Any = (c_int64 * dims)()
-        self.scratch_bytes = -(-max((x.scratch_bytes for x in libraries), default=0) // 4096) * 4096
+        self.scratch_bytes = -(-max((x.scratch_bytes for x in entries), default=0) // 4096) * 4096
         self._straight = _Stretch(0, len(flat))
         tables = self._launches, self._straight, self.memory, self.dims
         launches, route, memory, sizes = map(ctypes.addressof, tables)
         self.native = _Job(launches, route, 0, 0, memory, sizes, None, self.scratch_bytes)
+
+    def shorten(self, share: float, threads: int) -> float:
+        """Has its one kernel run only its first tasks: about this share of them, and two or more
+        for each thread. Gives the share of the time that those should take."""
+        count = self._binaries[0].function("tasks")
+        count.restype = c_int64
+        each = math.ceil(count(self.dims) / threads)
+        taken = max(math.ceil(each * share), 2)
+        if taken >= each:
+            return 1
+        self._count = ctypes.CFUNCTYPE(c_int64, c_void_p)(lambda _: taken * threads)
+        self._launches[0].tasks = _address(self._count)
+        return float(taken / each)
 
     def route(self, assembly: Assembly, sizes: Mapping[Var, int]) -> "Route":
         """The job has the assembly's calls, but for those that can swap. `sizes` are those of the
         entry's dims, in their order."""
         dims, each = (c_int64 * len(sizes))(*sizes.values()), {}
         for binary in set(self._binaries):
-            count = binary.library.native.operations
+            count = binary.function("operations")
             count.restype = c_double
             each[binary] = count(dims)
         rows, total = [], 0.0

@@ -7,7 +7,7 @@ from string import Template
 
 from snell.backends.cpu import polling
 from snell.backends.cpu.toolchain import SOURCES
-from snell.backends.cpu.values import Values, c_type, combine, literal, width_of
+from snell.backends.cpu.values import Values, c_type, combine, has_mask, literal, width_of
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Index, Store
@@ -21,7 +21,8 @@ from snell.schedulers.nest import Declare, For, If, Let
 SIDE_BY_SIDE = 4  # steps of an unrolled loop
 
 
-def source(code: Nest) -> str:
+def source(code: Nest, suffix: str = "", earlier: str = "") -> str:
+    """It may follow `earlier` kernels in one file, if its functions' names have a `suffix`."""
     schedule, kernel = code.schedule, code.schedule.kernel
     printer = _Printer()
     if code.once:
@@ -30,10 +31,12 @@ def source(code: Nest) -> str:
     printer.statements(code.body)
     body = "\n".join(f"  {line}" for line in printer.scopes[0].lines)
     widths = sorted({int(n) for n in re.findall(r"_b?f\d\dx(\d+)\(", body)})
+    floats = [f'#define LANES {width}\n#include "floats.h"' for width in widths]
     parameters, arguments = zip(*_parameters(code), strict=True)
     return Template((SOURCES / "kernel.template.c").read_text(encoding="utf-8")).substitute(
         header="\n".join(f"// {line}".rstrip() for line in schedule.heading),
-        floats="\n".join(f'#define LANES {width}\n#include "floats.h"' for width in widths),
+        floats="\n".join(x for x in floats if x not in earlier),
+        suffix=suffix,
         parameters=",\n    ".join(parameters),
         arguments=",\n    ".join(arguments),
         dims="".join(f"  const i64 {dim} = dims[{dim.name[1:]}];\n" for dim in kernel.dims),
@@ -200,6 +203,11 @@ class _Printer(Values):
         ):
             address = f"&{store.buffer.name}[{self.first_lane(offset, lanes)}]"
             assign(f"UNALIGNED({c_type(store.dtype, width_of(lanes))}, {address})", value)
+            return
+        if has_mask(lanes) and self.is_dense(offset, lanes) and not store.combiner:
+            address = f"&{store.buffer.name}[{self.first_lane(offset, lanes)}]"
+            count = self.index(lanes.count)
+            self.line(f"STORE_FIRST({width_of(lanes)}, {address}, {count}, {value});")
             return
         with self.each_lane(lanes, store) as lane:
             assign(f"{store.buffer.name}[{self.index(offset)}]", f"{value}[{lane}]")

@@ -18,7 +18,9 @@ USUAL_PRIVATE_CACHE = 512 * 1024  # where the system doesn't say
 
 def _fma(lanes: int) -> tuple[Instruction, ...]:
     text = "__builtin_elementwise_fma({a}, {b}, {acc})"
-    return tuple(Instruction(f"fma_{x}", text, (x, x), x, lanes) for x in (f32, f64))
+    return tuple(
+        Instruction(f"fma_{x}", text, (x, x), x, lanes, any_width=True) for x in (f32, f64)
+    )
 
 
 def _x86_dots(lanes: int, suffix: str, signed: str) -> tuple[Instruction, ...]:

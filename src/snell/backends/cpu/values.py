@@ -48,6 +48,11 @@ def width_of(lanes: Lanes) -> int:
     return math.prod(axis.extent.lo for axis in lanes.axes)
 
 
+def has_mask(lanes: Lanes) -> bool:
+    """Whether its real lanes can be named by the bits of whole bytes."""
+    return len(lanes.axes) == 1 and width_of(lanes) % 8 == 0
+
+
 @dataclass
 class Scope:
     is_loop: bool
@@ -63,6 +68,7 @@ class Values:
         self.scopes = [Scope(is_loop=False)]
         self.numbers = itertools.count()
         self.loaded: set[str] = set()  # buffers from which something known may have come
+        self.sources: dict[Term, frozenset[str]] = {}
 
     def line(self, text: str) -> None:
         self.scopes[-1].lines.append(text)
@@ -98,9 +104,17 @@ class Values:
         """What was computed from a buffer is stale once that is written."""
         for scope in self.scopes if buffer in self.loaded else ():
             for key in [x for x in scope.known if isinstance(x, tuple)]:
-                if any(x.buffer.name == buffer for x in terms.loads(key[:1])):
+                if buffer in (self.sources.get(key[0]) or self._sources(key[0])):
                     del scope.known[key]
         self.loaded.discard(buffer)
+
+    def _sources(self, root: Term) -> frozenset[str]:
+        """The buffers that it reads."""
+        for term in terms.walk([root], lambda x: x not in self.sources):
+            if term not in self.sources:
+                own = frozenset([term.buffer.name] if isinstance(term, Load) else [])
+                self.sources[term] = own.union(*(self.sources[x] for x in term.children))
+        return self.sources[root]
 
     def define(self, dtype: DType, width: int, text: str) -> str:
         name = f"t{next(self.numbers)}"
@@ -286,6 +300,9 @@ class Values:
         if self.is_dense(offset, lanes) and not (lanes.is_partial and buffer.role is Role.INPUT):
             return f"UNALIGNED({kind}, &{buffer.name}[{self.first_lane(offset, lanes)}])"
         at, width = offset.atom, width_of(lanes)
+        if self.is_dense(offset, lanes) and has_mask(lanes):
+            address, count = f"&{buffer.name}[{self.first_lane(offset, lanes)}]", lanes.count
+            return f"LOAD_FIRST({kind}, {width}, {address}, {self.index(count)})"
         if self.strides(offset, lanes) == [2] and not lanes.is_partial:
             start = self.first_lane(offset, lanes)  # the two overlap, and so end at the last lane
             halves = (f"UNALIGNED({kind}, &{buffer.name}[{start} + {n}])" for n in (0, width - 1))

@@ -1,9 +1,11 @@
 """Checks and times candidates on the thread pool."""
 
+import contextlib
 import itertools
 import math
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from snell.backends.cpu import probe
 from snell.backends.cpu.pool import Binary, Job, Pool
@@ -14,7 +16,7 @@ from snell.schedulers.hardware import Hardware
 from snell.tuning import fixtures
 from snell.tuning.fixtures import Fixture, Scene, is_resident
 from snell.tuning.roofline import Roofline
-from snell.tuning.worker import Timer, Worker
+from snell.tuning.worker import Entrant, Timer, Worker
 
 
 class CpuWorker(Worker[Binary]):
@@ -33,28 +35,55 @@ class CpuWorker(Worker[Binary]):
     def probe(self, binary: Binary, hardware: Hardware) -> Roofline:
         return probe.measure(self.pool, binary, hardware)
 
-    def stage(self, kernel: Kernel, scene: Scene) -> Callable[[Binary, int], Timer]:
-        fixture = Fixture(kernel, scene.dims, "timing", given=scene.given)
-        copies = [list(fixture.packed.values())]
-        for _ in range(fixtures.copies(fixture.resident_bytes) - 1 if self.cold else 0):
-            copies.append(
-                [_copy(x) if is_resident(buffer) else x for buffer, x in fixture.packed.items()]
-            )
-        turns = itertools.cycle([[memory.address(x) for x in copy] for copy in copies])
+    def stage(self, kernel: Kernel, scene: Scene) -> "_Stage":
+        return _Stage(self, Fixture(kernel, scene.dims, "timing", given=scene.given))
 
-        def timer(binary: Binary, repeats: int) -> Timer:
-            job = _job(fixture, binary, repeats)
-            scratch = memory.reserve(job.scratch_bytes * self.threads)
+    def sliced(self, entrant: Entrant, share: float) -> Timer:
+        stage = self.stages[entrant.kernel]
+        assert isinstance(stage, _Stage)
+        return stage(entrant.binary, 1, share)
 
-            def sample(_keep: object = copies) -> float:
-                job.memory[:] = [x for copy in itertools.islice(turns, repeats) for x in copy]
+
+class _Stage:
+    """A kernel's arguments, with as many copies of its weights as it takes to meet them cold."""
+
+    def __init__(self, worker: CpuWorker, fixture: Fixture) -> None:
+        self.worker, self.fixture = worker, fixture
+        self.copies = [list(fixture.packed.values())]
+        for _ in range(fixtures.copies(fixture.resident_bytes) - 1 if worker.cold else 0):
+            packed = fixture.packed.items()
+            self.copies.append([_copy(x) if is_resident(buffer) else x for buffer, x in packed])
+        self.turns = itertools.cycle([[memory.address(x) for x in copy] for copy in self.copies])
+
+    def __call__(self, binary: Binary, repeats: int, share: float = 1) -> Timer:
+        worker, job = self.worker, _job(self.fixture, binary, repeats)
+        scratch = memory.reserve(job.scratch_bytes * worker.threads)
+        runs = repeats * (job.shorten(share, worker.threads) if share < 1 else 1)
+
+        def sample() -> float:
+            job.memory[:] = [x for copy in itertools.islice(self.turns, repeats) for x in copy]
+            with _cancelled_after(worker.patience, job):
                 start = time.perf_counter()
-                fault = self.pool.run(job, memory.address(scratch))
-                return math.inf if fault else (time.perf_counter() - start) / repeats
+                fault = worker.pool.run(job, memory.address(scratch))
+                seconds = time.perf_counter() - start
+                return math.inf if fault and not job.native.cancelled else seconds / runs
 
-            return sample
+        return sample
 
-        return timer
+
+@contextlib.contextmanager
+def _cancelled_after(seconds: float, job: Job) -> Iterator[None]:
+    if seconds == math.inf:
+        yield
+        return
+    watchdog = threading.Timer(seconds, setattr, (job.native, "cancelled", True))
+    watchdog.start()
+    try:
+        yield
+    finally:
+        watchdog.cancel()
+        watchdog.join()
+        job.native.cancelled = False
 
 
 def _job(fixture: Fixture, binary: Binary, repeats: int = 1) -> Job:

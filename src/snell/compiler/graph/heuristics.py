@@ -5,6 +5,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from snell.ir.graph import ELEMENTWISE, FLOAT_FUNCTIONS, REDUCTIONS, SOURCES, VIEWS, Node, Op
 
+# Where regions end, besides where they would get too large. A search may try the second way.
+REGION_CUTS, CUTS = "region cuts", ("at skip connections", "by size alone")
+
 LARGEST_REGION = 160  # working nodes. Planning is quadratic in this
 SHORTEST_CUT = 1 / 4  # of the largest region, so that a forced cut makes headway
 NARROW = 2  # times the least that is ever live: a place that is as good as any to cut at
@@ -115,11 +118,11 @@ def _chain_links(working: list[Node], skips: set[Node], unstored: set[Node]) -> 
     return links
 
 
-def groups(working: list[Node], order: Mapping[Node, int]) -> list[list[Node]]:
+def groups(working: list[Node], order: Mapping[Node, int], way: str) -> list[list[Node]]:
     """The working nodes of each region. `order` numbers all of the function's nodes."""
     never_stored = oversized(list(order)).union(summed_products(working).values())
     skips = skip_connections(working)
-    cuts = skips | _chain_links(working, skips, never_stored)
+    cuts = _chain_links(working, skips, never_stored).union(skips if way == CUTS[0] else ())
     last_reader = {base(arg): node for node in working for arg in node.args}
     found: list[list[Node]] = []
     group: list[Node] = []

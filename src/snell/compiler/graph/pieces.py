@@ -76,15 +76,15 @@ def is_local(value: object) -> bool:
     return isinstance(value, Node) and value.op in SOURCES and value.attrs[-1] is _LOCAL
 
 
-def cut(function: Function, salt: str = "") -> Pieces:
+def cut(function: Function, salt: str = "", cuts: str = heuristics.CUTS[0]) -> Pieces:
     """The locals' names follow from `salt`, and are unlike any name that it holds."""
     if not any(node.op in CONTROL for node in function.nodes):
-        return Pieces(function, [partition(function)], (), {})
+        return Pieces(function, [partition(function, cuts)], (), {})
     cutter = _Cutter(digest(f"{salt} {list(function.outputs)}"))
     new = cutter.inline(function, ())
     updates = {new[state]: new[node] for state, node in function.updates.items()}
     cutter.end_piece({name: new[x] for name, x in function.outputs.items()}, updates)
-    parts = [partition(piece.function(function)) for piece in cutter.pieces]
+    parts = [partition(piece.function(function), cuts) for piece in cutter.pieces]
     return Pieces(function, parts, cutter.loops, cutter.aliases)
 
 

@@ -44,14 +44,14 @@ def buffer_name(position: int) -> str:
     return f"v{position}"
 
 
-def partition(function: Function) -> Partition:
+def partition(function: Function, cuts: str = heuristics.CUTS[0]) -> Partition:
     """Each region has its share of the working nodes, and its own copy of the cheap ones."""
     cheap = heuristics.cheap(needed(function.nodes, function.results))
     function, states = _own_results(function, cheap)
     live = needed(function.nodes, function.results)
     order = {node: position for position, node in enumerate(live)}
     working = [node for node in live if node not in cheap and node.op not in SOURCES]
-    groups = heuristics.groups(working, order)
+    groups = heuristics.groups(working, order, cuts)
     members = [_with_cheap(group, cheap) for group in groups]
 
     stored = {*function.results, *(node for node in working if node.op is Op.SCATTER)}

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from snell.compiler.decisions import Choices
 from snell.compiler.estimates import typical_size
@@ -120,6 +120,7 @@ class Executable:
     substitutes: Mapping[str, Choices]  # those that were taken, where the recorded ones didn't fit
     tunable: tuple[Kernel, ...]  # the kernels that are worth a search
     rivals: Choices  # the label that was taken for each decision among rival graphs
+    seconds: float = field(default=0, compare=False)  # that it took to make
 
     @property
     def all_entries(self) -> list[Entry]:

@@ -4,7 +4,7 @@ Definitions are taken from last to first, so each one's readers are already whol
 estimate decides, and leaves the close calls to the search.
 """
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,9 @@ from snell.compiler.algebra.algorithms import algorithms
 from snell.compiler.algebra.definitions import Form, without_dead
 from snell.compiler.decisions import Choices, Options
 from snell.compiler.kernel.kernel import Kernel
+from snell.compiler.kernel.layout import Layout
 from snell.compiler.plan.heuristics import TRUSTED_FORMS, FusionRanker
+from snell.compiler.plan.layouts import AS_ASKED, LayoutItems, other_layouts
 from snell.compiler.plan.space import Action, common_operands, joined
 from snell.compiler.plan.split_k import split_k
 from snell.compiler.scheduler import Scheduler
@@ -25,6 +27,7 @@ class Plan:
     kernels: tuple[Kernel, ...]
     choices: Choices  # where the estimate could hardly tell
     space: Mapping[str, Options]
+    layouts: LayoutItems = ()  # of the values that aren't to have the ones that kernels ask for
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.kernels))
@@ -50,9 +53,10 @@ def plan(forms: Mapping[str, Form], scheduler: Scheduler[Any], recorded: Choices
         ranked.sort(key=lambda name: planners[name].cost * TRUSTED_FORMS[name])
     planner = planners[ranked[0]]
     kernels = tuple(planner.kernels)
+    layouts = tuple(planner.layouts())
     planner.decide("form", [*ranked, *forms])
     names = sorted(planner.choices, key=lambda name: name != "form")  # the others depend on it
-    return Plan(kernels, {name: planner.choices[name] for name in names}, planner.space)
+    return Plan(kernels, {name: planner.choices[name] for name in names}, planner.space, layouts)
 
 
 class _Planner:
@@ -139,6 +143,15 @@ class _Planner:
         counts = [str(count) for count in self.scheduler.workload(kernel).parts]
         parts = int(self.decide(f"parts of {kernel.writes[0].name}", counts))
         return split_k(kernel, parts) or [kernel]
+
+    def layouts(self) -> Iterator[tuple[str, Layout]]:
+        """Any dim of a value that only this region sees may be the one that lies side by side."""
+        for buffer in (x.writes[0] for x in self.kernels if x.is_definition):
+            if ways := other_layouts(buffer):
+                name = f"layout of {buffer.name}"
+                way = self.decide(name, [AS_ASKED, *ways])
+                self.space[name] = self.space[name]._replace(likely=1)
+                yield from [(buffer.name, ways[way])] if way in ways else []
 
     @property
     def cost(self) -> float:

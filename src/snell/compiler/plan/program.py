@@ -15,7 +15,7 @@ from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer, Layout
 from snell.compiler.kernel.lower import lower
 from snell.compiler.link.executable import Named
-from snell.compiler.plan.layouts import division_free
+from snell.compiler.plan.layouts import LayoutItems, division_free
 from snell.compiler.plan.planner import Plan, plan
 from snell.compiler.roles import Role
 from snell.compiler.scheduler import Layouts, Scheduler
@@ -23,8 +23,6 @@ from snell.compiler.search.records import Records
 from snell.ir.digest import digest
 from snell.ir.graph import Node, Op
 from snell.ir.symbolic import Var
-
-LayoutItems = tuple[tuple[str, Layout], ...]  # layouts by name, in a form that can be a cache's key
 
 
 class FinishedKernel(NamedTuple):
@@ -50,8 +48,9 @@ class RegionPlans:
 
     def follow(self, records: Records) -> None:
         recorded = records.get(self.key).choices
-        if recorded:
+        if recorded and recorded != self.chosen.choices:
             self.chosen = plan(self.forms, self.scheduler, recorded)
+        self.chosen = self.chosen if recorded else self.first
         self.follows_record = recorded.items() <= self.chosen.choices.items()
         if not self.follows_record:
             records.report_unfit(self.key)
@@ -163,7 +162,8 @@ class ProgramPlan:
     def kernels(self, site: Site, plan: Plan) -> list[FinishedKernel]:
         known = self.resident_layouts
         residents = tuple((name, known[x]) for name, x in site.residents.items() if x in known)
-        return site.plans.finished(plan.kernels, site.given, site.shared + residents)
+        fixed = site.shared + residents + plan.layouts
+        return site.plans.finished(plan.kernels, site.given + plan.layouts, fixed)
 
 
 def _residents(region: Region, parts: Partition) -> dict[str, Named]:

@@ -26,6 +26,11 @@ class Candidate(Generic[S]):
     def label(self) -> str:
         return digest(str([x.label for x in self.schedules]))[:16]
 
+    @property
+    def departures(self) -> dict[str, str]:
+        """Its choices that aren't the first options."""
+        return {name: x for name, x in self.choices.items() if x != self.space[name].ranked[0]}
+
     def follows(self, recorded: Choices) -> bool:
         """If not, the record is stale: it names a decision or an option that is gone."""
         return recorded.items() <= {**self.forced, **self.choices}.items()

@@ -15,23 +15,26 @@ from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.executable import Entry
 from snell.compiler.scheduler import Scheduler
 from snell.compiler.search import heuristics
-from snell.compiler.search.rounds import Tuning
+from snell.compiler.search.records import Records
 from snell.ir.rivals import Decision
 
 Cycles = Counter[Kernel | None]  # None is the waiting between waves
 
 
 def choose(
-    decisions: Iterable[Decision], estimate: Callable[[Choices], Cycles], tuning: Tuning
+    decisions: Iterable[Decision],
+    estimate: Callable[[Choices], Cycles],
+    records: Records,
+    forced: Choices,
 ) -> Choices:
     chosen, undecided = {}, []
     for decision in decisions:
-        recorded = {**tuning.records.get(decision.key).choices, **(tuning.rivals or {})}
+        recorded = {**records.get(decision.key).choices, **forced}
         if recorded.get(decision.name) in decision.labels:
             chosen[decision.name] = recorded[decision.name]
             continue
         if decision.name in recorded:
-            tuning.records.report_unfit(decision.key)
+            records.report_unfit(decision.key)
         undecided.append(decision)
     for name, labels, _ in undecided:
         written, other = (estimate({**chosen, name: label}) for label in labels[:2])

@@ -1,100 +1,161 @@
 """Monte Carlo tree search over the decisions that make a candidate.
 
 A node is the decisions taken so far, and its value is that of the best candidate beneath it. A
-simulation descends by the PUCT rule until it takes an option that is new there, finishes the
-candidate much as the best ones are, and lets the cost model value it.
+simulation descends by the PUCT rule until it takes an option that is new there. From there it
+plays out many sets of choices, each much as one of the best candidates has them. The sketch ranks
+those, and the first is built, and valued by the cost model.
 """
 
+import itertools
 import math
 import random
-import time
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
 
-from snell.compiler.decisions import IllegalError, Options
+from snell.compiler.decisions import Choices, IllegalError, Options
 from snell.compiler.search import heuristics
 from snell.compiler.search.candidates import Build, Candidate
+from snell.compiler.search.sketch import Sketch
 
-Path = tuple[tuple[str, str], ...]  # each decision's name, and the option taken
 Value = Callable[[Sequence[Candidate[Any]]], Sequence[float]]  # the higher, the better
 
 
-def _priors(options: Options) -> list[float]:
-    ranks = range(len(options.ranked))
-    return [(1 if rank < options.likely else heuristics.UNLIKELY) / (rank + 2) for rank in ranks]
+@lru_cache(maxsize=1024)
+def _priors(count: int, likely: int) -> list[float]:
+    """Of a decision's options. The unlikely ones share a fixed weight, however many they are."""
+    unlikely = [heuristics.UNLIKELY / math.sqrt(count - likely or 1)] * (count - likely)
+    return [1 / (rank + 2) for rank in range(likely)] + unlikely
+
+
+@dataclass
+class _Node:
+    question: tuple[str, Options] | None = None
+    children: dict[str, "_Node"] = field(default_factory=dict)  # by the option taken
+    visits: int = 0
+    value: float = -math.inf
+
+
+class _Leaf:
+    def __init__(self, candidate: Candidate[Any], value: float) -> None:
+        self.candidate, self.value = candidate, value
+        # Each change of one choice, with the running total of their priors.
+        self.changes, weights = list[tuple[str, str]](), list[float]()
+        for name, options in candidate.space.items():
+            priors = _priors(len(options.ranked), options.likely)
+            for option, prior in zip(options.ranked, priors, strict=True):
+                if option != candidate.choices[name]:
+                    self.changes.append((name, option))
+                    weights.append(prior)
+        self.totals = list(itertools.accumulate(weights))
+
+
+class _Playout(NamedTuple):
+    model: _Leaf  # that it imitates
+    changes: dict[str, str]
 
 
 class Tree:
     def __init__(self, build: Build, seed: str) -> None:
         self.build, self.rng = build, random.Random(seed)
-        self.leaves: dict[Path, Candidate[Any]] = {}
-        self.questions: dict[Path, tuple[str, Options]] = {}  # the decision at each inner node
-        self.values: dict[Path, float] = {}
-        self.visits = Counter[Path]()
+        self.root, self.sketch = _Node(), Sketch(self.rng)
+        self.leaves: list[_Leaf] = []  # the best first
+        self.asked: set[frozenset[tuple[str, str]]] = set()  # of `build`
+        self.labels: set[str] = set()  # of what it gave
+        self.ranked = self.built = 0
 
     def add(self, candidate: Candidate[Any], value: float) -> None:
-        path = tuple(candidate.choices.items())
-        self.leaves[path] = candidate
-        for depth in range(len(path) + 1):
-            node = path[:depth]
-            self.values[node] = max(self.values.get(node, -math.inf), value)
-        for depth, (name, _) in enumerate(path):
-            self.questions[path[:depth]] = name, candidate.space[name]
+        if candidate.label not in self.labels:
+            self.labels.add(candidate.label)
+            self.leaves.append(leaf := _Leaf(candidate, value))
+            self.leaves.sort(key=lambda x: -x.value)
+            self._back_up(leaf)
 
-    def descend(self) -> Path:
-        node: Path = ()
-        self.visits[node] += 1
-        while node in self.questions:
-            name, options = self.questions[node]
-            children = [(*node, (name, option)) for option in options.ranked]
-            scores = list(map(self._score, children, _priors(options)))
-            node = children[scores.index(max(scores))]
-            self.visits[node] += 1
-        return node
+    def _back_up(self, leaf: _Leaf) -> None:
+        node = self.root
+        for name, option in leaf.candidate.choices.items():
+            node.question = name, leaf.candidate.space[name]
+            node.value = max(node.value, leaf.value)
+            node = node.children.get(option) or node.children.setdefault(option, _Node())
+        node.value = max(node.value, leaf.value)
 
-    def _score(self, child: Path, prior: float) -> float:
-        parent = child[:-1]
-        value = self.values.get(child, self.values[parent] - heuristics.FIRST_PLAY)
-        jitter = self.rng.uniform(1 - heuristics.PRIOR_JITTER, 1 + heuristics.PRIOR_JITTER)
-        familiarity = heuristics.VISIT_DAMPING * (1 + self.visits[child])
-        novelty = math.sqrt(self.visits[parent]) / familiarity
+    def revalue(self, value: Value) -> None:
+        """For a model that has learnt more. The worst candidates are forgotten."""
+        del self.leaves[heuristics.KEPT_LEAVES :]
+        for leaf, worth in zip(self.leaves, value([x.candidate for x in self.leaves]), strict=True):
+            leaf.value = worth
+        self.leaves.sort(key=lambda x: -x.value)
+        for leaf in self.leaves:
+            node = self.root
+            for option in leaf.candidate.choices.values():
+                node.value, node = -math.inf, node.children[option]
+            node.value = -math.inf
+        for leaf in self.leaves:
+            self._back_up(leaf)
+
+    def simulate(self, value: Value) -> None:
+        taken = self._descend()
+        playouts = [self._play_out(taken) for _ in range(heuristics.PLAYOUTS)]
+        distinct = {frozenset(x.changes.items()): x for x in playouts if x.changes}
+        self.ranked += len(distinct)
+        for model, changes in sorted(distinct.values(), key=self._promise, reverse=True):
+            choices = self._inherited(model.candidate) | taken | changes
+            if (asked := frozenset(choices.items())) in self.asked:
+                continue
+            self.asked.add(asked)
+            self.built += 1
+            try:
+                candidate = self.build(choices)
+            except IllegalError:
+                self.sketch.learn(changes, -math.inf)
+                return
+            (worth,) = value([candidate])
+            is_new = candidate.label not in self.labels
+            self.sketch.learn(changes, worth - model.value if is_new else -heuristics.FIRST_PLAY)
+            self.add(candidate, worth)
+            return
+
+    def _promise(self, playout: _Playout) -> float:
+        return playout.model.value + self.sketch.gain(playout.changes)
+
+    def _descend(self) -> dict[str, str]:
+        node, taken = self.root, {}
+        while node.question:
+            node.visits += 1
+            name, options = node.question
+            priors = _priors(len(options.ranked), options.likely)
+            scores = [self._score(node, *x) for x in zip(options.ranked, priors, strict=True)]
+            taken[name] = option = options.ranked[scores.index(max(scores))]
+            node = node.children.get(option) or node.children.setdefault(option, _Node())
+        node.visits += 1
+        return taken
+
+    def _score(self, parent: _Node, option: str, prior: float) -> float:
+        child = parent.children.get(option)
+        is_known = child and child.value > -math.inf
+        value = child.value if child and is_known else parent.value - heuristics.FIRST_PLAY
+        jitter = 1 + heuristics.PRIOR_JITTER * (2 * self.rng.random() - 1)
+        familiarity = heuristics.VISIT_DAMPING * (1 + (child.visits if child else 0))
+        novelty = math.sqrt(parent.visits) / familiarity
         return value + heuristics.EXPLORATION * prior * jitter * novelty
 
-    def best_first(self) -> list[Candidate[Any]]:
-        return [self.leaves[x] for x in sorted(self.leaves, key=lambda path: -self.values[path])]
+    def _play_out(self, taken: Choices) -> _Playout:
+        """One of the best candidates, with the options `taken` and perhaps a few others."""
+        rank = int(self.rng.expovariate(heuristics.ELITISM))
+        model = self.leaves[min(rank, len(self.leaves) - 1)]
+        own = model.candidate.choices
+        changes = {name: option for name, option in taken.items() if own.get(name) != option}
+        count = int(self.rng.expovariate(heuristics.THRIFT)) + (not changes)
+        if model.changes:
+            changes.update(self.rng.choices(model.changes, cum_weights=model.totals, k=count))
+        return _Playout(model, changes)
 
-    def roll_out(self, node: Path) -> dict[str, str]:
-        """Choices that begin as `node` does. If that is a known candidate, a few are changed."""
-        taken, is_known = dict(node), node in self.leaves
-        if not is_known and self.rng.random() < heuristics.AFRESH:
-            return taken
-        ranked = self.best_first()
-        model = ranked[min(int(self.rng.expovariate(heuristics.ELITISM)), len(ranked) - 1)]
-        choices = dict(model.choices) | taken
-        contested = sum(options.likely > 1 for options in model.space.values())
-        chance = (1 + is_known) / (1 + contested)  # so that about one changes, or else two
-        for name, options in model.space.items():
-            if (is_known or name not in taken) and self.rng.random() < chance:
-                (choices[name],) = self.rng.choices(options.ranked, _priors(options))
-        return choices
+    def _inherited(self, model: Candidate[Any]) -> dict[str, str]:
+        """Often only the choices in which it departs from the heuristics, so that they can make
+        the others suit what has changed."""
+        return model.departures if self.rng.random() < heuristics.AFRESH else dict(model.choices)
 
-    def suggest(self, value: Value, tried: Collection[str], count: int) -> list[Candidate[Any]]:
-        """The most promising candidates whose labels aren't yet `tried`."""
-        known = list(self.leaves.values())
-        self.values = {}  # the model has learnt since they were valued
-        for candidate, worth in zip(known, value(known), strict=True):
-            self.add(candidate, worth)
-        deadline = time.monotonic() + heuristics.THINKING
-        for _ in range(heuristics.SIMULATIONS):
-            choices = self.roll_out(self.descend())
-            if tuple(choices.items()) not in self.leaves:
-                with suppress(IllegalError):
-                    candidate = self.build(choices)
-                    self.add(candidate, *value([candidate]))
-            is_late = time.monotonic() > deadline
-            if is_late and any(x.label not in tried for x in self.leaves.values()):
-                break
-        untried = {x.label: x for x in self.best_first() if x.label not in tried}
-        return list(untried.values())[:count]
+    def untried(self, tried: Collection[str]) -> list[Candidate[Any]]:
+        """The most promising first."""
+        return [x.candidate for x in self.leaves if x.candidate.label not in tried]

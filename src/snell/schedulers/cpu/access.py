@@ -11,6 +11,7 @@ from snell.compiler.roles import Role
 from snell.ir.graph import Op
 from snell.ir.symbolic import Atom, Compound, Expr, Size, Var, product, total
 from snell.schedulers.cpu.tiles import Tile
+from snell.schedulers.stages import remembered
 
 LARGEST_LOOKUP = 16  # bytes in a table that one shuffle can index
 
@@ -65,6 +66,7 @@ def follows_a_list(load: Load, reduced: Sequence[Axis]) -> bool:
     return is_apart and bool(listed.index) and listed.index[-1].stride(steps) == 1
 
 
+@remembered
 def varies(term: Term, axis: Axis | None, count: int) -> bool:
     """Whether it changes within a run of so many steps of an axis, as `x[i // count]` doesn't."""
     if axis is None:
@@ -73,7 +75,8 @@ def varies(term: Term, axis: Axis | None, count: int) -> bool:
     return step in terms.substitute(term, {axis: axis.expr * count + step.expr}).free
 
 
-def is_dense(access: Load | Store, layout: Layout, steps: Sequence[tuple[Axis, int]]) -> bool:
+@remembered
+def is_dense(access: Load | Store, layout: Layout, steps: tuple[tuple[Axis, int], ...]) -> bool:
     """Whether so many steps along these axes, the last running fastest, are side by side."""
     loaded = [x.value for x in terms.leaves(access) if isinstance(x, Loaded)]
     if any(varies(index, axis, count) for index in loaded for axis, count in steps):
@@ -91,10 +94,11 @@ def is_one_vector(
     """Whether one of the tile's instructions finds its elements side by side."""
     steps = [(tile.vector_axis, lanes)] if tile.vector_axis else []
     steps += [tile.depth] if tile.depth else []
-    moving = [(axis, count) for axis, count in steps if axis in access.free]
+    moving = tuple((axis, count) for axis, count in steps if axis in access.free)
     return is_dense(access, layout or access.buffer.layout, moving)
 
 
+@remembered
 def stride(load: Load | Store, axis: Axis) -> int:
     """The elements that the first step along an axis passes, at most."""
     offset, _ = load.buffer.layout.locate(load.buffer.shape, load.index)

@@ -1,7 +1,8 @@
 """Writes a schedule out as a loop nest. No choices are left.
 
 Each loop narrows a window on its axis. Where a step may not fill its window, the loop around a
-register tile is peeled, so that whole tiles test nothing, and the last one tests each copy.
+register tile is peeled, so that whole tiles test nothing. The last one tests each copy, unless its
+size is known.
 """
 
 import itertools
@@ -86,7 +87,9 @@ class _Emitter:
         self.scratch: dict[Buffer, int] = {}
         self.scratch_bytes = 0
         self.placed: dict[object, Term] = {}
+        self.lengths: dict[Expr, set[int]] = {}  # that a window's size may be, where those are few
         self.walk = cache(lambda term: terms.walk([term]))
+        self.register_depths = {x.name: _register_depth(x) for x in schedule.stages}
 
     def name(self, stem: str) -> str:
         return f"{stem}_{next(self.numbers[stem])}"
@@ -99,6 +102,16 @@ class _Emitter:
         local = Local(self.name(stem), lo, value.hi // unit)
         code.append(Let(local, index_value(value // unit)))
         return local.expr * unit
+
+    def piece(self, size: Expr, done: Expr, step: int, code: Code) -> Expr:
+        """The size of the window that a loop is at, with so much `done` of its own."""
+        left = self.let("size", minimum(size - done, step), code, lo=1)
+        if lengths := self.possible(size):
+            self.lengths[left] = {x for n in lengths for x in (min(n, step), n % step) if x}
+        return left
+
+    def possible(self, size: Expr) -> set[int] | None:
+        return {size.lo} if size.is_constant else self.lengths.get(size)
 
     def nest(self) -> Nest:
         root = self.schedule[ROOT]
@@ -121,7 +134,7 @@ class _Emitter:
             whole = scope.narrowed(loop.axis, start, loop.step)
             if extent % loop.step == 0:
                 return code + tasks(depth + 1, whole)
-            size = self.let("size", minimum(extent - start, loop.step), code, lo=1)
+            size = self.piece(extent, start, loop.step, code)
             if not self.peels(root, loop):
                 return code + tasks(depth + 1, scope.narrowed(loop.axis, start, size))
             rest = extent % loop.step if extent.is_constant else minimum(size, loop.step - 1)
@@ -154,7 +167,7 @@ class _Emitter:
         """Compute the stages that are placed here, and return a scope that sees their tiles."""
         for stage in self.schedule.children.get((owner.name, depth), ()):
             inner = replace(scope, copy=())
-            for axis in (*sorted(self.schedule.placements[stage.name].whole), *stage.walked):
+            for axis in (*sorted(self.schedule.placement(stage.name).whole), *stage.walked):
                 # A tile must reach as far as the stage around it, which may serve more rows.
                 stop = None if axis in stage.reduced else scope.stops.get(axis)
                 stop = stop or self.extent(axis, scope, code)
@@ -299,14 +312,19 @@ class _Emitter:
         counter = Local(self.name(str(axis)), 0, max(math.ceil(size.hi / step) - 1, 1))
         here = start + counter.expr * step
         if size % step != 0 and not self.peels(stage, loop):
-            left = self.let("size", minimum(size - counter.expr * step, step), code, lo=1)
+            left = self.piece(size, counter.expr * step, step, code)
             code += body(scope.narrowed(axis, here, left))
             return [For(counter, ceil_div(size, step), code)]
         whole = self.let("steps", size // step, code) if size % step != 0 else size // step
         code.append(For(counter, whole, body(scope.narrowed(axis, here, step))))
-        if size % step != 0:
-            code += guarded(scope, start + whole * step, self.let("rest", size % step, code, lo=0))
-        return code
+        rests = {n % step for n in self.possible(size) or ()}
+        if size % step == 0 or rests == {0}:
+            return code
+        rest = self.let("rest", size % step, code, lo=0)
+        if rest.is_constant or len(rests - {0}) != 1:
+            return code + guarded(scope, start + whole * step, rest)
+        # Only the window at the axis's end has a short last step, so no copy in it needs a test.
+        return [*code, If(rest, body(scope.narrowed(axis, start + whole * step, max(rests))))]
 
     def live_steps(
         self, stage: CpuStage, loop: Loop, flag: Term, scope: Scope, body: Inside
@@ -376,7 +394,7 @@ class _Emitter:
                 return self.live_steps(stage, loop, condition.flag, scope, inner)
             return self.loop(stage, loop, scope, inner)
 
-        if stage.over or not stage.reduced or depth != _register_depth(stage):
+        if stage.over or not stage.reduced or depth != self.register_depths[stage.name]:
             return code + proceed(registers)
         inner = proceed(registers := {})
         if stage.condition:
@@ -388,7 +406,8 @@ class _Emitter:
 
     def revisits(self, stage: CpuStage) -> bool:
         """Whether a reduction comes back to each element of its tile after draining it."""
-        return any(loop.axis in stage.reduced for loop in stage.loops[: _register_depth(stage)])
+        outer = stage.loops[: self.register_depths[stage.name]]
+        return any(loop.axis in stage.reduced for loop in outer)
 
     # Statements
 

@@ -46,7 +46,7 @@ def use(schedule: CpuSchedule, stage: CpuStage, name: str, over: str, swapped: i
         raise IllegalError(f"{name} needs a vectorised sum of products")
     require(computes(row, stage.values[0], pair[::-1] if swapped else pair), f"{name} is inexact")
     require(takes_whole(row, pair), f"{name} would round its operands")
-    require(row.lanes == vector.lanes, f"{name} has {row.lanes} lanes")
+    require(row.fits(vector.lanes), f"{name} has {row.lanes} lanes")
     vector = replace(vector, instruction=row, swapped=bool(swapped))
     if row.depth == 1:
         return replace(stage, vector=vector)

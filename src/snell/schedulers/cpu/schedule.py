@@ -13,8 +13,8 @@ from snell.compiler.kernel.terms import Axis, Load
 from snell.schedulers import stages
 from snell.schedulers.cpu.hardware import Cpu
 from snell.schedulers.instructions import Instruction
-from snell.schedulers.schedule import Schedule
-from snell.schedulers.stages import ROOT, Kind, Stage
+from snell.schedulers.schedule import Schedule, Step
+from snell.schedulers.stages import ROOT, Kind, Stage, remembered
 
 MOST_COPIES = 256  # of a stage's body, after unrolling. More would take seconds to compile
 
@@ -59,8 +59,13 @@ class CpuSchedule(Schedule[CpuStage]):
     hardware: Cpu
 
     @staticmethod
+    @remembered
     def naive(kernel: Kernel, hardware: Cpu) -> CpuSchedule:
         return CpuSchedule(kernel, hardware, tuple(map(CpuStage.of, stages.cut(kernel))))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Its steps are enough to make it again."""
+        return _replayed, (self.kernel, self.hardware, self.steps)
 
     def verify(self) -> None:
         for stage in self.stages:
@@ -72,14 +77,14 @@ class CpuSchedule(Schedule[CpuStage]):
         in_order = ranks == sorted(ranks) and all(loop.kind is Kind.SERIAL for loop in loops)
         is_scalar = root.vector is None or root.vector.axis not in ordered
         require(in_order and is_scalar, "steps that touch the same element must keep their order")
-        require(self.placements, "a stage has no place")
+        self.verify_places()
 
     def __str__(self) -> str:
         return "\n".join(self._lines(self[ROOT], "", {}))
 
     def _lines(self, stage: CpuStage, indent: str, steps: dict[Axis, int]) -> Iterator[str]:
         """Loops that the loops around them leave a single step aren't shown."""
-        anew = {*stage.walked, *self.placements[stage.name].whole}
+        anew = {*stage.walked, *self.placement(stage.name).whole}
         steps = {axis: step for axis, step in steps.items() if axis not in anew}
         for depth, loop in enumerate([*stage.loops, None]):
             for child in self.children.get((stage.name, depth), ()):
@@ -97,6 +102,10 @@ class CpuSchedule(Schedule[CpuStage]):
         target = f"{stage.tiles[0].name} = " if stage.tiles else ""
         for value in stage.values:
             yield f"{indent}{target}{value}{note}"
+
+
+def _replayed(kernel: Kernel, hardware: Cpu, steps: tuple[Step, ...]) -> CpuSchedule:
+    return CpuSchedule.naive(kernel, hardware).replayed(steps)
 
 
 def _verify_loops(stage: CpuStage) -> None:

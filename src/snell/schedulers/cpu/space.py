@@ -10,8 +10,10 @@ from snell.ir.graph import Op
 from snell.schedulers.cpu.access import is_lookup
 from snell.schedulers.cpu.tiles import Frame, Match, Tile
 from snell.schedulers.instructions import can_deepen, computes, factors, takes_whole
-from snell.schedulers.stages import ROOT, Stage
+from snell.schedulers.stages import ROOT, Stage, remembered
 from snell.schedulers.workload import Workload
+
+WHOLE = "all"  # of an axis, so that a level has no loop over it
 
 # Where a size could be any number, these are its steps.
 MOST_UNROLLED = 8
@@ -19,6 +21,9 @@ UNROLLED_ROWS = [2**n for n in range(5)]
 CHUNK_STEPS = [2**n for n in range(4, 12)]
 CHUNK_ROWS = [2**n for n in range(9)]
 CACHE_BLOCKS = [2**n for n in range(3, 11)]
+NARROW_WIDTHS = 2, 4, 8
+BLOCK_TILES = 2, 3, 4, 6, 8, 12, 16, 32
+EVEN_PARTS = 2, 3, 4, 6, 8, 12, 16
 MOST_PANEL_PARTS = 8
 PREFETCH_DISTANCES = [0, *(2**n for n in range(8, 14))]  # bytes
 
@@ -29,6 +34,18 @@ def vector_axes(work: Workload, stage: Stage) -> list[Axis | None]:
     return [None, *(axis for axis in reversed(stage.span) if axis not in barred)]
 
 
+def vector_widths(axis: Axis, tile: Tile, lanes: int) -> list[int]:
+    """All the lanes, or fewer if one vector still holds the axis. A dot product takes all."""
+    narrower = [] if tile.depth else [n for n in NARROW_WIDTHS if axis.extent.hi <= n < lanes]
+    return [lanes, *narrower]
+
+
+def row_axes(stage: Stage, columns: Axis | None) -> list[Axis | None]:
+    """For the second side of a register tile."""
+    return [None, *(axis for axis in stage.axes if axis != columns)]
+
+
+@remembered
 def instructions(work: Workload, stage: Stage, vector_axis: Axis) -> list[Match]:
     """The rows that are exact for this stage's operands, offset if they have to be."""
     value, found = stage.values[0], []
@@ -112,3 +129,14 @@ def task_lengths(axis: Axis, grain: int) -> list[int]:
     """Powers of two, from the one that holds a tile to the one that holds the axis."""
     least, most = ((size - 1).bit_length() for size in (grain, axis.extent.hi))
     return [2**power for power in range(min(least, most), most + 1)]
+
+
+def even_lengths(axis: Axis, grain: int) -> dict[str, int]:
+    """Of tasks that share a fixed axis equally, by the part that each takes."""
+    counts = [n for n in EVEN_PARTS if axis.extent.is_constant and n * grain < axis.extent.hi]
+    return {f"1/{n}": math.ceil(axis.extent.hi / n / grain) * grain for n in counts}
+
+
+def block_tiles(length: int, grain: int) -> list[int | str]:
+    """How many grains of a task's `length` are taken together."""
+    return [WHOLE, *(count for count in BLOCK_TILES if count * grain < length)]

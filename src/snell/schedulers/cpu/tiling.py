@@ -13,9 +13,18 @@ from snell.schedulers.cpu.heuristics import registers, vectors
 from snell.schedulers.cpu.heuristics.workload import CpuWorkload
 from snell.schedulers.cpu.tiles import Frame, Tile
 from snell.schedulers.recipe import decision
-from snell.schedulers.stages import ROOT, Stage
+from snell.schedulers.stages import ROOT, Stage, remembered
 
 T = TypeVar("T")
+
+Shapes = list[tuple[int, int]]
+
+
+@remembered
+def _shapes(frame: Frame, panel: int) -> tuple[Shapes, Shapes]:
+    """Of a register tile: the legal ones, and the likely."""
+    legal = space.register_tiles(frame)
+    return legal, registers.tiles(legal, frame, panel)
 
 
 class Tiler:
@@ -37,6 +46,11 @@ class Tiler:
 
     def decide(self, what: str, stage: Stage, legal: Iterable[T], likely: Iterable[T]) -> T:
         return self.decisions.choose(decision(what, stage), legal, likely)
+
+    def matters(self, stage: Stage) -> bool:
+        """Whether it does enough for its own decisions to be worth trials. A copy of an operand
+        does, since its time isn't in its arithmetic."""
+        return stage.name not in self.work.readers or not self.work.is_minor(stage)
 
     def tile(self, stage: Stage) -> Axis | None:
         """Give a stage a tile if it needs one, and return its vector axis."""
@@ -83,16 +97,17 @@ class Tiler:
         )
         if vector_axis in stage.axes:
             across, column = vector_axis, lanes
-            row_axes = registers.row_axes(work, stage, vector_axis)[:1]
+            sharing = registers.row_axes(work, stage, vector_axis)
         else:  # each result has a whole vector of partial sums
-            across, *row_axes = work.reuse_axes(stage)[:2]
+            across, *sharing = work.reuse_axes(stage)
             column = 1
+        row_axis = self.decide("row axis", stage, space.row_axes(stage, across), sharing or [None])
+        row_axes = [row_axis] if row_axis else []
         words = max(stage.values[0].dtype.itemsize // 4, 1)  # registers in one accumulator
         temporaries = match.row.temporaries if match else registers.PLAIN_TEMPORARIES
         free = self.hardware.registers // words - temporaries - 1  # one holds an operand
         frame = Frame(work.volume(row_axes), work.sizes[across], column, free, match)
-        shapes = space.register_tiles(frame)
-        likely = registers.tiles(shapes, frame, self.hardware.panel)
+        shapes, likely = _shapes(frame, self.hardware.panel)
         rows, columns = self.decide("tile", stage, shapes, likely)
         sizes = {vector_axis: lanes, across: columns * column} | dict.fromkeys(row_axes, rows)
         return Tile(vector_axis, sizes, tuple(row_axes), match)

@@ -27,7 +27,7 @@ from snell.schedulers.gpu.spreading import Spreader
 from snell.schedulers.gpu.tiles import ContractionTile, TileSizes
 from snell.schedulers.gpu.tiling import Tiler
 from snell.schedulers.instructions import computes, factors
-from snell.schedulers.recipe import Recipe
+from snell.schedulers.recipe import Recipe, in_order
 from snell.schedulers.rewrites import parallelise, split
 from snell.schedulers.schedule import Position, Sizes, Step
 from snell.schedulers.stages import ROOT, Kind
@@ -38,7 +38,25 @@ def schedule(work: GpuWorkload, decisions: Decisions) -> GpuSchedule:
     library = decisions.choose("library", legal, contractions.libraries(work.hardware))
     if library != space.NONE:
         return _naive(work).after(Step(rewrites.call, ROOT, (library,)))
+    divisions = {_division_name(work, axes): axes for axes in (work.divided, *work.divisions)}
+    name = decisions.choose("axes of tasks", divisions, [_division_name(work, work.divided)])
+    work = _dividing(work, divisions[name].difference(work.kernel.ordered))
     return GpuRecipe(work, decisions, _largest_budget(work)).build()
+
+
+def _division_name(work: GpuWorkload, axes: frozenset[Axis]) -> str:
+    divided = (x for x in work.kernel.axes if x in axes and x not in work.kernel.ordered)
+    return _names(tuple(divided)) or space.NONE
+
+
+@lru_cache(maxsize=256)
+def _dividing(work: GpuWorkload, axes: frozenset[Axis]) -> GpuWorkload:
+    """The same work, if its tasks divide these axes."""
+    if axes == work.divided:
+        return work
+    other = GpuWorkload(work.kernel, work.hardware)
+    other.divided = axes
+    return other
 
 
 @lru_cache(maxsize=256)
@@ -69,7 +87,7 @@ def _bit_name(bit: Bit | None) -> str:
 
 class GpuRecipe(Recipe[GpuSchedule]):
     def __init__(self, work: GpuWorkload, decisions: Decisions, budget: ResourceBudget) -> None:
-        super().__init__(_naive(work))
+        super().__init__(_naive(work), decisions)
         self.work, self.hardware, self.budget = work, work.hardware, budget
         self.tiler, self.choose = Tiler(work, decisions, budget), decisions.choose
         self.copy_steps: dict[str, TileSizes] = {}  # of stages whose copies serve several steps
@@ -152,7 +170,7 @@ class GpuRecipe(Recipe[GpuSchedule]):
         """Let the copies in each loop run ahead of it."""
         schedule, by_loop = self.schedule, dict[Position, list[GpuStage]]()
         for copy in (x for x in schedule.stages if x.is_copy):
-            by_loop.setdefault(schedule.placements[copy.name].path[-1], []).append(copy)
+            by_loop.setdefault(schedule.placement(copy.name).path[-1], []).append(copy)
         for position, copies in by_loop.items():
             if not any(self.steps_through(position, copy) for copy in copies):
                 continue
@@ -169,17 +187,19 @@ class GpuRecipe(Recipe[GpuSchedule]):
 
     def place(self, stage: GpuStage) -> None:
         """An operand goes in the loop that steps through it, or if it is computed, further in."""
-        options = self.places(stage)
+        legal = options = self.schedule.options(stage)
         loops = [
             x for x in options if stage.shared_layout and self.steps_through(x.path[-1], stage)
         ]
         if loops and stage.is_copy:
-            self.move(stage, loops[-1])
+            self.move(stage, loops[-1], legal)
             return
         if loops:
             options = [x for x in options if len(x.path) >= len(loops[-1].path)]
         pinned = self.tiler.pinned.get(stage.name, {})
-        self.move(stage, memory.place(self.schedule, stage, options, self.work.sizes, pinned))
+        ranked = memory.places(self.schedule, stage, options, self.work.sizes, pinned)
+        is_open = stage.values and not self.work.is_minor(stage)
+        self.move(stage, self.choose_place(stage, ranked) if is_open else ranked[0], legal)
 
     def steps_through(self, position: Position, operand: GpuStage) -> bool:
         """Whether the loop there takes several steps, each with another part of an operand."""
@@ -233,6 +253,8 @@ class GpuRecipe(Recipe[GpuSchedule]):
             order = sorted(steps, key=lambda axis: -self.work.sizes[axis] / steps[axis])
         else:
             order = [axis for axis in reversed(self.tiler.order(root)) if axis in steps]
+        movable = [axis for axis in order if steps[axis] < axis.extent.hi]
+        order = in_order(self.decisions, "tasks", order, movable)
         tasks = [f"{axis}/{steps[axis]}" for axis in order]
         others = [loop.name for loop in self.schedule[ROOT].loops if loop.name not in tasks]
         self.nest(ROOT, tasks + others)

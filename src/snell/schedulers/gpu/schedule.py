@@ -132,14 +132,14 @@ class GpuSchedule(Schedule[GpuStage]):
                 found[self.makers[load.buffer].name].append((stage, load))
         return found
 
-    def options(self, stage: Stage, placed: dict[str, Placement]) -> list[Placement]:
+    def options(self, stage: Stage) -> list[Placement]:
         """What a sum starts from is needed before that sum's loops."""
         late = {
             (x.name, len(x.axes) + 1)
             for x in self.stages
             if x.seed and any(load.buffer in stage.tiles for load in terms.loads([x.seed]))
         }
-        return [x for x in super().options(stage, placed) if late.isdisjoint(x.path)]
+        return [x for x in super().options(stage) if late.isdisjoint(x.path)]
 
     def room(self, stage: Stage) -> dict[Axis, int]:
         """The most that is left of each axis where a stage is placed."""
@@ -180,7 +180,7 @@ class GpuSchedule(Schedule[GpuStage]):
     def ring_of(self, stage: GpuStage) -> Ring | None:
         if not stage.is_copy:
             return None
-        owner, loop = self.spot(self.placements[stage.name].path[-1])
+        owner, loop = self.spot(self.placement(stage.name).path[-1])
         return next((x for x in self[owner].rings if x.loop == loop), None)
 
     def verify(self) -> None:

@@ -1,6 +1,8 @@
 // The machine instructions that rows of the instruction table name, one line each.
 // Inline assembly, because parsing immintrin.h would cost more than compiling the kernel.
 
+#pragma once
+
 #define BINARY(name, text, Result, A, B, place) \
   INLINE Result name(A a, B b) { Result r; __asm__(text : "=" place(r) : place(a), place(b)); return r; }
 #define ACCUMULATING(name, text, Sum, A, B, place) \

@@ -25,6 +25,20 @@ VECTORS(f16) VECTORS(f32) VECTORS(f64)
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
 
+// The first `count` of n lanes, which touch no memory after them. Before AVX-512, a mask is no
+// faster than a lane at a time.
+#ifdef __AVX512BW__
+#define FIRST_LANES(n, count) \
+  BITS(_Bool __attribute__((ext_vector_type(n))), (unsigned _BitInt(n))((1ULL << (count)) - 1))
+#define LOAD_FIRST(type, n, address, count) __builtin_masked_load(FIRST_LANES(n, count), address, (type)0)
+#define STORE_FIRST(n, address, count, value) __builtin_masked_store(FIRST_LANES(n, count), value, address)
+#else
+#define EACH_FIRST(n, count) UNROLLED for (i64 at = 0; at < n; at++) if (at < (count))
+#define LOAD_FIRST(type, n, address, count) \
+  ({ type first = 0; EACH_FIRST(n, count) first[at] = (address)[at]; first; })
+#define STORE_FIRST(n, address, count, value) EACH_FIRST(n, count) (address)[at] = (value)[at]
+#endif
+
 INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 max(i64 a, i64 b) { return a < b ? b : a; }
 INLINE i64 floor_div(i64 a, i64 b) { return a / b - (a % b < 0); }

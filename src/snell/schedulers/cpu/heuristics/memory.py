@@ -13,7 +13,7 @@ from snell.schedulers.cpu.heuristics.workload import CpuWorkload
 from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.schedulers.cpu.tiles import Tile
 from snell.schedulers.heuristics import LARGEST_TILE, LONGEST_SUM
-from snell.schedulers.recipe import cheapest
+from snell.schedulers.recipe import cheapest, ranked_places
 from snell.schedulers.schedule import Placement, Sizes
 from snell.schedulers.skipping import step_conditions
 from snell.schedulers.stages import ROOT, Stage
@@ -114,17 +114,23 @@ def longest_sum(kernel: Kernel, axis: Axis) -> int:
     return LONGEST_MASKED_SUM if axis in masks.limits(kernel) else LONGEST_SUM
 
 
-def place(
-    schedule: CpuSchedule, stage: Stage, tile: Tile, full: Sizes, is_cache_blocked: bool
-) -> Placement:
-    """Where a stage is computed least often, in whole tiles that fit the cache."""
+def places(
+    schedule: CpuSchedule,
+    stage: Stage,
+    options: Sequence[Placement],
+    tile: Tile,
+    full: Sizes,
+    is_cache_blocked: bool,
+) -> list[Placement]:
+    """First where a stage is computed least often, in whole tiles that fit the cache."""
     cache = schedule.hardware.private_cache
     in_task = {loop.axis: loop.step for loop in schedule.task_loops}
     least = {axis: min(n, full[axis], in_task.get(axis, n)) for axis, n in tile.sizes.items()}
     itemsize = (stage.tiles or stage.values)[0].dtype.itemsize
+    may_overflow = math.prod(axis.extent.hi for axis in stage.axes) > LARGEST_TILE
 
     def cost(option: Placement) -> float:
-        if schedule.largest_tile(stage, option) > LARGEST_TILE:
+        if may_overflow and schedule.largest_tile(stage, option) > LARGEST_TILE:
             return math.inf
         visits, sizes = schedule.windows(option, full)
         steps = math.prod(max(sizes[axis], least.get(axis, 1)) for axis in stage.axes)
@@ -132,14 +138,14 @@ def place(
         overflow = 0 if nbytes <= cache * CACHE_SHARE else OVERFLOW_COST * nbytes / cache
         return visits * steps * (1 + overflow)
 
-    costs = {option: cost(option) for option in schedule.options(stage, schedule.placements)}
+    costs = {option: cost(option) for option in options}
     if is_cache_blocked:  # each block has to go through all of the task's tiles
         for option in costs:
             if option.path[-1] == (ROOT, len(in_task)) and costs[option] < math.inf:
-                return option
-    if not stage.reduced and stage.operations <= COPY_OPERATIONS:
-        costs = _in_masked_chunks(schedule, stage, costs) or costs
-    return cheapest(costs, SAME_COST)
+                return ranked_places(option, costs)
+    is_copy = not stage.reduced and stage.operations <= COPY_OPERATIONS
+    skipped = _in_masked_chunks(schedule, stage, costs) if is_copy else {}
+    return ranked_places(cheapest(skipped or costs, SAME_COST), costs)
 
 
 def _in_masked_chunks(

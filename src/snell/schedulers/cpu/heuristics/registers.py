@@ -26,6 +26,7 @@ WHOLE_UNROLL_COPIES = 128  # if its tile then has no more statements
 FEW_VECTORS = 4  # that a stage with no register tile takes at once, to hide its latency
 OVERLAPPED_ROWS = 4, 2, 1  # of a scan, to hide a step's latency,
 COLLIDING_ROWS = 2  # and the most, if their reads and writes all fall in one set of the cache
+OTHER_ROWS = [4, 2, 8]  # of any other stage, which then reads so many streams
 LONG_BODY = 12  # operations in a stage whose latency is worth hiding so
 CHUNK_STEPS = CHUNK, 64, 256, 32, 512, 1024  # its scores should stay in the first cache
 ROW_CHUNK_STEPS = 1024, 512, 2048, 256, 128  # with no product, a chunk is of one row, so more fit

@@ -1,7 +1,8 @@
 """How a kernel's elements should be shared out among tasks."""
 
+import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from snell.compiler.kernel.terms import Axis
 from snell.schedulers.cpu.heuristics.workload import CpuWorkload
@@ -16,6 +17,7 @@ COPY_ROWS = 1024  # or that share its copy of them,
 SPARE_TASKS = 8  # as long as each thread still has so many tasks
 STREAM = 1024  # elements side by side, for a task to read them at the memory's full speed
 LIKELY_LENGTHS = 7  # the nearest powers of two to the aim
+LIKELY_SHARES = 5
 
 
 def is_worth_dividing(work: CpuWorkload) -> bool:
@@ -56,8 +58,10 @@ def stream_length(work: CpuWorkload, axis: Axis) -> int:
     return min(max(work.sizes[axis] // tasks, work.hardware.panel), STREAM)
 
 
-def lengths(legal: Sequence[int], aim: int) -> list[int]:
-    """The nearest to the power of two that holds `aim`, and of two such, the shorter."""
+def lengths(powers: Sequence[int], even: Mapping[str, int], aim: int) -> list[int | str]:
+    """The nearest to the power of two that holds `aim`, and of two such, the shorter. Among them
+    come the even shares, the longest first: those keep each thread's data in its own caches."""
     power = (aim - 1).bit_length()
-    nearest = sorted(legal, key=lambda n: (abs(n.bit_length() - 1 - power), n))
-    return nearest[:LIKELY_LENGTHS]
+    first, *nearest = sorted(powers, key=lambda n: (abs(n.bit_length() - 1 - power), n))
+    pairs = itertools.zip_longest(nearest[: LIKELY_LENGTHS - 1], list(even)[:LIKELY_SHARES])
+    return [first, *(x for pair in pairs for x in pair if x)]

@@ -37,6 +37,7 @@ LIGHT_BODY = 8  # operations in a stage whose time goes to moving its elements
 HEAVY_BODY = 16  # and in one whose time goes to arithmetic
 MOST_SQUARES = 9  # that one trip of a copy transposes. More would take long to compile
 SHARE_OF_MANY = 1 / 10  # of a kernel's vector work, which as scalar code would take about as long
+LIKELY_AXES = 2  # for the vectors of a stage that has no register tile
 DOT_STEP = 2  # instructions in plain code that each step of a dot product's depth is held against
 
 
@@ -84,7 +85,7 @@ def turned_squares(stage: Stage, vector_axis: Axis, sizes: Sizes, lanes: int) ->
         run.insert(0, (axis, min(sizes[axis], lanes)))
         if sizes[axis] >= lanes:
             is_small = math.prod(steps for _, steps in run) <= MOST_SQUARES * lanes
-            return dict(run) if is_small and is_dense(load, load.buffer.layout, run) else {}
+            return dict(run) if is_small and is_dense(load, load.buffer.layout, tuple(run)) else {}
     return {}
 
 

@@ -135,6 +135,11 @@ class CpuWorkload(Workload):
         shared = serial * self.division.cycles / max(self.serial, 1)
         return min(serial + LONE_CALL, shared + SHARED_TRIP)
 
+    @cached_property
+    def first_reads(self) -> float:
+        """Cycles for one core to read every operand once."""
+        return sum(map(self.traffic, terms.loads(self.kernel.stores)))
+
     def reuse(self, stage: Stage, load: Load) -> int:
         """The results that each element serves. In a pass, those are only the rows of a chunk."""
         rows = self.volume(set(stage.axes) - load.free)

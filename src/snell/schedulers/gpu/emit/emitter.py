@@ -64,7 +64,7 @@ class _Emitter:
     def enter(self, stage: GpuStage, scope: Scope, code: Code) -> Scope:
         """The scope of a stage that is placed here: it starts some axes anew."""
         inner = scope
-        for axis in (*sorted(self.schedule.placements[stage.name].whole), *stage.walked):
+        for axis in (*sorted(self.schedule.placement(stage.name).whole), *stage.walked):
             # A tile must reach as far as the stage around it, which may serve more rows.
             stop = None if axis in stage.reduced else scope.stops.get(axis)
             stop = stop or bounds.stop(self.places, axis, scope, code)

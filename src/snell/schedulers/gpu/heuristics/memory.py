@@ -7,7 +7,7 @@ from snell.compiler.kernel.layout import Buffer, Layout
 from snell.schedulers.gpu.heuristics.budgets import ResourceBudget
 from snell.schedulers.gpu.schedule import GpuSchedule, GpuStage
 from snell.schedulers.heuristics import LARGEST_TILE
-from snell.schedulers.recipe import cheapest
+from snell.schedulers.recipe import cheapest, ranked_places
 from snell.schedulers.schedule import Placement, Sizes
 from snell.schedulers.stages import ROOT
 
@@ -32,10 +32,10 @@ def slots(budget: ResourceBudget) -> list[int]:
     return [budget.slots, *SLOTS]
 
 
-def place(
+def places(
     schedule: GpuSchedule, stage: GpuStage, options: Sequence[Placement], full: Sizes, least: Sizes
-) -> Placement:
-    """Where a stage is computed least often. Its tile is at least `least`, whatever is left."""
+) -> list[Placement]:
+    """First where a stage is computed least often. Its tile is at least `least`."""
     shared_bytes = schedule.hardware.private_cache
     element_bytes = 0 if stage.over else sum(tile.dtype.itemsize for tile in stage.tiles)
     overhead = 0 if stage.shared_layout else schedule.threads * VISIT_STEPS
@@ -52,7 +52,7 @@ def place(
         return visits * (steps + overhead) * (CROWDING if share > COMFORTABLE_SHARE else 1)
 
     costs = {option: cost(option) for option in options}
-    return cheapest(costs, OPERAND_SLACK if stage.shared_layout else SLACK)
+    return ranked_places(cheapest(costs, OPERAND_SLACK if stage.shared_layout else SLACK), costs)
 
 
 def packing(weight: Buffer) -> Layout | None:

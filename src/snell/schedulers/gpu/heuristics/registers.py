@@ -51,9 +51,9 @@ def _numbered(schedule: GpuSchedule) -> tuple[dict[str, int], dict[str, int]]:
 
 def _last_read(schedule: GpuSchedule, stage: GpuStage, ends: dict[str, int]) -> int:
     last = ends[stage.name]
-    around = {name for name, _ in schedule.placements[stage.name].path}
+    around = {name for name, _ in schedule.placement(stage.name).path}
     for reader, _ in schedule.users[stage.name]:
-        path = schedule.placements[reader.name].path
+        path = schedule.placement(reader.name).path
         passes = [ends[name] for name, _ in path if name not in around and schedule[name].over]
         # An element-wise reader's results take the place of what it reads.
         last = max(last, *passes, ends[reader.name] - (not reader.reduced))

@@ -1,0 +1,78 @@
+"""The search among a region's plans. Rivals are compared after a little tuning each."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from snell.compiler.decisions import Choices
+from snell.compiler.kernel.kernel import Kernel
+from snell.compiler.plan.planner import plan
+from snell.compiler.plan.program import ProgramPlan, Site
+from snell.compiler.search.candidates import Candidate
+from snell.compiler.search.heuristics import is_worth_searching
+from snell.ir.digest import digest
+from snell.tuning import heuristics
+from snell.tuning.rounds import Field, KernelSubject, Subject, Tuning
+
+Kernels = Callable[[Kernel], KernelSubject]  # gives the one subject that each kernel has
+
+
+class _PlanCandidate(Candidate[Any]):
+    @cached_property
+    def label(self) -> str:
+        """It is the same plan, however its kernels are tuned."""
+        return digest(str([x.kernel.key for x in self.schedules]))[:16]
+
+
+class PlanSubject(Subject):
+    margin = heuristics.PLAN_MARGIN
+
+    def __init__(
+        self, program: ProgramPlan, site: Site, kernels: Kernels, tuning: Tuning, share: float
+    ) -> None:
+        super().__init__(site.plans.key, self.candidate, tuning, share)
+        self.program, self.site, self.kernels = program, site, kernels
+
+    def candidate(self, choices: Choices) -> Candidate[Any]:
+        """Each of its kernels has its best known schedule."""
+        rival = plan(self.site.plans.forms, self.tuning.scheduler, choices)
+        kernels = (x for x, _ in self.program.kernels(self.site, rival) if not x.is_setup)
+        schedules = tuple(self.kernels(x).best.schedule for x in kernels)
+        return _PlanCandidate(schedules, rival.choices, rival.space)
+
+    def tuned(self, candidate: Candidate[Any]) -> Candidate[Any]:
+        """With the schedules that its kernels have now."""
+        schedules = tuple(self.kernels(x.kernel).best.schedule for x in candidate.schedules)
+        return _PlanCandidate(schedules, candidate.choices, candidate.space)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.done or self.fruitless >= heuristics.PLAN_PATIENCE
+
+    def batch_size(self, seconds: float) -> int:
+        return heuristics.PLAN_BATCH
+
+    def challengers(self, count: int) -> list[Candidate[Any]]:
+        found = super().challengers(count)
+        self.best = self.tuned(self.best)
+        (held, *others), _ = self.model.predict([self.sample(x) for x in (self.best, *found)])
+        pairs = zip(found, others, strict=True)
+        return [self.tuned(x) for x, mean in pairs if mean - held < heuristics.PLAN_DOUBT]
+
+    def rematch(self, field: Field, seconds: list[float]) -> None:
+        fastest = min(range(1, len(field)), key=seconds.__getitem__)
+        if seconds[fastest] >= seconds[0] * heuristics.WORTH_TUNING:
+            return
+        ours, theirs = ({x.kernel for x in y.schedules} for y in (self.best, field[fastest]))
+        for kernel in sorted(ours ^ theirs, key=lambda x: x.key):
+            self._tune_a_little(kernel)
+        self.best = self.tuned(self.best)
+        self.contest(self.best, {fastest: self.tuned(field[fastest])}, seconds)
+
+    def _tune_a_little(self, kernel: Kernel) -> None:
+        subject = self.kernels(kernel)
+        is_due = not subject.done and len(subject.record.trials) < heuristics.LITTLE_TUNING
+        if is_due and is_worth_searching([kernel], self.tuning.scheduler.workload(kernel).serial):
+            subject.begin()
+            subject.round()
+            subject.end()
