@@ -11,11 +11,10 @@ import numpy as np
 import snell
 from snell.backends import registry
 from snell.compiler.algebra import algorithms, forms, linearity
-from snell.compiler.pipeline import compile_functions
+from snell.compiler.pipeline import Compilation
 from snell.compiler.plan.heuristics import FusionRanker
 from snell.compiler.plan.space import Action
 from snell.compiler.search.records import Record
-from snell.compiler.search.rounds import Tuning
 from snell.driver import settings
 from snell.ir.rivals import decisions
 from snell.runtime.program import LoadedProgram
@@ -66,8 +65,7 @@ def _program(graph, without):
         patches.enter_context(mock.patch.object(builder.records, "get", lambda key: Record()))
         for patch in _removals({rule.split()[0] for rule in rules}):
             patches.enter_context(patch)
-        tuning = Tuning(builder.records, None, rivals=rivals)
-        executable = compile_functions(functions, builder.scheduler, tuning)
+        executable = Compilation(functions, builder.scheduler, builder.records, rivals).executable()
         weights = {x.name: x.attrs[1] for x in functions["main"].sources(snell.Op.WEIGHT)}
         return LoadedProgram(functions, builder.load(executable, weights, None), "cpu")
 

@@ -5,7 +5,6 @@ import itertools
 from snell.backends.cpu.builder import CpuBuilder
 from snell.backends.cpu.targets import usable_targets
 from snell.compiler.pipeline import compile_functions
-from snell.compiler.search.rounds import Tuning
 from snell.driver import settings
 from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.store.cache import Cache
@@ -28,8 +27,8 @@ class Lab:
     def kernels(self, graph, budget):
         """What a call of the graph runs, after a search."""
         graph.compile(budget=budget)
-        tuning = Tuning(self.builder.records, self.bench)
-        found = compile_functions({"main": graph._function()}, self.scheduler, tuning)
+        functions = {"main": graph._function()}
+        found = compile_functions(functions, self.scheduler, self.builder.records)
         return [call.kernel for call in found.entries["main"].assemblies[0].calls]
 
     def show(self, what, schedules):

@@ -89,9 +89,7 @@ class Snapshot:
         return enumerate(self.decisions.setdefault(title, drawn if space else []))
 
     def add_program(self, name, function):
-        executable = compile_functions(
-            {"main": function}, self.scheduler, NoRecords()
-        )
+        executable = compile_functions({"main": function}, self.scheduler, NoRecords())
         self.texts[f"{name}: keys"] = lines(
             [*executable.plans, *(x.record for x in executable.tunable)]
         )

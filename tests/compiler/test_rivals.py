@@ -7,7 +7,7 @@ from support.recurrences import key_gated, labels
 
 import snell
 from snell.compiler.search import heuristics as search_heuristics
-from snell.driver import racing
+from snell.driver import turns
 from snell.tensor.loops.recurrences import forms
 from snell.tensor.rivals import either
 
@@ -34,7 +34,7 @@ def _chosen(program):
 
 @pytest.fixture
 def _later_is_faster(monkeypatch, cache):
-    monkeypatch.setattr(racing, "_seconds", lambda *_: [2.0, 1.0])
+    monkeypatch.setattr(turns, "in_turns", lambda *_: [2.0, 1.0])
     monkeypatch.setattr(search_heuristics, "WORTH_SEARCHING", np.inf)
 
 

@@ -80,7 +80,7 @@ def test_c_is_in_the_json_and_in_the_text_only_on_request(report):
 def test_lines_come_from_this_graph_even_if_the_program_was_cached(tmp_path, monkeypatch):
     layers(tmp_path / "first.py")
     monkeypatch.setattr(
-        "snell.driver.compiling.compile_functions", lambda *_: pytest.fail("it compiled again")
+        "snell.compiler.pipeline.Compilation", lambda *_: pytest.fail("it compiled again")
     )
     monkeypatch.chdir(tmp_path)
     report = layers(tmp_path / "second.py", "\n" * 10 + LAYERS).explain()

@@ -100,8 +100,22 @@ def test_given_positions_set_how_far_attention_reads():
 def test_the_roof_that_binds_depends_on_where_the_data_can_stay(
     instructions, nbytes, resident, cold, roof, seconds
 ):
-    bound = ROOFS.bound(Demand(instructions, nbytes, resident, resident, {}), cold)
+    bound = ROOFS.bound(Demand(instructions, nbytes, resident, resident, {}, instructions), cold)
     assert (bound.roof, bound.seconds) == (roof, pytest.approx(seconds))
+
+
+def test_other_arithmetic_may_issue_beside_the_products_and_writes_beside_reads():
+    roofs = replace(ROOFS, issue=2e10)
+    assert roofs.bound(Demand(1.5e9, 0, 0, 0, {}, products=1e9), False).seconds == 0.1
+    assert roofs.bound(Demand(3e9, 0, 0, 0, {}, products=1e9), False).seconds == 0.15
+    assert roofs.bound(Demand(0, 1e9, 0, 0, {}, written=4e8), False).seconds == 0.06
+
+
+def test_what_a_window_reads_again_is_computed_once():
+    graph = snell.Graph()
+    graph.output("y", (graph.input("x", (100,)) + 1).unfold(0, 8, 1).sum(-1))
+    (kernel,) = calls(graph, AVX2)
+    assert typical(kernel).instructions == (93 * 8 + 100) / 8
 
 
 def test_the_machine_is_measured_once_and_only_ever_raised(cache, monkeypatch):

@@ -67,7 +67,7 @@ def test_channels_stay_last_and_every_vector_is_one_load(groups, monkeypatch):
     assert max(buffer.nbytes.hi for x in kernels for buffer in x.writes) == 30 * 30 * 128 * 4
     for kernel in kernels[1:]:  # the first reads the caller's image
         for stage in (x for x in own.schedule(kernel).stages if x.vector):
-            lanes = [(stage.vector.axis, stage.vector.lanes)]
+            lanes = ((stage.vector.axis, stage.vector.lanes),)
             accesses = (x for x in (*stage.loads, *stage.values) if isinstance(x, Load | Store))
             stored = (x for x in accesses if x.buffer in kernel.buffers and lanes[0][0] in x.free)
             assert all(is_dense(x, x.buffer.layout, lanes) for x in stored), kernel
@@ -105,7 +105,7 @@ def test_reshaped_copies_agree_with_pytorch(name, height, width, is_dynamic):
 @pytest.mark.parametrize("name", ["repeat", "crop", "flip", "patches"])
 def test_a_reshaped_copy_loads_whole_vectors(name):
     root = builder().schedule(heaviest(copy_graph(name, (8, 20, 33))))[ROOT]
-    lanes = [(root.vector.axis, root.vector.lanes)]
+    lanes = ((root.vector.axis, root.vector.lanes),)
     assert all(is_dense(x, x.buffer.layout, lanes) for x in root.loads)
 
 

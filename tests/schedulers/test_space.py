@@ -1,5 +1,6 @@
 """The search may take any of its options together, so each mix is either right or illegal."""
 
+import contextlib
 import random
 
 import numpy as np
@@ -11,6 +12,7 @@ from support.devices import CUDA, on_webgpu
 from support.random_graphs import random_candidate
 
 import snell
+from snell.compiler.decisions import IllegalError
 from snell.compiler.search.candidates import propose
 from snell.compiler.search.records import Record
 from snell.llm import synthetic
@@ -44,6 +46,58 @@ def test_a_gathered_product_is_right_when_every_copy_is_chosen(cache, case, devi
     expected = product(*map(torch.from_numpy, inputs.values()))
     found = graph.compile(device=device, budget=0)(**inputs)["y"]
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
+
+
+SLOW_SHUFFLES = [
+    pytest.param(seed, device, marks=[pytest.mark.slow, *marks])
+    for device, marks in (("cpu", ()), (CUDA, [pytest.mark.cuda]), ("webgpu", [pytest.mark.webgpu]))
+    for seed in (1, 2)
+]
+
+
+def _pooled(x):
+    return x((3, 37, 4)).amax(1) + x((3, 21, 4)).sum(1)
+
+
+FAMILIES = {
+    "matmul": lambda x: x((45, 70)) @ x((70, 52)),
+    "tiny matmuls": lambda x: x((900, 4, 4)) @ x((900, 4, 4)),
+    "convolution": lambda x: x((1, 6, 19, 19)).conv2d(x((20, 6, 3, 3)), stride=2, padding=1).relu(),
+    "norm": lambda x: x((130, 200)).softmax(-1),
+    "transposed sum": lambda x: x((150, 90)).T + x((90, 150)),
+    "pools": _pooled,
+}
+
+
+@pytest.mark.parametrize(("seed", "device"), [(0, "cpu"), *SLOW_SHUFFLES])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_options_in_a_shuffled_order_give_right_kernels(family, seed, device):
+    graph, names, schedules = snell.Graph(), iter("abcd"), []
+    graph.output("y", FAMILIES[family](lambda shape: graph.input(next(names), shape)))
+    kernel, own = compiling.heaviest(graph, device), compiling.builder(device)
+    for number in range(100):
+        with contextlib.suppress(IllegalError):
+            schedule = propose(kernel, own.scheduler, shuffled=seed + number / 100).schedule
+            schedules += [schedule] * (own.compile_seconds(schedule) < 0.1)
+        if len(schedules) == 4:
+            break
+    assert compiling.problems(schedules, device) == [None] * 4
+
+
+@pytest.mark.parametrize("device", DEVICES[:2])
+def test_orders_places_and_the_axes_of_tasks_are_decisions(device):
+    graph = snell.Graph()
+    q, k = (graph.input(name, (3, 1024, 128)) for name in "qk")
+    graph.output("y", (q @ k.mT).softmax(-1) @ k)
+    kernel, scheduler = compiling.heaviest(graph, device), compiling.builder(device).scheduler
+    first = propose(kernel, scheduler)
+    for kind in ("loop 1 of tasks", "place of", "k in a task" if device == "cpu" else "axes of"):
+        others = set()
+        for name in (x for x in first.space if x.startswith(kind)):
+            for option in first.space[name].ranked[1:]:
+                with contextlib.suppress(IllegalError):
+                    others.add(propose(kernel, scheduler, {name: option}).label)
+        assert others - {first.label}, kind
 
 
 @pytest.mark.slow

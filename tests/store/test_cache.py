@@ -31,7 +31,7 @@ def test_a_second_compilation_neither_lowers_nor_compiles(cache, monkeypatch):
     x = normal(5, 96)
     first = linear("f32").compile()(x=x)["y"]
     monkeypatch.setattr(toolchain, "compile_library", None)
-    monkeypatch.setattr("snell.driver.compiling.compile_functions", None)
+    monkeypatch.setattr("snell.compiler.pipeline.Compilation", None)
     assert (linear("f32").compile()(x=x)["y"] == first).all()
 
 

@@ -173,7 +173,7 @@ def test_a_warm_cache_that_is_read_only_starts_without_compiling(cache, file, mo
     shutil.rmtree(cache)
     expected = snell.load(file)(x=X)["y"]
     monkeypatch.setattr(toolchain, "compile_library", None)
-    monkeypatch.setattr("snell.driver.compiling.compile_functions", None)
+    monkeypatch.setattr("snell.compiler.pipeline.Compilation", None)
     monkeypatch.setattr("snell.store.cache.write_whole", None)
     np.testing.assert_array_equal(snell.load(file)(x=X)["y"], expected)
 

@@ -1,12 +1,14 @@
 import json
 
 import pytest
+from support.benches import anything_but_the_first, script
 from support.compiling import builder, executable, linear, normal
 
 import snell
 from snell.cli import maintenance
 from snell.compiler.search.candidates import propose
 from snell.compiler.search.records import Record, Trial
+from snell.driver import turns
 from snell.ir.digest import digest
 from snell.store.cache import Cache
 from snell.tuning import bench, exchange
@@ -50,9 +52,9 @@ def file(tmp_path):
 def test_the_same_hardware_searches_nothing_and_runs_the_same(cache, tmp_path, monkeypatch, capsys):
     graph, x, file = linear("q8_0", 256, 512), normal(40, 256), tmp_path / "tuned.json"
     monkeypatch.setenv("SNELL_STRICT", "1")
-    # Each challenger is faster than the incumbent, so the winner isn't the first candidate.
-    monkeypatch.setattr(bench.Bench, "measure", lambda _, x: [1 / (1 + n) for n in range(len(x))])
-    expected = graph.compile(budget=1e-6)(x=x)["y"]
+    script(monkeypatch, anything_but_the_first)
+    monkeypatch.setattr(turns, "in_turns", lambda *_: [1, 1])
+    expected = graph.compile(budget=600)(x=x)["y"]
     compiled, own = executable(graph), builder()
     schedules = {kernel: own.schedule(kernel) for kernel in compiled.kernels}
     assert any(x != propose(kernel, own.scheduler).schedule for kernel, x in schedules.items())

@@ -74,7 +74,7 @@ def test_strict_mode_names_what_is_missing_on_cold_and_warm_starts(cache, monkey
         counted = f"{len(others)} of {len(kernels)} kernels"
         for part in (counted, str(own.records.machine), f"{elsewhere} has 1", "snell tune"):
             assert part in str(caught.value)
-        monkeypatch.setattr("snell.driver.compiling.compile_functions", None)
+        monkeypatch.setattr("snell.compiler.pipeline.Compilation", None)
     for kernel in others:
         own.records.put(kernel.record, Record())
     assert graph.compile()(x=normal(3, 256))["y"].shape == (3, 512)

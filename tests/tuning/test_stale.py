@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 import pytest
+from support.benches import script
 from support.compiling import builder, executable, linear
 
 import snell
 from snell.compiler.decisions import IllegalError
 from snell.compiler.search.candidates import Candidate, propose
 from snell.compiler.search.records import Record
-from snell.tuning.bench import Bench
 from snell.tuning.records import Records
 
 GONE = {"a decision that is gone": "1"}
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("error::snell.CacheWarning")
 
 @pytest.fixture
 def graph(cache, monkeypatch):
-    monkeypatch.setattr(Bench, "measure", lambda _, schedules: [1.0] * len(schedules))
+    script(monkeypatch, lambda _: 1.0)
     return linear("f32", rows=256)
 
 

@@ -135,6 +135,10 @@ class Builder(ABC, Generic[Binary]):
     def keep(self, kernel: Kernel, binary: Binary) -> None:
         """This candidate has become the kernel's winner, so `kernels` may use its code."""
 
+    def compile_seconds(self, schedule: Schedule[Any]) -> float:
+        """A guess, by which the search avoids candidates that would take the time of many."""
+        return 0
+
     def can_slice(self, schedule: Schedule[Any]) -> bool:
         """Whether the worker may time its first tasks alone, and estimate the rest."""
         return False

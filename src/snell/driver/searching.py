@@ -73,7 +73,7 @@ class _Search:
 
     def run(self, compilation: Compilation | None) -> CompiledEngine:
         executable, builder = self.incumbent.executable, self.job.builder
-        if not compilation and self.planning < self.budget * heuristics.PLAN_SHARE:
+        if not compilation and self.planning < self.budget * heuristics.REPLANNING_SHARE:
             compilation = Compilation(self.job.whole(), builder.scheduler, builder.records)
         if compilation:
             races = Races(self.job, Version(compilation, self.incumbent), self.tuning, self.limit())
@@ -184,6 +184,8 @@ class _Search:
         records, substitutes = self.tuning.records, dict(executable.substitutes)
         for key in executable.plans:
             own = records.own(key)
+            if key in substitutes and own and own.choices == executable.plans[key]:
+                records.report_unfit(key)
             if own is None or (key in substitutes and not own.settled):
                 records.put(key, Record(substitutes.pop(key, executable.plans[key])))
         plans = {key: records.get(key).choices for key in executable.plans}

@@ -42,7 +42,7 @@ from snell.tuning.demand import Demand, demand
 from snell.tuning.fixtures import Scene
 from snell.tuning.roofline import Roofline
 
-TOO_FAST = 1.05  # of the roofline: the machine may have been busy when that was measured
+PROBES = 3  # more, while a kernel beats the roofline: the machine may have been busy before
 RETUNED = (
     "A search has found other winners since this program was compiled. The report describes"
     " those, which the next compilation will use."
@@ -192,9 +192,12 @@ def _steering(call: Call, assembly: Assembly, inputs: Mapping[str, Array]) -> di
 
 def _roofline(kernels: Sequence[_Timed], bench: Bench) -> Roofline:
     roofs = bench.roofline()
-    bounds = ((roofs.bound(x.demand, bench.cold).seconds, x.seconds) for x in kernels)
-    is_beaten = any(seconds and bound > seconds * TOO_FAST for bound, seconds in bounds)
-    return bench.roofline(again=is_beaten)
+    for _ in range(PROBES):
+        bounds = ((roofs.bound(x.demand, bench.cold).seconds, x.seconds) for x in kernels)
+        if not any(seconds and bound > seconds for bound, seconds in bounds):
+            break
+        roofs = bench.roofline(again=True)
+    return roofs
 
 
 class _Survey:

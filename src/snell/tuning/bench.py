@@ -48,6 +48,8 @@ class CandidateBuilder(Protocol):
     def twin(self) -> Callable[[], Maker] | None: ...
     def kernels(self, kernels: Sequence[Kernel]) -> Mapping[Kernel, Any]: ...
     def keep(self, kernel: Kernel, binary: Any) -> None: ...
+    def schedule(self, kernel: Kernel) -> Schedule[Any]: ...
+    def compile_seconds(self, schedule: Schedule[Any]) -> float: ...
     def can_slice(self, schedule: Schedule[Any]) -> bool: ...
     def worker(self, cold: bool) -> Callable[[], Worker[Any]]: ...
     def probe(self) -> Any: ...
@@ -80,9 +82,13 @@ class Bench:
         return tempfile.TemporaryDirectory(prefix="snell-", ignore_cleanup_errors=True)
 
     def recall(self, schedule: Schedule[Any]) -> None:
-        """It is its kernel's recorded winner, so the cache probably has its code."""
-        if schedule.label not in self._kept:
-            self._kept[schedule.label] = self.builder.kernels([schedule.kernel])[schedule.kernel]
+        """If it is its kernel's recorded winner, the cache probably has its code."""
+        kernel, label = schedule.kernel, schedule.label
+        if label not in self._kept and self.builder.schedule(kernel).label == label:
+            self._kept[label] = self.builder.kernels([kernel])[kernel]
+
+    def price(self, schedule: Schedule[Any]) -> float:
+        return self.builder.compile_seconds(schedule)
 
     def keep(self, schedule: Schedule[Any]) -> None:
         """It is now its kernel's recorded winner, and needn't be compiled again."""
@@ -98,7 +104,8 @@ class Bench:
         if meanwhile and missing and (twin := self.builder.twin()):
             self.start()
             self.compilers = self.compilers or Compilers(twin, self._folder.name)
-            made = self.compilers.compile(missing, meanwhile, self.deadline)
+            prices = list(map(self.price, missing))
+            made = self.compilers.compile(missing, prices, meanwhile, self.deadline)
         else:
             made = compiled(self.builder, missing, self._folder.name)
             if meanwhile:

@@ -51,39 +51,50 @@ class Compilers:
         self.processes: list[Process] = []
 
     def start(self, count: int) -> None:
-        self.processes = [x for x in self.processes if x.is_alive]
+        for process in [x for x in self.processes if not x.is_alive]:
+            process.stop()
+            self.processes.remove(process)
         while len(self.processes) < min(count, self.count):
             self.processes.append(Process(self.make, self.folder))
 
     def compile(
-        self, schedules: Sequence[Any], meanwhile: Callable[[], None], deadline: float
+        self,
+        schedules: Sequence[Any],
+        prices: Sequence[float],
+        meanwhile: Callable[[], None],
+        deadline: float,
     ) -> list[Any]:
-        """All of them are idle again when this returns."""
+        """`prices` are what each is expected to take. All is idle again when this returns."""
         self.start(len(schedules))
-        count = min(len(schedules), len(self.processes))
+        shares = _shared_out(prices, min(len(schedules), len(self.processes)))
 
-        def share(number: int) -> list[Any]:
-            own, process = schedules[number::count], self.processes[number]
+        def run(process: Process, share: Sequence[int]) -> dict[int, Any]:
+            arguments = "compile", [schedules[n] for n in share], self.folder
             try:
-                patience = PATIENCE * len(own)
-                found = process.call(
-                    "compile", own, self.folder, patience=patience, deadline=deadline
-                )
+                made = process.call(*arguments, patience=PATIENCE * len(share), deadline=deadline)
             except ProcessLostError as error:
                 raise DeviceError(f"candidates couldn't be compiled: {error}") from None
-            return list(found)
+            return dict(zip(share, made, strict=True))
 
-        with ThreadPoolExecutor(count) as threads:
+        with ThreadPoolExecutor(len(shares)) as threads:
             try:
-                shares = [threads.submit(share, number) for number in range(count)]
+                results = threads.map(run, self.processes, shares)
                 meanwhile()
-                found = [x.result() for x in shares]
+                found = {n: x for own in results for n, x in own.items()}
             except BaseException:
                 for process in self.processes:
                     process.kill()
                 raise
-        return [found[n % count][n // count] for n in range(len(schedules))]
+        return [found[n] for n in range(len(schedules))]
 
     def stop(self) -> None:
         for process in self.processes:
             process.stop()
+
+
+def _shared_out(prices: Sequence[float], count: int) -> list[list[int]]:
+    """The dearest goes first, to whichever has the least so far."""
+    shares: list[list[int]] = [[] for _ in range(count)]
+    for number in sorted(range(len(prices)), key=prices.__getitem__, reverse=True):
+        min(shares, key=lambda share: (sum(prices[n] for n in share), len(share))).append(number)
+    return shares

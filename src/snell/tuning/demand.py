@@ -11,18 +11,23 @@ import numpy as np
 from snell.compiler.kernel import masks, online, terms
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer, Layout
-from snell.compiler.kernel.terms import Apply, Axis, Load, Reduce, Store, Term
+from snell.compiler.kernel.terms import Apply, Axis, Index, Load, Reduce, Store, Term
 from snell.compiler.kernel.work import term_cost
 from snell.compiler.roles import Role
 from snell.compiler.search.oracle import Oracle
 from snell.errors import SnellError
 from snell.ir.dtypes import Array
 from snell.ir.graph import Op
+from snell.ir.symbolic import Expr
 from snell.schedulers import skipping
 from snell.schedulers.gpu.hardware import Matrix
 from snell.schedulers.hardware import Hardware
 from snell.schedulers.instructions import Instruction, factors, takes_whole
 from snell.tuning.fixtures import Scene, is_resident
+
+# The fewest instructions that any device takes, where that is less than the usual estimate. A
+# choice is often part of its comparison, as in a maximum, or a mask on another instruction.
+FEWEST: dict[object, float] = {Op.SELECT: 0, Op.EXP2: 7, Op.LOG2: 14, Op.SIN: 24}
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,8 @@ class Demand:
     resident_bytes: int  # of those, in weights and state
     resident_room: int  # the whole size of those weights and that state
     sizes: Mapping[Axis, int]  # how far each axis runs: where a mask limits it, at the furthest
+    products: float = 0  # of the instructions, those that need a multiplier
+    written: int = 0  # of the bytes
 
 
 def demand(kernel: Kernel, hardware: Hardware, scene: Scene) -> Demand:
@@ -62,12 +69,15 @@ def demand(kernel: Kernel, hardware: Hardware, scene: Scene) -> Demand:
         moved[buffer] = min(count, elements) * (buffer.layout.packed or 8) // 8
         moved[buffer] *= buffer.dtype.itemsize
     resident = [buffer for buffer in moved if is_resident(buffer)]
+    instructions, products = _instructions(kernel, hardware, mean, scene)
     return Demand(
-        _instructions(kernel, hardware, mean),
+        instructions,
         sum(moved.values()),
         sum(moved[buffer] for buffer in resident),
         sum(buffer.nbytes.evaluate(scene.dims) for buffer in resident),
         furthest,
+        products,
+        sum(moved[buffer] for buffer in kernel.writes),
     )
 
 
@@ -81,13 +91,16 @@ def _values(kernel: Kernel, bound: Term, scene: Scene) -> Array:
     return values
 
 
-def _instructions(kernel: Kernel, hardware: Hardware, sizes: Mapping[Axis, float]) -> float:
-    """Each distinct value is computed once, in full vectors, and each sum of products by the
-    cheapest row of the instruction table that is exact for it."""
+def _instructions(
+    kernel: Kernel, hardware: Hardware, sizes: Mapping[Axis, float], scene: Scene
+) -> tuple[float, float]:
+    """All of them, and the products among those. Each distinct value is computed once, in full
+    vectors, and each sum of products by the cheapest row of the instruction table that is exact."""
 
     def vectors(term: Term, over: Iterable[Axis] = ()) -> float:
         steps = math.prod(sizes[axis] for axis in term.free.union(over))
-        return steps * shares.get(term, 1) / hardware.lanes
+        distinct = steps if over else min(steps, _distinct(term, scene))
+        return distinct * shares.get(term, 1) / hardware.lanes
 
     kernel, conditions = skipping.without_hints(kernel)
     shares = {x: condition.share for x, condition in conditions.items()}
@@ -97,16 +110,35 @@ def _instructions(kernel: Kernel, hardware: Hardware, sizes: Mapping[Axis, float
     plain = terms.transform(
         kernel.stores, lambda x: online.offline(x) if isinstance(x, Reduce) else x
     )
-    order, total, absorbed = terms.walk(plain), 0.0, set[Term]()
+    order, absorbed = terms.walk(plain), set[Term]()
+    total = products = 0.0
     for term in order:
         if isinstance(term, Reduce):
-            costs = [row.cost / row.depth for row in hardware.instructions if _fits(row, term)]
-            total += vectors(term, term.axes) * _width(term) * min(costs, default=1)
-            absorbed.update([term.body] if costs else [])
+            rows = [row for row in hardware.instructions if _fits(row, term)]
+            steps = vectors(term, term.axes) * _width(term)
+            total += steps * min((row.cost / row.depth for row in rows), default=1)
+            products += steps * min((1 / row.depth for row in rows), default=0)
+            absorbed.update([term.body] if rows else [])
+        elif terms.horner_step(term):
+            absorbed.add(term.children[0])
+        elif terms.magnitude_of(term):
+            absorbed.update(term.children[1:])
     for term in order:
         if isinstance(term, Apply) and term not in absorbed and not _is_free(term):
-            total += vectors(term) * _width(term) * term_cost(term)
-    return total
+            total += vectors(term) * _width(term) * FEWEST.get(term.op, term_cost(term))
+    return total, products
+
+
+def _distinct(term: Term, scene: Scene) -> float:
+    """The values that its indices take together. Those of a window, `i + r`, take few."""
+    indices = set[Expr]()
+    for source in terms.walk([term]):
+        if isinstance(source, Reduce):
+            return math.inf
+        indices.update(source.index if isinstance(source, Load) else ())
+        indices.update([source.expr] if isinstance(source, Index) else ())
+    moving = (at.substitute(scene.dims) for at in indices)
+    return math.prod(float(at.hi - at.lo + 1) for at in moving)
 
 
 def _fits(row: Instruction, reduction: Reduce) -> bool:

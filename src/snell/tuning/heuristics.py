@@ -3,7 +3,8 @@
 # The budget
 RIVAL_SHARE = 0.4  # of it, at most, for rival graphs
 CUTS_SHARE = 0.1  # that another cut of the regions may take to build, since it seldom wins
-PLAN_SHARE = 0.2  # of what is left. Schedules get the rest
+PLAN_SHARE = 0.12  # of what is left, in which rounds for plans may begin. Schedules get the rest
+REPLANNING_SHARE = 0.2  # that planning a program from the cache again may take
 CONFIRM_SHARE = 0.04  # for the whole program's turns with the incumbent,
 MOST_CONFIRM_SHARE = 0.25  # or up to this, if the fewest turns take longer
 LONGEST_CONFIRMING = 5.0  # seconds of turns, beyond the fewest
@@ -16,9 +17,13 @@ SETUP_CYCLES = 30  # for each byte of the arguments that a first round makes up,
 ROUND_SECONDS = 0.8  # that a batch should take. Smaller ones learn sooner, and cost more each
 FIRST_BATCH, LEAST_BATCH, MOST_BATCH = 8, 4, 32
 SHORTLIST = 64  # of the tree's candidates, from which a batch is picked
-DEPARTURE = 0.025  # of the time that each choice against the heuristics is supposed to cost
+DEPARTURE = 0.025  # of the time that each choice against the heuristics is supposed to cost,
+UNLIKELY_DEPARTURE = 2  # and so many times that, if they don't even suggest it
+HANDICAP = 0.07  # in logarithms of time, for each doubling of the trials that compiling takes
 SIMULATIONS = 4  # for each candidate that is timed,
 THINKING = 0.2  # and the most seconds for all of a batch's
+CHEAP_BATCH = 1.0  # seconds of compiling. A dearer batch is thought about for longer,
+THINKING_SHARE = 0.5  # by this share of the difference
 FINALISTS = 2  # challengers that are checked and timed with care, before one may win
 SCHEDULE_MARGIN = 0.98  # of the incumbent's time, to take its place. Less of a gain is noise
 PATIENCE = 400  # trials since the last gain, after which a kernel is finished
@@ -30,8 +35,8 @@ SAVING_SHARE = 1 / 50  # of the time, that writing records may take
 # Plans
 PLAN_BATCH = 3
 PLAN_PATIENCE = 12
-PLAN_DOUBT = 0.25  # in logarithms. A plan that the cost model holds to be so much slower is left,
-WORTH_TUNING = 1.15  # and one that is timed as slower by more than this isn't tuned
+PLAN_DOUBT = 0.15  # in logarithms. A plan that the cost model holds to be so much slower is left,
+WORTH_TUNING = 1.1  # and one that is timed as slower by more than this isn't tuned
 LITTLE_TUNING = 8  # trials for each kernel that two plans differ in, before they are compared
 PLAN_MARGIN = 0.95  # kernels that are timed apart don't pay for moving values between the cores
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from snell.compiler.decisions import Choices
 from snell.compiler.kernel.kernel import Kernel
+from snell.compiler.plan.layouts import LAYOUT
 from snell.compiler.plan.planner import plan
 from snell.compiler.plan.program import ProgramPlan, Site
 from snell.compiler.search.candidates import Candidate
@@ -52,22 +53,30 @@ class PlanSubject(Subject):
     def batch_size(self, seconds: float) -> int:
         return heuristics.PLAN_BATCH
 
-    def challengers(self, count: int) -> list[Candidate[Any]]:
-        found = super().challengers(count)
+    def challengers(self, count: int, seconds_left: float) -> list[Candidate[Any]]:
+        found = super().challengers(count, 0)  # a plan's price is in kernels that all have
         self.best = self.tuned(self.best)
-        (held, *others), _ = self.model.predict([self.sample(x) for x in (self.best, *found)])
+        samples = [self.proposer.sample(x) for x in (self.best, *found)]
+        (held, *others), _ = self.proposer.model.predict(samples)
         pairs = zip(found, others, strict=True)
         return [self.tuned(x) for x, mean in pairs if mean - held < heuristics.PLAN_DOUBT]
 
     def rematch(self, field: Field, seconds: list[float]) -> None:
         fastest = min(range(1, len(field)), key=seconds.__getitem__)
-        if seconds[fastest] >= seconds[0] * heuristics.WORTH_TUNING:
+        if seconds[fastest] >= seconds[0] * self._head_start(field[fastest]):
             return
         ours, theirs = ({x.kernel for x in y.schedules} for y in (self.best, field[fastest]))
         for kernel in sorted(ours ^ theirs, key=lambda x: x.key):
             self._tune_a_little(kernel)
         self.best = self.tuned(self.best)
         self.contest(self.best, {fastest: self.tuned(field[fastest])}, seconds)
+
+    def _head_start(self, rival: Candidate[Any]) -> float:
+        """How much slower a rival may be, and still be worth tuning. One that only has other
+        layouts has the same loops, and so no more to gain than the incumbent has."""
+        differing = rival.choices.items() - self.best.choices.items()
+        is_alike = all(name.startswith(LAYOUT) for name, _ in differing)
+        return self.margin if is_alike else heuristics.WORTH_TUNING
 
     def _tune_a_little(self, kernel: Kernel) -> None:
         subject = self.kernels(kernel)

@@ -44,11 +44,12 @@ class Process:
             env=os.environ | own | dict.fromkeys(("TMPDIR", "TEMP"), folder),
             start_new_session=True,
         )
+        self.is_killed = False
         self._send(make)
 
     @property
     def is_alive(self) -> bool:
-        return self.popen.returncode is None
+        return not self.is_killed and self.popen.poll() is None
 
     def call(
         self, method: str, *arguments: object, patience: float, deadline: float = math.inf
@@ -87,6 +88,7 @@ class Process:
         with contextlib.suppress(psutil.Error):
             if self.is_alive:
                 children = psutil.Process(self.popen.pid).children(recursive=True)
+        self.is_killed = True
         self.popen.kill()
         for child in children:
             with contextlib.suppress(psutil.Error):

@@ -5,7 +5,6 @@ challenger has to beat the incumbent twice, side by side. What was learnt is rec
 a search can be stopped at any moment and picked up later.
 """
 
-import contextlib
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -13,18 +12,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Protocol
 
-from snell.compiler.decisions import Choices, IllegalError
+from snell.compiler.decisions import Choices
 from snell.compiler.estimates import typical_size
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.scheduler import Scheduler
 from snell.compiler.search.candidates import Build, Candidate, propose, recorded_or_first
-from snell.compiler.search.cost_model import History, Model, Sample
-from snell.compiler.search.heuristics import OPTIMISM
 from snell.compiler.search.records import Trial
-from snell.compiler.search.tree import Tree
 from snell.tuning import heuristics
 from snell.tuning.experience import Experience
 from snell.tuning.process import OutOfTimeError
+from snell.tuning.proposer import Proposer
 from snell.tuning.records import Records
 
 Field = Sequence[Candidate[Any]]  # candidates that are timed together, the incumbent first
@@ -37,6 +34,7 @@ class Bench(Protocol):
     def screen(self, schedules: Sequence[Any], meanwhile: Callable[[], None]) -> list[float]: ...
     def measure(self, schedules: Sequence[Any]) -> list[float]: ...
     def bound(self, kernel: Kernel) -> float: ...
+    def price(self, schedule: Any) -> float: ...
     def recall(self, schedule: Any) -> None: ...
     def keep(self, schedule: Any) -> None: ...
 
@@ -61,17 +59,19 @@ class Subject:
         """`share` is of the program's time, by the estimate."""
         self.key, self.tuning, self.share = key, tuning, share
         self.record = tuning.records.get(key)
-        self.tree = Tree(build, seed=f"{key} {len(self.record.trials)}")
+        self.build, seed = build, f"{key} {len(self.record.trials)}"
+        self.proposer = Proposer(
+            build, seed, tuning.scheduler, tuning.experience, tuning.bench.price
+        )
         self.done = self.record.settled
         self.seconds = math.inf  # the incumbent's, in its last round
         self.trial_seconds = 0.0  # that one more candidate is expected to take
         self.first_choices = self.record.choices  # the winner's, before this search
-        self._samples: dict[str, list[float]] = {}
         self._saved, self._next_save = self.record, 0.0
 
     @cached_property
     def best(self) -> Candidate[Any]:
-        return recorded_or_first(self.tree.build, self.record.choices)
+        return recorded_or_first(self.build, self.record.choices)
 
     # What it is worth
 
@@ -89,7 +89,9 @@ class Subject:
     def estimate(self) -> float:
         """Of its seconds."""
         cycles = sum(self.tuning.scheduler.workload(x.kernel).cycles for x in self.best.schedules)
-        return min(cycles, sum(self.sample(self.best).counts)) * heuristics.SECONDS_PER_CYCLE
+        return (
+            min(cycles, sum(self.proposer.sample(self.best).counts)) * heuristics.SECONDS_PER_CYCLE
+        )
 
     @cached_property
     def bound(self) -> float:
@@ -121,58 +123,13 @@ class Subject:
         count = int(min(heuristics.ROUND_SECONDS, seconds / 2) / self.trial_seconds)
         return min(max(count, heuristics.LEAST_BATCH), heuristics.MOST_BATCH)
 
-    # What to try
-
-    def sample(self, candidate: Candidate[Any]) -> Sample:
-        """The heuristics know things that the counts don't, so to depart from them counts too."""
-        if candidate.label not in self._samples:
-            by_kind = zip(*map(self.tuning.scheduler.counts, candidate.schedules), strict=True)
-            counts = [sum(cycles) for cycles in by_kind]
-            counts.append(sum(counts) * heuristics.DEPARTURE * len(candidate.departures))
-            self._samples[candidate.label] = [round(x, 1) for x in counts]
-        return Sample(candidate.choices, self._samples[candidate.label])
-
-    def history(self) -> History:
-        first = self.sample(self.best)
-        found = History.of(self.record.trials.values(), len(first.counts))
-        return found if found.samples else History([first], [1])
-
-    def value(self, candidates: Sequence[Candidate[Any]]) -> list[float]:
-        mean, deviation = self.model.predict([self.sample(x) for x in candidates])
-        trials = (self.record.trials.get(x.label) for x in candidates)
-        rejected = [trial is not None and not trial.seconds for trial in trials]
-        return list(map(float, OPTIMISM * deviation - mean - rejected))
-
-    def think(self, batch_size: int) -> None:
-        """Grow the tree."""
-        deadline = time.monotonic() + heuristics.THINKING
-        for _ in range(heuristics.SIMULATIONS * batch_size):
-            self.tree.simulate(self.value)
-            if time.monotonic() > deadline:
-                break
-
     def seeds(self) -> list[Choices]:
         """Of candidates that are timed first, whatever the model says."""
         return []
 
-    def challengers(self, count: int) -> list[Candidate[Any]]:
-        history = self.history()
-        self.model = Model(history, self.tuning.experience.prior(len(history.samples[0].counts)))
-        self.tree.add(self.best, 0)
-        tried, batch = {self.best.label, *self.record.trials}, []
-        for choices in self.seeds():
-            with contextlib.suppress(IllegalError):
-                self.tree.add(seed := self.tree.build(choices), 0)
-                batch += [seed] * (seed.label not in tried)
-                tried.add(seed.label)
-        self.tree.revalue(self.value)
-        if len(self.tree.untried(tried)) < 2 * count:
-            self.think(count)
-        shortlist = self.tree.untried(tried)[: heuristics.SHORTLIST]
-        if shortlist:
-            picked = self.model.pick([self.sample(x) for x in shortlist], count - len(batch))
-            batch += [shortlist[n] for n in picked]
-        return batch
+    def challengers(self, count: int, seconds_left: float) -> list[Candidate[Any]]:
+        self.proposer.learn(self.best, self.record.trials)
+        return self.proposer.batch(self.seeds(), count, seconds_left)
 
     # Rounds
 
@@ -186,7 +143,7 @@ class Subject:
 
     def round(self, seconds_left: float = math.inf) -> None:
         start, count = time.monotonic(), self.batch_size(seconds_left)
-        batch = self.challengers(count)
+        batch = self.challengers(count, seconds_left)
         if not batch:
             self.done = True
             return
@@ -194,7 +151,7 @@ class Subject:
             for schedule in self.best.schedules:
                 self.tuning.bench.recall(schedule)
         field = [self.best, *batch]
-        screen = partial(self.tuning.bench.screen, meanwhile=partial(self.think, count))
+        screen = partial(self.tuning.bench.screen, meanwhile=partial(self.proposer.think, count))
         seconds, common = self.time(field, screen)
         self.trial_seconds = (time.monotonic() - start) / len(batch)
         self.rematch(field, seconds)
@@ -243,7 +200,9 @@ class Subject:
             drift = before.seconds / seconds[0]
         for candidate, taken in zip(field, seconds, strict=True):
             recorded = taken * drift if taken < math.inf else None
-            trial = Trial(candidate.choices, recorded, time.time(), self.sample(candidate).counts)
+            trial = Trial(
+                candidate.choices, recorded, time.time(), self.proposer.sample(candidate).counts
+            )
             trials.setdefault(candidate.label, trial)
         self.record = replace(self.record, trials=trials)
         if self.record.choices != self._saved.choices or time.monotonic() > self._next_save:
@@ -267,7 +226,7 @@ class Subject:
         """Back to the winner that it began with. Its trials stay."""
         if self.record.choices != self.first_choices:
             self.record = replace(self.record, choices=self.first_choices)
-            self.best = recorded_or_first(self.tree.build, self.first_choices)
+            self.best = recorded_or_first(self.build, self.first_choices)
             self.save()
 
 
@@ -276,6 +235,8 @@ class KernelSubject(Subject):
         build = partial(propose, kernel, tuning.scheduler, shuffled=shuffled)
         super().__init__(kernel.record, build, tuning)
         self.kernel = kernel
+        if shuffled is not None:
+            self.proposer.departure = 0
         self._seeded: list[Choices] = []
 
     def seeds(self) -> list[Choices]:
@@ -285,7 +246,8 @@ class KernelSubject(Subject):
 
     def enter(self, field: Field, seconds: Sequence[float]) -> None:
         super().enter(field, seconds)
-        self.tuning.experience.note(self.kernel, self.history(), len(field) - 1)
+        history = self.proposer.history(self.best, self.record.trials)
+        self.tuning.experience.note(self.kernel, history, len(field) - 1)
 
 
 def search(subjects: Sequence[Subject], deadline: float, limit: float | None = None) -> None:

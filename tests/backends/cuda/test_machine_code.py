@@ -50,9 +50,7 @@ def disassembly(kernel, architecture, folder):
 
 def llama(quant, layers, architecture):
     function = llama_3_8b(quant, layers)._function()
-    program = compile_functions(
-        {"main": function}, scheduler(architecture), builder().records
-    )
+    program = compile_functions({"main": function}, scheduler(architecture), builder().records)
     return program, {kernel: first_part(kernel, architecture) for kernel in program.kernels}
 
 

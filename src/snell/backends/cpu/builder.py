@@ -16,6 +16,7 @@ from snell.compiler.link.executable import Executable
 from snell.ir.graph import Data
 from snell.runtime import calls, cancellation, limits, memory
 from snell.runtime.engine import CompiledEngine
+from snell.schedulers.cpu.heuristics.counts import statements
 from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.schedulers.cpu.scheduler import CpuScheduler
 from snell.schedulers.schedule import Schedule
@@ -23,6 +24,8 @@ from snell.schedulers.stages import ROOT
 from snell.store.cache import Cache
 from snell.store.weight_cache import Origin
 from snell.tuning.machine import Family, Kinship
+
+SECONDS_PER_STATEMENT = 1.5e-4  # to write and compile it
 
 
 def source(schedule: Schedule[Any], suffix: str = "", earlier: str = "") -> tuple[str, int]:
@@ -72,6 +75,10 @@ class CpuBuilder(Builder[Binary]):
 
     def keep(self, kernel: Kernel, binary: Binary) -> None:
         _enter(self.cache, self.entry("kernels", self.winner_key(kernel)), binary)
+
+    def compile_seconds(self, schedule: Schedule[Any]) -> float:
+        assert isinstance(schedule, CpuSchedule)
+        return SECONDS_PER_STATEMENT * statements(schedule)
 
     def can_slice(self, schedule: Schedule[Any]) -> bool:
         """Not if each thread does something before its tasks, or if masks make them unequal."""

@@ -18,6 +18,7 @@ TURN_SECONDS = 0.012
 RUN_BYTES = 32 << 20  # that a thread reads from a cache in one run, in a millisecond or less
 RUN_STEPS = 100_000  # of each chain of multiply-adds, in one run
 PREFETCH_DISTANCES = 0, 1024
+MIXES = 1, 2  # as `probe.c` numbers them
 PAGE = 4096
 SKEW = 4 * 17 * 64  # keeps a task's four streams off each other's cache sets
 
@@ -36,7 +37,7 @@ def source(hardware: Hardware) -> str:
 
 
 def measure(pool: Pool, probe: Binary, hardware: Hardware) -> Roofline:
-    """The best run of each probe counts. It all takes about a third of a second."""
+    """The best run of each probe counts. It all takes about half a second."""
     threads, private = hardware.threads, hardware.private_cache
     near, wider = _span(private // 2), _span(min(4 * private, COLD_BYTES // 8 // threads))
     tasks = 8 * threads
@@ -61,9 +62,11 @@ def measure(pool: Pool, probe: Binary, hardware: Hardware) -> Roofline:
     def once() -> Roofline:
         issued = threads * RUN_STEPS * _chains(hardware) * (1 if _fused(hardware) else 2)
         peak = rate(threads, RUN_STEPS, 0, 0, False) * issued
+        mixed = max(rate(threads, RUN_STEPS, 0, mix, False) for mix in MIXES)
+        issue = max(mixed * threads * RUN_STEPS * _chains(hardware), peak)
         far = max(rate(tasks, 1, part, ahead, False) for ahead in PREFETCH_DISTANCES) * len(data)
         shared = max(cached(wider), far)
-        return Roofline(peak, far, shared, max(cached(near), shared), threads * private)
+        return Roofline(peak, far, shared, max(cached(near), shared), threads * private, issue)
 
     return functools.reduce(Roofline.best, (once() for _ in range(ROUNDS)))
 

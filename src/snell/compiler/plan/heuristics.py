@@ -30,7 +30,8 @@ DECODED_WEIGHT = 0.9  # the most that inlining a dequantised weight is held to c
 SHARED_OPERAND = 1.1  # the least that inlining a much-read activation is held to cost
 LEAST_OPERAND = 32 << 10  # bytes in one. Anything smaller is cheap to make again
 OPERAND_GROWTH = 3  # times its sources' size. Storing more would cost more traffic than it saves
-OPERAND_READS = 16  # of each element, for it to count as much read
+OPERAND_READS = 16  # of each element, for it to count as much read,
+EPILOGUE_READS = 4  # or if it can be made as a sum's results are stored
 UNCACHED_OPERAND = 8 << 20  # bytes. Each kernel that reads so many takes them from memory again
 
 LOOKAHEAD = 8  # producers to take in, when inlining the first alone is a loss
@@ -140,11 +141,12 @@ class FusionRanker:
             return ratio
         if decodes(kernels[position].reads):  # stored, it would undo the quantisation's saving
             return min(ratio, DECODED_WEIGHT)
-        if self.is_shared_operand(kernels[position], kernels[position + 1 :]):
+        reads = EPILOGUE_READS if _is_epilogue(kernels, position) else OPERAND_READS
+        if self.is_shared_operand(kernels[position], kernels[position + 1 :], reads):
             return max(ratio, SHARED_OPERAND)
         return ratio
 
-    def is_shared_operand(self, source: Kernel, readers: list[Kernel]) -> bool:
+    def is_shared_operand(self, source: Kernel, readers: list[Kernel], reads: int) -> bool:
         """Whether it is a large activation that sums read again and again. The estimate misses
         that each task would make it anew, and that its producer could have made it for nothing."""
         buffer = source.writes[0]
@@ -153,7 +155,7 @@ class FusionRanker:
         largest = min(OPERAND_GROWTH * max(sources, default=0), self.oversized_bytes)
         if source.reductions or not LEAST_OPERAND <= size <= largest:
             return False
-        often = OPERAND_READS * size / buffer.dtype.itemsize
+        often = reads * size / buffer.dtype.itemsize
         return any(self.reads_in_sums(reader, buffer) >= often for reader in readers)
 
     def reads_in_sums(self, reader: Kernel, buffer: Buffer) -> int:
@@ -187,6 +189,17 @@ class FusionRanker:
                 if self.ratio(before, fused) < CLEAR_WIN and self.ratio(apart, fused) < APART:
                     return taken
         return []
+
+
+def _is_epilogue(kernels: Sequence[Kernel], position: int) -> bool:
+    """Whether it only does something to each result of an earlier sum, or of another epilogue."""
+    source, writers = kernels[position], {x.writes[0]: n for n, x in enumerate(kernels[:position])}
+    for read in terms.loads(source.stores):
+        is_whole = read.free == set(source.axes) and not any(at.compounds for at in read.index)
+        if is_whole and read.buffer in writers:
+            earlier = writers[read.buffer]
+            return bool(kernels[earlier].reductions) or _is_epilogue(kernels, earlier)
+    return False
 
 
 def _with_sources(kernels: Form, form: Form) -> set[Kernel]:

@@ -8,7 +8,7 @@ from snell.compiler.kernel.terms import Load
 from snell.compiler.roles import Role
 
 MOST_DIMS = 5  # every order of them is tried
-AS_ASKED = "as asked"
+LAYOUT, AS_ASKED = "layout of", "as asked"  # how its decisions begin, and their first option
 
 LayoutItems = tuple[tuple[str, Layout], ...]  # layouts by name, in a form that can be a cache's key
 

@@ -15,7 +15,7 @@ from snell.compiler.decisions import Choices, Options
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Layout
 from snell.compiler.plan.heuristics import TRUSTED_FORMS, FusionRanker
-from snell.compiler.plan.layouts import AS_ASKED, LayoutItems, other_layouts
+from snell.compiler.plan.layouts import AS_ASKED, LAYOUT, LayoutItems, other_layouts
 from snell.compiler.plan.space import Action, common_operands, joined
 from snell.compiler.plan.split_k import split_k
 from snell.compiler.scheduler import Scheduler
@@ -148,7 +148,7 @@ class _Planner:
         """Any dim of a value that only this region sees may be the one that lies side by side."""
         for buffer in (x.writes[0] for x in self.kernels if x.is_definition):
             if ways := other_layouts(buffer):
-                name = f"layout of {buffer.name}"
+                name = f"{LAYOUT} {buffer.name}"
                 way = self.decide(name, [AS_ASKED, *ways])
                 self.space[name] = self.space[name]._replace(likely=1)
                 yield from [(buffer.name, ways[way])] if way in ways else []

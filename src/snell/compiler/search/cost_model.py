@@ -97,7 +97,7 @@ def _numbered(items: Iterable[Trait]) -> dict[Trait, int]:
 
 
 def _one_hot(rows: Sequence[Iterable[Trait]], columns: Mapping[Trait, int]) -> Array:
-    table = np.zeros((len(rows), len(columns)), np.float32)
+    table = np.zeros((len(rows), len(columns)))
     for cells, row in zip(table, rows, strict=True):
         cells[[columns[x] for x in row if x in columns]] = 1
     return table
@@ -113,12 +113,13 @@ class _Points(NamedTuple):
 
 
 def _covariance(a: _Points, b: _Points) -> Array:
-    """It is high where few decisions and shares differ."""
-    differing = (a.decisions[:, None] + b.decisions) / 2 - a.options @ b.options.T
+    """Each option has its own effect. The rest is alike if few decisions and shares differ."""
+    agreeing = a.options @ b.options.T
+    differing = (a.decisions[:, None] + b.decisions) / 2 - agreeing
     by_decisions = np.exp(-differing / heuristics.DECISION_SCALE)
     by_shares = np.exp(-abs(a.shares[:, None] - b.shares).sum(-1) / heuristics.SHARE_SCALE)
     likeness = by_decisions + heuristics.SHARE_WEIGHT * (by_shares - by_decisions)
-    return np.asarray(heuristics.VARIANCE * likeness)
+    return np.asarray(heuristics.VARIANCE * likeness + heuristics.OPTION_VARIANCE * agreeing)
 
 
 class Model:
@@ -144,13 +145,14 @@ class Model:
         """The logarithm of each one's seconds, and its standard deviation."""
         points = self._points(samples, self.columns)
         covariance = _covariance(points, self.known)
-        variance = heuristics.VARIANCE - (covariance @ self.inverse * covariance).sum(1)
+        unknown = heuristics.VARIANCE + heuristics.OPTION_VARIANCE * points.decisions
+        variance = unknown - (covariance @ self.inverse * covariance).sum(1)
         mean = points.expected + self.level + covariance @ self.weights
         return mean, np.sqrt(np.maximum(variance, 0))
 
-    def pick(self, samples: Sequence[Sample], count: int) -> list[int]:
+    def pick(self, samples: Sequence[Sample], handicaps: Sequence[float], count: int) -> list[int]:
         """Those most worth timing together. Each takes away the doubt about those like it."""
-        mean, _ = self.predict(samples)
+        mean = self.predict(samples)[0] + handicaps
         across = _covariance(self._points(samples, self.columns), self.known)
         own = self._points(samples, _numbered(item for x in samples for item in x.choices.items()))
         doubt = _covariance(own, own) - across @ self.inverse @ across.T

@@ -26,16 +26,17 @@ WORST_EFFECT = 0.4  # so that an option which needs another beside it is still t
 
 # The cost model
 REMEMBERED = 160  # trials of one subject that it is fitted to. The fit is cubic in these
-OPTIMISM = 0.6  # standard deviations in a candidate's favour
+OPTIMISM = 0.8  # standard deviations in a candidate's favour
 FIT_STEPS = 5  # of Gauss-Newton, which has converged by then
 GUESS_WEIGHT = 0.02  # of the schedulers' guess at each kind of work's cost, against the timings
 TRAIT_RIDGE = 8  # trials' worth of belief that an option does nothing but what is counted
 NOISE = 0.03  # a timing's deviation, in logarithms,
 SLOW_NOISE = 0.1  # and what it gains with the logarithm of how much slower than the best it is
-VARIANCE = 0.08  # of what the prior misses
+OPTION_VARIANCE = 0.003  # of what the prior misses about each option,
+VARIANCE = 0.03  # and about how they go together
 DECISION_SCALE = 5  # decisions that two candidates differ in, for their errors to part ways
 SHARE_SCALE = 0.5  # and the same for the difference in their kinds of work,
-SHARE_WEIGHT = 0.75  # which explains this much of the likeness
+SHARE_WEIGHT = 0.8  # which explains this much of the likeness
 
 
 def is_worth_searching(kernels: Iterable[Kernel], cycles: float) -> bool:

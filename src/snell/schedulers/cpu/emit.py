@@ -261,9 +261,13 @@ class _Emitter:
         return buffer
 
     def tile_layout(self, stage: CpuStage) -> Layout:
-        """A tile is laid out for its reader's vectors, or else for its own."""
+        """A tile is laid out for its reader's vectors, or else for its own. One that is added to
+        again and again, and read only once, is laid out for its own."""
         dims = {axis: dim for dim, axis in enumerate(stage.axes)}
-        for vector in (x.vector for x in (*self.schedule.readers[stage.name], stage) if x.vector):
+        users = [*self.schedule.readers[stage.name], stage]
+        if stage.values and self.revisits(stage) and not any(x.reduced for x in users[:-1]):
+            users.reverse()
+        for vector in (x.vector for x in users if x.vector):
             across = dims.get(vector.axis)
             deep = dims.get(vector.depth) if vector.depth else None
             if vector.instruction and across is not None and deep is not None:

@@ -66,6 +66,8 @@ class Tiler:
         ranked = self.ranker.ranked(stage, work.sizes)
         if not stage.reduced or work.is_minor(stage):
             return ranked[0]
+        if not isinstance(self.decisions, FirstOptions):  # else layouts are still to be settled
+            ranked = self.ranker.as_stored(stage, ranked)
         axis = self.decide("vector axis", stage, space.vector_axes(work, stage), ranked)
         if axis and (axis in stage.axes or work.reuse_axes(stage)):
             self.tiles[stage.name] = self.register_tile(stage, axis)

@@ -11,7 +11,7 @@
 typedef JOIN(f32x, LANES) Floats;
 typedef JOIN(u32x, LANES) Words;
 
-// The dims. With no BYTES, a task does REPEATS multiply-adds on each chain.
+// The dims. With no BYTES, a task takes REPEATS steps on each chain, and AHEAD says of which kinds.
 enum { TASKS, REPEATS, BYTES, AHEAD, OWN };
 
 INLINE u32 read(const char *data, i64 bytes, i64 repeats, i64 ahead) {
@@ -42,6 +42,20 @@ static Floats multiply_add(Floats factor, i64 repeats) {
   return sums[0];
 }
 
+// A core may have other units for sums and for logic, which work beside its multipliers.
+INLINE Floats mixed(Floats factor, i64 repeats, int has_logic) {
+  Floats sums[CHAINS];
+  UNROLLED for (int n = 0; n < CHAINS; n++) sums[n] = factor * (f32)n;
+  while (repeats--) {
+    UNROLLED for (int n = 0; n < CHAINS; n++) {
+      if (n % 2) sums[n] = sums[n] * factor;
+      else sums[n] = has_logic ? BITS(Floats, BITS(Words, sums[n]) + BITS(Words, sums[n + 1])) : sums[n] + factor;
+    }
+  }
+  UNROLLED for (int n = 1; n < CHAINS; n++) sums[0] += sums[n];
+  return sums[0];
+}
+
 EXPORT i64 tasks(const i64 *dims) { return dims[TASKS]; }
 
 // A task reads its own part of the one buffer, or with OWN, its thread's scratch.
@@ -49,7 +63,10 @@ EXPORT int run(Frame *frame, const i32 *slots, i64 task, int first) {
   const i64 *dims = frame->dims, bytes = dims[BYTES];
   const char *shared = frame->memory[slots[0]];
   const char *data = dims[OWN] ? frame->scratch : shared + task * bytes;
-  if (!bytes) {
+  if (!bytes && dims[AHEAD]) {
+    const Floats one = *(const Floats *)shared * 2;
+    *(volatile Floats *)frame->scratch = dims[AHEAD] == 1 ? mixed(one, dims[REPEATS], 0) : mixed(one, dims[REPEATS], 1);
+  } else if (!bytes) {
     *(volatile Floats *)frame->scratch = multiply_add(*(const Floats *)shared, dims[REPEATS]);
   } else {
     *(volatile u32 *)frame->scratch = dims[AHEAD] ? read(data, bytes, dims[REPEATS], dims[AHEAD])

@@ -68,6 +68,26 @@ def counts(schedule: CpuSchedule) -> list[float]:
     return [*found, LAUNCH + TASK_CYCLES * tasks * share, straggling]
 
 
+def statements(schedule: CpuSchedule) -> float:
+    """About how many its code has. A loop whose last step may be short has its body twice."""
+    longest = {axis: axis.extent.hi for axis in schedule.kernel.all_axes}
+    total = 0.0
+    for stage in (x for x in schedule.stages if x.values):
+        _, _, copies = _trips_and_copies(stage, schedule.extents(stage, longest)[1])
+        operations, accesses = _body(stage.values)
+        each = {x.free: 0.0 for x in accesses} | {x: min(n, 4) for x, n in operations.items()}
+        for access in accesses:
+            each[access.free] += 1 + _scattered(stage, access, copies)
+        body = sum(n * math.prod(copies.get(x, 1) for x in axes) for axes, n in each.items())
+        body += 3 * math.prod(copies.values())  # each result is cleared, made and stored
+        steps: dict[tuple[str, Axis], int] = {}
+        for name, depth in schedule.path_through(stage.name):
+            steps |= {(name, x.axis): x.step for x in schedule[name].loops[:depth][-1:]}
+        ragged = {axis for (_, axis), step in steps.items() if axis.extent % step != 0}
+        total += body * 2 ** len(ragged)
+    return total
+
+
 def _busiest_share(schedule: CpuSchedule, sizes: Sizes) -> float:
     """Of all the work. It is no less than a whole task, and the tasks at the ends may be short."""
     tasks, threads = schedule.task_count(sizes), schedule.hardware.threads

@@ -93,7 +93,9 @@ def is_listed(work: CpuWorkload, stage: Stage, load: Load) -> bool:
 
 
 def is_streamed(work: CpuWorkload, stage: Stage, load: Load, tile: Tile) -> bool:
-    is_large = work.traffic(load) > LEAST_STREAM
+    """A window's steps read the same lines, and each would ask for them again."""
+    is_window = any(len(at.leaves.intersection(stage.span)) > 1 for at in load.index)
+    is_large = work.traffic(load) > LEAST_STREAM and not is_window
     return is_large and work.reuse(stage, load) <= STREAM_REUSE and tile.vector_axis in load.free
 
 

@@ -37,6 +37,7 @@ LIGHT_BODY = 8  # operations in a stage whose time goes to moving its elements
 HEAVY_BODY = 16  # and in one whose time goes to arithmetic
 MOST_SQUARES = 9  # that one trip of a copy transposes. More would take long to compile
 SHARE_OF_MANY = 1 / 10  # of a kernel's vector work, which as scalar code would take about as long
+TRANSPOSING = 1.02  # times a sum's cost, with its results transposed
 LIKELY_AXES = 2  # for the vectors of a stage that has no register tile
 DOT_STEP = 2  # instructions in plain code that each step of a dot product's depth is held against
 
@@ -105,6 +106,17 @@ class VectorRanker:
     def ranked(self, stage: Stage, sizes: Sizes) -> list[Axis | None]:
         axes = space.vector_axes(self.work, stage)
         return sorted(axes, key=lambda axis: self.cost(stage, axis, sizes))
+
+    def as_stored(self, stage: Stage, ranked: Sequence[Axis | None]) -> list[Axis | None]:
+        """If an axis along which a reduction's results are stored is about as good as the best, it
+        comes first. Any other would have them transposed."""
+        stores, sizes = as_stores(self.work.stages[-1].values), self.work.sizes
+        enough = self.cost(stage, ranked[0], sizes) * TRANSPOSING
+        for axis in (x for x in ranked if x in stage.axes and x in stores[0].free):
+            is_stored = is_one_vector(stores[0], Tile(axis), self.lanes)
+            if is_stored and ranked[0] in stage.axes and self.cost(stage, axis, sizes) < enough:
+                return [axis, *ranked]
+        return list(ranked)
 
     def cost(self, stage: Stage, axis: Axis | None, sizes: Sizes) -> float:
         """Instructions for each element."""
