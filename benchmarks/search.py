@@ -1,39 +1,35 @@
-"""The tree search against random sampling of the same space. Fails if it isn't twice as quick.
+"""Found, not dictated: the search, with the heuristics replaced by a seeded shuffle.
 
-Both start from the naive loop nest, and neither is told which options the recipe likes best. What
-counts is the trials until one is within 10% of the best known time, when timed in turns with it.
+Every decision's options come in a random order, and the cache is empty. The best known schedule is
+the fastest of the first candidate, the winner of an ordinary search, and the shuffled search's own.
+It fails unless each kernel reaches 90% of that speed.
 """
 
 import argparse
-import math
-import random
+import contextlib
 import statistics
 import sys
-from contextlib import suppress
-from itertools import chain, islice
+import tempfile
+import time
+from pathlib import Path
 
 import numpy as np
+from cases import normal
 from matplotlib.figure import Figure
 
 import snell
 from snell import nn
 from snell.backends.cpu.builder import CpuBuilder
 from snell.backends.cpu.targets import usable_targets
-from snell.compiler.decisions import IllegalError, Options
 from snell.compiler.pipeline import compile_functions
-from snell.compiler.search import cost_model
-from snell.compiler.search.candidates import Candidate, propose
-from snell.compiler.search.heuristics import BATCH
-from snell.compiler.search.records import Record
-from snell.compiler.search.rounds import Subject, Tuning
+from snell.compiler.search.candidates import propose
 from snell.driver import settings
-from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.store.cache import Cache
 from snell.tuning.bench import Bench
+from snell.tuning.experience import Experience
+from snell.tuning.rounds import KernelSubject, Tuning, search
 
-SEEDS, NEAR = range(3), 1.1
-FEWEST, MOST = 32, 128  # trials in a run, which stops between them once it is near
-SUSPECT = 1.35  # of the best known time: a trial under this is timed again
+ENOUGH = 0.9
 
 
 def attention(g):
@@ -41,170 +37,94 @@ def attention(g):
     return nn.attention(q, k, v, snell.arange(512) <= snell.arange(512)[:, None])
 
 
-def quantised(g):
-    weight = nn.quantise(g.weight("w", np.ones((768, 576), np.float32)), "q8_0")
-    return nn.Linear(weight)(g.input("x", (128, 576)))
+def matrix_vector(g):
+    weight = nn.quantise(g.weight("w", *normal((4096, 2048))), "q4_0")
+    return nn.Linear(weight)(g.input("x", (1, 2048)))
+
+
+def convolution(g):
+    return g.input("x", (1, 64, 57, 57)).conv2d(g.weight("w", *normal((128, 64, 3, 3))), stride=2)
 
 
 KERNELS = {
-    "f32 matmul": lambda g: g.input("a", (384, 384)) @ g.input("b", (384, 384)).T,
-    "q8_0 linear": quantised,
+    "f32 matmul": lambda g: g.input("a", (768, 768)) @ g.input("b", (768, 768)),
+    "q4_0 matrix-vector": matrix_vector,
+    "convolution": convolution,
     "causal attention": attention,
-    "max-plus product": lambda g: (g.input("a", (256, 256, 1)) + g.input("b", (256, 256))).amax(1),
-    "abk,kcb->ca": lambda g: snell.einsum(
-        "abk,kcb->ca", g.input("a", (256, 12, 40)), g.input("b", (40, 320, 12))
-    ),
+    "max-plus product": lambda g: (g.input("a", (512, 512, 1)) + g.input("b", (512, 512))).amax(1),
 }
 
 
-class Memory(dict):
-    """Records that start empty, and go nowhere."""
+@contextlib.contextmanager
+def fresh():
+    with tempfile.TemporaryDirectory() as folder:
+        builder = CpuBuilder(usable_targets()[0], settings.resolve().threads, Cache(Path(folder)))
+        with Bench(builder, cold=False) as bench:
+            yield Tuning(builder.scheduler, builder.records, bench, Experience(builder.records))
 
-    def get(self, key):
-        return super().get(key, Record())
 
-    put = dict.__setitem__
-
-
-def heaviest(build, scheduler):
+def heaviest(build, tuning):
     graph = snell.Graph()
     graph.output("y", build(graph))
-    found = compile_functions({"main": graph._function()}, scheduler, Memory())
-    return max(found.tunable, key=lambda kernel: scheduler.workload(kernel).serial)
+    found = compile_functions({"main": graph._function()}, tuning.scheduler, tuning.records)
+    return max(found.tunable, key=lambda kernel: tuning.scheduler.workload(kernel).serial)
 
 
-def likely(options):
-    return options.ranked[: options.likely or None]
+def searched(build, seconds, shuffled=None):
+    """The subject, when it began, and how long it took."""
+    with fresh() as tuning:
+        subject = KernelSubject(heaviest(build, tuning), tuning, shuffled)
+        start, tuning.bench.deadline = time.time(), time.monotonic() + seconds
+        search([subject], tuning.bench.deadline)
+    return subject, start, time.time() - start
 
 
-def at_random(kernel, scheduler, choices, rng):
-    """A candidate with these choices, and any likely option at each other decision."""
-    for _ in range(2):  # a decision may open others
-        space = propose(kernel, scheduler, choices).space
-        choices = {name: rng.choice(likely(x)) for name, x in space.items()} | choices
-    return propose(kernel, scheduler, choices)
+def contest(name, build, args):
+    """Prints its row. Gives the share of the best known speed, and the moments and times so far."""
+    guided, _, took = searched(build, args.guided)
+    shuffled, start, _ = searched(build, args.budget, args.seed)
+    with fresh() as tuning:
+        field = shuffled.best, guided.best, propose(guided.kernel, tuning.scheduler)
+        turns = np.array([tuning.bench.measure([x.schedule for x in field]) for _ in range(9)])
+    speeds = np.median(turns[:, :1] / turns, 0)
+    share, trials = 1 / speeds.max(), [x for x in shuffled.record.trials.values() if x.seconds]
+    tree, best = guided.proposer.tree, shuffled.record.trials[shuffled.best.label].seconds * share
+    rates = (x / took for x in (tree.ranked, tree.built, len(guided.record.trials)))
+    print(
+        f"{name:20}from {best / trials[0].seconds:6.1%} to {share:4.0%} in {len(trials):4} trials;",
+        "unshuffled, {:.0f} ranked, {:.0f} built and {:.1f} timed a second".format(*rates),
+        flush=True,
+    )
+    so_far = np.maximum.accumulate([best / x.seconds for x in trials])
+    return share, [x.at - start for x in trials], np.minimum(so_far, share)
 
 
-def unordered(kernel, scheduler, seed):
-    """The likely options in a shuffled order, with the naive loop nest at the root."""
-    rng, start = random.Random(seed), {"start": Options(("naive", "rewritten"), likely=2)}
-
-    def shuffled(name, options):
-        labels = random.Random(f"{seed} {name}").sample(options, len(options))
-        return Options(tuple(labels), len(labels))
-
-    def build(choices):
-        if choices.get("start") != "rewritten":
-            naive = CpuSchedule.naive(kernel, scheduler.hardware)
-            return Candidate((naive,), {"start": "naive"}, start)
-        found = at_random(kernel, scheduler, dict(choices), rng)
-        space = {name: shuffled(name, likely(x)) for name, x in found.space.items()}
-        return Candidate(found.schedules, {"start": "rewritten", **found.choices}, start | space)
-
-    return build
-
-
-def tree_search(subject):
-    """Each candidate in turn, with its seconds."""
-    kinds = len(subject.sample(subject.best).counts)
-    while batch := subject.challengers(cost_model.fit_costs([subject.history(kinds)], kinds)):
-        subject.round(batch)
-        yield from ((x.schedule, subject.record.trials[x.label].seconds or math.inf) for x in batch)
-
-
-def random_search(kernel, scheduler, seed):
-    rng, seen = random.Random(seed), set()
-    while True:
-        with suppress(IllegalError):
-            schedule = at_random(kernel, scheduler, {}, rng).schedule
-            if schedule.label not in seen:
-                seen.add(schedule.label)
-                yield schedule
-
-
-class Judge:
-    """Times everything against the best known schedule."""
-
-    def __init__(self, bench, runs):
-        leaders = (sorted(run, key=lambda x: x[1])[:2] for run in runs)
-        field = [schedule for pair in leaders for schedule, _ in pair]
-        seconds = np.median([bench.measure(field) for _ in range(3)], 0)
-        self.bench, self.best, self.seconds = bench, field[seconds.argmin()], seconds.min()
-
-    def against_best(self, schedules):
-        best, *others = self.bench.measure([self.best, *schedules])
-        return np.array(others) / best
-
-    def ratios(self, schedules):
-        found = self.against_best(schedules)
-        if suspects := [n for n, ratio in enumerate(found) if ratio < SUSPECT]:
-            again = [self.against_best([schedules[n] for n in suspects]) for _ in range(2)]
-            found[suspects] = np.median([found[suspects], *again], 0)
-        return list(found)
-
-    def follow(self, schedules):
-        """A run's ratios, trial by trial."""
-        ratios = []
-        while len(ratios) < MOST and (len(ratios) < FEWEST or min(ratios) > NEAR):
-            ratios += self.ratios(list(islice(schedules, BATCH)))
-        return ratios
-
-
-def trials_needed(ratios):
-    """A run that never gets near counts as needing one trial more than it may take."""
-    return next((n for n, x in enumerate(ratios, 1) if x <= NEAR), MOST + 1)
-
-
-def contest(kernel, scheduler, bench):
-    builds = [unordered(kernel, scheduler, x) for x in SEEDS]
-    builds.append(lambda choices: propose(kernel, scheduler, choices))  # only to find the best time
-    searches = [
-        tree_search(Subject(kernel.record, x, scheduler, 1, Tuning(Memory(), bench)))
-        for x in builds
-    ]
-    starts = [list(islice(x, FEWEST)) for x in searches]
-    judge = Judge(bench, starts)
-    tree = [judge.follow(x for x, _ in chain(starts[seed], searches[seed])) for seed in SEEDS]
-    sampled = [judge.follow(random_search(kernel, scheduler, x)) for x in SEEDS]
-    return judge.seconds, {"tree search": tree, "random sampling": sampled}
-
-
-def plot(results, path):
-    figure = Figure(figsize=(13, 3), layout="constrained")
-    panels = figure.subplots(1, len(results), sharey=True)
-    for axes, (name, (seconds, runs)) in zip(panels, results.items(), strict=True):
-        for (method, each), colour in zip(runs.items(), ("#0b6bcb", "#d9730d"), strict=True):
-            for seed, ratios in enumerate(each):
-                best, label = np.minimum.accumulate(ratios), None if seed else method
-                axes.step(range(1, len(best) + 1), best, where="post", c=colour, label=label)
-        axes.axhline(NEAR, c="grey", ls=":")
-        axes.set(title=f"{name}, {seconds * 1e3:.2f} ms", xlabel="trials", ylim=(0.9, 8))
-        axes.set(xscale="log", yscale="log")
-        axes.minorticks_off()
-        axes.set_xticks(ticks := [1, 4, 16, 64], ticks)
-        axes.set_yticks(ticks := [1, 1.5, 2, 4, 8], ticks)
-    panels[0].set_ylabel("best so far / best known")
-    panels[0].legend()
+def plot(results, budget, path):
+    figure = Figure(figsize=(7, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for name, (_, moments, shares) in results.items():
+        axes.step([0, *moments], 100 * np.array([shares[0], *shares]), where="post", label=name)
+    axes.axhline(100 * ENOUGH, c="grey", ls=":")
+    axes.set(xlabel="seconds of search", ylabel="% of the best known speed")
+    axes.set(xlim=(0, budget), ylim=(0, 104))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower right")
     figure.savefig(path, dpi=100)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--plot", metavar="PNG", required=True)
-    path, chosen, results = parser.parse_args().plot, settings.resolve(), {}
-    builder = CpuBuilder(usable_targets()[0], chosen.threads, Cache(chosen.cache))
-    for name, build in KERNELS.items():
-        with Bench(builder, cold=False) as bench:
-            results[name] = contest(heaviest(build, builder.scheduler), builder.scheduler, bench)
-        needed = {x: list(map(trials_needed, runs)) for x, runs in results[name][1].items()}
-        print(f"{name:20}{needed}", flush=True)
-    plot(results, path)
-    tree, sampled = (
-        statistics.median(trials_needed(x) for _, runs in results.values() for x in runs[method])
-        for method in ("tree search", "random sampling")
-    )
-    print(f"median trials: tree search {tree}, random sampling {sampled}")
-    sys.exit(tree > sampled / 2)
+    parser.add_argument("--plot", metavar="PNG")
+    parser.add_argument("--budget", type=float, default=120, help="seconds for each, shuffled")
+    parser.add_argument("--guided", type=float, default=30, help="and with the heuristics")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    results = {name: contest(name, build, args) for name, build in KERNELS.items()}
+    if args.plot:
+        plot(results, args.budget, args.plot)
+    shares = [share for share, *_ in results.values()]
+    print(f"the least is {min(shares):.0%}, and the mean {statistics.geometric_mean(shares):.0%}")
+    sys.exit(min(shares) < ENOUGH)
 
 
 if __name__ == "__main__":

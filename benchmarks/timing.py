@@ -28,3 +28,13 @@ def show(title, times, ours="snell"):
     columns = "  ".join(f"{name} {t:7.2f} ms" for name, t in times.items())
     print(f"{title:28}{ratio:5.2f}x  {columns}", flush=True)
     return ratio
+
+
+def paired(slow, fast, seconds=0.7, fewest=9):
+    """How many times as fast the second is: the median over pairs of calls, in either order."""
+    ratios, end = [], time.monotonic() + seconds
+    while len(ratios) < fewest or time.monotonic() < end:
+        order = (slow, fast) if len(ratios) % 2 else (fast, slow)
+        times = {function: min(once(function), once(function)) for function in order}
+        ratios.append(times[slow] / times[fast])
+    return statistics.median(ratios)

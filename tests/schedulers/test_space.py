@@ -9,7 +9,7 @@ import torch
 from support import compiling, tiny_llama
 from support.compiling import normal
 from support.devices import CUDA, on_webgpu
-from support.random_graphs import random_candidate
+from support.random_graphs import is_sane, random_candidate
 
 import snell
 from snell.compiler.decisions import IllegalError
@@ -78,7 +78,8 @@ def test_options_in_a_shuffled_order_give_right_kernels(family, seed, device):
     for number in range(100):
         with contextlib.suppress(IllegalError):
             schedule = propose(kernel, own.scheduler, shuffled=seed + number / 100).schedule
-            schedules += [schedule] * (own.compile_seconds(schedule) < 0.1)
+            is_quick = own.compile_seconds(schedule) < 0.1 and is_sane(schedule, own.scheduler)
+            schedules += [schedule] * is_quick
         if len(schedules) == 4:
             break
     assert compiling.problems(schedules, device) == [None] * 4

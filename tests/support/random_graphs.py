@@ -254,6 +254,12 @@ def random_schedule(kernel, scheduler, rng):
     return schedule
 
 
+def is_sane(schedule, scheduler):
+    """A stage in a careless place may be computed thousands of times, and take minutes to test."""
+    first = propose(schedule.kernel, scheduler).schedule
+    return sum(scheduler.counts(schedule)) < 30 * sum(scheduler.counts(first))
+
+
 def random_candidate(kernel, scheduler, rng):
     """A legal one. As in a search, most of its options are likely ones, and any may be taken."""
 
@@ -268,7 +274,7 @@ def random_candidate(kernel, scheduler, rng):
             found = propose(kernel, scheduler, choices)
             opened = {name: draw(x) for name, x in found.space.items() if name not in choices}
             found = propose(kernel, scheduler, choices | opened) if opened else found
-            if compiles_soon(found.schedule):
+            if is_sane(found.schedule, scheduler) and compiles_soon(found.schedule):
                 return found
     return first
 

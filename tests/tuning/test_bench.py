@@ -6,7 +6,16 @@ import time
 from dataclasses import replace
 
 import pytest
-from support.compiling import builder, cached_attention, calls, heaviest, linear, normal, problems
+from support.compiling import (
+    builder,
+    cached_attention,
+    calls,
+    executable,
+    heaviest,
+    linear,
+    normal,
+    problems,
+)
 from support.random_graphs import random_candidate, random_schedule
 
 import snell
@@ -106,6 +115,26 @@ def test_a_slice_runs_the_first_tasks_and_says_what_share_they_are(cache):
     own.worker(cold=False)().pool.run(job, 0)
     assert (result[:8] > 0).all()
     assert (result[8:] == -1).all()
+
+
+def test_a_recurrence_is_searched_and_checked_against_its_incumbent(cache, monkeypatch):
+    graph, own, rng = snell.Graph(), builder(), random.Random(0)
+    graph.output("y", graph.input("x", (200, 300)).cumprod(1))
+    (kernel,) = executable(graph).tunable
+    own.kernels([kernel])
+    field = [random_candidate(kernel, own.scheduler, rng).schedule for _ in range(4)]
+    bad, honest = type(field[0]).naive(kernel, own.hardware), printer.source
+
+    def source(nest, *others):
+        return honest(nest, *others).replace(
+            "return OK;", "y0[9]++;" * (nest.schedule is bad) + "return OK;"
+        )
+
+    monkeypatch.setattr(printer, "source", source)
+    with bench.Bench(own, cold=False) as timer, pytest.warns(snell.MiscompileWarning) as caught:
+        seconds = timer.measure([bad, *field])
+    assert seconds[0] == math.inf > max(seconds[1:])
+    assert len(caught) == 1
 
 
 def test_extreme_values_catch_an_instruction_that_saturates(cache):

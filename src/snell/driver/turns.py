@@ -16,6 +16,7 @@ from snell.runtime.program import LoadedProgram
 RANGES = (-0.1, 0.1), (0, 0.1), (-0.1, 0)
 DISTINCT = 100_003  # values in an input. A larger one repeats them, at this prime period
 FEWEST_TURNS, MOST_TURNS = 3, 200
+SETTLING_CALLS, SHORT_CALL = 3, 0.004  # seconds
 
 Calls = Mapping[str, Mapping[str, Any]]  # the arguments of each entry point
 
@@ -50,7 +51,11 @@ def in_turns(programs: Sequence[LoadedProgram], calls: Calls, until: float) -> l
 
 
 def _seconds(program: LoadedProgram, calls: Calls) -> float:
-    start = time.perf_counter()
-    for entry, given in calls.items():
-        program[entry](**given)
-    return time.perf_counter() - start
+    """A short call is made again, since the first finds the other program's data in the caches."""
+    for _ in range(SETTLING_CALLS):
+        start = time.perf_counter()
+        for entry, given in calls.items():
+            program[entry](**given)
+        if (seconds := time.perf_counter() - start) > SHORT_CALL:
+            break
+    return seconds

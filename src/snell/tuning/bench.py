@@ -182,8 +182,10 @@ class Bench:
 
     def passes(self, schedule: Schedule[Any], binary: object) -> bool:
         if schedule.label not in self.verdicts:
+            kernel = schedule.kernel
+            witness = self.builder.kernels([kernel])[kernel] if kernel.is_recurrence else None
             try:
-                problem = self.ask([schedule], "check", schedule.kernel, binary)
+                problem = self.ask([schedule], "check", kernel, binary, witness)
             except ProcessLostError as error:
                 problem = str(error)
             if problem not in (None, UNTESTABLE):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -67,11 +68,11 @@ class Fixture:
         self.arrays = Scene(dims, given).draw(kernel, kernel.buffers, style, seed)
         self.packed = {buffer: self.pack(buffer) for buffer in kernel.buffers}
 
-    @staticmethod
-    def at(kernel: Kernel, size: int | None, style: str, slack: float = 0) -> "Fixture":
+    @classmethod
+    def at(cls, kernel: Kernel, size: int | None, style: str, slack: float = 0) -> Self:
         """With each dim as near to `size` as it can be, or else at its typical size."""
         dims = {x: min(max(size, x.lo), x.hi) if size else typical(x) for x in kernel.dims}
-        return Fixture(kernel, dims, style, slack=slack)
+        return cls(kernel, dims, style, slack=slack)
 
     def shape(self, buffer: Buffer) -> tuple[int, ...]:
         return _shape(buffer, self.dims)
@@ -123,6 +124,22 @@ class Fixture:
                 return (
                     f"{len(wrong)} of {got.size} values are wrong: {got.flat[n]} isn't in {bounds}"
                 )
+        return None
+
+
+class Witnessed(Fixture):
+    """For a recurrence, which the oracle can't follow. Every schedule keeps its steps in order,
+    and so must give what the first that ran here gave."""
+
+    first: Mapping[Buffer, Array] | None = None
+
+    def outlier(self, results: Mapping[Buffer, Array]) -> str | None:
+        self.first = self.first or {x: results[x].copy() for x in self.kernel.writes}
+        for buffer, expected in self.first.items():
+            got = results[buffer]
+            is_number = (got == got) | (expected == expected)
+            if wrong := np.count_nonzero(is_number & (got != expected)):
+                return f"{wrong} of {got.size} values are wrong: the incumbent gives others"
         return None
 
 

@@ -1,5 +1,6 @@
 """Checks and times candidates. A bench has one in a process of its own."""
 
+import contextlib
 import math
 import time
 from abc import ABC, abstractmethod
@@ -10,7 +11,7 @@ import numpy as np
 
 from snell.compiler.kernel.kernel import Kernel
 from snell.errors import ResourceError, SnellError
-from snell.tuning.fixtures import Fixture, Scene
+from snell.tuning.fixtures import Fixture, Scene, Witnessed
 from snell.tuning.roofline import Roofline
 
 UNTESTABLE = "untestable"  # the answer for a kernel whose arguments can't be made up
@@ -66,23 +67,32 @@ class Worker(ABC, Generic[Binary]):
         """One that runs only so much of a kernel, and estimates the rest, if the device can."""
         return self.stages[entrant.kernel](entrant.binary, 1)
 
-    def check(self, kernel: Kernel, binary: Binary) -> str | None:
+    def check(self, kernel: Kernel, binary: Binary, witness: Binary | None = None) -> str | None:
+        """A recurrence needs a `witness`, which is known to be right."""
         if kernel not in self.fixtures:
             kept = (x for fixtures in self.fixtures.values() for x in fixtures)
             if sum(2 * len(data) for x in kept for data in x.packed.values()) > KEPT_BYTES:
                 self.fixtures.clear()
             self.fixtures[kernel] = []
             for size, style in CHECKS if kernel.dims else CHECKS[:2]:
-                try:
-                    fixture = Fixture.at(kernel, size, style, self.slack(kernel))
-                    self.fixtures[kernel] += [fixture] if fixture.oracle else []
-                except (SnellError, IndexError, MemoryError):
-                    pass  # the kernel needs more of its arguments than can be read off it
+                # The kernel may need more of its arguments than can be read off it.
+                with contextlib.suppress(SnellError, IndexError, MemoryError):
+                    self.fixtures[kernel] += self._fixture(kernel, size, style, witness)
         problems = (self.problem(x, binary) for x in self.fixtures[kernel])
         try:
             return next(filter(None, problems), None) if self.fixtures[kernel] else UNTESTABLE
         except ResourceError:
             return UNTESTABLE
+
+    def _fixture(
+        self, kernel: Kernel, size: int, style: str, witness: Binary | None
+    ) -> list[Fixture]:
+        """One that knows what to expect, or none."""
+        if witness is None:
+            fixture = Fixture.at(kernel, size, style, self.slack(kernel))
+            return [fixture] if fixture.oracle else []
+        fixture = Witnessed.at(kernel, size, style)
+        return [] if self.problem(fixture, witness) else [fixture]
 
     def _set_stages(self, field: Sequence[Entrant]) -> None:
         kernels = dict.fromkeys(x.kernel for x in field)

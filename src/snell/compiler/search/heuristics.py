@@ -40,6 +40,9 @@ SHARE_WEIGHT = 0.8  # which explains this much of the likeness
 
 
 def is_worth_searching(kernels: Iterable[Kernel], cycles: float) -> bool:
-    """The oracle can't follow a recurrence, and stores that may race have no one result."""
-    is_settled = any(kernel.is_recurrence or kernel.stores[0].races for kernel in kernels)
-    return cycles >= WORTH_SEARCHING and not is_settled
+    return cycles >= WORTH_SEARCHING and all(map(_has_one_result, kernels))
+
+
+def _has_one_result(kernel: Kernel) -> bool:
+    """To check candidates against. A recurrence may magnify the roundings of a sum in it."""
+    return not kernel.stores[0].races and not (kernel.is_recurrence and kernel.reductions)
