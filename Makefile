@@ -57,6 +57,8 @@ bench: .venv/installed-bench .venv/has-adapter $(LLAMA_SERVER)
 	$(BIN)/python benchmarks/contractions.py
 	$(BIN)/python benchmarks/recurrences.py
 	$(BIN)/python benchmarks/webgpu.py
+	$(BIN)/python benchmarks/gains.py
+	$(BIN)/python benchmarks/budgets.py MiniLM 8 60 600
 	$(BIN)/python benchmarks/search.py --plot docs/search.png
 
 # Needs Chromium. After `make demo`, the picture also shows a search.

@@ -29,12 +29,13 @@ class Case:
     calls = 15  # in a turn, of which the best counts
     budget = 10
 
-    def bounds(self):
-        """Seconds at the roofline, for each phase of the programs that this process has run."""
+    def against_roofline(self):
+        """The seconds that it allows each phase, and the highest share of it that a kernel has."""
         import snell
 
         programs = (x for x in gc.get_objects() if type(x) is snell.Program)
-        return {"": sum(phase.bound for x in programs for phase in x.explain().phases)}
+        phases = [phase for x in programs for phase in x.explain().phases]
+        return {"bounds": {"": sum(x.bound for x in phases)}, "highest": _highest(phases)}
 
 
 @dataclass
@@ -144,7 +145,8 @@ class Model(Case):
             run = self.request()
         elif side != "eager":
             own = {"freeze": True, "fallback": False, "budget": budget}
-            run = torch.compile(run, backend=side.lower(), options=own if side == "snell" else None)
+            backend = "eager" if side == "Dynamo" else side.lower()
+            run = torch.compile(run, backend=backend, options=own if side == "snell" else None)
         return run(*self.inputs), {"": lambda: run(*self.inputs)}
 
     def session(self):
@@ -240,10 +242,15 @@ class LanguageModel(Case):
 
         return feed
 
-    def bounds(self):
+    def against_roofline(self):
         (prefill,) = self.model.explain(depth=self.depth, phase="prefill").phases
         (decode,) = self.model.explain(depth=self.depth + NEW_TOKENS // 2, phase="decode").phases
-        return {"prefill": prefill.bound, "decode": decode.bound * NEW_TOKENS}
+        bounds = {"prefill": prefill.bound, "decode": decode.bound * NEW_TOKENS}
+        return {"bounds": bounds, "highest": _highest([prefill, decode])}
+
+
+def _highest(phases):
+    return max(kernel.roofline_share or 0 for x in phases for kernel in x.kernels)
 
 
 def _torch(threads):

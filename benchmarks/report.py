@@ -66,12 +66,22 @@ def groups(whole):
 def starts(whole, name):
     sides = {x: y for x, y in whole["cases"][name]["sides"].items() if "seconds" in y}
     peers = [x for x in sides if x not in (TUNED, UNTUNED)]
-    inductor = sides.get("Inductor")
+    warm, theirs, through_torch = (
+        sides[TUNED]["start_seconds"],
+        whole["cases"][name].get("starts"),
+        {},
+    )
+    if theirs:
+        through_torch = {
+            "Of that, snell's own": f"{warm - theirs['Dynamo']:.1f} s",
+            "Inductor, cold": f"{sides['Inductor']['start_seconds']:.0f} s",
+            "Inductor, warm": f"{theirs['Inductor']:.1f} s",
+        }
     return {
         "": name,
         "Cold": f"{sides[UNTUNED]['start_seconds']:.1f} s",
-        "Warm": f"{sides[TUNED]['start_seconds']:.1f} s",
-        "Inductor, cold": f"{inductor['start_seconds']:.0f} s" if inductor else "",
+        "Warm": f"{warm:.1f} s",
+        **through_torch,
         "Peak memory": f"{sides[TUNED]['peak_bytes'] / 1e6:,.0f} MB",
         "The leanest peer's": f"{min(sides[x]['peak_bytes'] for x in peers) / 1e6:,.0f} MB",
     }
@@ -182,15 +192,17 @@ def described(machine):
     return "{cpu}; {instruction_set}; {threads} threads. ".format_map(machine) + f"With {versions}."
 
 
-def sections(whole):
+def sections(whole, f32):
     """The text between each pair of markers in the page."""
-    found, numbers = {"machine": described(whole["machine"])}, results.read(results.NUMBER_FORMATS)
-    for group, rows in groups(whole).items():
+    found = {"machine": described(whole["machine"]), "f32 machine": described(f32["machine"])}
+    numbers = results.read(results.NUMBER_FORMATS)
+    for group, rows in (groups(whole) | groups(f32)).items():
         mean, budget = geometric_mean(x.ratio for x in rows), max(x.case["budget"] for x in rows)
         found[group] = f"{table([x.cells() for x in rows])}\n\nAfter {budget:g} s of search each. "
         found[group] += f"The geometric mean of the ratios is {mean:.2f}{TIMES}."
-    large = (x for x in CASES if x.group.endswith("models") and "depth" not in x.name)
-    found["starts"] = table([starts(whole, x.name) for x in large if x.name in whole["cases"]])
+    for marker, source in (("starts", f32), ("language starts", whole)):
+        large = (x for x in CASES if x.group.endswith("models") and "depth" not in x.name)
+        found[marker] = table([starts(source, x.name) for x in large if x.name in source["cases"]])
     for marker, model in zip(("small formats", "wide formats"), FORMATS, strict=True):
         found[marker] = formats(numbers["formats"], model)
     return found | {
@@ -202,16 +214,16 @@ def sections(whole):
     }
 
 
-def filled(page, whole):
-    texts = sections(whole)
+def filled(page, whole, f32):
+    texts = sections(whole, f32)
     marked = r"(<!-- ([\w ]+) -->\n).*?(<!-- end -->)"
     return re.sub(marked, lambda x: f"{x[1]}\n{texts[x[2]]}\n\n{x[3]}", page, flags=re.S)
 
 
-def draw(whole, path):
+def draw(whole, f32, path):
     from matplotlib.figure import Figure
 
-    found = groups(whole)
+    found = groups(whole) | groups(f32)
     matmuls = found.pop("matmuls")
     rows = (x for group in ("language models", "models", "rows") for x in found[group])
     bars = [(x.title, x.ratio, x.rival.split(",")[0]) for x in rows]
@@ -229,6 +241,6 @@ def draw(whole, path):
 
 
 if __name__ == "__main__":
-    whole, page = results.read(results.PATH), DOCS / "performance.md"
-    page.write_text(filled(page.read_text(encoding="utf-8"), whole), encoding="utf-8")
-    draw(whole, DOCS / "speed.png")
+    both, page = (results.read(results.PATH), results.read(results.F32)), DOCS / "performance.md"
+    page.write_text(filled(page.read_text(encoding="utf-8"), *both), encoding="utf-8")
+    draw(*both, DOCS / "speed.png")

@@ -40,7 +40,7 @@ def serve(pipe, case, side, budget, threads, cache):
     pipe.send((np.asarray(answer), time.perf_counter() - began, list(phases)))
     while (request := pipe.recv()) is not None:
         if request == "bounds":
-            pipe.send(case.bounds())
+            pipe.send(case.against_roofline())
         elif request == "peak":
             unit = 1 if sys.platform == "darwin" else 1024
             pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit)
@@ -97,10 +97,21 @@ def measure(case, args, tuned_cache):
             for name, side in sides.items():
                 found[name]["peak_bytes"] = side.ask("peak")
             bounds = sides[TUNED].ask("bounds")
+            starts = warm_starts(case, args.threads, theirs) if case.group == "models" else {}
         finally:
             for side in sides.values():
                 side.stop()
-    return {"group": case.group, "budget": budget, "bounds": bounds, "sides": found}
+    return {"group": case.group, "budget": budget, **bounds, "sides": found, "starts": starts}
+
+
+def warm_starts(case, threads, cache):
+    """Inductor's with its cache, and that of Dynamo alone, which every back end has to wait for."""
+    found = {}
+    for name in ("Inductor", "Dynamo"):
+        side = Side(case, name, 0, threads, cache)
+        found[name] = side.start_seconds
+        side.stop()
+    return found
 
 
 def main():
@@ -109,12 +120,13 @@ def main():
     parser.add_argument("--budget", type=float, default=600, help="most seconds of search for each")
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--threads", type=int, default=results.machine()["threads"])
-    parser.add_argument("--json", default=results.PATH)
+    parser.add_argument("--json", help="the file to add to, in place of those in docs")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as cache:
         for case in (x for x in CASES if re.search(args.pattern, f"{x.group} {x.name}")):
             found = measure(case, args, cache)
-            results.add(args.json, args.threads, "cases", case.name, found)
+            path = results.PATH if case.group == "language models" else results.F32
+            results.add(args.json or path, args.threads, "cases", case.name, found)
             for phase in found["bounds"]:
                 sides = {
                     x: y["seconds"][phase] for x, y in found["sides"].items() if "seconds" in y

@@ -4,11 +4,15 @@ import numpy as np
 import pytest
 from support.benches import anything_but_the_first, script
 from support.compiling import builder, cached_attention, calls, executable, heaviest, linear, normal
+from support.devices import CUDA, on_webgpu
 
 import snell
 from snell.backends.cpu.engine import CpuEngine
+from snell.backends.gpu.engine import GpuEngine
 from snell.compiler.graph.heuristics import CUTS, REGION_CUTS
 from snell.compiler.pipeline import Compilation
+from snell.compiler.search import heuristics as search_heuristics
+from snell.compiler.search.candidates import propose
 from snell.compiler.search.records import Record
 from snell.driver import turns
 from snell.tuning import bench, heuristics
@@ -50,6 +54,21 @@ def test_a_kernels_winner_stays_only_if_the_program_is_no_slower(
     assert builder().is_current(program._engine)
     assert len(loads) == 1
     assert_right(program, graph, (256, 96))
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param(CUDA, marks=pytest.mark.cuda), on_webgpu("webgpu")]
+)
+def test_a_gpu_takes_its_winners_without_loading_its_weights_again(cache, monkeypatch, device):
+    own, loads, honest = builder(device), [], GpuEngine._load_weights
+    script(monkeypatch, lambda x: 1.0 + (x == propose(x.kernel, own.scheduler).schedule), 1)
+    whole_program(monkeypatch, 0.9)
+    monkeypatch.setattr(search_heuristics, "WORTH_SEARCHING", 0)
+    monkeypatch.setattr(GpuEngine, "_load_weights", lambda *x: loads.append(honest(*x)))
+    program = (graph := linear("f32", rows=64)).compile(device=device, budget=600)
+    assert own.records.get(heaviest(graph, device).record).choices
+    assert (len(loads), own.is_current(program._engine)) == (1, True)
+    assert_right(program, graph, (64, 96))
 
 
 def test_each_bucket_has_its_own_verdict(cache, monkeypatch):
@@ -94,7 +113,7 @@ def test_a_plan_that_wins_after_a_little_tuning_is_taken(cache, monkeypatch, rat
     assert_right(program, graph, (64, 32000))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("webgpu", marks=pytest.mark.webgpu)])
+@pytest.mark.parametrize("device", ["cpu", on_webgpu("webgpu")])
 @pytest.mark.parametrize("dim", [0, 1])
 def test_a_plan_may_lay_its_values_out_along_any_dim(cache, dim, device):
     graph, own = two_layers(), builder(device)

@@ -40,6 +40,8 @@ class Builder(ABC, Generic[Binary]):
 
     can_time = False  # whether it has `candidates` and `worker`, which a search and `explain` need
     can_loop = False  # whether its engine follows `Assembly.loops`
+    can_relink = False  # whether it has `relink`
+    keeps_code = False  # whether `keep` spares it compiling a winner again
     slowdown = 1  # how many times its scheduler's estimate a candidate is allowed for
     core = "thread"  # what a report calls the hardware that runs one task
     caveats: tuple[str, ...] = ()  # for a report, about its times
@@ -108,19 +110,9 @@ class Builder(ABC, Generic[Binary]):
     ) -> CompiledEngine:
         """`origin` names the files that the weights come from, if they do."""
 
-    def reload(
-        self,
-        engine: CompiledEngine,
-        executable: Executable,
-        weights: Mapping[str, Data],
-        origin: Origin | None,
-    ) -> CompiledEngine:
-        """As `load`, after a search. `engine` has the same program as it was before."""
-        return self.load(executable, weights, origin)
-
-    def shares_weights(self, a: Executable, b: Executable) -> bool:
-        """Whether to `reload` one as the other spares loading the weights."""
-        return False
+    def relink(self, engine: Any, executable: Executable) -> CompiledEngine:
+        """As `load`, but with the weights that an engine of this builder's already holds."""
+        raise DeviceError(f"{self.hardware.name} can't share weights between programs")
 
     def candidates(
         self, schedules: Sequence[Schedule[Any]], cache: Cache

@@ -10,6 +10,7 @@ from snell.ir.graph import Data, Function
 from snell.runtime.engine import CompiledEngine
 from snell.runtime.program import LoadedProgram
 from snell.store.weight_cache import Origin
+from snell.tuning.heuristics import RELINK_SHARE
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,20 @@ class Job:
     admits: Callable[[Executable], bool]  # whether the caller has room for it
     load_seconds: float  # that the first version took
 
+    def shares_weights(self, a: Executable, b: Executable) -> bool:
+        is_alike = (a.buffers, a.preparations, a.setup) == (b.buffers, b.preparations, b.setup)
+        return is_alike and self.builder.can_relink
+
     def load(self, executable: Executable, like: CompiledEngine) -> CompiledEngine:
-        return self.builder.reload(like, executable, self.weights, self.origin)
+        if self.shares_weights(executable, like.executable):
+            return self.builder.relink(like, executable)
+        return self.builder.load(executable, self.weights, self.origin)
+
+    def seconds_to_load(self, executable: Executable, like: Executable, budget: float) -> float:
+        """After a search."""
+        if not self.shares_weights(executable, like):
+            return self.load_seconds
+        return 0 if self.builder.keeps_code else min(self.load_seconds, budget * RELINK_SHARE)
 
     def program(self, engine: CompiledEngine) -> LoadedProgram:
         return LoadedProgram(self.outlines, engine, "")

@@ -10,6 +10,8 @@ import contextlib
 import math
 import time
 import warnings
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -49,14 +51,19 @@ class Races:
         self.deadline = time.monotonic() + self.seconds_left * heuristics.RIVAL_SHARE
 
     def run(self) -> Version:
-        for decision in filter(self._is_open, self.leader.compilation.decisions):
+        # The cuts come last, and are those of whichever rivals have won by then.
+        for number in range(len(self.leader.compilation.decisions)):
+            self._try(self.leader.compilation.decisions[number : number + 1])
+        return self.leader
+
+    def _try(self, decisions: Iterable[Decision]) -> None:
+        for decision in filter(self._is_open, decisions):
             # A program that refuses made-up inputs, or finds no memory, leaves it to the estimate.
             with (
                 contextlib.suppress(SnellError, MemoryError, cancellation.CancelledError),
                 cancellation.when(lambda: time.monotonic() > self.limit),
             ):
                 self._race(decision)
-        return self.leader
 
     def _is_open(self, decision: Decision) -> bool:
         record = self.tuning.records.get(decision.key)
@@ -114,9 +121,10 @@ class Races:
     def _version(self, name: str, label: str) -> Version:
         leader, forced = self.leader.compilation, {**self.leader.compilation.labels, name: label}
         own = Compilation(self.job.whole(), leader.scheduler, leader.records, forced, leader.known)
-        executable = own.executable()
-        engine = self.job.builder.reload(self.leader.engine, executable, self.job.weights, None)
-        return Version(own, engine)
+        # A rival's weights mustn't take the place of the program's own in the cache.
+        return Version(
+            own, replace(self.job, origin=None).load(own.executable(), self.leader.engine)
+        )
 
 
 def _agree(got: list[Array], expected: list[Array]) -> bool:

@@ -20,7 +20,7 @@ from snell.compiler.search.rivals import cycles_of
 from snell.driver import turns
 from snell.driver.job import Job
 from snell.driver.racing import Races, Version
-from snell.errors import SnellError
+from snell.errors import ResourceError, SnellError
 from snell.runtime import cancellation
 from snell.runtime.engine import CompiledEngine
 from snell.tuning import heuristics, progress
@@ -87,8 +87,7 @@ class _Search:
     def limit(self, executable: Executable | None = None) -> float:
         """The moment by which the search has to end, if this is to be loaded and confirmed."""
         first = self.incumbent.executable
-        is_shared = self.job.builder.shares_weights(first, executable or first)
-        loading = 0 if is_shared else self.job.load_seconds
+        loading = self.job.seconds_to_load(executable or first, first, self.budget)
         cycles = cycles_of(first.entries.values(), self.tuning.scheduler).total()
         call = cycles * heuristics.SECONDS_PER_CYCLE * heuristics.USUAL_SLOWNESS
         fewest = 2 * (turns.FEWEST_TURNS + 1) * call
@@ -111,9 +110,12 @@ class _Search:
         executable = compilation.executable()
         if self.job.admits(executable) and time.monotonic() < self.limit(executable):
             return executable
+        self.revert_plans()
+        return self.incumbent.executable
+
+    def revert_plans(self) -> None:
         for subject in self.plans:
             subject.revert()
-        return self.incumbent.executable
 
     def search_schedules(self, executable: Executable) -> None:
         subjects = []
@@ -130,7 +132,13 @@ class _Search:
         incumbent, is_replanned = self.incumbent, executable is not self.incumbent.executable
         if not is_replanned and not any(map(self.is_changed, executable.kernels)):
             return incumbent
-        challenger = self.job.load(executable, incumbent)
+        try:
+            challenger = self.job.load(executable, incumbent)
+        except ResourceError:  # for a second copy of the weights
+            if not is_replanned:
+                return incumbent  # its winners are recorded, and the next start takes them
+            self.revert_plans()
+            return self.confirmed(incumbent.executable)
         slower = list(self.slower(challenger))
         if not slower:
             return challenger
@@ -140,11 +148,12 @@ class _Search:
                     self.kernels[call.kernel].revert()
         if any(_kernels(old) != _kernels(new) for old, new in slower):
             executable = incumbent.executable
-            for subject in self.plans:
-                subject.revert()
+            self.revert_plans()
         if executable is incumbent.executable and not any(map(self.is_changed, executable.kernels)):
             return incumbent
-        return self.job.load(executable, incumbent if not is_replanned else challenger)
+        return self.job.load(
+            executable, incumbent if executable is incumbent.executable else challenger
+        )
 
     def is_changed(self, kernel: Kernel) -> bool:
         subject = self.kernels.get(kernel)

@@ -120,6 +120,7 @@ class Machine:
     peak: float  # vector instructions a second
     bandwidths: dict[str, float]  # bytes a second, from memory and from each cache
     unit: str = "thread"  # that `threads` counts
+    issue: float = 0  # vector instructions a second of any kinds, if that is more than `peak`
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,13 @@ def explain(
         roofs = _roofline([x for run in runs for x in run.kernels.values()], bench)
     survey, hardware = _Survey(engine, builder, functions, roofs, cold), builder.hardware
     machine = Machine(
-        hardware.name, hardware.threads, hardware.lanes, roofs.peak, roofs.bandwidths, builder.core
+        hardware.name,
+        hardware.threads,
+        hardware.lanes,
+        roofs.peak,
+        roofs.bandwidths,
+        builder.core,
+        roofs.issue,
     )
     phases, search = tuple(map(survey.phase, runs)), survey.search()
     notes = []

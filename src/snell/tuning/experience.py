@@ -14,6 +14,7 @@ from snell.compiler.estimates import typical_size
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.terms import Load, Reduce, Store
 from snell.compiler.search.cost_model import History, Prior, fit_prior
+from snell.compiler.search.records import Record
 from snell.ir.digest import digest
 from snell.tuning import heuristics
 from snell.tuning.records import Records
@@ -49,6 +50,7 @@ class Experience:
         self.name = f"{FOLDER}/{digest(str(records.machine))}"
         self.histories: dict[str, History] = {}  # by the keys of their records
         self._noted: dict[str, Any] = {}
+        self._winners: dict[str, Choices] = {}
         self._prior: Prior | None = None
         self._fitted = self._trials = 0
 
@@ -63,11 +65,16 @@ class Experience:
         known = (self._index | self._noted).items()
         kin = {key: x["sizes"] for key, x in known if x["family"] == own and key != kernel.record}
         nearest = sorted(kin, key=lambda key: _distance(kin[key], sizes))
-        records = map(self.records.own, nearest[: heuristics.NEIGHBOURS])
-        return [record.choices for record in records if record and record.choices]
+        return list(filter(None, map(self._winner, nearest[: heuristics.NEIGHBOURS])))
 
-    def note(self, kernel: Kernel, history: History, trials: int) -> None:
+    def _winner(self, key: str) -> Choices:
+        if key not in self._winners:
+            self._winners[key] = (self.records.own(key) or Record()).choices
+        return self._winners[key]
+
+    def note(self, kernel: Kernel, winner: Choices, history: History, trials: int) -> None:
         """A kernel has had so many more trials."""
+        self._winners[kernel.record] = winner
         self._noted[kernel.record] = {"family": family(kernel), "sizes": _sizes(kernel)}
         self.histories[kernel.record] = history
         self._trials += trials

@@ -8,6 +8,7 @@ REPLANNING_SHARE = 0.2  # that planning a program from the cache again may take
 CONFIRM_SHARE = 0.04  # for the whole program's turns with the incumbent,
 MOST_CONFIRM_SHARE = 0.25  # or up to this, if the fewest turns take longer
 LONGEST_CONFIRMING = 5.0  # seconds of turns, beyond the fewest
+RELINK_SHARE = 0.1  # for a device that has to compile its winners again
 SECONDS_PER_CYCLE = 1 / 3e9  # to turn an estimate into a time
 USUAL_SLOWNESS = 1.5  # a kernel's time over that estimate, until it has been measured
 ROUND_RUNS = 20  # times the estimate of one run, in a round that crowns a winner

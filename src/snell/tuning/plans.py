@@ -33,10 +33,13 @@ class PlanSubject(Subject):
     ) -> None:
         super().__init__(site.plans.key, self.candidate, tuning, share)
         self.program, self.site, self.kernels = program, site, kernels
+        self.incumbent = site.plans.chosen
 
     def candidate(self, choices: Choices) -> Candidate[Any]:
         """Each of its kernels has its best known schedule."""
-        rival = plan(self.site.plans.forms, self.tuning.scheduler, choices)
+        rival = self.incumbent
+        if choices != self.first_choices:
+            rival = plan(self.site.plans.forms, self.tuning.scheduler, choices)
         kernels = (x for x, _ in self.program.kernels(self.site, rival) if not x.is_setup)
         schedules = tuple(self.kernels(x).best.schedule for x in kernels)
         return _PlanCandidate(schedules, rival.choices, rival.space)

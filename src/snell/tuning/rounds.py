@@ -247,7 +247,7 @@ class KernelSubject(Subject):
     def enter(self, field: Field, seconds: Sequence[float]) -> None:
         super().enter(field, seconds)
         history = self.proposer.history(self.best, self.record.trials)
-        self.tuning.experience.note(self.kernel, history, len(field) - 1)
+        self.tuning.experience.note(self.kernel, self.record.choices, history, len(field) - 1)
 
 
 def search(subjects: Sequence[Subject], deadline: float, limit: float | None = None) -> None:

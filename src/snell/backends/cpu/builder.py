@@ -13,9 +13,8 @@ from snell.backends.cpu.targets import INSTRUCTION_SETS, Target
 from snell.compiler.kernel import masks
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.executable import Executable
-from snell.ir.graph import Data
+from snell.ir.graph import Data, Op
 from snell.runtime import calls, cancellation, limits, memory
-from snell.runtime.engine import CompiledEngine
 from snell.schedulers.cpu.heuristics.counts import statements
 from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.schedulers.cpu.scheduler import CpuScheduler
@@ -39,7 +38,7 @@ def source(schedule: Schedule[Any], suffix: str = "", earlier: str = "") -> tupl
 
 
 class CpuBuilder(Builder[Binary]):
-    can_time = can_loop = True
+    can_time = can_loop = can_relink = keeps_code = True
     kinship = Kinship({x.name: Family("cpu", x.architecture, x.lanes) for x in INSTRUCTION_SETS})
 
     def __init__(self, target: Target, threads: int, cache: Cache) -> None:
@@ -94,20 +93,11 @@ class CpuBuilder(Builder[Binary]):
         engine.load_weights(weights, origin, self.cache, self.compiler)
         return engine
 
-    def reload(
-        self,
-        engine: CompiledEngine,
-        executable: Executable,
-        weights: Mapping[str, Data],
-        origin: Origin | None,
-    ) -> CompiledEngine:
-        if not self.shares_weights(engine.executable, executable):
-            return self.load(executable, weights, origin)
-        assert isinstance(engine, CpuEngine)
-        return engine.running(executable, self.kernels(executable.kernels))
-
-    def shares_weights(self, a: Executable, b: Executable) -> bool:
-        return (a.buffers, a.preparations, a.setup) == (b.buffers, b.preparations, b.setup)
+    def relink(self, engine: CpuEngine, executable: Executable) -> CpuEngine:
+        code = self.kernels(executable.kernels)
+        other = CpuEngine(executable, code, engine.pool, engine.threads)
+        other.stored = {key: x for key, x in engine.stored.items() if key.kind is Op.WEIGHT}
+        return other
 
     def worker(self, cold: bool) -> Callable[[], Any]:
         from snell.backends.cpu.worker import CpuWorker

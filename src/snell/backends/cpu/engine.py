@@ -155,12 +155,6 @@ class CpuEngine(CompiledEngine):
         twin._forget_calls()
         return forks.in_child(twin, CpuEngine._forget_calls)
 
-    def running(self, executable: Executable, code: Mapping[Kernel, Binary]) -> CpuEngine:
-        """One with other code, which shares its weights. Its state has yet to be written."""
-        other = CpuEngine(executable, code, self.pool, self.threads)
-        other.stored = {key: x for key, x in self.stored.items() if key.kind is Op.WEIGHT}
-        return other
-
     def _copy(self, key: Named) -> Array:
         data = self.stored[key]
         return memory.reserve(len(data)) if key in self.blank else memory.sparse_copy(data)

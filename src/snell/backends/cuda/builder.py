@@ -91,9 +91,19 @@ class CudaBuilder(GpuBuilder[Binary]):
     ) -> CudaEngine:
         require_room(executable, self.device)
         parts = self.parts(executable.kernels)
-        launches = all_launches(executable, parts)
-        binaries = dict(zip(launches, self.binaries(launches, self.cache), strict=True))
+        binaries = self._launched(executable, parts)
         return CudaEngine(executable, parts, binaries, weights, self.device, self.tf32)
+
+    def relink(self, engine: CudaEngine, executable: Executable) -> CudaEngine:
+        other = engine.running(executable, self.parts(executable.kernels))
+        other.binaries = self._launched(executable, other.code)
+        return other
+
+    def _launched(
+        self, executable: Executable, parts: Mapping[Kernel, Part]
+    ) -> dict[tuple[Part, ...], Binary]:
+        launches = all_launches(executable, parts)
+        return dict(zip(launches, self.binaries(launches, self.cache), strict=True))
 
     def is_current(self, engine: CompiledEngine) -> bool:
         return self.parts(engine.executable.kernels) == engine.code

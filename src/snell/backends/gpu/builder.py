@@ -8,5 +8,5 @@ SOFTWARE_SLOWDOWN = 64
 
 
 class GpuBuilder(Builder[Binary]):
-    can_time = True
+    can_time = can_relink = True
     core = "multiprocessor"

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer, Layout
 from snell.compiler.link.executable import Entry, Executable, Named, Preparation
 from snell.ir.dtypes import Array
@@ -104,6 +105,14 @@ class GpuEngine(CompiledEngine):
             else:
                 fresh = self._packed(key, value)
                 self.device.copy(fresh.address, self.stored[key].address, fresh.nbytes)
+
+    def running(self, executable: Executable, code: Mapping[Kernel, Any]) -> Self:
+        """One with other code, which shares its weights. Its state has yet to be written."""
+        other = copy(self)
+        other.executable, other.code = executable, code
+        other.stored = {key: x for key, x in self.stored.items() if key.kind is Op.WEIGHT}
+        other._forget_calls()
+        return other
 
     def clone(self) -> Self:
         twin = copy(self)

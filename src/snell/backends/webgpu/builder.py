@@ -66,6 +66,9 @@ class WebGpuBuilder(GpuBuilder[Part]):
         require_room(executable, self.device)
         return WebGpuEngine(executable, self.kernels(executable.kernels), weights, self.device)
 
+    def relink(self, engine: WebGpuEngine, executable: Executable) -> WebGpuEngine:
+        return engine.running(executable, self.kernels(executable.kernels))
+
     def worker(self, cold: bool) -> Callable[[], "WebGpuWorker"]:
         return functools.partial(WebGpuWorker, self.name, cold)
 

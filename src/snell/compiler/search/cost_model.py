@@ -112,9 +112,14 @@ class _Points(NamedTuple):
     expected: Array  # by the prior
 
 
+def _products(a: Array, b: Array) -> Array:
+    """Of each row with each. BLAS would leave threads spinning while candidates are timed."""
+    return np.asarray(np.einsum("ik,jk->ij", a, b))
+
+
 def _covariance(a: _Points, b: _Points) -> Array:
     """Each option has its own effect. The rest is alike if few decisions and shares differ."""
-    agreeing = a.options @ b.options.T
+    agreeing = _products(a.options, b.options)
     differing = (a.decisions[:, None] + b.decisions) / 2 - agreeing
     by_decisions = np.exp(-differing / heuristics.DECISION_SCALE)
     by_shares = np.exp(-abs(a.shares[:, None] - b.shares).sum(-1) / heuristics.SHARE_SCALE)
@@ -146,8 +151,8 @@ class Model:
         points = self._points(samples, self.columns)
         covariance = _covariance(points, self.known)
         unknown = heuristics.VARIANCE + heuristics.OPTION_VARIANCE * points.decisions
-        variance = unknown - (covariance @ self.inverse * covariance).sum(1)
-        mean = points.expected + self.level + covariance @ self.weights
+        variance = unknown - (_products(covariance, self.inverse) * covariance).sum(1)
+        mean = points.expected + self.level + (covariance * self.weights).sum(1)
         return mean, np.sqrt(np.maximum(variance, 0))
 
     def pick(self, samples: Sequence[Sample], handicaps: Sequence[float], count: int) -> list[int]:

@@ -14,6 +14,7 @@ LEFT, RIGHT, TOP, BOTTOM = 58, WIDTH - 14, 12, HEIGHT - 42
 LABELLED = 0.02  # of its phase's time, for a kernel to be named in a plot
 SLOWEST = 2  # times the first candidate's: slower ones are drawn at the plot's edge
 ARENA_HEIGHT = 220
+LINE, LETTER = 11, 6  # of text
 
 Point = tuple[float, float]
 
@@ -90,31 +91,51 @@ def roofline(phase: Phase, machine: Machine) -> Plot | None:
     ]
     if not timed:
         return None
-    peak, ridges = machine.peak, [machine.peak / x for x in machine.bandwidths.values()]
+    top = max(machine.issue, machine.peak)
+    ridges = [top / x for x in machine.bandwidths.values()]
     x = _decades([min(ridges) / 8, max(ridges) * 8, *(x[1] for x in timed)], LEFT, RIGHT)
     floor = x.low * min(machine.bandwidths.values())
-    y = _decades([peak * 1.2, floor, *(x[2] for x in timed)], BOTTOM, TOP)
-    lines = [_path([(x(min(ridges)), y(peak)), (RIGHT, y(peak))])]
-    labels = [Label(f"{units.amount(peak)} instructions/s", RIGHT - 112, y(peak) - 6)]
-    for level, rate in machine.bandwidths.items():
-        (x0, y0), (x1, y1) = ends = (LEFT, y(x.low * rate)), (x(peak / rate), y(peak))
-        lines.append(_path(ends))
-        angle = math.atan2(y1 - y0, x1 - x0)
-        at = x0 + 8 * math.cos(angle), y0 + 8 * math.sin(angle) - 4
-        if all(abs(at[1] - other.y) > 11 for other in labels[1:]):
-            labels.append(Label(f"{level} {units.bandwidth(rate)}", *at, math.degrees(angle)))
+    y = _decades([top * 1.2, floor, *(x[2] for x in timed)], BOTTOM, TOP)
+    lines, labels = _slopes(machine, top, x, y)
+    lines.append(_path([(x(min(ridges)), y(top)), (RIGHT, y(top))]))
+    labels.append(Label(f"{units.amount(top)} instructions/s", x(min(ridges)), y(top) - 6))
+    if y(machine.peak) - y(top) > LINE:
+        ridge = x(machine.peak / min(machine.bandwidths.values())), y(machine.peak)
+        lines.append(_path([ridge, (RIGHT, ridge[1])]))
+        text = f"{units.amount(machine.peak)} multiply-adds/s"
+        labels.append(Label(text, ridge[0] + 2 * LINE, ridge[1] - 3))
     dots = [
         Dot(k, x(intensity), y(rate), 3 + 14 * math.sqrt(k.share), _against_roof(k))
         for k, intensity, rate in timed
     ]
-    return Plot(x, y, dots, [(line, None) for line in lines], labels, _names(dots))
+    return Plot(x, y, dots, [(line, None) for line in lines], labels, _names(dots, labels))
+
+
+def _slopes(machine: Machine, top: float, x: Scale, y: Scale) -> tuple[list[str], list[Label]]:
+    """The roofs of memory, the highest first. A label that has no room above its line goes below,
+    and if it has none there either, it is left out."""
+    rates = sorted(machine.bandwidths.items(), key=lambda item: -item[1])
+    starts = [y(x.low * rate) for _, rate in rates]
+    lines, labels, taken = [], [], -math.inf
+    for (level, rate), start, below in zip(rates, starts, [*starts[1:], math.inf], strict=True):
+        end = x(top / rate), y(top)
+        lines.append(_path([(LEFT, start), end]))
+        angle = math.atan2(end[1] - start, end[0] - LEFT)
+        height = LINE / math.cos(angle)
+        baselines = [start - 4] if start - height > taken else []
+        baselines += [start + height] if below > start + height else []
+        for baseline in baselines[:1]:
+            at = LEFT + 8 * math.cos(angle), baseline + 8 * math.sin(angle)
+            labels.append(Label(f"{level} {units.bandwidth(rate)}", *at, math.degrees(angle)))
+        taken = max([start, *baselines[:1]])
+    return lines, labels
 
 
 def _against_roof(kernel: KernelReport) -> str:
     return f"{units.percent(kernel.roofline_share)} of the {kernel.roof} roof"
 
 
-def _names(dots: Sequence[Dot]) -> list[Label]:
+def _names(dots: Sequence[Dot], labels: Sequence[Label]) -> list[Label]:
     """Beside each large dot, on the first side where nothing is in the way."""
     names: list[Label] = []
     for dot in (dot for dot in dots if dot.kernel.share >= LABELLED):
@@ -122,10 +143,17 @@ def _names(dots: Sequence[Dot]) -> list[Label]:
         for dx, dy in ((across, 0), (0, down), (-across, 0), (0, -down)):
             x, y = dot.x + dx, dot.y + dy
             near = any(abs(x - o.x) < o.radius + 9 and abs(y - o.y) < o.radius + 5 for o in dots)
+            near |= any(_covers(label, x, y) for label in labels)
             if not near and all(abs(x - o.x) > 20 or abs(y - o.y) > 12 for o in names):
                 names.append(Label(dot.kernel.name, x, y))
                 break
     return names
+
+
+def _covers(label: Label, x: float, y: float) -> bool:
+    """Whether a name that is centred there would touch a level label."""
+    is_across = -LINE < x - label.x < len(label.text) * LETTER + LINE
+    return not label.angle and is_across and abs(y - label.y + LINE / 3) < LINE
 
 
 def progress(phase: Phase, search: Search) -> Plot | None:
@@ -164,7 +192,8 @@ def progress(phase: Phase, search: Search) -> Plot | None:
     moments = [0, *(at for own in ratios.values() for at, _ in own)]
     lines.append((stairs(moments, lambda at: whole(at) / whole(-1)), None))
     final = whole(math.inf) / whole(-1)
-    return Plot(x, y, dots, lines, names=[Label(f"whole: {final:.0%}", RIGHT - 40, y(final) + 11)])
+    name = Label(f"whole: {final:.0%}", RIGHT - 40, y(lowest) + LINE)  # under every line and dot
+    return Plot(x, y, dots, lines, names=[name])
 
 
 def arena(memory: Arena) -> tuple[Scale, list[int]]:
