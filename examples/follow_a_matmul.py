@@ -37,7 +37,7 @@ def lines(items):
 def described(decision):
     name, options = decision
     others = len(options.ranked) - options.likely
-    return f"{name}: {' '.join(options.ranked[: options.likely])}" + (
+    return f"{name}: {' | '.join(options.ranked[: options.likely])}" + (
         f", and {others} more" if others else ""
     )
 

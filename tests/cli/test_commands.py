@@ -13,7 +13,6 @@ from support import tiny_llama
 from support.commands import SNELL, refusal, run
 
 import snell.llm
-from snell.tuning.heuristics import FIRST_BATCH
 
 
 def test_version():
@@ -60,7 +59,7 @@ def test_ctrl_c_while_tuning_keeps_what_was_measured(tiny, cache):
         records = (json.loads(path.read_text()) for path in cache.glob("records/*/*.json"))
         return {label for record in records for label in record["value"]["trials"]}
 
-    while len(measured := trials()) <= 1 + FIRST_BATCH and process.poll() is None:  # two rounds
+    while len(measured := trials()) < 12 and process.poll() is None:  # a few rounds
         time.sleep(0.2)
     os.killpg(process.pid, signal.SIGINT)  # as a terminal does
     errors = process.communicate(timeout=60)[1]

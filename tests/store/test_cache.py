@@ -120,6 +120,7 @@ def test_a_warm_start_imports_no_planner_emitter_or_worker(cache):
         "import sys, numpy, snell; snell.jit(lambda x: x * x)(numpy.ones(3)); print(*sys.modules)"
     )
     cold, warm = (subprocess.check_output([sys.executable, "-c", code], text=True) for _ in "ab")
-    for name in ("snell.compiler.pipeline", "snell.schedulers.cpu.emit", "snell.tuning.worker"):
+    assert "snell.tuning.worker" not in cold.split()
+    for name in ("snell.compiler.pipeline", "snell.schedulers.cpu.emit"):
         assert name in cold.split()
         assert name not in warm.split()

@@ -11,7 +11,7 @@ from snell.compiler.search.records import Record, Trial
 from snell.driver import turns
 from snell.ir.digest import digest
 from snell.store.cache import Cache
-from snell.tuning import bench, exchange
+from snell.tuning import bench, exchange, heuristics
 from snell.tuning.machine import Machine
 from snell.tuning.records import Records
 
@@ -52,7 +52,8 @@ def file(tmp_path):
 def test_the_same_hardware_searches_nothing_and_runs_the_same(cache, tmp_path, monkeypatch, capsys):
     graph, x, file = linear("q8_0", 256, 512), normal(40, 256), tmp_path / "tuned.json"
     monkeypatch.setenv("SNELL_STRICT", "1")
-    script(monkeypatch, anything_but_the_first)
+    script(monkeypatch, anything_but_the_first, patience=1)
+    monkeypatch.setattr(heuristics, "PLAN_PATIENCE", 0)
     monkeypatch.setattr(turns, "in_turns", lambda *_: [1, 1])
     expected = graph.compile(budget=600)(x=x)["y"]
     compiled, own = executable(graph), builder()

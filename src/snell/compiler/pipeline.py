@@ -54,7 +54,7 @@ class Compilation:
         self.decisions = decisions(functions.values())  # which only whole programs can settle
         self.labels = choose(self.decisions, self._estimate, records, forced)
         self.pieces = self._cut(self.labels)
-        regions = [region.key for x in self.pieces.values() for region in x.regions]
+        regions = sorted({region.key for x in self.pieces.values() for region in x.regions})
         if any(len(parts.regions) > 1 for x in self.pieces.values() for parts in x.parts):
             self._follow_cuts(Decision(REGION_CUTS, CUTS, digest(f"cuts {regions}")), forced)
         self.program = self._plan(self.pieces)

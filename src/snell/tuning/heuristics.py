@@ -15,8 +15,8 @@ ROUND_RUNS = 20  # times the estimate of one run, in a round that crowns a winne
 SETUP_CYCLES = 30  # for each byte of the arguments that a first round makes up, and checks on
 
 # Rounds
-ROUND_SECONDS = 0.8  # that a batch should take. Smaller ones learn sooner, and cost more each
-FIRST_BATCH, LEAST_BATCH, MOST_BATCH = 8, 4, 32
+ROUND_SECONDS = 1.0  # that a batch should take. Smaller ones learn sooner, and cost more each
+LEAST_BATCH, MOST_BATCH = 4, 32
 SHORTLIST = 64  # of the tree's candidates, from which a batch is picked
 DEPARTURE = 0.025  # of the time that each choice against the heuristics is supposed to cost,
 UNLIKELY_DEPARTURE = 2  # and so many times that, if they don't even suggest it
@@ -29,8 +29,9 @@ FINALISTS = 2  # challengers that are checked and timed with care, before one ma
 SCHEDULE_MARGIN = 0.98  # of the incumbent's time, to take its place. Less of a gain is noise
 PATIENCE = 400  # trials since the last gain, after which a kernel is finished
 LEAST_HEADROOM = 0.05  # of its time that a subject is always supposed to be above its roofline
+FRESHNESS = 8  # fruitless trials after which a subject is half as promising
 TRIAL_FATIGUE = 1 / 2  # of a fruitless trial that any trial counts as, since gains dwindle
-USUAL_TRIAL = 0.08  # seconds, until a subject's own have been measured
+USUAL_TRIAL = 0.08  # seconds, besides those that its size adds to compiling it
 SAVING_SHARE = 1 / 50  # of the time, that writing records may take
 
 # Plans
@@ -38,7 +39,6 @@ PLAN_BATCH = 3
 PLAN_PATIENCE = 12
 PLAN_DOUBT = 0.15  # in logarithms. A plan that the cost model holds to be so much slower is left,
 WORTH_TUNING = 1.1  # and one that is timed as slower by more than this isn't tuned
-LITTLE_TUNING = 8  # trials for each kernel that two plans differ in, before they are compared
 PLAN_MARGIN = 0.95  # kernels that are timed apart don't pay for moving values between the cores
 
 # Experience

@@ -1,6 +1,7 @@
 """The search among a region's plans. Rivals are compared after a little tuning each."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -53,8 +54,16 @@ class PlanSubject(Subject):
     def is_finished(self) -> bool:
         return self.done or self.fruitless >= heuristics.PLAN_PATIENCE
 
+    def fits(self, seconds: float) -> bool:
+        """Most of its kernels are the same in each rival, and are compiled only once."""
+        return super().fits(seconds * heuristics.LEAST_BATCH / 2)
+
     def batch_size(self, seconds: float) -> int:
         return heuristics.PLAN_BATCH
+
+    def round(self, seconds_left: float) -> None:
+        self.limit = time.monotonic() + seconds_left
+        super().round(seconds_left)
 
     def challengers(self, count: int, seconds_left: float) -> list[Candidate[Any]]:
         found = super().challengers(count, 0)  # a plan's price is in kernels that all have
@@ -69,8 +78,7 @@ class PlanSubject(Subject):
         if seconds[fastest] >= seconds[0] * self._head_start(field[fastest]):
             return
         ours, theirs = ({x.kernel for x in y.schedules} for y in (self.best, field[fastest]))
-        for kernel in sorted(ours ^ theirs, key=lambda x: x.key):
-            self._tune_a_little(kernel)
+        self._tune_a_little(sorted(ours ^ theirs, key=lambda x: x.key))
         self.best = self.tuned(self.best)
         self.contest(self.best, {fastest: self.tuned(field[fastest])}, seconds)
 
@@ -81,10 +89,15 @@ class PlanSubject(Subject):
         is_alike = all(name.startswith(LAYOUT) for name, _ in differing)
         return self.margin if is_alike else heuristics.WORTH_TUNING
 
-    def _tune_a_little(self, kernel: Kernel) -> None:
-        subject = self.kernels(kernel)
-        is_due = not subject.done and len(subject.record.trials) < heuristics.LITTLE_TUNING
-        if is_due and is_worth_searching([kernel], self.tuning.scheduler.workload(kernel).serial):
-            subject.begin()
-            subject.round()
-            subject.end()
+    def _tune_a_little(self, kernels: Iterable[Kernel]) -> None:
+        """A round for each that has had none, if there is time for all of them."""
+        workload, due = self.tuning.scheduler.workload, []
+        for kernel in (x for x in kernels if is_worth_searching([x], workload(x).serial)):
+            subject = self.kernels(kernel)
+            due += [subject] * (not subject.done and not subject.record.trials)
+        seconds = (self.limit - time.monotonic()) / (len(due) + 1)  # with the contest
+        if all(x.fits(seconds) for x in due):
+            for subject in due:
+                subject.begin()
+                subject.round(seconds)
+                subject.end()

@@ -65,7 +65,6 @@ class Subject:
         )
         self.done = self.record.settled
         self.seconds = math.inf  # the incumbent's, in its last round
-        self.trial_seconds = 0.0  # that one more candidate is expected to take
         self.first_choices = self.record.choices  # the winner's, before this search
         self._saved, self._next_save = self.record, 0.0
 
@@ -94,6 +93,11 @@ class Subject:
         )
 
     @cached_property
+    def trial_seconds(self) -> float:
+        """That one more candidate is expected to take. Each round measures it anew."""
+        return heuristics.USUAL_TRIAL + self.proposer.price(self.best)
+
+    @cached_property
     def bound(self) -> float:
         return sum(self.tuning.bench.bound(x.kernel) for x in self.best.schedules)
 
@@ -105,21 +109,19 @@ class Subject:
             least = self.seconds * heuristics.LEAST_HEADROOM
             excess = max(self.seconds - self.bound, least) / self.estimate
         fatigue = self.fruitless + len(self.record.trials) * heuristics.TRIAL_FATIGUE
-        trials = heuristics.FIRST_BATCH + fatigue
-        return self.share * excess / trials / (self.trial_seconds or heuristics.USUAL_TRIAL)
+        trials = heuristics.FRESHNESS + fatigue
+        return self.share * excess / trials / self.trial_seconds
 
     def fits(self, seconds: float) -> bool:
         """Whether a round should end within so long. One that is cut short is lost."""
-        if self.trial_seconds:
-            return self.trial_seconds * heuristics.LEAST_BATCH < seconds
-        buffers = [x for schedule in self.best.schedules for x in schedule.kernel.buffers]
-        setup = heuristics.SETUP_CYCLES * sum(typical_size(x.nbytes) for x in buffers)
-        running = heuristics.ROUND_RUNS * self.estimate
-        return setup * heuristics.SECONDS_PER_CYCLE + running < seconds
+        needed = self.trial_seconds * heuristics.LEAST_BATCH
+        if self.seconds == math.inf:
+            buffers = [x for schedule in self.best.schedules for x in schedule.kernel.buffers]
+            setup = heuristics.SETUP_CYCLES * sum(typical_size(x.nbytes) for x in buffers)
+            needed += setup * heuristics.SECONDS_PER_CYCLE + heuristics.ROUND_RUNS * self.estimate
+        return needed < seconds
 
     def batch_size(self, seconds: float) -> int:
-        if not self.trial_seconds:
-            return heuristics.FIRST_BATCH
         count = int(min(heuristics.ROUND_SECONDS, seconds / 2) / self.trial_seconds)
         return min(max(count, heuristics.LEAST_BATCH), heuristics.MOST_BATCH)
 
@@ -141,7 +143,7 @@ class Subject:
             self.first_choices = self.best.choices
         self.save()
 
-    def round(self, seconds_left: float = math.inf) -> None:
+    def round(self, seconds_left: float) -> None:
         start, count = time.monotonic(), self.batch_size(seconds_left)
         batch = self.challengers(count, seconds_left)
         if not batch:

@@ -21,6 +21,7 @@ HORIZONTAL_CYCLES = 8  # and for its lanes to be added up
 TASK_CYCLES = 20  # for a thread to claim one
 HIDDEN_LOADS = 0.75  # that each arithmetic instruction hides,
 EXPOSED_LOADS = 1 / 4  # though this share of them always shows
+TESTED_TAIL = 4  # times a body's statements, if its last step has to test each copy
 STRAGGLING = 1 / 8  # of a task, that the other threads wait for the slowest
 
 FIRST_CACHE = 32 << 10  # bytes
@@ -84,7 +85,7 @@ def statements(schedule: CpuSchedule) -> float:
         for name, depth in schedule.path_through(stage.name):
             steps |= {(name, x.axis): x.step for x in schedule[name].loops[:depth][-1:]}
         ragged = {axis for (_, axis), step in steps.items() if axis.extent % step != 0}
-        total += body * 2 ** len(ragged)
+        total += body * math.prod(2 if x.extent.is_constant else TESTED_TAIL for x in ragged)
     return total
 
 
