@@ -53,6 +53,7 @@ class _Leaf:
 
 class _Playout(NamedTuple):
     model: _Leaf  # that it imitates
+    taken: Choices  # on the way down
     changes: dict[str, str]
 
 
@@ -95,11 +96,12 @@ class Tree:
             self._back_up(leaf)
 
     def simulate(self, value: Value) -> None:
-        taken = self._descend()
-        playouts = [self._play_out(taken) for _ in range(heuristics.PLAYOUTS)]
+        # Some stay where the best candidates are, in case the new option spoils all else.
+        starts = itertools.cycle([self._descend(), {}])
+        playouts = [self._play_out(next(starts)) for _ in range(heuristics.PLAYOUTS)]
         distinct = {frozenset(x.changes.items()): x for x in playouts if x.changes}
         self.ranked += len(distinct)
-        for model, changes in sorted(distinct.values(), key=self._promise, reverse=True):
+        for model, taken, changes in sorted(distinct.values(), key=self._promise, reverse=True):
             choices = self._inherited(model.candidate) | taken | changes
             if (asked := frozenset(choices.items())) in self.asked:
                 continue
@@ -149,7 +151,7 @@ class Tree:
         count = int(self.rng.expovariate(heuristics.THRIFT)) + (not changes)
         if model.changes:
             changes.update(self.rng.choices(model.changes, cum_weights=model.totals, k=count))
-        return _Playout(model, changes)
+        return _Playout(model, taken, changes)
 
     def _inherited(self, model: Candidate[Any]) -> dict[str, str]:
         """Often only the choices in which it departs from the heuristics, so that they can make

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from snell.compiler.kernel import terms
+from snell.compiler.kernel import masks, terms
 from snell.compiler.kernel.terms import Axis, Load, Store, Term
 from snell.compiler.kernel.work import term_cost
 from snell.compiler.roles import Role
@@ -60,13 +60,27 @@ def counts(schedule: CpuSchedule) -> list[float]:
             near, far = traffic.misses(schedule, stage, work.sizes, capacities)
             missing[0] = near.nbytes * NEAR_BYTE_CYCLES
             missing[1:] = far.nbytes * FAR_BYTE_CYCLES, far.runs * FAR_RUN_CYCLES
-        rows.append([x * schedule.share(stage) for x in (*own, *missing)])
+        done = schedule.share(stage) * _unmasked(schedule, stage, work.sizes)
+        rows.append([x * done for x in (*own, *missing)])
     memory = FIRST_READ * work.first_reads
     tasks = schedule.task_count(work.sizes)
     share = _busiest_share(schedule, work.sizes)
     found = [x * share for x in (*map(sum, zip(*rows, strict=True)), memory)]
     straggling = STRAGGLING * sum(found) * min(hardware.threads / tasks, 1)
     return [*found, LAUNCH + TASK_CYCLES * tasks * share, straggling]
+
+
+def _unmasked(schedule: CpuSchedule, stage: CpuStage, full: Sizes) -> float:
+    """A masked loop goes as far as the last of the rows that share it may. So under a triangle, it
+    takes half of its steps for single rows, and all of them for all rows together."""
+    share = 1.0
+    around = [name for name, depth in schedule.path_through(stage.name) if depth == 0]
+    for axis, limit in masks.limits(schedule.kernel).items():
+        starters = [name for name in around if axis in schedule.anew(name)]
+        if starters and limit.free:
+            _, sizes = schedule.extents(schedule[starters[-1]], full)
+            share *= (1 + math.prod(sizes[x] / full[x] for x in limit.free)) / 2
+    return share
 
 
 def statements(schedule: CpuSchedule) -> float:
