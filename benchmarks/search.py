@@ -116,7 +116,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", metavar="PNG")
     parser.add_argument("--budget", type=float, default=120, help="seconds for each, shuffled")
-    parser.add_argument("--guided", type=float, default=30, help="and with the heuristics")
+    parser.add_argument("--guided", type=float, default=20, help="and with the heuristics")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     results = {name: contest(name, build, args) for name, build in KERNELS.items()}

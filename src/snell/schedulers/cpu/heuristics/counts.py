@@ -21,7 +21,7 @@ HORIZONTAL_CYCLES = 8  # and for its lanes to be added up
 TASK_CYCLES = 20  # for a thread to claim one
 HIDDEN_LOADS = 0.75  # that each arithmetic instruction hides,
 EXPOSED_LOADS = 1 / 4  # though this share of them always shows
-TESTED_TAIL = 4  # times a body's statements, if its last step has to test each copy
+TESTED_TAIL = 3  # times a body's statements, if its last step has to test each copy
 STRAGGLING = 1 / 8  # of a task, that the other threads wait for the slowest
 
 FIRST_CACHE = 32 << 10  # bytes
@@ -98,9 +98,17 @@ def statements(schedule: CpuSchedule) -> float:
         steps: dict[tuple[str, Axis], int] = {}
         for name, depth in schedule.path_through(stage.name):
             steps |= {(name, x.axis): x.step for x in schedule[name].loops[:depth][-1:]}
-        ragged = {axis for (_, axis), step in steps.items() if axis.extent % step != 0}
-        total += body * math.prod(2 if x.extent.is_constant else TESTED_TAIL for x in ragged)
+        tails = {axis: _tail(schedule, axis, step) for (_, axis), step in steps.items() if step > 1}
+        total += body * math.prod(tails.values())
     return total
+
+
+def _tail(schedule: CpuSchedule, axis: Axis, step: int) -> int:
+    """How many times its body's statements a loop has, with its last step."""
+    is_masked = axis in masks.limits(schedule.kernel)
+    if axis.extent % step == 0 and not is_masked:
+        return 1
+    return 2 if axis.extent.is_constant and not is_masked else TESTED_TAIL
 
 
 def _busiest_share(schedule: CpuSchedule, sizes: Sizes) -> float:
