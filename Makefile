@@ -61,9 +61,9 @@ bench: .venv/installed-bench .venv/has-adapter $(LLAMA_SERVER)
 	$(BIN)/python benchmarks/budgets.py MiniLM 8 60 600
 	$(BIN)/python benchmarks/search.py --plot docs/search.png
 
-# Needs Chromium. After `make demo`, the picture also shows a search.
+# Needs Chromium.
 screenshot: .venv/installed-dev
-	$(BIN)/snell explain $(MODEL) --quant q8_0 --html .venv/explain.html
+	$(BIN)/python scripts/explain_page.py 120 .venv/explain.html
 	$(BIN)/python scripts/screenshot.py .venv/explain.html docs/explain.png
 
 # For a GPU host with no network: pack here, copy the tree with .gpu-bundle, and check there.

@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 PATH = Path(__file__).parents[1] / "docs" / "benchmarks.json"
-F32 = PATH.with_name("f32.json")  # of the suite, all but the language models
+F32 = PATH.with_name("f32.json")  # the suite's matmuls, encoders and image models
 NUMBER_FORMATS = PATH.with_name("formats.json")
 TRAINING = PATH.with_name("training.json")
 SERVING = PATH.with_name("serving.json")

@@ -124,7 +124,7 @@ def main():
         plot(results, args.budget, args.plot)
     shares = [share for share, *_ in results.values()]
     print(f"the least is {min(shares):.0%}, and the mean {statistics.geometric_mean(shares):.0%}")
-    sys.exit(min(shares) < ENOUGH)
+    sys.exit(bool(min(shares) < ENOUGH))
 
 
 if __name__ == "__main__":

@@ -125,7 +125,7 @@ def main():
     with tempfile.TemporaryDirectory() as cache:
         for case in (x for x in CASES if re.search(args.pattern, f"{x.group} {x.name}")):
             found = measure(case, args, cache)
-            path = results.PATH if case.group == "language models" else results.F32
+            path = results.F32 if case.group in ("models", "matmuls") else results.PATH
             results.add(args.json or path, args.threads, "cases", case.name, found)
             for phase in found["bounds"]:
                 sides = {

@@ -111,6 +111,14 @@ def test_other_arithmetic_may_issue_beside_the_products_and_writes_beside_reads(
     assert roofs.bound(Demand(0, 1e9, 0, 0, {}, written=4e8), False).seconds == 0.06
 
 
+def test_the_weights_that_only_a_guard_reads_are_not_counted():
+    graph = snell.Graph()
+    weight = graph.weight("w", np.ones((256, 256, 3, 3), np.float32))
+    graph.output("y", graph.input("x", (1, 256, 14, 14)).conv2d(weight, padding=1))
+    (guarded,) = (k for k in calls(graph, AVX2) if weight.shape in [x.shape for x in k.reads])
+    assert typical(guarded).resident_bytes < 256 * 256
+
+
 def test_what_a_window_reads_again_is_computed_once():
     graph = snell.Graph()
     graph.output("y", (graph.input("x", (100,)) + 1).unfold(0, 8, 1).sum(-1))

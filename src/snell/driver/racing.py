@@ -10,7 +10,6 @@ import contextlib
 import math
 import time
 import warnings
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -52,18 +51,17 @@ class Races:
 
     def run(self) -> Version:
         # The cuts come last, and are those of whichever rivals have won by then.
-        for number in range(len(self.leader.compilation.decisions)):
-            self._try(self.leader.compilation.decisions[number : number + 1])
-        return self.leader
-
-    def _try(self, decisions: Iterable[Decision]) -> None:
-        for decision in filter(self._is_open, decisions):
+        for name in [x.name for x in self.leader.compilation.decisions]:
+            decision = next((x for x in self.leader.compilation.decisions if x.name == name), None)
+            if not decision or not self._is_open(decision):
+                continue
             # A program that refuses made-up inputs, or finds no memory, leaves it to the estimate.
             with (
                 contextlib.suppress(SnellError, MemoryError, cancellation.CancelledError),
                 cancellation.when(lambda: time.monotonic() > self.limit),
             ):
                 self._race(decision)
+        return self.leader
 
     def _is_open(self, decision: Decision) -> bool:
         record = self.tuning.records.get(decision.key)

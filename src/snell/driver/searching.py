@@ -151,9 +151,8 @@ class _Search:
             self.revert_plans()
         if executable is incumbent.executable and not any(map(self.is_changed, executable.kernels)):
             return incumbent
-        return self.job.load(
-            executable, incumbent if executable is incumbent.executable else challenger
-        )
+        like = incumbent if executable is incumbent.executable else challenger
+        return self.job.load(executable, like)
 
     def is_changed(self, kernel: Kernel) -> bool:
         subject = self.kernels.get(kernel)

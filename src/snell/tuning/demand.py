@@ -22,6 +22,7 @@ from snell.ir.symbolic import Expr
 from snell.schedulers import skipping
 from snell.schedulers.gpu.hardware import Matrix
 from snell.schedulers.hardware import Hardware
+from snell.schedulers.heuristics import MINOR_SHARE
 from snell.schedulers.instructions import Instruction, factors, takes_whole
 from snell.tuning.fixtures import Scene, is_resident
 
@@ -60,9 +61,8 @@ def demand(kernel: Kernel, hardware: Hardware, scene: Scene) -> Demand:
         mean[axis] *= condition.share
 
     touched = Counter[Buffer]()
-    for access in kernel.terms:
-        if isinstance(access, Load | Store):
-            touched[access.buffer] += math.prod(spans[axis] for axis in access.free)
+    for access in _usual_accesses(kernel):
+        touched[access.buffer] += math.prod(spans[axis] for axis in access.free)
     moved = {}
     for buffer, count in touched.items():
         elements = math.prod(max(size.evaluate(scene.dims), 0) for size in buffer.shape)
@@ -79,6 +79,14 @@ def demand(kernel: Kernel, hardware: Hardware, scene: Scene) -> Demand:
         products,
         sum(moved[buffer] for buffer in kernel.writes),
     )
+
+
+def _usual_accesses(kernel: Kernel) -> list[Load | Store]:
+    """Without those of a way that is seldom taken, such as the one that a guard falls back on."""
+    plain, conditions = skipping.without_hints(kernel)
+    rare = {x for x, condition in conditions.items() if condition.share < MINOR_SHARE}
+    usual = terms.walk(plain.stores, lambda x: x not in rare)
+    return [x for x in usual if isinstance(x, Load | Store)]
 
 
 def _values(kernel: Kernel, bound: Term, scene: Scene) -> Array:

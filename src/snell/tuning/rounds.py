@@ -18,6 +18,7 @@ from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.scheduler import Scheduler
 from snell.compiler.search.candidates import Build, Candidate, propose, recorded_or_first
 from snell.compiler.search.records import Trial
+from snell.runtime import limits
 from snell.tuning import heuristics
 from snell.tuning.experience import Experience
 from snell.tuning.process import OutOfTimeError
@@ -88,14 +89,14 @@ class Subject:
     def estimate(self) -> float:
         """Of its seconds."""
         cycles = sum(self.tuning.scheduler.workload(x.kernel).cycles for x in self.best.schedules)
-        return (
-            min(cycles, sum(self.proposer.sample(self.best).counts)) * heuristics.SECONDS_PER_CYCLE
-        )
+        counted = sum(self.proposer.sample(self.best).counts)
+        return min(cycles, counted) * heuristics.SECONDS_PER_CYCLE
 
     @cached_property
     def trial_seconds(self) -> float:
         """That one more candidate is expected to take. Each round measures it anew."""
-        return heuristics.USUAL_TRIAL + self.proposer.price(self.best)
+        side_by_side = min(limits.cores(), heuristics.LEAST_BATCH)
+        return heuristics.USUAL_TRIAL + self.proposer.price(self.best) / side_by_side
 
     @cached_property
     def bound(self) -> float:
@@ -202,10 +203,8 @@ class Subject:
             drift = before.seconds / seconds[0]
         for candidate, taken in zip(field, seconds, strict=True):
             recorded = taken * drift if taken < math.inf else None
-            trial = Trial(
-                candidate.choices, recorded, time.time(), self.proposer.sample(candidate).counts
-            )
-            trials.setdefault(candidate.label, trial)
+            choices, counts = self.proposer.sample(candidate)
+            trials.setdefault(candidate.label, Trial(choices, recorded, time.time(), counts))
         self.record = replace(self.record, trials=trials)
         if self.record.choices != self._saved.choices or time.monotonic() > self._next_save:
             self.save()
