@@ -63,7 +63,7 @@ bench: .venv/installed-bench .venv/has-adapter $(LLAMA_SERVER)
 
 # Needs Chromium.
 screenshot: .venv/installed-dev
-	$(BIN)/python scripts/explain_page.py 120 .venv/explain.html
+	$(BIN)/python scripts/explain_page.py 75 .venv/explain.html
 	$(BIN)/python scripts/screenshot.py .venv/explain.html docs/explain.png
 
 # For a GPU host with no network: pack here, copy the tree with .gpu-bundle, and check there.

@@ -12,6 +12,7 @@ from snell.explain.findings import Arena, KernelReport, Machine, Phase, Search
 WIDTH, HEIGHT = 560, 320
 LEFT, RIGHT, TOP, BOTTOM = 58, WIDTH - 14, 12, HEIGHT - 42
 LABELLED = 0.02  # of its phase's time, for a kernel to be named in a plot
+IN_RANGE = 0.01  # and for the roofline's axes to reach it. Others may be drawn at the edge
 SLOWEST = 2  # times the first candidate's: slower ones are drawn at the plot's edge
 ARENA_HEIGHT = 220
 LINE, LETTER = 11, 6  # of text
@@ -92,10 +93,11 @@ def roofline(phase: Phase, machine: Machine) -> Plot | None:
     if not timed:
         return None
     top = max(machine.issue, machine.peak)
+    shown = [x for x in timed if x[0].share >= IN_RANGE]
     ridges = [top / x for x in machine.bandwidths.values()]
-    x = _decades([min(ridges) / 8, max(ridges) * 8, *(x[1] for x in timed)], LEFT, RIGHT)
+    x = _decades([min(ridges) / 8, max(ridges) * 8, *(x[1] for x in shown)], LEFT, RIGHT)
     floor = x.low * min(machine.bandwidths.values())
-    y = _decades([top * 1.2, floor, *(x[2] for x in timed)], BOTTOM, TOP)
+    y = _decades([top * 1.2, floor, *(x[2] for x in shown)], BOTTOM, TOP)
     lines, labels = _slopes(machine, top, x, y)
     lines.append(_path([(x(min(ridges)), y(top)), (RIGHT, y(top))]))
     labels.append(Label(f"{units.amount(top)} instructions/s", x(min(ridges)), y(top) - 6))
@@ -103,7 +105,7 @@ def roofline(phase: Phase, machine: Machine) -> Plot | None:
         ridge = x(machine.peak / min(machine.bandwidths.values())), y(machine.peak)
         lines.append(_path([ridge, (RIGHT, ridge[1])]))
         text = f"{units.amount(machine.peak)} multiply-adds/s"
-        labels.append(Label(text, ridge[0] + 2 * LINE, ridge[1] - 3))
+        labels.append(Label(text, RIGHT - len(text) * LETTER, ridge[1] - 3))
     dots = [
         Dot(k, x(intensity), y(rate), 3 + 14 * math.sqrt(k.share), _against_roof(k))
         for k, intensity, rate in timed
