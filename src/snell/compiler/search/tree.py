@@ -102,7 +102,7 @@ class Tree:
         distinct = {frozenset(x.changes.items()): x for x in playouts if x.changes}
         self.ranked += len(distinct)
         for model, taken, changes in sorted(distinct.values(), key=self._promise, reverse=True):
-            choices = self._inherited(model.candidate) | taken | changes
+            choices = {**self._inherited(model.candidate), **taken, **changes}
             if (asked := frozenset(choices.items())) in self.asked:
                 continue
             self.asked.add(asked)
