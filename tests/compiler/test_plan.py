@@ -190,3 +190,50 @@ def test_only_the_row_that_is_read_is_computed(device):
     row = np.maximum(given[-1].astype(float) @ normal(64, 64), 0)
     expected = np.exp(row @ normal(64, 64, seed=1) * row)
     np.testing.assert_allclose(program(x=given)["y"], expected / expected.sum(), atol=1e-5)
+
+
+@pytest.mark.parametrize(("margins", "stride"), [((1, 1, 1, 1), 1), ((0, 1, 0, 1), 2)])
+def test_a_sum_is_computed_straight_into_its_padding(margins, stride, device):
+    def block(x, expand, filters, functions=snell.Tensor):
+        padded = functions.pad(functions.conv2d(x, expand).clamp(0, 6), margins)
+        return functions.conv2d(padded, filters, stride=stride, groups=48)
+
+    arrays = normal(1, 8, 30, 34), normal(48, 8, 1, 1, seed=1), normal(48, 1, 3, 3, seed=2)
+    kernels = calls(graph_of(block, *(x.shape for x in arrays)))
+    assert all(x.reductions or not x.reads for x in kernels)
+    assert not any(at.compounds for x in kernels[:-1] for y in x.stores for at in y.index)
+    expected = block(*map(torch.from_numpy, arrays), torch.nn.functional)
+    np.testing.assert_allclose(snell.jit(block, device=device)(*arrays), expected, atol=1e-4)
+
+
+def test_so_is_one_whose_length_is_a_dim():
+    graph, weight = snell.Graph(), normal(64, 16, 1)
+    x = graph.input("x", (1, 16, graph.dim("n", min=1, max=4000)))
+    graph.output("y", x.conv1d(graph.weight("w", weight)).relu().pad((2, 3), value=-1.5))
+    assert all(x.reductions or not x.reads for x in calls(graph))
+    program = graph.compile()
+    for x in (normal(1, 16, n) for n in (1, 37, 3000)):
+        inside = np.maximum(weight[..., 0] @ x, 0)
+        expected = np.pad(inside, ((0, 0), (0, 0), (2, 3)), constant_values=-1.5)
+        np.testing.assert_allclose(program(x=x)["y"], expected, atol=1e-5)
+
+
+def test_attention_leaves_the_bias_of_its_values_to_their_product():
+    def attend(x, w, bias):
+        q, k, v = ((x @ w[n] + bias[n]).unflatten(1, (12, 32)).transpose(0, 1) for n in range(3))
+        return (q @ k.mT).softmax(-1) @ v
+
+    *products, attention = calls(graph_of(attend, (128, 384), (3, 384, 384), (3, 384)))
+    assert len(products) == len(attention.reads) == 3
+
+
+@pytest.mark.parametrize(("dtype", "is_folded"), [(np.int32, True), (np.uint8, False)])
+def test_a_small_gather_of_weights_is_folded_unless_it_dequantises(dtype, is_folded):
+    graph, table = snell.Graph(), normal(16, 12)
+    places = np.random.default_rng(0).integers(0, 16, 2401).astype(dtype)
+    gathered = graph.weight("table", table)[graph.weight("places", places).to(snell.i32)]
+    graph.output("y", graph.input("x", (2401, 12)) + gathered)
+    (kernel,) = calls(graph)
+    assert kernel.can_fail != is_folded
+    x = normal(2401, 12, seed=1)
+    np.testing.assert_array_equal(graph.compile()(x=x)["y"], x + table[places])

@@ -1,7 +1,7 @@
 """Moves what depends only on weights out of a function, to be computed once at load time.
 
 A value is folded only if it is no larger than what it is made from. So quantising a weight is
-folded, and dequantising it is not.
+folded, and dequantising it is not. A small gather may grow, since it reads an element at a time.
 """
 
 from collections import defaultdict
@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from snell.compiler.graph.heuristics import LARGEST_FOLDED_GATHER
+from snell.ir import dtypes
 from snell.ir.digest import digest, signature
 from snell.ir.graph import CONTROL, VIEWS, Function, Node, Op, needed
 from snell.ir.symbolic import Expr
@@ -77,10 +79,18 @@ def _constants(nodes: Iterable[Node]) -> dict[Node, _Constant]:
             name = "folded " + digest(signature(node, (x.name for x in args)))
             weights = frozenset[Node]().union(*(x.weights for x in args))
             stored = frozenset[Node]().union(*(x.stored for x in args))
-            if node.op not in VIEWS and 0 < node.bits <= sum(x.bits for x in stored):
+            if node.op not in VIEWS and 0 < node.bits <= _most_bits(node, stored):
                 stored = frozenset([node])
             found[node] = _Constant(name, weights, stored)
     return found
+
+
+def _most_bits(node: Node, sources: frozenset[Node]) -> int:
+    """That it may have, to be stored in their place."""
+    is_quantised = any(x.dtype.bits <= 8 and x.dtype != dtypes.boolean for x in sources)
+    is_table = node.op is Op.GATHER and node.dtype.is_float  # a check is a gather too
+    may_grow = is_table and bool(sources) and not is_quantised
+    return max(sum(x.bits for x in sources), 8 * LARGEST_FOLDED_GATHER * may_grow)
 
 
 def _extract(results: list[Node], constants: dict[Node, _Constant], order: dict[Node, int]) -> Fold:

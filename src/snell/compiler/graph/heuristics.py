@@ -14,6 +14,7 @@ NARROW = 2  # times the least that is ever live: a place that is as good as any 
 LONGEST_CHAIN = 4  # statistics, such as a row's maximum, that a region applies to a value in turn
 LONGEST_CHEAP = 12  # operations that are better repeated in each region than stored
 SKIPPED_CONTRACTIONS = 2  # as in a residual block. A value that waits so long is always stored
+LARGEST_FOLDED_GATHER = 1 << 20  # bytes, as of a table of biases for each pair of positions
 OVERSIZED_BYTES = 64 << 20  # more than any cache,
 OVERSIZED_RATIO = 16  # and so many times its sources, which are then cheaper to keep
 

@@ -136,6 +136,8 @@ class FusionRanker:
         if action is Action.STORE:
             return 1
         kernels = options[Action.STORE]
+        if action is Action.MARGINS:
+            return self.cost_of_margins(kernels, options[action], position)
         ratio = self.ratio(kernels, options[action])
         if action is not Action.INLINE or ratio == math.inf:
             return ratio
@@ -145,6 +147,27 @@ class FusionRanker:
         if self.is_shared_operand(kernels[position], kernels[position + 1 :], reads):
             return max(ratio, SHARED_OPERAND)
         return ratio
+
+    def cost_of_margins(self, before: list[Kernel], after: list[Kernel], position: int) -> float:
+        """It only pays where a sum can then write the interior, in place of a value of its own. As
+        for any other action, the readers count on both sides."""
+        last = position + len(after) - len(before)
+        source, margins, interior = before[position], after[position:last], after[last]
+        others = {x for kernel in before[position + 1 :] for x in kernel.reads}
+        is_own = all(x.role is not Role.SHARED and x not in others for x in interior.reads)
+        if not is_own or len(interior.stores) > 1 or not _is_epilogue(after, last):
+            return math.inf
+        readers = [x for x in before[position + 1 :] if source.writes[0] in x.reads]
+        if (whole := self.cost([source, *readers])) == math.inf:
+            return math.inf
+        return (self.cost([*margins, *readers]) + self.waiting(margins)) / whole
+
+    def prefers_margins(self, options: Fusions, position: int) -> bool:
+        if Action.MARGINS not in options:
+            return False
+        actions = Action.MARGINS, Action.INLINE
+        apart, inlined = (self.relative_cost(options, x, position) for x in actions)
+        return apart < inlined
 
     def is_shared_operand(self, source: Kernel, readers: list[Kernel], reads: int) -> bool:
         """Whether it is a large activation that sums read again and again. The estimate misses
@@ -159,12 +182,14 @@ class FusionRanker:
         return any(self.reads_in_sums(reader, buffer) >= often for reader in readers)
 
     def reads_in_sums(self, reader: Kernel, buffer: Buffer) -> int:
-        most = 0
+        """The most that one makes. Of the online ones the least counts: what they all share, such
+        as attention's scores, is made a chunk at a time and only once."""
+        plain, in_passes = [0], list[int]()
         for reduction in reader.reductions:
-            reads_it = any(read.buffer == buffer for read in terms.loads([reduction]))
-            if reads_it and not online.is_online(reduction):
-                most = max(most, self.scheduler.workload(reader).volume(reduction.span))
-        return most
+            if any(read.buffer == buffer for read in terms.loads([reduction])):
+                counts = in_passes if online.is_online(reduction) else plain
+                counts.append(self.scheduler.workload(reader).volume(reduction.span))
+        return max(*plain, min(in_passes, default=0))
 
     def look_ahead(self, before: list[Kernel], fused: list[Kernel], position: int) -> list[str]:
         """The producers that only this reader needs, if inlining wins once they are inlined too,
@@ -181,9 +206,9 @@ class FusionRanker:
             weights = sum(x.nbytes.hi for x in producer.reads if x.role is Role.WEIGHT)
             if readers != grown or weights > REREAD_WEIGHTS:
                 continue
-            further = self.sensible_fusions(fused, earlier).get(Action.INLINE)
-            if further:
-                fused = further
+            options = self.sensible_fusions(fused, earlier)
+            if Action.INLINE in options and not self.prefers_margins(options, earlier):
+                fused = options[Action.INLINE]
                 taken.append(buffer.name)
                 apart = self.sensible_fusions(apart, earlier).get(Action.INLINE, apart)
                 if self.ratio(before, fused) < CLEAR_WIN and self.ratio(apart, fused) < APART:

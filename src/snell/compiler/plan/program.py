@@ -48,9 +48,10 @@ class RegionPlans:
 
     def follow(self, records: Records) -> None:
         recorded = records.get(self.key).choices
-        if recorded and recorded != self.chosen.choices:
+        if not recorded:
+            self.chosen = self.first
+        elif recorded != self.chosen.choices:
             self.chosen = plan(self.forms, self.scheduler, recorded)
-        self.chosen = self.chosen if recorded else self.first
         self.follows_record = recorded.items() <= self.chosen.choices.items()
         if not self.follows_record:
             records.report_unfit(self.key)

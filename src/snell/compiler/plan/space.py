@@ -8,6 +8,7 @@ from dataclasses import replace
 from enum import StrEnum
 
 from snell.compiler.kernel import terms
+from snell.compiler.kernel.joins import at_margin, by_parts
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.terms import Load
 from snell.compiler.plan.ties import is_tied
@@ -18,6 +19,7 @@ class Action(StrEnum):
     STORE = "store"
     INLINE = "inline"  # into every reader
     MERGE = "merge"  # into its first reader, which also stores it for the others
+    MARGINS = "margins apart"  # so that what it pads can be computed straight into its interior
 
 
 Fusions = dict[Action, list[Kernel]]  # all of a region's kernels, after each action
@@ -31,6 +33,8 @@ def fusions(kernels: list[Kernel], position: int) -> Fusions:
     writers = sum(buffer in kernel.writes for kernel in kernels)
     if not source.is_definition or source.is_setup or writers > 1:
         return found
+    if parts := _margins_and_interior(source):
+        found[Action.MARGINS] = before + parts + after
     readers = [kernel for kernel in after if buffer in kernel.reads]
     needs_one_copy = is_tied(kernels, position)
     if needs_one_copy and len(readers[0].loads_of(buffer)) > 1:
@@ -43,6 +47,15 @@ def fusions(kernels: list[Kernel], position: int) -> Fusions:
         if merged:
             found[Action.MERGE] = before + [merged if x is readers[0] else x for x in after]
     return found
+
+
+def _margins_and_interior(source: Kernel) -> list[Kernel]:
+    """Of a padding, in that order: the margins wait for nothing."""
+    is_plain = len(source.stores) == 1 and not source.reductions and not source.can_fail
+    if not is_plain or source.writes[0].role is Role.STATE or not at_margin(source):
+        return []
+    parts = (replace(x, rules=source.rules) for x in by_parts(source, at_margin))
+    return sorted(parts, key=lambda x: bool(x.reads))
 
 
 def common_operands(first: Kernel, between: list[Kernel], last: Kernel) -> set[Load]:
