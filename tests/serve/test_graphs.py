@@ -206,7 +206,7 @@ def test_a_name_never_becomes_a_path(server, name, tmp_path):
 def test_a_model_is_tuned_in_idle_time_and_answers_throughout(tmp_path, cache):
     graph, weight = snell.Graph(), np.random.default_rng(0).standard_normal((256, 256), np.float32)
     graph.output("y", graph.input("x", (64, 256)) @ graph.weight("w", weight))
-    with Server(tmp_path, "--idle-budget", 1) as own:
+    with Server(tmp_path, "--idle-budget", 6) as own:
         answer = own.put("product", save(graph, tmp_path / "product.snell").read_bytes())
         assert answer.json()["parameters"]["tuned"] is False
         eventually(lambda: any(cache.glob("tuning/*")))

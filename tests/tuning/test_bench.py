@@ -160,3 +160,13 @@ def test_the_check_accepts_every_legal_schedule(graph):
     rng, scheduler = random.Random(0), builder().scheduler
     for kernel in calls(graph):
         assert problems([random_schedule(kernel, scheduler, rng) for _ in range(5)]) == [None] * 5
+
+
+def test_a_kernel_whose_index_is_a_sum_of_data_can_be_checked_and_timed():
+    graph = snell.Graph()
+    starts, gaps = (graph.input(name, (64, 1), snell.i32) for name in ("starts", "gaps"))
+    ranks = graph.input("ranks", (64, 256), snell.i32)
+    graph.output("y", graph.input("x", (5000,)).gather(0, (starts - gaps + ranks).flatten()))
+    own, (kernel,) = builder(), calls(graph)
+    with bench.Bench(own, cold=False) as timer:
+        assert timer.measure([propose(kernel, own.scheduler).schedule])[0] < math.inf

@@ -11,10 +11,10 @@ from snell.ir.graph import Function, Op
 from snell.ir.symbolic import Var
 from snell.runtime import cancellation
 from snell.runtime.program import LoadedProgram
+from snell.tuning.fixtures import DISTINCT
 
 # Of the inputs. They are small, so that a recurrence stays finite, and may have to have one sign.
 RANGES = (-0.1, 0.1), (0, 0.1), (-0.1, 0)
-DISTINCT = 100_003  # values in an input. A larger one repeats them, at this prime period
 FEWEST_TURNS, MOST_TURNS = 3, 200
 SETTLING_CALLS, SHORT_CALL = 3, 0.004  # seconds
 

@@ -22,7 +22,8 @@ from snell.tuning.demand import demand
 from snell.tuning.fixtures import Scene
 from snell.tuning.process import Process, ProcessLostError
 from snell.tuning.roofline import Roofline
-from snell.tuning.worker import UNTESTABLE, Entrant, Worker
+from snell.tuning.screening import Entrant
+from snell.tuning.worker import UNTESTABLE, Worker
 
 PATIENCE = 60  # seconds for an answer, besides what the kernel's size calls for
 SECONDS_PER_CYCLE = 1e-7  # some hundreds of runs

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -12,7 +12,7 @@ from snell.compiler.estimates import typical
 from snell.compiler.kernel import masks, terms
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer
-from snell.compiler.kernel.terms import Loaded
+from snell.compiler.kernel.terms import Load, Loaded
 from snell.compiler.roles import Role
 from snell.compiler.search.oracle import Oracle
 from snell.ir import dtypes
@@ -182,11 +182,38 @@ def _index_ranges(kernel: Kernel, dims: Mapping[Var, int], style: str) -> dict[B
         furthest = min(axis.extent.evaluate(dims), TYPICAL_MASKED_STEPS) - 1
         wanted.append((limit, (furthest * 3 // 4 if style == "timing" else 0, furthest)))
     ranges: dict[Buffer, Range] = {}
-    for value, (low, high) in wanted:
+    for value, whole in wanted:
+        shares = _shares(value, whole)
         for buffer in (x.buffer for x in terms.loads([value]) if x.dtype.is_integer):
+            low, high = shares.get(buffer, whole)
             known = ranges.get(buffer, buffer.range or buffer.dtype.range)
             top = max(min(high, known[1]), known[0])
             ranges[buffer] = min(max(low, known[0]), top), top
+    return ranges
+
+
+def _shares(value: terms.Term, whole: Range) -> dict[Buffer, Range]:
+    """Ranges for the integers that a value adds up, such as an offset and a rank, which keep it
+    within the `whole`. The largest buffer takes what it can first. It is empty if none would do."""
+    parts = terms.walk([value], lambda x: not isinstance(x, Load))
+    loads = [x for x in parts if isinstance(x, Load) and x.dtype.is_integer]
+
+    def fits(ranges: Mapping[Buffer, Range]) -> bool:
+        moved: dict[terms.Term, terms.Term] = {
+            x: replace(x, buffer=replace(x.buffer, range=ranges[x.buffer])) for x in loads
+        }
+        for term in (x for x in parts if not isinstance(x, Load)):
+            moved[term] = terms.rebuild(term, moved)
+        return whole[0] <= moved[value].range[0] and moved[value].range[1] <= whole[1]
+
+    ranges = {x.buffer: (0, 0) for x in loads}
+    if len(ranges) < 2 or not fits(ranges):
+        return {}
+    for buffer in sorted(ranges, key=lambda x: -x.nbytes.hi):
+        top = min(whole[1] // 2, buffer.dtype.range[1])
+        while top and not fits(ranges | {buffer: (0, top)}):
+            top //= 2
+        ranges[buffer] = 0, top
     return ranges
 
 

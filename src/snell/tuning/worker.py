@@ -5,7 +5,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -13,31 +13,16 @@ from snell.compiler.kernel.kernel import Kernel
 from snell.errors import ResourceError, SnellError
 from snell.tuning.fixtures import Fixture, Scene, Witnessed
 from snell.tuning.roofline import Roofline
+from snell.tuning.screening import ENOUGH_SECONDS, HOPELESS, Entrant, Screening, Timer, repeats
 
 UNTESTABLE = "untestable"  # the answer for a kernel whose arguments can't be made up
 CHECKS = ((149, "random"), (37, "extreme"), (3, "random"))  # prime sizes leave tails
 KEPT_BYTES = 1 << 30  # of the arguments on which candidates are checked
-MOST_REPEATS = 500  # in one sample
 
 SAMPLE_SECONDS = 0.002
 ROUNDS, FEWEST_ROUNDS = 11, 3
-ENOUGH_SECONDS = 0.4  # of samples
-HOPELESS = 3  # times as slow as a rival: one sample says enough
-
-# Screening
-GLANCE_SECONDS = 0.001  # in a sample
-SLICE_SECONDS = 0.004  # of a kernel that takes more than twice as long
-LAGS = 1.6, 1.15, 1.08, 1.04  # behind the fastest, at which a candidate is dropped after each turn
-LEAST_PATIENCE = 0.02  # seconds that a first call is always given
 
 Binary = TypeVar("Binary")
-Timer = Callable[[], float]  # takes a sample: the seconds of one run
-
-
-class Entrant(NamedTuple):
-    kernel: Kernel
-    binary: Any
-    can_slice: bool = False  # its first tasks show how long all would take
 
 
 class Worker(ABC, Generic[Binary]):
@@ -101,48 +86,16 @@ class Worker(ABC, Generic[Binary]):
             self.stages[kernel] = self.stage(kernel, Scene.typical(kernel))
 
     def screen(self, field: Sequence[Entrant]) -> list[float]:
-        """The candidates take turns, and after each the losers are dropped. The least of each
-        one's samples counts."""
+        """Rough seconds for each. The incumbents come first, among those of their kernels."""
         self._set_stages(field)
-        least = dict.fromkeys((x.kernel for x in field), math.inf)
-        timers, seconds = [], list[float]()
-        for entrant in field:
-            timer, first = self._glance(entrant, least[entrant.kernel], sum(seconds))
-            timers.append(timer)
-            seconds.append(first)
-            least[entrant.kernel] = min(least[entrant.kernel], first)
-        start = time.monotonic()
-        for lag in LAGS:
-            for n, (kernel, *_) in enumerate(field):
-                is_incumbent = all(x.kernel != kernel for x in field[:n])
-                if is_incumbent or seconds[n] <= lag * least[kernel]:
-                    seconds[n] = min(seconds[n], timers[n]())
-                    least[kernel] = min(least[kernel], seconds[n])
-            if time.monotonic() - start > ENOUGH_SECONDS:
-                break
-        return seconds
-
-    def _glance(self, entrant: Entrant, rival: float, others: float) -> tuple[Timer, float]:
-        """A timer, and its first sample. It is cut short if it takes far longer than the best
-        `rival` of the same kernel, or if it has none, than all the `others`."""
-        stage = self.stages[entrant.kernel]
-
-        def timer(seconds: float) -> Timer:
-            if entrant.can_slice and 2 * SLICE_SECONDS < seconds < math.inf:
-                return self.sliced(entrant, SLICE_SECONDS / seconds)
-            return stage(entrant.binary, _repeats(seconds, GLANCE_SECONDS))
-
-        yardstick = rival if rival < math.inf else others or math.inf
-        self.patience = max(HOPELESS * yardstick, LEAST_PATIENCE)
-        once = timer(max(rival, GLANCE_SECONDS))
-        first = once()  # which also pays for its pages
-        if first < SLICE_SECONDS:
-            first = min(first, once())
-        self.patience = math.inf
-        return once if GLANCE_SECONDS < rival < math.inf else timer(first), first
+        try:
+            return Screening(self, field).run()
+        finally:
+            self.patience = math.inf
 
     def time(self, field: Sequence[Entrant]) -> list[float]:
-        """The candidates take turns, and the lower quartile of each one's samples counts."""
+        """The candidates take turns, and the lower quartile of each one's samples counts. An
+        incumbent is never given up, or one stall of the machine would cost it its place."""
         self._set_stages(field)
         timers = [_timer(self.stages[x.kernel], x.binary) for x in field]
         samples, start = [[timer()] for timer in timers], time.monotonic()
@@ -151,8 +104,9 @@ class Worker(ABC, Generic[Binary]):
                 break
             for entrant, timer, own in zip(field, timers, samples, strict=True):
                 pairs = zip(field, samples, strict=True)
-                rivals = (min(x) for other, x in pairs if other.kernel == entrant.kernel)
-                if min(own) <= HOPELESS * min(rivals):
+                rivals = [x for other, x in pairs if other.kernel == entrant.kernel]
+                is_incumbent = own is rivals[0]
+                if is_incumbent or min(own) <= HOPELESS * min(map(min, rivals)):
                     own.append(timer())
         return [float(np.quantile(x, 0.25, method="lower")) for x in samples]
 
@@ -163,12 +117,8 @@ class Worker(ABC, Generic[Binary]):
         return float(np.quantile(samples, 0.25, method="lower"))
 
 
-def _repeats(seconds: float, wanted: float) -> int:
-    return min(math.ceil(wanted / max(seconds, 1e-7)) or 1, MOST_REPEATS)
-
-
 def _timer(stage: Callable[[Binary, int], Timer], binary: Binary) -> Timer:
     once = stage(binary, 1)
     seconds = once()
     seconds = min(seconds, once()) if seconds < 2 * SAMPLE_SECONDS else seconds
-    return once if seconds > SAMPLE_SECONDS else stage(binary, _repeats(seconds, SAMPLE_SECONDS))
+    return once if seconds > SAMPLE_SECONDS else stage(binary, repeats(seconds, SAMPLE_SECONDS))

@@ -5,7 +5,7 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from snell.backends.cpu import probe
 from snell.backends.cpu.pool import Binary, Job, Pool
@@ -16,13 +16,21 @@ from snell.schedulers.hardware import Hardware
 from snell.tuning import fixtures
 from snell.tuning.fixtures import Fixture, Scene, is_resident
 from snell.tuning.roofline import Roofline
-from snell.tuning.worker import Entrant, Timer, Worker
+from snell.tuning.screening import Entrant, Timer
+from snell.tuning.worker import Worker
+
+WATCH_SECONDS = 0.01  # between two looks at a sample that may be given up
 
 
 class CpuWorker(Worker[Binary]):
     def __init__(self, pool: Binary, threads: int, cold: bool) -> None:
         super().__init__(cold)
         self.pool, self.threads = Pool.shared(pool, threads), threads
+        self.watchdog = _Watchdog()
+
+    def screen(self, field: Sequence[Entrant]) -> list[float]:
+        with self.watchdog.on_duty():
+            return super().screen(field)
 
     def problem(self, fixture: Fixture, binary: Binary) -> str | None:
         fixture.packed |= {buffer: fixture.pack(buffer) for buffer in fixture.kernel.writes}
@@ -62,7 +70,7 @@ class _Stage:
 
         def sample() -> float:
             job.memory[:] = [x for copy in itertools.islice(self.turns, repeats) for x in copy]
-            with _cancelled_after(worker.patience, job):
+            with worker.watchdog.watching(job, worker.patience):
                 start = time.perf_counter()
                 fault = worker.pool.run(job, memory.address(scratch))
                 seconds = time.perf_counter() - start
@@ -71,19 +79,41 @@ class _Stage:
         return sample
 
 
-@contextlib.contextmanager
-def _cancelled_after(seconds: float, job: Job) -> Iterator[None]:
-    if seconds == math.inf:
-        yield
-        return
-    watchdog = threading.Timer(seconds, setattr, (job.native, "cancelled", True))
-    watchdog.start()
-    try:
-        yield
-    finally:
-        watchdog.cancel()
-        watchdog.join()
-        job.native.cancelled = False
+class _Watchdog:
+    """Cancels a job that overruns. It looks now and then, since a thread that was started or woken
+    for each sample would push one of the pool's off its core."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.job: Job | None = None
+        self.deadline = math.inf
+
+    @contextlib.contextmanager
+    def on_duty(self) -> Iterator[None]:
+        relieved = threading.Event()
+        thread = threading.Thread(target=self._watch, args=[relieved])
+        thread.start()
+        try:
+            yield
+        finally:
+            relieved.set()
+            thread.join()
+
+    def _watch(self, relieved: threading.Event) -> None:
+        while not relieved.wait(WATCH_SECONDS):
+            with self.lock:
+                if self.job and time.monotonic() > self.deadline:
+                    self.job.native.cancelled = True
+
+    @contextlib.contextmanager
+    def watching(self, job: Job, seconds: float) -> Iterator[None]:
+        with self.lock:
+            self.job, self.deadline = job, time.monotonic() + seconds
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.job, job.native.cancelled = None, False
 
 
 def _job(fixture: Fixture, binary: Binary, repeats: int = 1) -> Job:

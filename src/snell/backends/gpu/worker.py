@@ -11,7 +11,8 @@ from snell.compiler.kernel.kernel import Kernel
 from snell.runtime.fault import CUT_SHORT
 from snell.tuning import fixtures
 from snell.tuning.fixtures import Fixture, Scene, is_resident
-from snell.tuning.worker import UNTESTABLE, Binary, Timer, Worker
+from snell.tuning.screening import Timer
+from snell.tuning.worker import UNTESTABLE, Binary, Worker
 
 CACHED_BYTES = 8 << 20
 Launches = Sequence[tuple[Binary, Sequence[int]]]  # each with its slots
