@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support.compiling import builder, calls, normal
+from support.compiling import builder, calls, normal, problems
 
 import snell
 from snell.compiler.decisions import Decisions
@@ -164,3 +164,44 @@ def test_the_rows_that_a_list_names_are_prefetched():
     (kernel,), own = calls(graph_of(bags, rows, at)), builder()
     assert "later" in own.source(own.schedule(kernel))
     np.testing.assert_allclose(snell.jit(bags)(rows, at), rows[at].sum(1), atol=1e-5)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(96, 64), (101, 83)])
+def test_the_results_of_a_product_are_transposed_in_registers(rows, columns):
+    graph, x, w = snell.Graph(), normal(rows, 40), normal(40, columns, seed=1)
+    graph.output("y", (graph.input("x", x.shape) @ graph.weight("w", w)).T + 1)
+    (kernel,), own = calls(graph), builder()
+    assert "shufflevector" in own.source(own.scheduler.schedule(kernel, Decisions()))
+    np.testing.assert_allclose(graph.compile()(x=x)["y"], (x @ w).T + 1, atol=1e-4)
+
+
+def test_the_tests_of_a_nested_join_are_made_a_vector_at_a_time():
+    def join(*xs):
+        return snell.cat(xs, 1).softmax(1)
+
+    parts = [normal(5, 48, seed=n) for n in range(4)]
+    (kernel,), own = calls(graph_of(join, *parts)), builder()
+    assert "__builtin_elementwise_min" in own.source(own.scheduler.schedule(kernel, Decisions()))
+    expected = torch.from_numpy(np.hstack(parts)).softmax(1)
+    np.testing.assert_allclose(snell.jit(join)(*parts), expected, rtol=1e-5)
+
+
+def test_many_minor_stages_take_vectors_together():
+    def sample(x, grid):
+        return torch.nn.functional.grid_sample(x, grid, align_corners=False)
+
+    x, grid = normal(1, 32, 40, 40), np.tanh(normal(1, 40, 40, 2, seed=1))
+    kernel = max(calls(graph_of(sample, x, grid)), key=lambda x: len(x.terms))
+    stages = builder().scheduler.schedule(kernel, Decisions()).stages
+    assert sum(x.vector is not None for x in stages) > len(stages) / 2
+    theirs = sample(*map(torch.from_numpy, (x, grid)))
+    np.testing.assert_allclose(snell.jit(sample)(x, grid), theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i8", "u1"])
+def test_streamed_results_are_right_whether_or_not_they_are_aligned(dtype):
+    x = np.zeros((9, 101), dtype)
+    (kernel,), own = calls(graph_of(lambda x: x + x[0], x)), builder()
+    schedule = own.scheduler.schedule(kernel, Decisions({"streaming stores": "True"}))
+    assert "STREAM(" in own.source(schedule)
+    assert problems([schedule]) == [None]

@@ -206,6 +206,8 @@ def random_step(schedule, rng):
         (cpu_rewrites.offset, stage.name, rng.randint(0, 1), rng.choice([3, 128])),
         (cpu_rewrites.stage_tile, stage.name, rng.randint(0, 2)),
         (rewrites.compute_at, stage.name, owner.name, rng.choice(places)),
+        (cpu_rewrites.store_vectors, stage.name),
+        (cpu_rewrites.stream, stage.name),
         (cpu_rewrites.chunk, stage.name, axes[-1], rng.choice([2, 3, 8, 16, 32])),
         (cpu_rewrites.prefetch, stage.name, rng.choice(schedule.kernel.buffers).name, 256),
         (cpu_rewrites.prefetch_panel, stage.name, rng.randint(0, 1), rng.choice(axes), 3),

@@ -73,6 +73,7 @@ class CpuBuilder(Builder[Binary]):
         return functools.partial(CpuBuilder, self.target, self.hardware.threads, self.cache)
 
     def keep(self, kernel: Kernel, binary: Binary) -> None:
+        self.cache.put_blob(binary.data)
         _enter(self.cache, self.entry("kernels", self.winner_key(kernel)), binary)
 
     def compile_seconds(self, schedule: Schedule[Any]) -> float:
@@ -143,6 +144,6 @@ class CpuBuilder(Builder[Binary]):
 
 
 def _enter(cache: Cache, name: str, binary: Binary) -> Binary:
-    library = cache.put_blob(binary.data).checksum
-    cache.put(name, {"library": library, "scratch": binary.scratch_bytes, "suffix": binary.suffix})
+    entry = {"library": binary.checksum, "scratch": binary.scratch_bytes, "suffix": binary.suffix}
+    cache.put(name, entry)
     return binary

@@ -202,7 +202,11 @@ class _Printer(Values):
             and (statement.padded or not lanes.is_partial)
         ):
             address = f"&{store.buffer.name}[{self.first_lane(offset, lanes)}]"
-            assign(f"UNALIGNED({c_type(store.dtype, width_of(lanes))}, {address})", value)
+            kind = c_type(store.dtype, width_of(lanes))
+            if statement.streamed and not store.combiner:
+                self.line(f"STREAM({kind}, {address}, {value});")
+            else:
+                assign(f"UNALIGNED({kind}, {address})", value)
             return
         if has_mask(lanes) and self.is_dense(offset, lanes) and not store.combiner:
             address = f"&{store.buffer.name}[{self.first_lane(offset, lanes)}]"

@@ -17,8 +17,9 @@ FLAGS = (
     *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno"),
     # Loops are as the schedule has them. Left on, these passes only cost time.
     *("-fno-vectorize", "-fno-slp-vectorize", "-fno-unroll-loops"),
-    # These two take long over a tile that is stored a lane at a time, and find nothing.
-    *("-mllvm", "-dse-memoryssa-scanlimit=8", "-mllvm", "-disable-loop-idiom-all"),
+    # Looking for dead stores and for idioms takes long over a large tile, and finds nothing.
+    *("-mllvm", "-dse-memoryssa-scanlimit=0", "-mllvm", "-dse-optimize-memoryssa=0"),
+    *("-mllvm", "-disable-loop-idiom-all"),
     *("-fomit-frame-pointer", "-flax-vector-conversions=none"),
 )
 # An input may start at any byte, as the weights in some safetensors files do when they are mapped.

@@ -228,6 +228,8 @@ class Values:
                 steps = (sum(n * (x or 0) for n, x in zip(at, strides, strict=True)) for at in grid)
                 start = f"({c_type(term.dtype)})({self.first_lane(expr, lanes)})"
                 return f"({kind}){{{', '.join(map(str, steps))}}} + {start}"
+            case Index(expr=expr) if text := self._clamped(expr, term.dtype, lanes):
+                return text
             case Load(buffer=buffer, index=(offset,)) if width == 1:
                 return f"({kind}){buffer.name}[{self.index(offset)}]"
             case Load() if text := self._vector_load(term, lanes):
@@ -242,6 +244,17 @@ class Values:
         with self._unless_in_a_row(term, lanes, name), self.each_lane(lanes, term) as number:
             self.line(f"{name}[{number}] = {self.value(term, SCALAR)}[0];")
         return name
+
+    def _clamped(self, expr: Expr, dtype: DType, lanes: Lanes) -> str | None:
+        """An index that is a clamp away from one which the lanes move evenly."""
+        clamp = next((x for x in expr.compounds if not x.leaves.isdisjoint(lanes.axes)), None)
+        if clamp is None or clamp.op not in ("min", "max") or expr.terms.get((clamp,)) != 1:
+            return None
+        parts = clamp.a, clamp.b, expr - clamp.expr
+        if not all(dtype.holds((x.lo, x.hi)) for x in parts):
+            return None
+        a, b, rest = (self.value(terms.index_value(x, dtype), lanes) for x in parts)
+        return f"__builtin_elementwise_{clamp.op}({a}, {b}) + {rest}"
 
     def _unless_in_a_row(self, term: Term, lanes: Lanes, name: str) -> AbstractContextManager[None]:
         """An index that is clamped or divided leaves most vectors side by side, or on one element.

@@ -29,6 +29,11 @@ def is_gather(term: Term) -> bool:
     return bool(term.free) and all(any(x in y.free for y in term.children) for x in term.free)
 
 
+def is_window(load: Load, axes: Sequence[Axis]) -> bool:
+    """Whether two of these axes move along one of its dims."""
+    return any(len(at.leaves.intersection(axes)) > 1 for at in load.index)
+
+
 def is_clamped_window(term: Term, kernel: Kernel) -> bool:
     """Whether a reduction slides along an input's rows, and may reach past their ends."""
     if not isinstance(term, Load) or term.buffer.role is not Role.INPUT or not term.index:

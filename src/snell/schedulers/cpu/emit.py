@@ -46,7 +46,6 @@ from snell.schedulers.cpu.nest import (
 )
 from snell.schedulers.cpu.panels import panels
 from snell.schedulers.cpu.schedule import CpuSchedule, CpuStage
-from snell.schedulers.heuristics import LONGEST_SUM, RUN
 from snell.schedulers.instructions import factors, operand
 from snell.schedulers.nest import Declare, For, If, Let, Local, element
 from snell.schedulers.stages import ROOT, Kind, Loop, carries_of
@@ -89,7 +88,6 @@ class _Emitter:
         self.placed: dict[object, Term] = {}
         self.lengths: dict[Expr, set[int]] = {}  # that a window's size may be, where those are few
         self.walk = cache(lambda term: terms.walk([term]))
-        self.register_depths = {x.name: _register_depth(x) for x in schedule.stages}
 
     def name(self, stem: str) -> str:
         return f"{stem}_{next(self.numbers[stem])}"
@@ -135,7 +133,7 @@ class _Emitter:
             if extent % loop.step == 0:
                 return code + tasks(depth + 1, whole)
             size = self.piece(extent, start, loop.step, code)
-            if not self.peels(root, loop):
+            if not _peels(root, loop):
                 return code + tasks(depth + 1, scope.narrowed(loop.axis, start, size))
             rest = extent % loop.step if extent.is_constant else minimum(size, loop.step - 1)
             tail = tasks(depth + 1, scope.narrowed(loop.axis, start, rest))
@@ -182,7 +180,7 @@ class _Emitter:
                 }
                 tiles |= {maker.carry.finished: tiles[maker.tiles[0]]} if maker.carry else {}
                 scope, inner = (replace(x, tiles=x.tiles | tiles) for x in (scope, inner))
-                if maker.carry or (maker.reduced and self.revisits(maker)):
+                if maker.carry or (maker.reduced and maker.revisits):
                     spatial = [loop for loop in maker.loops if loop.axis in maker.axes]
                     code += self.across(maker, spatial, inner, partial(self.clear, maker))
             computed = self.descend(stage, 0, inner, None)
@@ -251,7 +249,8 @@ class _Emitter:
             if sizes[last] * tile.dtype.itemsize % SET_STRIDE == 0:
                 sizes[last] += CACHE_LINE // tile.dtype.itemsize
         shape = tuple(map(as_expr, sizes))
-        dtype = dtypes.f64 if tile.dtype == dtypes.f32 and _adds_many_runs(stage) else tile.dtype
+        would_drift = tile.dtype == dtypes.f32 and stage.runs > MOST_RUNS
+        dtype = dtypes.f64 if would_drift else tile.dtype
         buffer = replace(tile, name=self.name(tile.name), shape=shape, dtype=dtype, layout=layout)
         if lasting or buffer.nbytes.hi > LARGEST_ON_STACK:
             self.scratch[buffer] = self.scratch_bytes
@@ -261,22 +260,16 @@ class _Emitter:
         return buffer
 
     def tile_layout(self, stage: CpuStage) -> Layout:
-        """A tile is laid out for its reader's vectors, or else for its own. One that is added to
-        again and again, and read only once, is laid out for its own."""
         dims = {axis: dim for dim, axis in enumerate(stage.axes)}
-        users = [*self.schedule.readers[stage.name], stage]
-        if stage.values and self.revisits(stage) and not any(x.reduced for x in users[:-1]):
-            users.reverse()
-        for vector in (x.vector for x in users if x.vector):
-            across = dims.get(vector.axis)
-            deep = dims.get(vector.depth) if vector.depth else None
-            if vector.instruction and across is not None and deep is not None:
-                order = sorted(dims.values(), key=lambda dim: (dim != across, dim == deep))
-                return panels(order, across, vector.lanes, (deep, vector.instruction.depth))
-            last = deep if across is None else across
-            if last is not None:
-                return Layout.ordered(sorted(dims.values(), key=lambda dim: dim == last))
-        return Layout.ordered(range(len(dims)))
+        if (vector := self.schedule.tile_vector(stage)) is None:
+            return Layout.ordered(range(len(dims)))
+        across = dims.get(vector.axis)
+        deep = dims.get(vector.depth) if vector.depth else None
+        if vector.instruction and across is not None and deep is not None:
+            order = sorted(dims.values(), key=lambda dim: (dim != across, dim == deep))
+            return panels(order, across, vector.lanes, (deep, vector.instruction.depth))
+        last = deep if across is None else across
+        return Layout.ordered(sorted(dims.values(), key=lambda dim: dim == last))
 
     def writes_whole_vectors(self, stage: CpuStage) -> bool:
         """A tile's rows are padded, so the lanes past its end can be written with the others."""
@@ -285,10 +278,6 @@ class _Emitter:
         return plain and stage.vector is not None and stage.axes[digits[-1][0]] == stage.vector.axis
 
     # Loops
-
-    def peels(self, stage: CpuStage | None, loop: Loop) -> bool:
-        inner = stage.loops[stage.loops.index(loop) + 1 :] if stage and loop in stage.loops else ()
-        return not any(x.axis == loop.axis and x.rolled for x in inner)
 
     def across(
         self, stage: CpuStage | None, loops: Sequence[Loop], scope: Scope, body: Inside
@@ -315,7 +304,7 @@ class _Emitter:
         # Never a constant: what a loop that may be empty reads must stay inside it.
         counter = Local(self.name(str(axis)), 0, max(math.ceil(size.hi / step) - 1, 1))
         here = start + counter.expr * step
-        if size % step != 0 and not self.peels(stage, loop):
+        if size % step != 0 and not _peels(stage, loop):
             left = self.piece(size, counter.expr * step, step, code)
             code += body(scope.narrowed(axis, here, left))
             return [For(counter, ceil_div(size, step), code)]
@@ -394,11 +383,11 @@ class _Emitter:
             loop = stage.loops[depth]
             inner = partial(self.descend, stage, depth + 1, registers=registers)
             condition = skipping.step_conditions(self.schedule.kernel).get(loop.axis)
-            if condition and loop.axis in stage.walked and loop.rolled and self.peels(stage, loop):
+            if condition and loop.axis in stage.walked and loop.rolled and _is_last(stage, loop):
                 return self.live_steps(stage, loop, condition.flag, scope, inner)
             return self.loop(stage, loop, scope, inner)
 
-        if stage.over or not stage.reduced or depth != self.register_depths[stage.name]:
+        if stage.over or not stage.reduced or depth != stage.register_depth:
             return code + proceed(registers)
         inner = proceed(registers := {})
         if stage.condition:
@@ -407,11 +396,6 @@ class _Emitter:
         spatial = [loop for loop in stage.loops[depth:] if loop.axis in stage.axes]
         drained = self.across(stage, spatial, scope, lambda x: self.drain(stage, x, registers))
         return code + inner + drained
-
-    def revisits(self, stage: CpuStage) -> bool:
-        """Whether a reduction comes back to each element of its tile after draining it."""
-        outer = stage.loops[: self.register_depths[stage.name]]
-        return any(loop.axis in stage.reduced for loop in outer)
 
     # Statements
 
@@ -468,8 +452,9 @@ class _Emitter:
                 code += self.accumulate(stage, value, scope, registers)
                 continue
             placed = self.at(value, scope, offsets)
+            code += _prefetches(stage, [placed], lanes, self.name)
             code.append(
-                Write(placed, lanes)
+                Write(placed, lanes, streamed=stage.streams)
                 if isinstance(placed, Store)
                 else self.write(stage, placed, scope)
             )
@@ -531,8 +516,19 @@ class _Emitter:
             code += [Declare(merged), *(Accumulate(merged, (part,), lanes) for part in parts)]
         if parts and stage.vector and stage.vector.axis in stage.reduced:
             result = Reduce(value.dtype, value.combiner, parts[0].lanes, result)
-        combiner = value.combiner if self.revisits(stage) else None
+        combiner = value.combiner if stage.revisits else None
         return [*code, self.write(stage, result, scope, combiner)]
+
+
+def _is_last(stage: CpuStage | None, loop: Loop) -> bool:
+    """Whether no rolled loop inside it goes along the same axis."""
+    inner = stage.loops[stage.loops.index(loop) + 1 :] if stage and loop in stage.loops else ()
+    return not any(x.axis == loop.axis and x.rolled for x in inner)
+
+
+def _peels(stage: CpuStage | None, loop: Loop) -> bool:
+    """A pass has no register tile of its own, and each stage in it peels its own loops."""
+    return _is_last(stage, loop) and not (stage and stage.over)
 
 
 def _prefetches(
@@ -588,42 +584,3 @@ def _flatten(term: Term, tile: tuple[Buffer, Shape] | None) -> Term:
 def _element(stage: CpuStage, scope: Scope) -> tuple[int, ...]:
     """Which of the register tile's elements this copy of the body works on."""
     return tuple(n for loop, n in scope.copy if loop.axis in stage.axes)
-
-
-def _register_depth(stage: CpuStage) -> int:
-    """The outermost point below which the stage touches only a fixed set of elements.
-
-    It stops at a second loop over the same axis, so splitting a long sum makes it a sum of sums.
-    Whatever the schedule, in a long sum it also stops at a loop that would make too long a run.
-    """
-    seen: set[Axis] = set()
-    trips = _trips(stage)
-    longest = RUN if _rounds(stage) and math.prod(trips) > LONGEST_SUM else math.inf
-    for depth in reversed(range(len(stage.loops))):
-        if (loop := stage.loops[depth]).rolled:
-            is_long = seen and math.prod(trips[depth:]) > longest
-            if loop.axis in stage.axes or loop.axis in seen or is_long:
-                return depth + 1
-            seen.add(loop.axis)
-    return 0
-
-
-def _trips(stage: CpuStage) -> list[int]:
-    """The most times that each loop adds to one accumulator."""
-    left, found = {axis: axis.extent.hi for axis in stage.span}, []
-    for loop in stage.loops:
-        adds = loop.axis in stage.walked and loop.kind is not Kind.PARTIAL
-        found.append(math.ceil(left[loop.axis] / loop.step) if adds else 1)
-        left[loop.axis] = min(left[loop.axis], loop.step)
-    return found
-
-
-def _rounds(stage: CpuStage) -> bool:
-    """Whether it takes a sum in f32."""
-    sums = (x for x in stage.values if isinstance(x, Reduce) and x.combiner is Combiner.SUM)
-    return any(x.dtype == dtypes.f32 for x in sums)
-
-
-def _adds_many_runs(stage: CpuStage) -> bool:
-    """Whether its tile takes so many partial sums that it would drift in turn, were it f32."""
-    return _rounds(stage) and math.prod(_trips(stage)[: _register_depth(stage)]) > MOST_RUNS

@@ -115,7 +115,7 @@ def follow_layouts(kernel: Kernel, hardware: Cpu) -> Kernel:
     """With its axes in the order of its result's memory. Neighbours that could each give a register
     tile its rows are fused into one, so that only the very last tile is short."""
     out, *others = kernel.stores
-    if _writes_by_formula(kernel) and not kernel.is_definition:
+    if _writes_by_formula(kernel) and not kernel.is_definition and not out.buffer.layout.is_split:
         slowest_first = sorted(kernel.axes, key=lambda axis: -stride(out.read, axis))
         return replace(kernel, axes=tuple(slowest_first))
     is_plain = kernel.is_definition and not others and not out.buffer.layout.is_split

@@ -61,6 +61,7 @@ class Write:
     store: Store
     lanes: Lanes
     padded: bool = False  # the lanes past the count may be written too
+    streamed: bool = False  # past the caches, where it is a whole vector
 
 
 @dataclass(frozen=True)

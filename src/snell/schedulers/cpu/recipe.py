@@ -40,12 +40,17 @@ class CpuRecipe(Recipe[CpuSchedule]):
             if name != ROOT:
                 self.place(self.schedule[name])
             stage = self.schedule[name]
+            if stage.values and not any(name == anchor.name for anchor in self.tiler.anchors):
+                self.prefetch_streams(stage)
             if not stage.over:
                 self.shape(stage, tiles.get(name) or plain_tile(self.tiler, self.schedule, stage))
             elif tiles[name].sizes[stage.over[-1]] > 1:
                 self.do(
                     rewrites.chunk, name, stage.over[-1].name, tiles[name].sizes[stage.over[-1]]
                 )
+        legal, likely = space.streaming(self.schedule), memory.streaming(self.work)
+        if self.decisions.choose("streaming stores", legal, likely):
+            self.do(rewrites.stream, ROOT)
         self.schedule.verify()
         return self.schedule
 
@@ -55,6 +60,8 @@ class CpuRecipe(Recipe[CpuSchedule]):
         """Bring a stage's operands into the form that its instruction wants."""
         if tile.match and tile.match.offset:
             self.do(rewrites.offset, stage.name, int(tile.match.swapped), tile.match.offset)
+        if stage.name in self.tiler.transposed:
+            self.do(rewrites.store_vectors, stage.name)
         legal = space.cache_blocks(self.work, stage, tile)
         likely = memory.cache_blocks(self.work, stage, tile) if len(legal) > 1 else legal
         if steps := self.decide("cache block", stage, legal, likely):
@@ -88,13 +95,22 @@ class CpuRecipe(Recipe[CpuSchedule]):
         if ahead:
             self.do(rewrites.prefetch, stage.name, load.buffer.name, ahead)
 
+    def prefetch_streams(self, stage: Stage) -> None:
+        """Prefetch for a stage that has no register tile. All of its streams keep pace."""
+        if not (streams := memory.plain_streams(self.work, stage)):
+            return
+        legal, likely = space.PREFETCH_DISTANCES, memory.PLAIN_DISTANCES
+        if ahead := self.decide(f"prefetch in {stage.name}", stage, legal, likely):
+            for name in dict.fromkeys(load.buffer.name for load in streams):
+                self.do(rewrites.prefetch, stage.name, name, ahead)
+
     # Places
 
     def place(self, stage: Stage) -> None:
         tile = self.tiler.tiles.get(stage.name)
         if tile is None:
             axis = self.tiler.ranker.written_along.get(stage.name)
-            is_vector = axis and vectors.is_worth_vectors(self.work, stage)
+            is_vector = axis and self.wants_vectors(stage)
             tile = Tile(
                 axis, {axis: registers.FEW_VECTORS * self.lanes} if axis and is_vector else {}
             )
@@ -103,6 +119,15 @@ class CpuRecipe(Recipe[CpuSchedule]):
         ranked = memory.places(self.schedule, stage, options, tile, self.work.sizes, is_blocked)
         is_open = stage.values and self.tiler.matters(stage)
         self.move(stage, self.choose_place(stage, ranked) if is_open else ranked[0], options)
+
+    def wants_vectors(self, stage: Stage) -> bool:
+        """Minor stages decide together, since one alone would gain too little to be seen."""
+        if not self.work.is_minor(stage):
+            return True
+        if stage.reduced:
+            return False
+        likely = vectors.minor_vectors(self.work)
+        return self.decisions.choose("vectors in minor stages", [False, True], likely)
 
     # Loops
 

@@ -10,7 +10,7 @@ from snell.ir.graph import Op
 from snell.schedulers.cpu.schedule import CpuSchedule, CpuStage, NextPanel, Vector
 from snell.schedulers.instructions import can_deepen, computes, factors, takes_whole
 from snell.schedulers.rewrites import with_finest, with_kind
-from snell.schedulers.stages import Kind, Loop, new_stage
+from snell.schedulers.stages import ROOT, Kind, Loop, new_stage
 
 
 def chunk(_: CpuSchedule, stage: CpuStage, name: str, step: int) -> CpuStage:
@@ -82,6 +82,18 @@ def stage_tile(schedule: CpuSchedule, stage: CpuStage, number: int, widens: int 
         value = next((x for x in applied if x.op is Op.CAST and x.args == (value,)), value)
     copy, read = _new_stage(schedule, value)
     return schedule.replacing(stage.name, copy, stage.reading(value, read))
+
+
+def store_vectors(_: CpuSchedule, stage: CpuStage) -> CpuStage:
+    """Lay a stage's tile out for its own vectors, and leave any transposing to its reader."""
+    require(stage.tiles and stage.values, f"{stage.name} has no tile of its own")
+    return replace(stage, stores_vectors=True)
+
+
+def stream(schedule: CpuSchedule, stage: CpuStage) -> CpuStage:
+    """Write a kernel's results with non-temporal stores, which don't read their lines first."""
+    require(stage.name == ROOT and not schedule.kernel.is_recurrence, "its results are read again")
+    return replace(stage, streams=True)
 
 
 def prefetch(_: CpuSchedule, stage: CpuStage, buffer: str, distance: int) -> CpuStage:

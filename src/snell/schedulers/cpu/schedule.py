@@ -5,13 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from snell.compiler.decisions import require
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.kernel.terms import Axis, Load
+from snell.compiler.kernel.terms import Axis, Load, Reduce
+from snell.ir import dtypes
+from snell.ir.graph import Combiner
 from snell.schedulers import stages
 from snell.schedulers.cpu.hardware import Cpu
+from snell.schedulers.heuristics import LONGEST_SUM, RUN
 from snell.schedulers.instructions import Instruction
 from snell.schedulers.schedule import Schedule, Step
 from snell.schedulers.stages import ROOT, Kind, Stage, remembered
@@ -43,6 +47,8 @@ class CpuStage(Stage):
     vector: Vector | None = None
     prefetch: tuple[tuple[str, int], ...] = ()  # buffers, and how many bytes ahead
     next_panels: tuple[NextPanel, ...] = ()
+    streams: bool = False  # its results go straight to memory, past the caches
+    stores_vectors: bool = False  # its tile is laid out for its own vectors, whoever reads it
 
     __hash__ = Stage.__hash__
 
@@ -52,6 +58,48 @@ class CpuStage(Stage):
         if vector and vector.instruction and axis == vector.depth:
             return vector.instruction.depth
         return vector.lanes if vector and axis == vector.axis else 1
+
+    @cached_property
+    def register_depth(self) -> int:
+        """The outermost point below which it touches only a fixed set of elements.
+
+        It stops at a second loop over the same axis, so splitting a long sum makes it a sum of
+        sums. In a long sum it also stops at a loop that would make too long a run.
+        """
+        seen: set[Axis] = set()
+        trips = self._trips()
+        longest = RUN if self._rounds() and math.prod(trips) > LONGEST_SUM else math.inf
+        for depth in reversed(range(len(self.loops))):
+            if (loop := self.loops[depth]).rolled:
+                is_long = seen and math.prod(trips[depth:]) > longest
+                if loop.axis in self.axes or loop.axis in seen or is_long:
+                    return depth + 1
+                seen.add(loop.axis)
+        return 0
+
+    @property
+    def revisits(self) -> bool:
+        """Whether a reduction comes back to each element of its tile after draining it."""
+        return any(loop.axis in self.reduced for loop in self.loops[: self.register_depth])
+
+    @property
+    def runs(self) -> int:
+        """How many partial sums in f32 are added to each element of its tile."""
+        return math.prod(self._trips()[: self.register_depth]) if self._rounds() else 0
+
+    def _trips(self) -> list[int]:
+        """The most times that each loop adds to one accumulator."""
+        left, found = {axis: axis.extent.hi for axis in self.span}, []
+        for loop in self.loops:
+            adds = loop.axis in self.walked and loop.kind is not Kind.PARTIAL
+            found.append(math.ceil(left[loop.axis] / loop.step) if adds else 1)
+            left[loop.axis] = min(left[loop.axis], loop.step)
+        return found
+
+    def _rounds(self) -> bool:
+        """Whether it takes a sum in f32."""
+        sums = (x for x in self.values if isinstance(x, Reduce) and x.combiner is Combiner.SUM)
+        return any(x.dtype == dtypes.f32 for x in sums)
 
 
 @dataclass(frozen=True)
@@ -66,6 +114,16 @@ class CpuSchedule(Schedule[CpuStage]):
     def __reduce__(self) -> tuple[object, ...]:
         """Its steps are enough to make it again."""
         return _replayed, (self.kernel, self.hardware, self.steps)
+
+    def tile_vector(self, stage: CpuStage) -> Vector | None:
+        """That a stage's tile is laid out for: a reader's, or else its own. Its own comes first if
+        it is added to again and again, and read only once."""
+        users = [*self.readers[stage.name], stage]
+        is_read_once = not any(x.reduced for x in users[:-1])
+        if stage.stores_vectors or (stage.values and is_read_once and stage.revisits):
+            users.reverse()
+        vectors = (x.vector for x in users if x.vector)
+        return next((x for x in vectors if x.axis in stage.axes or x.depth in stage.axes), None)
 
     def verify(self) -> None:
         for stage in self.stages:

@@ -8,6 +8,7 @@ from snell.compiler.kernel.terms import Axis, Load
 from snell.compiler.roles import Role
 from snell.ir.graph import Op
 from snell.schedulers.cpu.access import is_lookup
+from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.schedulers.cpu.tiles import Frame, Match, Tile
 from snell.schedulers.instructions import can_deepen, computes, factors, takes_whole
 from snell.schedulers.stages import ROOT, Stage, remembered
@@ -38,6 +39,11 @@ def vector_widths(axis: Axis, tile: Tile, lanes: int) -> list[int]:
     """All the lanes, or fewer if one vector still holds the axis. A dot product takes all."""
     narrower = [] if tile.depth else [n for n in NARROW_WIDTHS if axis.extent.hi <= n < lanes]
     return [lanes, *narrower]
+
+
+def has_squares(stage: Stage, one: Axis, other: Axis, lanes: int) -> bool:
+    """Whether its results have two such axes, each as long as a vector."""
+    return one != other and all(x in stage.axes and x.extent.hi >= lanes for x in (one, other))
 
 
 def row_axes(stage: Stage, columns: Axis | None) -> list[Axis | None]:
@@ -110,6 +116,13 @@ def is_operand(load: Load) -> bool:
 def copies(work: Workload, load: Load, current: Stage) -> list[bool]:
     """Whether to copy an operand to a tile. `current` lacks it once its index has been copied."""
     return [False, True] if load in current.loads and not work.kernel.is_recurrence else [False]
+
+
+def streaming(schedule: CpuSchedule) -> list[bool]:
+    """Whether results bypass the caches. That takes vectors, which nothing in it reads back."""
+    kernel = schedule.kernel
+    is_read = kernel.is_recurrence or any(store.combiner for store in kernel.stores)
+    return [False, True] if schedule[ROOT].vector and not is_read else [False]
 
 
 def prefetch_distances(load: Load, tile: Tile) -> list[int]:

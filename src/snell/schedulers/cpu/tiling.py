@@ -38,6 +38,7 @@ class Tiler:
         self.ranker = vectors.VectorRanker(work, relayout)
         self.tiles: dict[str, Tile] = {}  # of the stages that need one; the rest take what is left
         self.anchors: list[Stage] = []  # the heavy reductions, whose tiles are their own choice
+        self.transposed: set[str] = set()  # those of them whose readers take squares of their tiles
         for stage in work.stages:
             vector_axis = self.tile(stage)
             self.ranker.written_along[stage.name] = (
@@ -83,13 +84,25 @@ class Tiler:
         ]
         if not feeders or (stage.name == ROOT and work.kernel.ordered):
             return None
-        tile = self.tiles[max(feeders, key=work.compute).name]
+        feeder = max(feeders, key=work.compute)
+        tile = self.tiles[feeder.name]
         plain, lanes = Tile(tile.vector_axis), self.hardware.lanes
         if not all(is_one_vector(store, plain, lanes) for store in as_stores(stage.values)):
             own = self.ranker.ranked(stage, work.sizes)[0]  # so that it writes whole lines
-            tile = Tile(own, {own: self.hardware.panel}) if own else tile
+            tile = self.across(stage, feeder, own) if own else tile
         sizes = {axis: size for axis, size in tile.sizes.items() if axis in stage.span}
         return Tile(tile.vector_axis if tile.vector_axis in sizes else None, sizes, tile.rows)
+
+    def across(self, stage: Stage, feeder: Stage, axis: Axis) -> Tile:
+        """For a stage whose vectors go along another axis than its feeder's. Either the feeder
+        stores a lane at a time, or squares of its results are transposed in registers."""
+        theirs, lanes = self.tiles[feeder.name].vector_axis, self.hardware.lanes
+        if theirs and feeder in self.anchors and space.has_squares(feeder, axis, theirs, lanes):
+            likely = vectors.squares_of_results([axis, theirs])
+            if self.decide(f"squares in {stage.name}", stage, [False, True], likely):
+                self.transposed.add(feeder.name)
+                return Tile(axis, {axis: max(lanes, vectors.LINE_OF_RESULTS), theirs: lanes})
+        return Tile(axis, {axis: self.hardware.panel})
 
     def register_tile(self, stage: Stage, vector_axis: Axis) -> Tile:
         work, lanes = self.work, self.hardware.lanes

@@ -39,6 +39,19 @@ VECTORS(f16) VECTORS(f32) VECTORS(f64)
 #define STORE_FIRST(n, address, count, value) EACH_FIRST(n, count) (address)[at] = (value)[at]
 #endif
 
+// A store past the caches, which has to be aligned. The atomic addition with which a thread reports
+// its tasks done makes it visible to the others. Without `volatile`, clang would merge the two
+// stores into a plain one.
+#define STREAM_ALIGNMENT(type) (sizeof(type) < 64 ? sizeof(type) : 64)
+#define STREAM(type, address, value) \
+  do { \
+    void *to = (address); \
+    typedef struct __attribute__((packed, may_alias)) { type x; } loose; \
+    typedef type aligned __attribute__((aligned(STREAM_ALIGNMENT(type)))); \
+    if ((u64)to % STREAM_ALIGNMENT(type)) ((volatile loose *)to)->x = (value); \
+    else __builtin_nontemporal_store(value, (aligned *)to); \
+  } while (0)
+
 INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 max(i64 a, i64 b) { return a < b ? b : a; }
 INLINE i64 floor_div(i64 a, i64 b) { return a / b - (a % b < 0); }

@@ -160,9 +160,8 @@ def _scattered(stage: CpuStage, access: Load | Store, copies: Sizes) -> int:
 
 def _is_read_across(schedule: CpuSchedule, stage: CpuStage) -> bool:
     """Whether its tile is laid out along another axis than it has its vectors along."""
-    read = (x.vector.axis for x in schedule.readers[stage.name] if x.vector)
-    along = next((axis for axis in read if axis in stage.axes), None)
-    return bool(stage.vector and along and stage.vector.axis in {*stage.axes} - {along})
+    own, laid = stage.vector, schedule.tile_vector(stage)
+    return bool(own and laid and own.axis != laid.axis and {own.axis, laid.axis} <= {*stage.axes})
 
 
 def _stage_counts(schedule: CpuSchedule, stage: CpuStage, sizes: Sizes) -> _StageCounts:
@@ -182,6 +181,8 @@ def _stage_counts(schedule: CpuSchedule, stage: CpuStage, sizes: Sizes) -> _Stag
     scattered = trips * sum([times(x.free) * _scattered(stage, x, copies) for x in accesses])
     if stage.vector and stage.tiles and _is_read_across(schedule, stage):
         scattered += drains * accumulators * stage.vector.lanes
+    if stage.vector and stage.stores_vectors:  # its reader has a shuffle for each halving
+        scattered += drains * accumulators * stage.vector.lanes.bit_length() / ISSUE_WIDTH
 
     chain = updates / accumulators  # of each one, in a trip
     needed = accumulators + math.sqrt(accumulators) + 1  # with one side's operands, and the other's

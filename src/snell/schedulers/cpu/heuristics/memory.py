@@ -8,9 +8,10 @@ from snell.compiler.kernel import masks
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.terms import Axis, Load
 from snell.compiler.roles import Role
-from snell.schedulers.cpu.access import follows_a_list, is_one_vector, stride, varies
+from snell.schedulers.cpu.access import follows_a_list, is_one_vector, is_window, stride, varies
 from snell.schedulers.cpu.heuristics.workload import CpuWorkload
 from snell.schedulers.cpu.schedule import CpuSchedule
+from snell.schedulers.cpu.space import is_operand
 from snell.schedulers.cpu.tiles import Tile
 from snell.schedulers.heuristics import LARGEST_TILE, LONGEST_SUM
 from snell.schedulers.recipe import cheapest, ranked_places
@@ -28,8 +29,10 @@ LONG_ROW = 256  # elements between a vector operand's steps, which no prefetcher
 FEW_STREAMS, MANY_STREAMS = 8, 32  # such rows to read side by side, with little reuse and with more
 
 PREFETCH_DISTANCES = 1024, 0, 512, 2048, 4096  # bytes. The first is about the memory's latency
+PLAIN_DISTANCES = 0, 8192, 512, 2048  # where the hardware's own prefetcher may well keep up
 LISTED_DISTANCES = 4096, 2048, 8192, 0  # bytes of rows, each of which waits for its page's address
 LEAST_STREAM = 4000  # cycles of traffic. Less is over before prefetching helps
+UNCACHED_RESULTS = 8 << 20  # bytes
 STREAM_REUSE = 16  # results for each element, above which arithmetic hides the memory
 COLD_REUSE = 1024  # results for each element, above which even its first read is lost in them
 BUSY_PANELS = 3  # that are read side by side, and keep the memory busy with no prefetch
@@ -94,9 +97,14 @@ def is_listed(work: CpuWorkload, stage: Stage, load: Load) -> bool:
 
 def is_streamed(work: CpuWorkload, stage: Stage, load: Load, tile: Tile) -> bool:
     """A window's steps read the same lines, and each would ask for them again."""
-    is_window = any(len(at.leaves.intersection(stage.span)) > 1 for at in load.index)
-    is_large = work.traffic(load) > LEAST_STREAM and not is_window
+    is_large = work.traffic(load) > LEAST_STREAM and not is_window(load, stage.span)
     return is_large and work.reuse(stage, load) <= STREAM_REUSE and tile.vector_axis in load.free
+
+
+def plain_streams(work: CpuWorkload, stage: Stage) -> list[Load]:
+    """The operands that a stage with no register tile takes from beyond a core's caches."""
+    operands = () if work.is_rare(stage) else filter(is_operand, stage.loads)
+    return [x for x in operands if work.traffic(x) > LEAST_STREAM]
 
 
 def prefetch_distances(work: CpuWorkload, tile: Tile) -> Sequence[int]:
@@ -104,6 +112,12 @@ def prefetch_distances(work: CpuWorkload, tile: Tile) -> Sequence[int]:
     width = tile.sizes[tile.vector_axis] if tile.vector_axis else 1
     is_busy = width >= BUSY_PANELS * work.hardware.panel
     return sorted(PREFETCH_DISTANCES) if is_busy else PREFETCH_DISTANCES
+
+
+def streaming(work: CpuWorkload) -> list[bool]:
+    """Results that a cache could hold are better left there, for the next kernel."""
+    nbytes = sum(typical_size(buffer.nbytes) for buffer in work.kernel.writes)
+    return [False, True] if nbytes >= UNCACHED_RESULTS else [False]
 
 
 def panel_parts(work: CpuWorkload, stage: Stage, load: Load, legal: Sequence[int]) -> list[int]:

@@ -15,6 +15,7 @@ from snell.schedulers.cpu.access import (
     is_dense,
     is_lookup,
     is_one_vector,
+    is_window,
     stride,
     unclamped,
     varies,
@@ -35,8 +36,10 @@ SAME_LINES = 0.5  # off a store of one lane at a time, if the lanes share their 
 HORIZONTAL_SUM = 8  # instructions to add up a vector's lanes, once for each result
 LIGHT_BODY = 8  # operations in a stage whose time goes to moving its elements
 HEAVY_BODY = 16  # and in one whose time goes to arithmetic
+LINE_OF_RESULTS = 16  # that a transposing stage stores side by side, to fill a cache line
 MOST_SQUARES = 9  # that one trip of a copy transposes. More would take long to compile
 SHARE_OF_MANY = 1 / 10  # of a kernel's vector work, which as scalar code would take about as long
+MANY_STAGES = 4  # that are minor, and together may take longer than they are estimated to
 TRANSPOSING = 1.02  # times a sum's cost, with its results transposed
 LIKELY_AXES = 2  # for the vectors of a stage that has no register tile
 DOT_STEP = 2  # instructions in plain code that each step of a dot product's depth is held against
@@ -50,11 +53,11 @@ def best_instruction(work: CpuWorkload, stage: Stage, vector_axis: Axis) -> Matc
     return next(iter(instructions(space.instructions(work, stage, vector_axis))), None)
 
 
-def is_worth_vectors(work: CpuWorkload, stage: Stage) -> bool:
-    """Whether to compute several of its steps at once. Many minor stages can add up to much."""
+def minor_vectors(work: CpuWorkload) -> list[bool]:
+    """Whether minor stages should compute several steps at once. Many can add up to much."""
     small = [x for x in work.stages if not x.reduced and work.is_minor(x)]
     adds_up = sum(map(work.compute, small)) >= SHARE_OF_MANY * sum(map(work.compute, work.stages))
-    return not work.is_minor(stage) or (stage in small and adds_up)
+    return [adds_up, not adds_up] if len(small) >= MANY_STAGES else [adds_up]
 
 
 def transposed_axis(stage: Stage, vector_axis: Axis, sizes: Sizes, lanes: int) -> Axis | None:
@@ -88,6 +91,13 @@ def turned_squares(stage: Stage, vector_axis: Axis, sizes: Sizes, lanes: int) ->
             is_small = math.prod(steps for _, steps in run) <= MOST_SQUARES * lanes
             return dict(run) if is_small and is_dense(load, load.buffer.layout, tuple(run)) else {}
     return {}
+
+
+def squares_of_results(sides: Sequence[Axis]) -> list[bool]:
+    """Whole squares always gain. Those at the end of an axis are read a lane at a time, and if its
+    length is a dim, that may be all of them."""
+    is_fixed = all(axis.extent.is_constant for axis in sides)
+    return [is_fixed, not is_fixed]
 
 
 def _can_turn(stage: Stage, load: Load, vector_axis: Axis, sizes: Sizes, lanes: int) -> bool:
@@ -147,8 +157,7 @@ class VectorRanker:
 
     def turning_cost(self, stage: Stage, load: Load, tile: Tile) -> float:
         """For each read of a window's operand, if its writer has to store a lane at a time."""
-        is_window = any(len(at.leaves.intersection(stage.span)) > 1 for at in load.index)
-        if not is_window or is_one_vector(load, tile, self.lanes):
+        if not is_window(load, stage.span) or is_one_vector(load, tile, self.lanes):
             return 0
         elements = typical_size(product(load.buffer.shape))
         return self.lanes * elements / self.work.volume(stage.span)

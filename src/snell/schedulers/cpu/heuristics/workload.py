@@ -147,18 +147,17 @@ class CpuWorkload(Workload):
 
     def reuse_axes(self, stage: Stage, vector_axis: Axis | None = None) -> list[Axis]:
         """Axes along which some operand of the reduction stays the same, longest first. Of equals,
-        one along which the other operand lies side by side comes first."""
+        the one along which the other operand's elements lie closest comes first."""
         operands = [x for x in stage.loads if not x.free.isdisjoint(stage.reduced)]
         if vector_axis:
             operands = [x for x in operands if vector_axis in x.free]
         axes = [axis for axis in stage.axes if any(axis not in x.free for x in operands)]
 
-        def is_apart(axis: Axis) -> bool:
-            return not any(axis in x.free and stride(x, axis) == 1 for x in stage.loads)
+        def spacing(axis: Axis) -> int:
+            strides = (abs(stride(x, axis)) for x in stage.loads if axis in x.free)
+            return min(strides, default=0) if vector_axis else 0
 
-        return sorted(
-            axes, key=lambda axis: (-self.sizes[axis], bool(vector_axis) and is_apart(axis))
-        )
+        return sorted(axes, key=lambda axis: (-self.sizes[axis], spacing(axis)))
 
     def may_lay_out(self, stage: Stage, load: Load) -> bool:
         """Whether a reader gets to choose an operand's layout."""
