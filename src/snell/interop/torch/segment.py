@@ -18,6 +18,7 @@ from snell.interop.torch.draws import LARGEST_SEED
 from snell.interop.torch.frozen import Frozen
 from snell.interop.torch.kinds import held, resident
 from snell.interop.torch.options import Options
+from snell.interop.torch.results import Result, geometry
 from snell.interop.torch.translate import RefusalError, Translator, memory_order, traced
 from snell.ir import dtypes
 from snell.runtime import arrays, forks
@@ -165,7 +166,7 @@ class _Variant:
         translator = Translator(sizes, enter, seed, graph.require)
         for node in segment.nodes:
             translator.add(node)
-        self.orders = [memory_order(*_geometry(x, values)[:2])[0] for x in segment.outputs]
+        self.orders = [memory_order(*geometry(x, values)[:2])[0] for x in segment.outputs]
         for node, order in zip(segment.outputs, self.orders, strict=True):
             graph.output(node.name, as_pairs(translator[node].permute(order)))
         placed = zip(
@@ -196,28 +197,13 @@ class _Variant:
             arguments[name] = arrays.to_numpy(x, name) if x.is_cpu else x  # which binds sooner
         if self.is_random:
             arguments["the seed"] = torch.randint(LARGEST_SEED, (), device="cpu")
-        outputs, results = self.program(**arguments), []
-        for node, order, (shape, strides, offset, fits) in zip(
-            self.segment.outputs, self.orders, self.results(tuple(sizes)), strict=True
-        ):
-            x = arrays.like(outputs[node.name], traced(node)).to(traced(node).device)
-            x = arrays.from_pairs(x).detach() if traced(node).is_complex() else x
-            if not fits:
-                end = offset + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-                values, x = x, x.new_empty(end + 1)
-                x.as_strided(shape, strides, offset).permute(order).copy_(values)
-            results.append(x.as_strided_(shape, strides, offset if not fits else 0))
-        return results
+        outputs = self.program(**arguments)
+        return [x.tensor(outputs[x.name]) for x in self.results(tuple(sizes))]
 
-    def _results(self, sizes: tuple[Any, ...]) -> list[tuple[list[int], list[int], int, bool]]:
-        """Each result's geometry in eager, and whether the program writes it just so."""
-        values, found = dict(zip(self.segment.symbols, sizes, strict=True)), []
-        for node, order in zip(self.segment.outputs, self.orders, strict=True):
-            shape, strides, offset = _geometry(node, values)
-            own, is_dense = memory_order([shape[n] for n in order], [strides[n] for n in order])
-            fits = 0 in shape or (is_dense and own == sorted(own) and not offset)
-            found.append((shape, strides, offset, fits))
-        return found
+    def _results(self, sizes: tuple[Any, ...]) -> list[Result]:
+        values = dict(zip(self.segment.symbols, sizes, strict=True))
+        pairs = zip(self.segment.outputs, self.orders, strict=True)
+        return [Result(node, order, values) for node, order in pairs]
 
 
 def _within(value: Any, bounds: tuple[Any, Any]) -> bool:
@@ -226,11 +212,3 @@ def _within(value: Any, bounds: tuple[Any, Any]) -> bool:
         if isinstance(value, float)
         else bounds[0] <= value <= bounds[1]
     )
-
-
-def _geometry(
-    node: fx.Node, values: Mapping[symbols.Symbol, Any]
-) -> tuple[list[int], list[int], int]:
-    x = traced(node)
-    shape, strides = ([symbols.value(n, values) for n in each] for each in (x.shape, x.stride()))
-    return shape, strides, symbols.value(x.storage_offset(), values)

@@ -53,9 +53,14 @@ def operator_name(node: fx.Node) -> str:
 
 def origin(node: fx.Node) -> str:
     """The innermost line that isn't PyTorch's own, if there is one."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return _innermost(node.meta.get("stack_trace") or "") or f"in {operator_name(node)}"
+
+
+@functools.lru_cache(maxsize=1024)  # each of a model's layers has the same few
+def _innermost(stack_trace: str) -> str | None:
+    frames = _FRAME.findall(stack_trace)
     frames = [x for x in frames if not Path(x[0]).is_relative_to(torch.__path__[0])] or frames
-    return "at {}:{}, in {}".format(*frames[-1]) if frames else f"in {operator_name(node)}"
+    return "at {}:{}, in {}".format(*frames[-1]) if frames else None
 
 
 def traced(node: fx.Node) -> Any:
