@@ -17,6 +17,8 @@ PLAYOUTS = 32  # that the sketch ranks, for each candidate that is built
 AFRESH = 0.5  # of candidates are finished by the heuristics: what suits the best may not suit them
 ELITISM = 0.25  # the rate at which a candidate's chance to be imitated falls with its rank,
 THRIFT = 0.7  # and at which the chance of one more change falls
+MATURE = 250  # candidates that a tree has built, after which
+ISLAND_SHARE = 0.3  # of its simulations improve one island's best. Short searches can't spare them
 KEPT_LEAVES = 200  # each is valued again after every round
 
 # The sketch

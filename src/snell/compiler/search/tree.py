@@ -4,6 +4,9 @@ A node is the decisions taken so far, and its value is that of the best candidat
 simulation descends by the PUCT rule until it takes an option that is new there. From there it
 plays out many sets of choices, each much as one of the best candidates has them. The sketch ranks
 those, and the first is built, and valued by the cost model.
+
+Each option of the first decision is an *island*, since what suits one seldom suits another. In a
+long search some simulations only improve an island's own best, however poor it is so far.
 """
 
 import itertools
@@ -40,6 +43,7 @@ class _Node:
 class _Leaf:
     def __init__(self, candidate: Candidate[Any], value: float) -> None:
         self.candidate, self.value = candidate, value
+        self.island = next(iter(candidate.choices.values()), None)
         # Each change of one choice, with the running total of their priors.
         self.changes, weights = list[tuple[str, str]](), list[float]()
         for name, options in candidate.space.items():
@@ -83,7 +87,8 @@ class Tree:
 
     def revalue(self, value: Value) -> None:
         """For a model that has learnt more. The worst candidates are forgotten."""
-        del self.leaves[heuristics.KEPT_LEAVES :]
+        kept = self.leaves[: heuristics.KEPT_LEAVES]
+        self.leaves = list(dict.fromkeys([*kept, *self._champions()]))
         for leaf, worth in zip(self.leaves, value([x.candidate for x in self.leaves]), strict=True):
             leaf.value = worth
         self.leaves.sort(key=lambda x: -x.value)
@@ -95,11 +100,20 @@ class Tree:
         for leaf in self.leaves:
             self._back_up(leaf)
 
-    def simulate(self, value: Value) -> None:
+    def _champions(self) -> list[_Leaf]:
+        """The best of each island."""
+        return list({x.island: x for x in reversed(self.leaves)}.values())
+
+    def _playouts(self) -> list[_Playout]:
+        if self.built > heuristics.MATURE and self.rng.random() < heuristics.ISLAND_SHARE:
+            champion = self.rng.choice(self._champions())
+            return [self._play_out(champion, {}) for _ in range(heuristics.PLAYOUTS)]
         # Some stay where the best candidates are, in case the new option spoils all else.
         starts = itertools.cycle([self._descend(), {}])
-        playouts = [self._play_out(next(starts)) for _ in range(heuristics.PLAYOUTS)]
-        distinct = {frozenset(x.changes.items()): x for x in playouts if x.changes}
+        return [self._play_out(self._elite(), next(starts)) for _ in range(heuristics.PLAYOUTS)]
+
+    def simulate(self, value: Value) -> None:
+        distinct = {frozenset(x.changes.items()): x for x in self._playouts() if x.changes}
         self.ranked += len(distinct)
         for model, taken, changes in sorted(distinct.values(), key=self._promise, reverse=True):
             choices = {**self._inherited(model.candidate), **taken, **changes}
@@ -142,10 +156,12 @@ class Tree:
         novelty = math.sqrt(parent.visits) / familiarity
         return value + heuristics.EXPLORATION * prior * jitter * novelty
 
-    def _play_out(self, taken: Choices) -> _Playout:
-        """One of the best candidates, with the options `taken` and perhaps a few others."""
+    def _elite(self) -> _Leaf:
         rank = int(self.rng.expovariate(heuristics.ELITISM))
-        model = self.leaves[min(rank, len(self.leaves) - 1)]
+        return self.leaves[min(rank, len(self.leaves) - 1)]
+
+    def _play_out(self, model: _Leaf, taken: Choices) -> _Playout:
+        """A candidate's choices, with the options `taken` and perhaps a few others."""
         own = model.candidate.choices
         changes = {name: option for name, option in taken.items() if own.get(name) != option}
         count = int(self.rng.expovariate(heuristics.THRIFT)) + (not changes)
