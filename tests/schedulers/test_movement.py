@@ -8,6 +8,8 @@ from support.compiling import builder, calls, normal, problems
 import snell
 from snell.compiler.decisions import Decisions
 from snell.errors import OutOfRangeError
+from snell.schedulers.cpu import rewrites
+from snell.schedulers.schedule import Step
 
 
 def graph_of(function, *arrays):
@@ -202,6 +204,13 @@ def test_many_minor_stages_take_vectors_together():
 def test_streamed_results_are_right_whether_or_not_they_are_aligned(dtype):
     x = np.zeros((9, 101), dtype)
     (kernel,), own = calls(graph_of(lambda x: x + x[0], x)), builder()
-    schedule = own.scheduler.schedule(kernel, Decisions({"streaming stores": "True"}))
+    schedule = own.scheduler.schedule(kernel, Decisions()).after(Step(rewrites.stream, "out", ()))
     assert "STREAM(" in own.source(schedule)
     assert problems([schedule]) == [None]
+
+
+@pytest.mark.parametrize(("rows", "is_open"), [(128, False), (4096, True)])
+def test_results_that_the_next_kernel_could_find_in_a_cache_are_never_streamed(rows, is_open):
+    (kernel,) = calls(graph_of(lambda x: x * 2, np.zeros((rows, 1024), np.float32)))
+    builder().scheduler.schedule(kernel, decisions := Decisions())
+    assert ("streaming stores" in decisions.space) == is_open

@@ -48,8 +48,8 @@ class CpuRecipe(Recipe[CpuSchedule]):
                 self.do(
                     rewrites.chunk, name, stage.over[-1].name, tiles[name].sizes[stage.over[-1]]
                 )
-        legal, likely = space.streaming(self.schedule), memory.streaming(self.work)
-        if self.decisions.choose("streaming stores", legal, likely):
+        may_stream = memory.outgrows_the_caches(self.work.kernel)
+        if may_stream and self.decisions.choose("streaming stores", space.streaming(self.schedule)):
             self.do(rewrites.stream, ROOT)
         self.schedule.verify()
         return self.schedule

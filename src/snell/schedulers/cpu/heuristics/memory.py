@@ -114,10 +114,10 @@ def prefetch_distances(work: CpuWorkload, tile: Tile) -> Sequence[int]:
     return sorted(PREFETCH_DISTANCES) if is_busy else PREFETCH_DISTANCES
 
 
-def streaming(work: CpuWorkload) -> list[bool]:
-    """Results that a cache could hold are better left there, for the next kernel."""
-    nbytes = sum(typical_size(buffer.nbytes) for buffer in work.kernel.writes)
-    return [False, True] if nbytes >= UNCACHED_RESULTS else [False]
+def outgrows_the_caches(kernel: Kernel) -> bool:
+    """Only then may its results be streamed. Smaller ones would often win when the kernel is timed
+    alone, and the next kernel would pay for that by reading them from memory."""
+    return sum(typical_size(buffer.nbytes) for buffer in kernel.writes) >= UNCACHED_RESULTS
 
 
 def panel_parts(work: CpuWorkload, stage: Stage, load: Load, legal: Sequence[int]) -> list[int]:
