@@ -32,7 +32,7 @@ class Levels:
         """Those of a stage that has its vectors and its place, outermost first."""
         stage = self.schedule[name]
         steps = {axis: stage.finest_step(axis) for axis in stage.span} | dict(tile.sizes)
-        if any(stage.name == anchor.name for anchor in self.tiler.anchors):
+        if self.tiler.is_anchor(stage):
             steps[stage.reduced[-1]] = self.unrolled_steps(stage, tile)
         if stage.name == ROOT:
             rolled = self.root_loops(stage, steps)

@@ -40,7 +40,7 @@ class CpuRecipe(Recipe[CpuSchedule]):
             if name != ROOT:
                 self.place(self.schedule[name])
             stage = self.schedule[name]
-            if stage.values and not any(name == anchor.name for anchor in self.tiler.anchors):
+            if stage.values and not self.tiler.is_anchor(stage):
                 self.prefetch_streams(stage)
             if not stage.over:
                 self.shape(stage, tiles.get(name) or plain_tile(self.tiler, self.schedule, stage))

@@ -48,6 +48,10 @@ class Tiler:
     def decide(self, what: str, stage: Stage, legal: Iterable[T], likely: Iterable[T]) -> T:
         return self.decisions.choose(decision(what, stage), legal, likely)
 
+    def is_anchor(self, stage: Stage) -> bool:
+        """By its name, since a schedule's stages aren't those of the workload."""
+        return any(stage.name == anchor.name for anchor in self.anchors)
+
     def matters(self, stage: Stage) -> bool:
         """Whether it does enough for its own decisions to be worth trials. A copy of an operand
         does, since its time isn't in its arithmetic."""
@@ -97,7 +101,7 @@ class Tiler:
         """For a stage whose vectors go along another axis than its feeder's. Either the feeder
         stores a lane at a time, or squares of its results are transposed in registers."""
         theirs, lanes = self.tiles[feeder.name].vector_axis, self.hardware.lanes
-        if theirs and feeder in self.anchors and space.has_squares(feeder, axis, theirs, lanes):
+        if theirs and self.is_anchor(feeder) and space.has_squares(feeder, axis, theirs, lanes):
             likely = vectors.squares_of_results([axis, theirs])
             if self.decide(f"squares in {stage.name}", stage, [False, True], likely):
                 self.transposed.add(feeder.name)

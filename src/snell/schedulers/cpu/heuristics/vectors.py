@@ -24,7 +24,7 @@ from snell.schedulers.cpu.heuristics.panels import panels_for
 from snell.schedulers.cpu.heuristics.workload import CpuWorkload
 from snell.schedulers.cpu.tiles import Match, Tile
 from snell.schedulers.schedule import Sizes
-from snell.schedulers.stages import ROOT, Stage
+from snell.schedulers.stages import ROOT, Stage, remembered
 
 # What a whole vector costs to read, where a plain load is 1. The small differences break ties.
 WEIGHT_IN_PANELS = 0.9  # laid out once, at load time
@@ -53,6 +53,7 @@ def best_instruction(work: CpuWorkload, stage: Stage, vector_axis: Axis) -> Matc
     return next(iter(instructions(space.instructions(work, stage, vector_axis))), None)
 
 
+@remembered
 def minor_vectors(work: CpuWorkload) -> list[bool]:
     """Whether minor stages should compute several steps at once. Many can add up to much."""
     small = [x for x in work.stages if not x.reduced and work.is_minor(x)]
