@@ -111,12 +111,13 @@ def _outcome(path, device):
     """Its outputs, or the kind of error. A loop that goes on for long counts as endless."""
     looks = itertools.count()
     limit = 2000 if device == "reference" else 3
-    with cancellation.when(lambda: next(looks) > limit):
-        try:
-            return snell.load(path, device=device)(x=X)
-        except (snell.SnellError, cancellation.CancelledError) as error:
-            assert not isinstance(error, snell.CompilerError)
-            return type(error)
+    try:
+        program = snell.load(path, device=device)  # compiling would use up the looks
+        with cancellation.when(lambda: next(looks) > limit):
+            return program(x=X)
+    except (snell.SnellError, cancellation.CancelledError) as error:
+        assert not isinstance(error, snell.CompilerError)
+        return type(error)
 
 
 @pytest.mark.slow
