@@ -178,7 +178,7 @@ HUGE = struct.pack("<Q", 1 << 60)
         (lambda x: after(x, "ggml.tokens", 8, HUGE), "claims .* items in a list"),
         (lambda x: after(x, "token_embd.weight", 0, b"\xff" * 4), "claims .* dims"),
         (lambda x: after(x, "token_embd.weight", 4, HUGE), "would end at byte"),
-        (lambda x: after(x, "token_embd.weight", 20, b"\x10"), "has type IQ2_XXS"),
+        (lambda x: after(x, "token_embd.weight", 20, b"\x0f"), "has type Q8_K"),
         (lambda x: after(x, "token_embd.weight", 20, b"\xf0"), "has type number 240"),
         (lambda x: after(x, "feed_forward_length", 4, b"\0\0\0\x7f"), "header describes"),
         (lambda x: after(x, "block_count", 4, b"\xff" * 4), "block_count"),

@@ -12,6 +12,9 @@ from snell.runtime.calls import weight_bytes
 
 MINIFLOATS = {nn.e4m3: "float8_e4m3fn", nn.e5m2: "float8_e5m2", nn.e2m1: "float4_e2m1fn"}
 SLOW = pytest.mark.slow
+# Bits for each element, of the types that are kept in more than their files take.
+WIDENED = {"IQ1_S": 2.4, "IQ1_M": 3.7, "IQ2_XXS": 3.4, "IQ2_XS": 3.7, "IQ2_S": 3.7}
+WIDENED |= {"IQ3_XXS": 4.4, "IQ3_S": 4.4, "TQ1_0": 2.1}
 
 
 def on_each_device(names, quick):
@@ -42,7 +45,9 @@ def table_and_product(make, device):
     return got["rows"], program
 
 
-@pytest.mark.parametrize(("name", "device"), [*on_each_device(TYPES, ["Q2_K", "Q6_K", "IQ4_NL"])])
+@pytest.mark.parametrize(
+    ("name", "device"), [*on_each_device(TYPES, ["Q2_K", "Q6_K", "IQ4_NL", "IQ2_XS"])]
+)
 def test_any_bytes_dequantise_exactly_as_gguf_does_and_stay_packed(name, device, tmp_path):
     block, size = gguf.GGML_QUANT_SIZES[kind := gguf.GGMLQuantizationType[name]]
     raw = np.random.default_rng(0).integers(0, 256, (64, 512 // block * size), np.uint8)
@@ -52,7 +57,8 @@ def test_any_bytes_dequantise_exactly_as_gguf_does_and_stay_packed(name, device,
     rows, program = table_and_product(lambda g: nn.from_gguf(g.weight("w", raw), name), device)
     np.testing.assert_array_equal(rows, expected)
     if device == "cpu":
-        assert weight_bytes(program._engine.executable) < raw.size * 1.04
+        most = WIDENED[name] * rows.size / 8 if name in WIDENED else raw.size * 1.04
+        assert weight_bytes(program._engine.executable) < most
         program.save(tmp_path / "file")
         again = snell.load(tmp_path / "file", device="reference")
         inputs = {"ids": np.arange(64, dtype=np.int32), "x": normal(1, 512)}

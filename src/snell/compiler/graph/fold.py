@@ -2,6 +2,7 @@
 
 A value is folded only if it is no larger than what it is made from. So quantising a weight is
 folded, and dequantising it is not. A small gather may grow, since it reads an element at a time.
+So may fields of under a byte, which are made only to be stored.
 """
 
 from collections import defaultdict
@@ -87,6 +88,8 @@ def _constants(nodes: Iterable[Node]) -> dict[Node, _Constant]:
 
 def _most_bits(node: Node, sources: frozenset[Node]) -> int:
     """That it may have, to be stored in their place."""
+    if node.op is Op.CAST and node.dtype.is_field and sources:
+        return node.bits
     is_quantised = any(x.dtype.bits <= 8 and x.dtype != dtypes.boolean for x in sources)
     is_table = node.op is Op.GATHER and node.dtype.is_float  # a check is a gather too
     may_grow = is_table and bool(sources) and not is_quantised
