@@ -147,7 +147,7 @@ def test_avx512_rows_are_right_when_emulated(name, cache, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["neon", "neon-dot"])
+@pytest.mark.parametrize("name", ["neon", "neon-dot", "neon-bf16"])
 def test_neon_kernels_are_right_under_qemu(name, tmp_path):
     emulator = [] if platform.machine() == "aarch64" else [shutil.which("qemu-aarch64")]
     assert None not in emulator, "this test needs qemu-user"

@@ -6,8 +6,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
-
+from snell.backends.cpu.features import features
 from snell.ir.dtypes import bf16, f32, f64, i8, i16, i32, u8
 from snell.schedulers.cpu.hardware import Cpu
 from snell.schedulers.instructions import Instruction
@@ -61,8 +60,11 @@ def _x86_dots(lanes: int, suffix: str, signed: str) -> tuple[Instruction, ...]:
 
 _AVX512 = _fma(16) + _x86_dots(16, "_512", "{a} < 0 ? -{b} : {b}")
 _VNNI = Instruction("vpdpbusd", "vpdpbusd({acc}, {a}, {b})", (u8, i8), i32, 16, 4)
+_AVX2 = _fma(8) + _x86_dots(8, "", "vpsignb({b}, {a})")
+_AVX_VNNI = Instruction("vpdpbusd", "vpdpbusd_256({acc}, {a}, {b})", (u8, i8), i32, 8, 4)
 _BF16_DOT = Instruction("vdpbf16ps", "vdpbf16ps({acc}, {a}, {b})", (bf16, bf16), f32, 16, 2)
 _SDOT = Instruction("sdot", "sdot({acc}, {a}, {b})", (i8, i8), i32, 4, 4)
+_BFDOT = Instruction("bfdot", "bfdot({acc}, {a}, {b})", (bf16, bf16), f32, 4, 2)
 _SMULL = Instruction(
     "smull",
     "sadalp({acc}, addp(smull({a}, {b}), smull2({a}, {b})))",
@@ -84,7 +86,7 @@ _PORTABLE_DOT = Instruction(
 class InstructionSet:
     name: str
     architecture: str | None  # None for any
-    needs: tuple[str, ...]  # features, as NumPy names them
+    needs: tuple[str, ...]  # features, as `features.py` names them
     cpu: str  # the -mcpu of `zig cc`
     lanes: int  # of 32 bits, in a vector
     registers: int  # for vectors
@@ -117,7 +119,25 @@ INSTRUCTION_SETS = (  # best first
     ),
     InstructionSet("avx512", "x86_64", _V4, _WIDE, 16, 32, _AVX512),
     InstructionSet(
-        "avx2", "x86_64", _V3, "x86_64_v3", 8, 16, _fma(8) + _x86_dots(8, "", "vpsignb({b}, {a})")
+        "avx-vnni",
+        "x86_64",
+        (*_V3, "avx_vnni"),
+        "x86_64_v3+avxvnni",
+        8,
+        16,
+        (*_AVX2, _AVX_VNNI),
+        extends="avx2",
+    ),
+    InstructionSet("avx2", "x86_64", _V3, "x86_64_v3", 8, 16, _AVX2),
+    InstructionSet(
+        "neon-bf16",
+        "aarch64",
+        ("ASIMDDP", "bf16"),
+        "baseline+dotprod+bf16",
+        4,
+        32,
+        (*_fma(4), _SDOT, _BFDOT),
+        extends="neon-dot",
     ),
     InstructionSet(
         "neon-dot", "aarch64", ("ASIMDDP",), "baseline+dotprod", 4, 32, (*_fma(4), _SDOT)
@@ -147,11 +167,10 @@ def usable_targets() -> list[Target]:
         machine, machine
     )
     system = {"darwin": "macos", "win32": "windows"}.get(sys.platform, sys.platform)
-    features = _multiarray_umath.__cpu_features__  # it asks both the CPU and the operating system
     return [
         Target(isa, architecture, system)
         for isa in INSTRUCTION_SETS
-        if isa.architecture in (architecture, None) and all(map(features.get, isa.needs))
+        if isa.architecture in (architecture, None) and features().issuperset(isa.needs)
     ]
 
 

@@ -18,6 +18,11 @@ PINNED(pin_i16x16, i16x16, "x")
 PINNED(pin_i32x8, i32x8, "x")
 #endif
 
+#ifdef __AVXVNNI__
+// Without the prefix, it would be assembled as AVX-512's.
+ACCUMULATING(vpdpbusd_256, "%{vex%} vpdpbusd %2, %1, %0", i32x8, u8x32, i8x32, "x")
+#endif
+
 #ifdef __AVX512BW__
 BINARY(vpmaddubsw_512, "vpmaddubsw %2, %1, %0", i16x32, u8x64, i8x64, "v")
 BINARY(vpmaddwd_512, "vpmaddwd %2, %1, %0", i32x16, i16x32, i16x32, "v")
@@ -49,6 +54,10 @@ INLINE i32x4 sadalp(i32x4 s, i16x8 a) { __asm__("sadalp %0.4s, %1.8h" : "+w"(s) 
 
 #ifdef __ARM_FEATURE_DOTPROD
 ACCUMULATING(sdot, "sdot %0.4s, %1.16b, %2.16b", i32x4, i8x16, i8x16, "w")
+#endif
+
+#ifdef __ARM_FEATURE_BF16
+ACCUMULATING(bfdot, "bfdot %0.4s, %1.8h, %2.8h", f32x4, u16x8, u16x8, "w")
 #endif
 
 // Each byte of `at`, which is under 16, picks a byte of the table.
