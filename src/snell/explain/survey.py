@@ -26,6 +26,7 @@ from snell.explain.derivation import derivation
 from snell.explain.findings import KernelReport, Line, Machine, Phase, Search
 from snell.explain.history import Clock
 from snell.explain.lines import lines
+from snell.explain.precision import left_in_f32
 from snell.explain.report import Report
 from snell.explain.units import counted
 from snell.ir.dtypes import Array
@@ -126,6 +127,8 @@ def explain(
     if not builder.is_current(engine):
         notes.append(RETUNED)
     notes += builder.caveats
+    if wide := left_in_f32(functions[entry] for entry in dict.fromkeys(x.entry for x in cases)):
+        notes.append(wide)
     stale = {x.key for phase in phases for x in phase.kernels if x.stale}
     if stale or search.stale_plans:
         counts = counted(len(stale), "kernel"), counted(search.stale_plans, "plan")

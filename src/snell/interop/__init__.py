@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+from snell.quantisation import quantise_products, require_known
 from snell.tensor.base import Base
 from snell.tensor.complex.tensor import ComplexTensor
 from snell.tensor.graph import Graph
@@ -19,15 +20,24 @@ for _kind in (Base, ComplexTensor):
 
 
 def from_torch(
-    model: Any, example_inputs: Any, *, dynamic_shapes: Any = None, state: Collection[str] = ()
+    model: Any,
+    example_inputs: Any,
+    *,
+    dynamic_shapes: Any = None,
+    state: Collection[str] = (),
+    quant: str | None = None,
 ) -> Graph:
     """A PyTorch module as a graph, through `torch.export`.
 
     `example_inputs` is a tensor, a tuple of arguments or a dict of keyword arguments. Buffers that
-    the module writes become state, and so do those named in `state`.
+    the module writes become state, and so do those named in `state`. With a `quant` of "int8" or
+    "bf16", products with weights are taken in that type.
     """
     from snell.interop.torch.export import export
 
-    return export(
-        model, example_inputs, dynamic_shapes, [state] if isinstance(state, str) else state
-    )
+    require_known(quant)
+    names = [state] if isinstance(state, str) else state
+    graph = export(model, example_inputs, dynamic_shapes, names)
+    if quant:
+        quantise_products(graph, quant)
+    return graph

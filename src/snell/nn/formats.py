@@ -9,7 +9,8 @@ import numpy as np
 import snell
 from snell import Tensor
 from snell.nn.minifloats import Minifloat, e2m1, e4m3, e5m2
-from snell.nn.quantised import Quantised, in_blocks, scaled_down, symmetric
+from snell.nn.quantised import Quantised, in_blocks
+from snell.quantisation.blocks import scaled_down, symmetric
 
 _UNDER_A_HALF = 0.49999997  # adding 0.5 itself would carry the float just below a half over it
 _DOUBLED_E2M1 = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12

@@ -4,12 +4,12 @@ A tensor holds its fields as they are stored. Its properties decode them where t
 any rows have been picked, so nothing decoded is ever kept.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import snell
 from snell import Tensor
+from snell.quantisation.blocks import symmetric
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,14 +75,3 @@ def in_blocks(rows: Tensor, size: int, name: str) -> Tensor:
     if not rows.ndim or rows.shape[-1] % size != 0:
         raise snell.ShapeError(f"{name} needs rows in whole blocks of {size}, not {rows.shape}")
     return rows.unflatten(-1, (-1, size))
-
-
-def scaled_down(blocks: Tensor, scales: Tensor) -> Tensor:
-    return blocks * snell.where(scales == 0, 0.0, scales.reciprocal())[..., None]
-
-
-def symmetric(blocks: Tensor, rounded: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-    """Signed bytes, and the scale of each block."""
-    scales = blocks.abs().amax(-1) / 127
-    # The clamp only matters for NaN, but it tells the compiler that -128 can't occur.
-    return rounded(scaled_down(blocks, scales)).int().clamp(-127, 127).to(snell.i8), scales

@@ -20,7 +20,7 @@ from snell.ir.symbolic import Expr, Shape, Size, as_expr, at_most, product
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))  # noqa: PTH120
 _FOLDER = _PACKAGE + os.sep
-_LIBRARIES = "tensor", "nn", "autograd", "optim", "fft", "linalg"
+_LIBRARIES = "tensor", "nn", "autograd", "optim", "fft", "linalg", "quantisation"
 _OURS = (_FOLDER + "__init__.py", *(_FOLDER + name + os.sep for name in _LIBRARIES))
 _SERIALS = itertools.count(1)
 MOST_ELEMENTS = 1 << 62

@@ -186,9 +186,12 @@ class FusionRanker:
         as attention's scores, is made a chunk at a time and only once."""
         plain, in_passes = [0], list[int]()
         for reduction in reader.reductions:
-            if any(read.buffer == buffer for read in terms.loads([reduction])):
-                counts = in_passes if online.is_online(reduction) else plain
-                counts.append(self.scheduler.workload(reader).volume(reduction.span))
+            if each := sum(read.buffer == buffer for read in terms.loads([reduction])):
+                steps = self.scheduler.workload(reader).volume(reduction.span)
+                if online.is_online(reduction):
+                    in_passes.append(steps)
+                else:
+                    plain.append(steps * each)
         return max(*plain, min(in_passes, default=0))
 
     def look_ahead(self, before: list[Kernel], fused: list[Kernel], position: int) -> list[str]:

@@ -11,7 +11,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import SkipFrame
 
-from snell.errors import FallbackWarning
+from snell.errors import ArgumentError, FallbackWarning
 from snell.interop.torch import tables, tracing
 from snell.interop.torch.aliases import guarded
 from snell.interop.torch.options import Options
@@ -39,6 +39,11 @@ def snell(
 
     def compiler(is_inference: bool) -> Callable[..., Any]:
         def compile_graph(graph: fx.GraphModule, _: Sequence[Any]) -> Any:
+            if chosen.quant and not is_inference:
+                raise ArgumentError(
+                    f"quant={chosen.quant!r} is for inference, not training: this call needs "
+                    "gradients, so make it under torch.no_grad()"
+                )
             frozen = set(graph.graph.find_nodes(op="get_attr"))
             frozen |= _parameters(graph) if is_inference and chosen.freeze else set()
             return make_boxed_func(partition(graph, chosen, frozen, refused).forward)

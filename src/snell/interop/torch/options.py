@@ -9,6 +9,7 @@ import torch
 
 from snell.driver import settings
 from snell.errors import ArgumentError, DeviceError
+from snell.quantisation import require_known
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Options:
     budget: float | None = None
     fallback: bool = True
     freeze: bool = False
+    quant: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -31,6 +33,11 @@ class Options:
             **{**given, "device": str(device) if isinstance(device, torch.device) else device}
         )
         settings.resolve(options.device, options.budget)
+        require_known(options.quant)
+        if options.quant and not options.freeze:
+            raise ArgumentError(
+                f"quant={options.quant!r} rounds the weights once, so it needs freeze=True"
+            )
         return options
 
     @property

@@ -21,6 +21,7 @@ from snell.interop.torch.options import Options
 from snell.interop.torch.results import Result, geometry
 from snell.interop.torch.translate import RefusalError, Translator, memory_order, traced
 from snell.ir import dtypes
+from snell.quantisation import quantise_products
 from snell.runtime import arrays, forks
 from snell.tensor.complex_numbers import as_pairs
 from snell.tensor.graph import Graph
@@ -169,6 +170,8 @@ class _Variant:
         self.orders = [memory_order(*geometry(x, values)[:2])[0] for x in segment.outputs]
         for node, order in zip(segment.outputs, self.orders, strict=True):
             graph.output(node.name, as_pairs(translator[node].permute(order)))
+        if segment.options.quant:
+            quantise_products(graph, segment.options.quant)
         placed = zip(
             [*segment.inputs, *segment.outputs],
             [*tensors, *map(traced, segment.outputs)],
