@@ -20,6 +20,7 @@ from snell.cli.options import (
     require_writable,
 )
 from snell.driver import settings
+from snell.llm.drafting.drafters import NONE
 from snell.llm.graphs import CHUNK
 from snell.llm.loading import find
 from snell.llm.model import PHASES, phase_tokens
@@ -54,7 +55,7 @@ def explain(
         require_writable(html)
     chosen = find(model, quant, context, kv_dtype, device)
     phase_tokens(chosen.context, prompt_tokens, depth, phase)  # refuse before the weights load
-    report = load(chosen, budget, threads).explain(
+    report = load(chosen, budget, threads, NONE).explain(
         prompt_tokens=prompt_tokens, depth=depth, phase=phase
     )
     report = replace(report, title=model if quant == "auto" else f"{model}, {quant}")

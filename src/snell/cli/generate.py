@@ -17,6 +17,7 @@ from snell.cli.options import (
     Budget,
     Context,
     Device,
+    Draft,
     IgnoreSettings,
     Json,
     KvDtype,
@@ -163,6 +164,7 @@ def generate(
     quant: Quant = "auto",
     context: Context = None,
     kv_dtype: KvDtype = None,
+    draft: Draft = "auto",
     device: Device = None,
     threads: Threads = None,
     budget: Budget = None,
@@ -205,7 +207,7 @@ def generate(
     prompt = "\n\n".join(x for x in (piped, prompt) if x)
 
     reply = asking.reply_to_prompt(source, prompt, raw, system, options)
-    answer = Generation(load(source, budget, threads)._engine, reply)
+    answer = Generation(load(source, budget, threads, draft)._engine, reply)
     if as_json:
         print(_as_json(answer))
     else:
@@ -231,6 +233,7 @@ def chat(
     quant: Quant = "auto",
     context: Context = None,
     kv_dtype: KvDtype = None,
+    draft: Draft = "auto",
     device: Device = None,
     threads: Threads = None,
     budget: Budget = None,
@@ -244,7 +247,7 @@ def chat(
     # What can be refused is refused before the weights are loaded.
     asking.sampler_for(source, options)
     asking.opening(source, system)
-    conversation = load(source, budget, threads).chat(system)
+    conversation = load(source, budget, threads, draft).chat(system)
     warnings.filterwarnings("always", "the chat outgrew")
     Conversation(source, conversation, options, sys.stderr if as_json else sys.stdout).run()
     if as_json:

@@ -37,6 +37,7 @@ from snell.cli.serving import deploy, serve
 from snell.errors import memory_size
 from snell.llm import benchmark
 from snell.llm import perplexity as scoring
+from snell.llm.drafting.drafters import AUTO, NONE
 from snell.llm.graphs import SCORE
 from snell.llm.loading import find
 from snell.llm.sources import exported
@@ -99,7 +100,7 @@ def bench(
         raise snell.ArgumentError(
             f"this benchmark takes {needed} tokens, and the context holds {source.context}"
         )
-    loaded, sizes = load(source, budget, threads), (prompt_tokens, gen_tokens, depth)
+    loaded, sizes = load(source, budget, threads, NONE), (prompt_tokens, gen_tokens, depth)
     rates = benchmark.rates(loaded._engine.program, loaded.vocabulary, *sizes, repeats)
     lines = (f"{name.split('_')[0]:8}{rate:10.1f} tokens/s" for name, rate in rates.items())
     print(json.dumps(rates) if as_json else "\n".join(lines))
@@ -120,7 +121,7 @@ def tune(
 ) -> None:
     """Search for this machine's fastest kernels. Later commands use what is found."""
     start = time.monotonic()
-    load(find(model, quant, context, kv_dtype, device), budget, threads)
+    load(find(model, quant, context, kv_dtype, device), budget, threads, AUTO)
     seconds = round(time.monotonic() - start, 1)
     print(json.dumps({"seconds": seconds}) if as_json else f"Tuned in {seconds:.0f} s.")
 

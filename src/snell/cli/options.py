@@ -12,7 +12,8 @@ import typer
 from snell import ArgumentError
 from snell.llm.loading import compiled
 from snell.llm.model import LanguageModel
-from snell.llm.sources.source import KV_DTYPES, Source
+from snell.llm.sources.source import Source
+from snell.models.step import KV_DTYPES
 from snell.models.weights import QUANTS
 
 Model = Annotated[
@@ -37,6 +38,14 @@ MaxBatch = Annotated[
 KvDtype = Annotated[
     str | None,
     typer.Option(metavar="|".join(KV_DTYPES), help="By default f16 if quantised, else f32."),
+]
+Draft = Annotated[
+    str,
+    typer.Option(
+        metavar="auto|none|MODEL",
+        help="What guesses the next tokens, so that one step can try several: the text so far, "
+        "nothing, or a smaller model.",
+    ),
 ]
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda, webgpu, or another that `snell devices` lists.")
@@ -71,9 +80,9 @@ def compiling(budget: float | None) -> Iterator[None]:
         gc.enable()
 
 
-def load(source: Source, budget: float | None, threads: int | None) -> LanguageModel:
+def load(source: Source, budget: float | None, threads: int | None, draft: str) -> LanguageModel:
     with compiling(budget):
-        return compiled(source, budget, threads)
+        return compiled(source, budget, threads, draft)
 
 
 def require_writable(path: Path) -> None:

@@ -2,18 +2,20 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from snell.backends.builder import Builder
 from snell.driver import saving
 from snell.errors import ArgumentError
 from snell.ir.graph import Function
-from snell.runtime.engine import Engine
+from snell.runtime.engine import CompiledEngine, Engine
 from snell.runtime.program import LoadedProgram
 from snell.tuning.encoding import Winners
 
 if TYPE_CHECKING:
     from snell.explain import Case, Report
+
+_T = TypeVar("_T")
 
 
 class Program(LoadedProgram):
@@ -72,6 +74,23 @@ class Program(LoadedProgram):
         require_kernels(self.device)
         assert self._builder
         return explain(self, self._functions(), self._builder, cases, title)
+
+    def _remembered(self, what: str, measure: Callable[[], tuple[_T, bool]]) -> _T:
+        """A measurement that holds for as long as the machine and the kernels stay the same.
+
+        `measure` also says whether its result is good enough to keep.
+        """
+        if not (builder := self._builder):
+            return measure()[0]
+        executable = cast(CompiledEngine, self._engine).executable
+        kernels = [builder.winner_key(kernel) for kernel in executable.kernels]
+        name = builder.entry("programs", str((what, kernels, list(map(str, executable.buffers)))))
+        found: _T | None = builder.cache.get_object(name)
+        if found is None:
+            found, is_reliable = measure()
+            if is_reliable:
+                builder.cache.put_object(name, found)
+        return found
 
     def _functions(self) -> Mapping[str, Function]:
         if self._trace:

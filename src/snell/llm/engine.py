@@ -2,22 +2,31 @@
 
 In a step, the texts that lack only their last token are decoded together, and then a chunk of
 prompts is read. If pages run out, the latest text gives its own up, and is read again later.
+
+A step may also feed a draft of a text's next tokens. Each token is still picked in a step of its
+own, from the model's logits and with the text's own random numbers. While it is the drafted one,
+the logits after it are already known, and the next step has nothing to compute.
 """
 
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from snell import ModelError, Program
 from snell.llm import graphs
-from snell.llm.graphs import CHUNK, MANY, Capacity
-from snell.llm.pages import Hold, Pages
+from snell.llm.drafting.guesses import Guesser
+from snell.llm.drafting.policy import Drafting, Prospect
+from snell.llm.graphs import CHUNK, MANY, Capacity, Row
+from snell.llm.pages import Hold
 from snell.llm.sampling import GREEDY, Sampler, drawn
+from snell.llm.sliding import pages_of
 from snell.runtime import cancellation, forks
 
 BUSY_CHUNK = 128  # tokens of prompts in a step, while other texts wait for their next
@@ -33,6 +42,7 @@ class Text:
     shares: bool  # whether it uses what other texts left in the cache, and leaves its own
     scope: bytes = b""  # it shares only with texts of the same scope, and can't tell of others
     reused: int | None = None  # tokens of the prompt that were there already
+    may_draft: bool = True
 
 
 @dataclass
@@ -43,6 +53,16 @@ class Progress:
     decoded: int = 0  # texts in the batch
     read: int = 0  # tokens of prompts
     preempted: int = 0
+    drafted: int = 0  # tokens that were tried
+    accepted: int = 0  # tokens of an earlier step's drafts, that turned out right
+
+
+class _Outcome(NamedTuple):
+    """What the model makes of one token."""
+
+    fed: int
+    in_graph: NDArray[np.int32]  # the next, as the graph picks it
+    logits: Floats
 
 
 class Engine:
@@ -50,12 +70,19 @@ class Engine:
     a text that grows into another variant is read anew."""
 
     def __init__(
-        self, program: Program, capacity: Capacity, variant: Callable[[int], int], rereads: bool
+        self,
+        program: Program,
+        capacity: Capacity,
+        variant: Callable[[int], int],
+        rereads: bool,
+        drafting: Drafting | None = None,
     ) -> None:
-        self.program, self.capacity = program, capacity
+        self.program, self.capacity, self.drafting = program, capacity, drafting
         self.variant, self.rereads = variant, rereads
-        self.pages = Pages(capacity.pages_for(capacity.cache_tokens), capacity.page)
+        self.pages = pages_of(capacity)
         self.holds: dict[Text, Hold] = {}
+        self._guessers: dict[Text, Guesser] = {}
+        self._ahead: dict[Text, deque[_Outcome]] = {}  # of its last token, and the rest of a draft
         self._finished, self._lock = deque[Text](), forks.renewed(threading.Lock())
         self._is_tainted = False
 
@@ -71,18 +98,28 @@ class Engine:
             while self._finished:
                 self._release(self._finished.popleft())
             try:
-                self._decode(texts, progress)
-                self._read_prompts(texts, progress)
+                self._advance(texts, progress)
             finally:
                 if self._is_tainted:
                     self._clear()
         return progress
 
+    def _advance(self, texts: Sequence[Text], progress: Progress) -> None:
+        """Drafts are used up first, so that the next call of the model serves every text."""
+        ahead = [text for text in texts if text in self._ahead]
+        for text in ahead:
+            self._take_outcome(text, progress)
+        progress.accepted = len(ahead)
+        if not ahead:
+            self._decode(texts, progress)
+            self._read_prompts(texts, progress)
+
     def _clear(self) -> None:
         """A mask hides what is left in a page only if that is finite."""
         self.program.reset()
-        self.pages, self.holds = Pages(self.pages.count, self.pages.size), {}
-        self._is_tainted = False
+        for text in list(self.holds):
+            self._release(text)
+        self.pages, self._is_tainted = pages_of(self.capacity), False
 
     def _decode(self, texts: Sequence[Text], progress: Progress) -> None:
         batch = []
@@ -92,28 +129,78 @@ class Engine:
                 continue
             if self.rereads and self.variant(length) != self.variant(length - 1):
                 self._release(text)
-            elif self._make_room(text, texts, progress):
+            elif self._make_room(text, length, texts, progress):
                 batch.append(text)
-        progress.decoded = len(batch)
-        if len(batch) == 1:
+        drafts = self._drafts(batch)
+        progress.decoded, progress.drafted = len(batch), sum(map(len, drafts.values()))
+        if len(batch) + progress.drafted == 1:
             self._read(batch[0], 1, progress)
         elif batch:
-            draws, pages = [x.sampler.draw() for x in batch], [self._numbers(x) for x in batch]
-            found = graphs.feed_each(self.program, [x.tokens for x in batch], draws, pages)
-            for n, (text, draw) in enumerate(zip(batch, draws, strict=True)):
-                self._filled(text, 1)
-                self._append(text, found[0][n], partial(found[1].__getitem__, n), draw, progress)
+            self._decode_together(drafts, progress)
 
-    def _make_room(self, text: Text, texts: Sequence[Text], progress: Progress) -> bool:
-        """For its last token. False if it is the one that has to give way."""
-        needed, hold = self.capacity.pages_for(len(text.tokens)), self.holds[text]
-        while needed - len(hold.pages) > self.pages.available:
+    def _decode_together(self, drafts: dict[Text, list[int]], progress: Progress) -> None:
+        rows = [row for text, draft in drafts.items() for row in self._rows(text, draft)]
+        found = map(_Outcome, (row.token for row in rows), *graphs.feed_each(self.program, rows))
+        for text, draft in drafts.items():
+            outcomes = deque(itertools.islice(found, 1 + len(draft)))
+            if draft and any(x.in_graph < 0 for x in outcomes):
+                # A token that would never have come may be to blame, so it is read again with none.
+                text.may_draft, self._is_tainted = False, True
+                self._release(text)
+            else:
+                self._ahead[text] = outcomes
+                self._take_outcome(text, progress)
+
+    def _rows(self, text: Text, draft: list[int]) -> list[Row]:
+        tokens, hold = [text.tokens[-1], *draft], self.holds[text]
+        draws, tables = text.sampler.upcoming(len(tokens)), self.pages.tables(hold)
+        return [Row(token, hold.filled + n, draws[n], tables) for n, token in enumerate(tokens)]
+
+    def _take_outcome(self, text: Text, progress: Progress) -> None:
+        outcomes = self._ahead.pop(text)
+        _, in_graph, logits = outcomes.popleft()
+        self._filled(text, 1)
+        self._append(text, in_graph, lambda: logits, text.sampler.draw(), progress)
+        if outcomes and outcomes[0].fed == progress.results[text]:
+            self._ahead[text] = outcomes
+
+    def _drafts(self, batch: Sequence[Text]) -> dict[Text, list[int]]:
+        """For each text, though most may be empty."""
+        drafts: dict[Text, list[int]] = {text: [] for text in batch}
+        if not (self.drafting and batch and self.drafting.spare(len(batch))):
+            return drafts
+        for text in (x for x in batch if x not in self._guessers):
+            self._guessers[text] = self.drafting.follow(text.tokens)
+        spare = self.drafting.spare(len(batch))
+        counts = self.drafting.counts([self._prospect(text, spare) for text in batch])
+        for text, count in zip(batch, counts, strict=True):
+            if count and self._has_room_to_draft(text, count, len(batch)):
+                drafts[text] = self._guessers[text].draft(count)
+        return drafts
+
+    def _prospect(self, text: Text, spare: int) -> Prospect:
+        """The token after a draft has to be wanted too, and its keys to turn as the text's do."""
+        length, guesser = len(text.tokens), self._guessers[text]
+        limit = text.sampler.bounds.limit or self.capacity.context
+        most = min(spare, limit - length - 1) if text.may_draft else 0
+        while self.rereads and most > 0 and self.variant(length + most) != self.variant(length):
+            most -= 1
+        return Prospect(length, guesser.chances(most), guesser.token_seconds())
+
+    def _has_room_to_draft(self, text: Text, count: int, running: int) -> bool:
+        """No text gives way for a draft, or loses the page that it could grow into."""
+        hold, stop = self.holds[text], len(text.tokens) + count
+        fits = self.capacity.pages_for(stop) <= len(hold.pages)
+        return (fits or self.pages.available >= running) and self.pages.extend(hold, stop)
+
+    def _make_room(self, text: Text, stop: int, texts: Sequence[Text], progress: Progress) -> bool:
+        """For its tokens up to `stop`. False if it is the one that has to give way."""
+        while not self.pages.extend(self.holds[text], stop):
             absent = [x for x in self.holds if x not in texts]
             self._release(loser := (absent or [x for x in texts if x in self.holds])[-1])
             progress.preempted += 1
             if loser is text:
                 return False
-        self.pages.grow(hold, needed)
         return True
 
     def _read_prompts(self, texts: Sequence[Text], progress: Progress) -> None:
@@ -125,6 +212,8 @@ class Engine:
                 continue  # and no later text jumps the queue
             left = len(text.tokens) - self.holds[text].filled
             count = left if left <= most else min(most, left - MANY)
+            if not self._make_room(text, self.holds[text].filled + count, texts, progress):
+                return
             self._read(text, count, progress)
             progress.read += count
             if count < left:
@@ -156,7 +245,8 @@ class Engine:
         start, length = self.holds[text].filled, len(text.tokens)
         tokens, is_last = text.tokens[start : start + count], start + count == length
         draw = text.sampler.draw() if is_last else GREEDY
-        token = graphs.feed(self.program, tokens, start, draw, self._numbers(text), length)
+        tables = self.pages.tables(self.holds[text])
+        token = graphs.feed(self.program, tokens, start, draw, tables, length)
         self._filled(text, count)
         if is_last or token < 0:
             self._append(text, token, partial(graphs.last_logits, self.program), draw, progress)
@@ -186,9 +276,9 @@ class Engine:
             text.tokens.append(token)
             progress.results[text] = token
 
-    def _numbers(self, text: Text) -> list[int]:
-        return [page.number for page in self.holds[text].pages]
-
     def _release(self, text: Text) -> None:
+        self._ahead.pop(text, None)
+        if guesser := self._guessers.pop(text, None):
+            guesser.close()
         if hold := self.holds.pop(text, None):
             self.pages.release(hold, text.tokens)

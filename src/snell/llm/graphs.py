@@ -1,23 +1,28 @@
 """The graphs of a language model, and how each is called."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 import snell
-from snell import DType, Graph, Program, nn
+from snell import Graph, Program, nn
 from snell.compiler.buckets import CUTS
 from snell.llm import sampling
-from snell.models.families.llama import Llama, Step
+from snell.models.families.llama import Llama
+from snell.models.step import Pool, Step
 from snell.models.weights import Weights
 
 CHUNK = 512  # tokens of a prompt in one call
 PAGE = 64  # tokens
 MAIN, BATCH, SCORE = "main", "batch", "score"
-MANY = CUTS[0][-1] + 1  # tokens. All calls of so many or more run the same kernels
+FEW = CUTS[0][-1]  # tokens. All calls of two up to so many run the same kernels,
+MANY = FEW + 1  # and so do all calls of so many or more
+TABLES = PAGES, WINDOW_PAGES = "pages", "window_pages"  # the inputs that list a text's pages
+
+Tables = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -28,33 +33,50 @@ class Capacity:
     cache_tokens: int  # and in all of them together
     batch: int = 1  # texts in one call
     page: int = PAGE
+    rows: int = 1  # tokens in one call of BATCH: one of each text, and any drafts
+    window: int | None = None  # tokens that the layers see which have a smaller cache,
+    window_pages: int = 0  # and its size
 
     @property
     def entries(self) -> list[str]:
         """Those that the engine calls."""
-        return [MAIN, BATCH] if self.batch > 1 else [MAIN]
+        return [MAIN, BATCH] if self.rows > 1 else [MAIN]
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page)
 
+    def pages_for_windows(self, window: int, texts: int) -> int:
+        """A window starts within a page, a draft may reach one more, and one text reads a chunk."""
+        return texts * (self.pages_for(window) + 2) + self.pages_for(CHUNK)
 
-def traced(
-    entry: str, model: Llama, weights: Weights, capacity: Capacity, kv_dtype: DType
-) -> Graph:
+
+class Row(NamedTuple):
+    """One token of a call of BATCH."""
+
+    token: int
+    position: int
+    draw: NDArray[np.float32]
+    tables: Tables
+
+
+def traced(entry: str, model: Llama, weights: Weights, capacity: Capacity, kv_dtype: str) -> Graph:
     """MAIN takes tokens of one text and gives the next, and keeps its logits as state, which costs
-    nothing to ignore. BATCH takes a token of each of several texts. SCORE gives each target's loss.
+    nothing to ignore. BATCH takes tokens that each list their own pages, and gives each one's
+    next. SCORE gives each target's loss.
     """
-    graph, most = weights.graph, capacity.batch if entry == BATCH else min(CHUNK, capacity.context)
+    graph, most = weights.graph, capacity.rows if entry == BATCH else min(CHUNK, capacity.context)
     # What SCORE has fewer of is padded, which spares compiling for it.
     count = graph.dim("count", min=min({MAIN: 1, BATCH: 2, SCORE: MANY}[entry], most), max=most)
     texts = (count,) if entry == BATCH else ()
     tokens, positions = (graph.input(x, (count,), snell.i32) for x in ("tokens", "positions"))
     length = graph.input("length", texts, snell.i32)
-    pages = graph.input("pages", (*texts, capacity.pages_for(capacity.context)), snell.i32)
-    table = nn.PageTable(pages, positions, capacity.page)
-    step = Step(
-        tokens, positions, length, table, capacity.pages_for(capacity.cache_tokens), kv_dtype
-    )
+    listed = *texts, capacity.pages_for(capacity.context)
+    table = nn.PageTable(graph.input(PAGES, listed, snell.i32), positions, capacity.page)
+    pool = window_pool = Pool(capacity.pages_for(capacity.cache_tokens), table)
+    if capacity.window:  # a text that takes the pages in order goes round and round this cache
+        places = graph.input(WINDOW_PAGES, listed, snell.i32) % capacity.window_pages
+        window_pool = Pool(capacity.window_pages, nn.PageTable(places, positions, capacity.page))
+    step = Step(tokens, positions, length, pool, window_pool, kv_dtype)
     logits = model.logits(weights, step, every=entry != MAIN)
     if entry == SCORE:
         targets = graph.input("targets", (count,), snell.i32)
@@ -68,17 +90,20 @@ def traced(
     return graph
 
 
-def page_table(program: Program, entry: str, pages: Sequence[int] | None = None) -> dict[str, Any]:
-    """The argument that lists a text's pages: by default the first ones, in order.
+def page_tables(
+    program: Program, entry: str, tables: Tables | None = None
+) -> dict[str, NDArray[np.int32]]:
+    """The arguments that list a text's pages: by default the first ones, in order.
 
     A model that was exported in format 1 has one page, and takes no such argument.
     """
-    if (node := program._signatures[entry].inputs.get("pages")) is None:
-        return {}
-    table = np.arange(node.shape[-1].lo, dtype=np.int32)
-    if pages is not None:
-        table[: len(pages)], table[len(pages) :] = pages, pages[0]  # and never another text's
-    return {"pages": table}
+    inputs, found = program._signatures[entry].inputs, {}
+    for name in (x for x in TABLES if x in inputs):
+        found[name] = table = np.arange(inputs[name].shape[-1].lo, dtype=np.int32)
+        if tables is not None:
+            own = tables[name]
+            table[: len(own)], table[len(own) :] = own, own[0]  # and never another text's
+    return found
 
 
 def feed(
@@ -86,7 +111,7 @@ def feed(
     tokens: Sequence[int],
     start: int,
     draw: NDArray[np.float32] = sampling.GREEDY,
-    pages: Sequence[int] | None = None,
+    tables: Tables | None = None,
     length: int | None = None,
 ) -> NDArray[np.int32]:
     """Put tokens into the KV cache from position `start` on, and give the next.
@@ -94,28 +119,29 @@ def feed(
     `length` is that of the whole text, if it goes on after them.
     """
     run, whole = program[MAIN], np.array(length or start + len(tokens), np.int32)
-    table = page_table(program, MAIN, pages)
+    listed = page_tables(program, MAIN, tables)
     for first in range(0, len(tokens), CHUNK):
         chunk = np.array(tokens[first : first + CHUNK], np.int32)
         positions = np.arange(start + first, start + first + len(chunk), dtype=np.int32)
-        result = run(tokens=chunk, positions=positions, length=whole, draw=draw, **table)
+        result = run(tokens=chunk, positions=positions, length=whole, draw=draw, **listed)
     return result["token"]
 
 
 def feed_each(
-    program: Program,
-    texts: Sequence[Sequence[int]],
-    draws: Sequence[NDArray[np.float32]],
-    pages: Sequence[Sequence[int]],
+    program: Program, rows: Sequence[Row]
 ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-    """Put each text's last token into the cache, and give its next, with the logits."""
-    lengths = np.array([len(text) for text in texts], np.int32)
+    """Put each token into the cache, and give its next, with the logits.
+
+    All are written before any attends, so a token sees the earlier rows of its own text.
+    """
+    positions = np.array([row.position for row in rows], np.int32)
+    tables = [page_tables(program, BATCH, row.tables) for row in rows]
     found = program[BATCH](
-        tokens=np.array([text[-1] for text in texts], np.int32),
-        positions=lengths - 1,
-        length=lengths,
-        pages=np.array([page_table(program, BATCH, own)["pages"] for own in pages]),
-        draw=np.array(draws),
+        tokens=np.array([row.token for row in rows], np.int32),
+        positions=positions,
+        length=positions + 1,
+        draw=np.array([row.draw for row in rows]),
+        **{name: np.array([own[name] for own in tables]) for name in tables[0]},
     )
     return found["token"], found["logits"]
 
@@ -133,6 +159,6 @@ def losses(program: Program, window: Sequence[int]) -> NDArray[np.float32]:
         positions=np.arange(len(tokens), dtype=np.int32),
         length=np.array(len(window), np.int32),
         targets=np.roll(tokens, -1),
-        **page_table(program, SCORE),
+        **page_tables(program, SCORE),
     )
     return found["losses"][: len(window) - 1]

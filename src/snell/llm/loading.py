@@ -4,11 +4,13 @@ import os
 from pathlib import Path
 
 from snell import ArgumentError, ModelError
+from snell.llm.drafting.drafters import AUTO, NONE, Drafter, require_same_tokens
 from snell.llm.engine import Engine
 from snell.llm.model import LanguageModel
 from snell.llm.sources.exported import Exported
-from snell.llm.sources.source import KV_DTYPES, Folder, Source
+from snell.llm.sources.source import Folder, Source
 from snell.models.files import Files, refuse_pointer
+from snell.models.step import KV_DTYPES
 from snell.models.weights import QUANTS
 
 
@@ -48,10 +50,35 @@ def find(
     )
 
 
-def compiled(source: Source, budget: float | None, threads: int | None) -> LanguageModel:
+def drafter(source: Source, draft: str) -> Drafter | None:
+    """A draft model that is a checkpoint takes the `quant` of the model that it drafts for."""
+    if draft in (AUTO, NONE):
+        return Drafter() if draft == AUTO else None
+    if source.draft_rows == 1:
+        raise ArgumentError(
+            f"{source.name} takes one token at a time, so {draft} can't draft for it: "
+            "export it again, with a --max-batch above 1"
+        )
+    require_same_tokens(source, found := find(draft, device=source.device))
+    quant = source.quant if isinstance(found, Folder) else "auto"
+    own = find(draft, quant, min(found.context, source.context), device=source.device)
+    if source.capacity.batch == 1:
+        return Drafter(own)
+    if isinstance(own, Exported):
+        return Drafter(own.shared())
+    return Drafter(own.shared(source.capacity.cache_tokens, source.capacity.batch))
+
+
+def compiled(
+    source: Source, budget: float | None, threads: int | None, draft: str = NONE
+) -> LanguageModel:
+    """A draft model isn't searched: `snell tune` does that as for any other."""
     _ = source.defaults, source.tokenizer  # so that they fail before any weights are fetched
-    program = source.program(source.capacity.entries, budget, threads)
-    engine = Engine(program, source.capacity, source.variant, source.rereads)
+    chosen = drafter(source, draft)
+    running = source.with_drafts() if chosen else source
+    program = running.program(running.capacity.entries, budget, threads)
+    drafting = chosen.started(running, program, threads) if chosen else None
+    engine = Engine(program, running.capacity, source.variant, source.rereads, drafting)
     return LanguageModel(source.context, source.vocabulary, engine, source, threads)
 
 
@@ -61,9 +88,13 @@ def load(
     quant: str = "auto",
     context: int | None = None,
     kv_dtype: str | None = None,
+    draft: str | os.PathLike[str] = AUTO,
     device: str | None = None,
     budget: float | None = None,
     threads: int | None = None,
 ) -> LanguageModel:
     """`model` and the options are those of `snell generate`."""
-    return compiled(find(os.fspath(model), quant, context, kv_dtype, device), budget, threads)
+    if not isinstance(draft, str | os.PathLike):
+        raise ArgumentError(f"draft is {AUTO!r}, {NONE!r} or a model, not {draft!r}")
+    source = find(os.fspath(model), quant, context, kv_dtype, device)
+    return compiled(source, budget, threads, os.fspath(draft))

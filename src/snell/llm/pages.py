@@ -8,6 +8,8 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+from snell.llm.graphs import PAGES, Tables
+
 Label = tuple[Hashable, ...]  # a page's tokens. A first page's come after its lineage
 
 
@@ -57,7 +59,7 @@ class Pages:
     def _take_over(self, hold: Hold, parent: Page, wanted: Label) -> None:
         """Write on in a page that matches in part, unless that loses more of it than it keeps."""
         spare = (x for x in parent.children.values() if not (x.holders or x.children))
-        kept = {x: n for x in spare if 2 * (n := _common(x.label, wanted)) > len(x.label)}
+        kept = {x: n for x in spare if 2 * (n := common_length(x.label, wanted)) > len(x.label)}
         if kept:
             page = max(kept, key=kept.__getitem__)
             hold.filled += kept[page] - (parent is self.root)
@@ -67,7 +69,20 @@ class Pages:
         """To so many pages, which have to be available."""
         while len(hold.pages) < pages:
             page = Page(self.free.pop()) if self.free else self._unlisted(next(iter(self.idle)))
+            self._emptied(page)
             hold.pages.append(self._held(page))
+
+    def extend(self, hold: Hold, stop: int) -> bool:
+        """For a call that writes up to the position `stop`. False if there is no room."""
+        needed = -(-stop // self.size)
+        if needed - len(hold.pages) > self.available:
+            return False
+        self.grow(hold, needed)
+        return True
+
+    def tables(self, hold: Hold) -> Tables:
+        """Where its pages are, for the call that it was extended for."""
+        return {PAGES: [page.number for page in hold.pages]}
 
     def share(self, hold: Hold, text: Sequence[int], partial: bool = False) -> None:
         """Put the pages that are full into the tree. Where it has one already, that is used."""
@@ -76,8 +91,8 @@ class Pages:
             page, parent = hold.pages[n], hold.pages[n - 1] if n else self.root
             label = self._label(hold, text[: hold.filled], n)
             if twin := parent.children.get(label):
-                self._let_go(page)
-                hold.pages[n] = self._held(twin)
+                self._replace(page, twin)
+                hold.pages[n] = twin
             else:
                 page.label, page.parent, parent.children[label] = label, parent, page
             hold.listed = n + 1
@@ -100,8 +115,16 @@ class Pages:
         page.holders -= 1
         if page.parent is None:
             self.free.append(page.number)
+            self._emptied(page)
         elif not page.holders:
             self.idle[page] = None
+
+    def _replace(self, page: Page, twin: Page) -> None:
+        self._let_go(page)
+        self._held(twin)
+
+    def _emptied(self, page: Page) -> None:
+        """What it held no longer counts."""
 
     def _unlisted(self, page: Page) -> Page:
         assert page.parent and not page.children
@@ -110,6 +133,6 @@ class Pages:
         return page
 
 
-def _common(a: Label, b: Label) -> int:
+def common_length(a: Sequence[Hashable], b: Sequence[Hashable]) -> int:
     pairs = enumerate(zip(a, b, strict=False))
     return next((n for n, (x, y) in pairs if x != y), min(len(a), len(b)))

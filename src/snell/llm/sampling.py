@@ -48,6 +48,13 @@ class Sampler:
             return GREEDY
         return np.array([min(self.settings.temperature, 1e30), self.random.random()], np.float32)
 
+    def upcoming(self, count: int) -> list[NDArray[np.float32]]:
+        """What the next calls of `draw` will give, unless `pick` takes numbers in between."""
+        state = self.random.bit_generator.state
+        draws = [self.draw() for _ in range(count)]
+        self.random.bit_generator.state = state
+        return draws
+
     def pick(
         self, logits: NDArray[np.float32], seen: Sequence[int], draw: NDArray[np.float32]
     ) -> int:

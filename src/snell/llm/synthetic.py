@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 import snell
 from snell import Graph
 from snell.llm.graphs import MAIN, Capacity, traced
-from snell.llm.sources.source import KV_DTYPES, default_kv_dtype
+from snell.llm.sources.source import default_kv_dtype
 from snell.models import families
 from snell.models.stored import Checkpoint, StoredTensor
 from snell.models.weights import Weights
@@ -49,7 +49,7 @@ class _Weights(Weights):
 
 def graph(settings: dict[str, Any], quant: str) -> Graph:
     """`settings` are those of a config.json. The context is all that they allow."""
-    model, kv_dtype = families.parse(settings), KV_DTYPES[default_kv_dtype(quant)]
+    model, kv_dtype = families.parse(settings), default_kv_dtype(quant)
     weights = _Weights(snell.Graph(), Checkpoint({}, (), str), quant)
     context = model.ropes[0].positions
     return traced(MAIN, model, weights, Capacity(context, context), kv_dtype)

@@ -1,6 +1,14 @@
 """Building blocks of models, written in `Tensor` operations alone."""
 
-from snell.nn.attention import KVCache, PagedKVCache, PageTable, Rotary, attention, soft_cap
+from snell.nn.attention import (
+    KVCache,
+    PagedKVCache,
+    PageTable,
+    QuantisedKVCache,
+    Rotary,
+    attention,
+    soft_cap,
+)
 from snell.nn.experts import Routing
 from snell.nn.formats import quantise
 from snell.nn.ggml import from_gguf
@@ -53,6 +61,7 @@ __all__ = [
     "PagedKVCache",
     "Parameters",
     "Quantised",
+    "QuantisedKVCache",
     "RMSNorm",
     "Rotary",
     "Routing",

@@ -9,6 +9,7 @@ import numpy as np
 
 import snell
 from snell import DType, Graph, Tensor
+from snell.nn.formats import FORMATS
 
 
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:
@@ -88,3 +89,19 @@ class PagedKVCache:
         self.graph.update(self.state, whole)
         pages = whole.index_select(1, table.pages.flatten()).unflatten(1, table.pages.shape)
         return pages.movedim(0, -4).flatten(-3, -2).float()
+
+
+class QuantisedKVCache:
+    """A paged cache in q8_0. A head that isn't whole blocks of 32 is one block."""
+
+    def __init__(self, graph: Graph, name: str, shape: tuple[int, ...]) -> None:
+        *places, features = shape
+        whole, rest = divmod(features, FORMATS["q8_0"].block or features)
+        self.blocks = 1 if rest else whole
+        self.codes = PagedKVCache(graph, name, shape, snell.i8)
+        self.scales = PagedKVCache(graph, f"{name}.scales", (*places, self.blocks), snell.f16)
+
+    def __call__(self, new: Tensor, table: PageTable) -> Tensor:
+        packed = FORMATS["q8_0"].encode(new.float().unflatten(-1, (self.blocks, -1)))
+        codes = self.codes(packed.codes.flatten(-2), table).unflatten(-1, (self.blocks, -1))
+        return (codes * self.scales(packed.scales, table)[..., None]).flatten(-2)

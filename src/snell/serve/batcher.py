@@ -114,6 +114,8 @@ class Batcher:
         metrics, name, pages = self.metrics, self.name, self.engine.pages
         self._rate.add(len(progress.results))
         metrics.generated.labels(name).inc(len(progress.results))
+        metrics.drafted.labels(name).inc(progress.drafted)
+        metrics.accepted.labels(name).inc(progress.accepted)
         metrics.read.labels(name).inc(progress.read)
         metrics.preemptions.labels(name).inc(progress.preempted)
         metrics.running.labels(name).set(len(self.engine.holds))

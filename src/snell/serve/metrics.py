@@ -34,6 +34,8 @@ class Metrics:
         )
         self.generated = counter("generated_tokens", "Of answers.")
         self.rate = gauge("tokens_per_second", f"Generated, over the last {RATE_SECONDS} s.")
+        self.drafted = counter("drafted_tokens", "That were tried ahead.")
+        self.accepted = counter("accepted_tokens", "Of those drafted, that were right.")
         self.read = counter("prompt_tokens", "That were computed.")
         self.reused = counter("reused_tokens", "Of prompts, that were found in the KV cache.")
         self.pages = gauge("kv_pages", "Of the KV cache: held, cached or free.", "state")

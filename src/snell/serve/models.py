@@ -61,7 +61,7 @@ class Models:
         source = found.shared(options.cache_tokens, options.max_batch)
         source.defaults = source.defaults.without(options.ignore_settings)
         source.defaults.require_supported()
-        loaded = loading.compiled(source, options.budget, options.threads)
+        loaded = loading.compiled(source, options.budget, options.threads, options.draft)
         _ = source.tokenizer.longest_token
         self.languages[name] = Batcher(name, loaded, self.device, options.max_queue)
 

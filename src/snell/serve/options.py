@@ -43,6 +43,7 @@ class Options:
     quant: str = "auto"
     context: int | None = None
     kv_dtype: str | None = None
+    draft: str = "auto"
     ignore_settings: tuple[str, ...] = ()
     device: str | None = None
     threads: int | None = None

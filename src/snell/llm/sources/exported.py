@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,9 @@ from snell.llm.sources.source import Source
 from snell.llm.tokenizer import Tokenizer
 from snell.models.config import Config
 
-FORMAT = 2
+FORMAT = 3
 _MODEL, _TOKENIZER = "language model", "tokenizer.json"
+_SIZES = "context", "cache_tokens", "batch", "page", "window", "window_pages"
 
 
 def write(
@@ -31,7 +32,7 @@ def write(
         raise ArgumentError(f"{path} names another kind of file: export to a .snell file")
     text, entries = source.tokenizer, [*source.capacity.entries, SCORE]
     about = {x: getattr(source, x) for x in ("quant", "kv_dtype", "vocabulary", "short", "rereads")}
-    about |= asdict(source.capacity)
+    about |= {x: getattr(source.capacity, x) for x in _SIZES}
     about |= {"format": FORMAT, "generation_config": source.defaults.stored}
     about |= {"special_tokens": text.special, "chat_bos": text.chat_bos}
     about["chat_template"] = text.templates.sources.get("default", text.template)
@@ -63,7 +64,13 @@ class Exported(Source):
         self.rereads = version == 1 or about.flag("rereads")
         # Format 1 has one page, of the whole context.
         sizes = {"cache_tokens": most, "batch": 1, "page": most}
-        self.stored = Capacity(most, **{name: about.count(name, x) for name, x in sizes.items()})
+        sizes = {name: about.count(name, usual) for name, usual in sizes.items()}
+        if window := about.count("window", 0, zero=True):
+            sizes |= {"window": window, "window_pages": about.count("window_pages")}
+        self.stored = Capacity(most, **sizes)
+        if window and self.stored.window_pages < self.stored.pages_for_windows(window, 1):
+            about.refuse("window_pages", f": a window of {window} tokens needs more")
+        self.draft_rows = min(self.draft_rows, self.stored.batch)
         for option, asked, held in (
             ("quant", quant, self.quant),
             ("kv-dtype", kv_dtype, self.kv_dtype),
@@ -87,8 +94,8 @@ class Exported(Source):
                 raise ArgumentError(
                     f"{self.name} was exported with --{option} {held}, so it can't be {asked}"
                 )
-        tokens = cache_tokens or self.stored.cache_tokens
-        return replace(self.capacity, cache_tokens=tokens, batch=batch or self.stored.batch)
+        tokens, batch = cache_tokens or self.stored.cache_tokens, batch or self.stored.batch
+        return replace(self.capacity, cache_tokens=tokens, batch=batch, rows=batch)
 
     def _json(self) -> dict[str, Any]:
         try:

@@ -14,30 +14,33 @@ from snell.driver import building, settings
 from snell.errors import memory_size
 from snell.llm import end_tokens, graphs, tokenizer
 from snell.llm.decoding.defaults import Defaults, checkpoint_settings
-from snell.llm.graphs import CHUNK, Capacity
+from snell.llm.graphs import CHUNK, FEW, Capacity
 from snell.llm.tokenizer import Tokenizer
 from snell.models import checkpoint, families
 from snell.models.families.llama import Llama
 from snell.models.files import Files
+from snell.models.step import KV_DTYPES
 from snell.models.stored import Checkpoint
 from snell.models.weights import FLOATS, Weights
 from snell.nn.formats import FORMATS
 from snell.store.weight_cache import Origin
 
-KV_DTYPES = {"f32": snell.f32, "f16": snell.f16, "bf16": snell.bf16}
 LONGEST_CONTEXT = 1 << 20  # a plan with several passes keeps rows of scores for each thread
 SHARED_TOKENS = 16_384  # in a cache that several texts share, unless one may be longer
+FEWEST_WINDOWS = 2  # that the sliding layers have room for, so that two answers can take turns
 _BITS = {x: y.bits for x, y in FLOATS.items()} | {x: y.bits for x, y in FORMATS.items()}
 
 
 class Source(ABC):
     name: str
+    device: str | None
     quant: str
     kv_dtype: str
     capacity: Capacity
     vocabulary: int
     short: int | None  # the length past which keys turn at other frequencies,
     rereads: bool  # which are then fixed, and else depend on the length
+    draft_rows = FEW  # the tokens that one step can try
 
     @property
     def context(self) -> int:
@@ -57,6 +60,12 @@ class Source(ABC):
             raise ArgumentError(f"a batch has from 1 to {CHUNK} texts, not {batch}")
         twin = copy(self)
         twin.capacity = self.widened(cache_tokens, batch)
+        return twin
+
+    def with_drafts(self) -> Self:
+        """The same model, with room to try several tokens of a text at once, if it can have any."""
+        twin = copy(self)
+        twin.capacity = replace(self.capacity, rows=max(self.capacity.rows, self.draft_rows))
         return twin
 
     @abstractmethod
@@ -112,34 +121,50 @@ class Traced(Source):
         free = registry.require_memory(
             settings.resolve(device), weights, f"the weights of {name}", advice
         )
-        per_token = 2 * model.layers * model.kv_heads * model.head_dim
-        self._weights, self._per_token = weights, per_token * KV_DTYPES[kv_dtype].itemsize
-        # A power of two, so that tuned kernels still fit when a little less memory is free.
-        self._fits = 1 << max((free - weights) * 3 // 4 // self._per_token, 1).bit_length() - 1
+        self._weights, self._cache_room = weights, (free - weights) * 3 // 4
         context = self._context(context)
-        self.capacity = Capacity(context, context)
+        self.capacity = self._affordable(self._sized(context, context, 1), "context")
 
     def _context(self, asked: int | None) -> int:
         trained = min(max(x.positions for x in self.model.ropes), LONGEST_CONTEXT)
         if asked is None:
-            return min(trained, self._fits)
+            return min(trained, self._most_tokens(1))
         if not isinstance(asked, int) or not 1 <= asked <= trained:
             raise ArgumentError(
                 f"the context must be from 1 to {trained} for this model, not {asked}"
             )
-        return self._affordable(asked, "context")
+        return asked
 
-    def _affordable(self, tokens: int, kind: str) -> int:
-        what = f"the weights and a {kind} of {tokens} tokens"
-        nbytes = self._weights + tokens * self._per_token
+    def _sized(self, context: int, cache_tokens: int, batch: int) -> Capacity:
+        """Layers that slide get a cache of their own, if that would be smaller."""
+        plain = Capacity(context, cache_tokens, batch, rows=batch)
+        window = max(filter(None, self.model.windows), default=context)
+        pages = plain.pages_for_windows(window, max(batch, FEWEST_WINDOWS))
+        is_smaller = window < context and pages < plain.pages_for(cache_tokens)
+        return replace(plain, window=window, window_pages=pages) if is_smaller else plain
+
+    def _cache_bytes(self, capacity: Capacity) -> int:
+        model, recent = self.model, capacity.window_pages * capacity.page
+        tokens = sum(recent if x and recent else capacity.cache_tokens for x in model.windows)
+        return int(2 * tokens * model.kv_heads * model.head_dim * KV_DTYPES[self.kv_dtype] / 8)
+
+    def _most_tokens(self, batch: int) -> int:
+        """A power of two, so that tuned kernels still fit when a little less memory is free."""
+        sizes = (self._sized(1 << n, 1 << n, batch) for n in range(LONGEST_CONTEXT.bit_length()))
+        return max(
+            (x.context for x in sizes if self._cache_bytes(x) <= self._cache_room), default=1
+        )
+
+    def _affordable(self, capacity: Capacity, kind: str) -> Capacity:
+        what = f"the weights and a {kind} of {capacity.cache_tokens} tokens"
+        nbytes = self._weights + self._cache_bytes(capacity)
         registry.require_memory(settings.resolve(self.device), nbytes, what)
-        return tokens
+        return capacity
 
     def widened(self, cache_tokens: int | None, batch: int | None) -> Capacity:
-        usual = max(self.context, min(SHARED_TOKENS, self._fits))
-        tokens = self._affordable(cache_tokens, "cache") if cache_tokens else usual
-        backend = registry.backend(settings.resolve(self.device).device)
-        return replace(self.capacity, cache_tokens=tokens, batch=batch or backend.usual_batch)
+        batch = batch or registry.backend(settings.resolve(self.device).device).usual_batch
+        usual = max(self.context, min(SHARED_TOKENS, self._most_tokens(batch)))
+        return self._affordable(self._sized(self.context, cache_tokens or usual, batch), "cache")
 
     @abstractmethod
     def checkpoint(self) -> Checkpoint: ...
@@ -151,7 +176,7 @@ class Traced(Source):
             functions = {}
             for entry in entries:
                 weights = Weights(snell.Graph(), stored, self.quant)
-                form = self.capacity, KV_DTYPES[self.kv_dtype]
+                form = self.capacity, self.kv_dtype
                 functions[entry] = graphs.traced(entry, self.model, weights, *form)._function()
                 weights.require_all_taken()
             return functions

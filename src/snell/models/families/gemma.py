@@ -5,8 +5,9 @@ from typing import ClassVar
 
 from snell import Tensor, nn
 from snell.models.config import Config
-from snell.models.families.llama import ACTIVATIONS, Llama, Step
+from snell.models.families.llama import ACTIVATIONS, Llama
 from snell.models.rope import Rope
+from snell.models.step import Step
 from snell.models.weights import Weights
 
 _USUAL = {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "head_dim": 256}

@@ -4,14 +4,14 @@ A graph takes some tokens and their positions: all of one text, or each of a tex
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
 import snell
-from snell import DType, ModelError, Tensor, nn
+from snell import ModelError, Tensor, nn
 from snell.models import rope
 from snell.models.config import Config
+from snell.models.step import Step
 from snell.models.weights import Weights
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -20,18 +20,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": Tensor.gelu,
     "relu": Tensor.relu,
 }
-
-
-@dataclass(frozen=True)
-class Step:
-    """The tokens of one call, and the KV cache that they go into."""
-
-    tokens: Tensor
-    positions: Tensor
-    length: Tensor  # of the whole text, or of each
-    table: nn.PageTable
-    pages: int  # in the cache
-    kv_dtype: DType
 
 
 class Llama:
@@ -110,9 +98,7 @@ class Llama:
             return y.unflatten(-1, (count, -1)).transpose(0, 1)
 
         def cached(name: str, new: Tensor) -> Tensor:
-            shape = self.kv_heads, step.pages, step.table.size, self.head_dim
-            cache = nn.PagedKVCache(weights.graph, weights.name(name), shape, step.kv_dtype)
-            return cache(new, step.table)
+            return step.cached(weights.graph, weights.name(name), new, bool(self.windows[layer]))
 
         q = self.head_norm(weights, "q_norm", heads("q_proj", self.heads))
         k = self.head_norm(weights, "k_norm", heads("k_proj", self.kv_heads))
@@ -120,7 +106,7 @@ class Llama:
         rotate = self.ropes[layer].rotary(step.positions, step.length)
         keys, values = cached("keys", rotate(k)), cached("values", v)
         q, here, context = rotate(q), step.positions[:, None], keys.shape[-2]
-        if step.table.is_batch:
+        if step.is_batch:
             q, here = q.transpose(0, 1)[:, :, None], here[:, None, None, None]
         places = snell.arange(context, dtype=snell.i32)
         visible = places <= here
@@ -128,7 +114,7 @@ class Llama:
             visible &= places > here - window
         mixed = nn.attention(q, keys, values, visible, self.score_scale, self.score_cap)
         out = weights.linear("o_proj", self.hidden, self.heads * self.head_dim, self.out_bias)
-        return out((mixed if step.table.is_batch else mixed.transpose(0, 1)).flatten(1))
+        return out((mixed if step.is_batch else mixed.transpose(0, 1)).flatten(1))
 
     def feed_forward(self, weights: Weights, x: Tensor, layer: int) -> Tensor:
         gate = weights.linear("gate_proj", self.inner, self.hidden, self.mlp_bias)

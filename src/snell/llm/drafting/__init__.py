@@ -1,0 +1,1 @@
+"""Speculative decoding: something cheap guesses the next tokens, and one step tries them all."""
