@@ -44,3 +44,4 @@ class Frame(NamedTuple):
     column: int  # elements in one column: a vector's, or one if the lanes are a reduction's
     registers: int  # that are left by the instruction's own needs
     match: Match | None
+    is_brief: bool  # whether its sums are of a few dot products, and then go into longer ones

@@ -125,7 +125,8 @@ class Tiler:
         words = max(stage.values[0].dtype.itemsize // 4, 1)  # registers in one accumulator
         temporaries = match.row.temporaries if match else registers.PLAIN_TEMPORARIES
         free = self.hardware.registers // words - temporaries - 1  # one holds an operand
-        frame = Frame(work.volume(row_axes), work.sizes[across], column, free, match)
+        is_brief = registers.is_brief(work, stage, match)
+        frame = Frame(work.volume(row_axes), work.sizes[across], column, free, match, is_brief)
         shapes, likely = _shapes(frame, self.hardware.panel)
         rows, columns = self.decide("tile", stage, shapes, likely)
         sizes = {vector_axis: lanes, across: columns * column} | dict.fromkeys(row_axes, rows)

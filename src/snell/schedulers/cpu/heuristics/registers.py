@@ -8,7 +8,7 @@ from snell.compiler.roles import Role
 from snell.schedulers.cpu.access import stride
 from snell.schedulers.cpu.hardware import SET_STRIDE
 from snell.schedulers.cpu.heuristics.workload import CHUNK, CpuWorkload
-from snell.schedulers.cpu.tiles import Frame
+from snell.schedulers.cpu.tiles import Frame, Match
 from snell.schedulers.stages import Stage
 
 CROWDED_STRIDE = 512  # bytes. The lines of a tile's rows and steps then overflow a few cache sets
@@ -19,6 +19,7 @@ IN_FLIGHT = 8  # independent accumulators that keep the multiply-add units busy
 COLUMN_LOAD = 2  # times a row's, since the columns stream from further away
 INTENSITY_WEIGHT = 0.25  # the power of a tile's products per load: loads mostly hide behind them
 LONE_DOT_REGISTERS = 3  # for each accumulator, where one row of dots can't hide a spill
+FEW_DOTS = 16  # in a sum, too few to hide spilling the outer sums that it is added to
 PLAIN_TEMPORARIES = 2  # registers, for a sum that no row of the instruction table computes
 
 WHOLE_UNROLL = 8  # steps of a sum that is written out whole,
@@ -52,6 +53,13 @@ def row_axes(work: CpuWorkload, stage: Stage, vector_axis: Axis) -> list[Axis]:
     return axes
 
 
+def is_brief(work: CpuWorkload, stage: Stage, match: Match | None) -> bool:
+    if match is None or match.row.depth == 1:
+        return False
+    has_outer_sum = any(reader.reduced for reader in work.readers[stage.name])
+    return has_outer_sum and work.volume(stage.reduced) <= FEW_DOTS * match.row.depth
+
+
 def tiles(legal: Sequence[tuple[int, int]], frame: Frame, panel: int) -> list[tuple[int, int]]:
     is_lone_dot = frame.height == 1 and frame.match and frame.match.row.depth > 1
 
@@ -60,6 +68,8 @@ def tiles(legal: Sequence[tuple[int, int]], frame: Frame, panel: int) -> list[tu
             needed = rows * columns * LONE_DOT_REGISTERS
         else:
             needed = rows * columns + min(rows, columns)  # with the operands of the shorter side
+            if frame.is_brief and rows * columns > IN_FLIGHT:  # the outer sums, and unpacking
+                needed += rows * columns + columns
         elements = columns * frame.column
         fits_panels = frame.column == 1 or elements % panel == 0 or panel % elements == 0
         fits = needed <= frame.registers or rows * columns == 1
