@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 from support import tiny_llama
 from support.engines import engine_of, grow, require_greedy, text
+from support.scripted import Scripted, formatted
 from support.tiny_llama import TOKENS
 
 import snell.llm
@@ -25,7 +26,7 @@ FREE = StepCosts(COUNTS, (1.0,) * len(COUNTS), 0)  # further tokens in a step co
 SLOPED = StepCosts(COUNTS, tuple(0.8 + 0.2 * n for n in COUNTS), 0)
 
 
-class Scripted:
+class Prophet:
     """It drafts the tokens of a script, by their places."""
 
     def __init__(self, script, tokens):
@@ -45,7 +46,7 @@ class Scripted:
 
 
 def drafting_from(script):
-    return Drafting(lambda tokens: Scripted(script, tokens), FREE)
+    return Drafting(lambda tokens: Prophet(script, tokens), FREE)
 
 
 def totals(steps):
@@ -145,6 +146,26 @@ def test_drafting_leaves_the_distribution_as_transformers_has_it(engine, tiny):
         counts, is_common = np.bincount(drawn, minlength=264), expected * len(drawn) >= 5
         bins = ([*x[is_common], x[~is_common].sum()] for x in (counts, expected * len(drawn)))
         assert is_common.sum() > 1 and scipy.stats.chisquare(*bins).pvalue > 0.01
+
+
+def test_a_grammar_and_logprobs_see_each_token_as_if_none_were_drafted(engine, tiny):
+    schema = {"type": "array", "items": {"type": "integer"}, "minItems": 12}
+    asked = formatted(schema) | {"logprobs": True, "temperature": 1, "seed": 1, "max_tokens": 40}
+    server = Scripted(tiny, **asked)
+
+    def answer(drafting):
+        engine.drafting, choice, deltas, steps = drafting, server.choice(), [], []
+        own = choice.answer.source
+        while not choice.finish_reason:
+            steps.append(engine.step([own]))
+            deltas += map(choice.take, steps[-1].results.values())
+        engine.finish(own)
+        return own.tokens, [x.logprobs.own for x in deltas if x.logprobs], totals(steps)
+
+    tokens, logprobs, _ = answer(None)
+    again, found, (drafted, accepted) = answer(drafting_from([*tokens[:-20], 5, *tokens[-19:]]))
+    assert again == tokens and 0 < accepted < drafted
+    np.testing.assert_allclose(found, logprobs, atol=1e-4)
 
 
 def test_texts_draft_side_by_side_in_a_cache_with_no_page_to_spare(tiny):

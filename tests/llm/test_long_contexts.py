@@ -16,6 +16,7 @@ from snell.llm.drafting.lookup import Lookup
 from snell.llm.drafting.policy import Drafting
 from snell.llm.graphs import WINDOW_PAGES
 from snell.llm.sliding import SlidingPages
+from snell.llm.sources import exported
 
 COUNT, SIZE, WINDOW, PLACES = 12, 2, 3, 6
 TEXTS = st.lists(st.sampled_from([0, 0, 0, 1]), min_size=1, max_size=14)
@@ -69,9 +70,10 @@ def test_layers_that_slide_keep_little_more_than_their_windows(sliding):
     require_greedy(sliding, texts + later, 80)
 
 
+@pytest.mark.slow
 def test_a_sliding_model_is_exported_with_its_smaller_cache(sliding, tmp_path):
     source = loading.find(str(sliding), context=2048, device="cpu").shared(8192, 2)
-    snell.llm.sources.exported.write(source, path := tmp_path / "model.snell", 0, None)
+    exported.write(source, path := tmp_path / "model.snell", 0, None)
     model = snell.llm.load(path)
     assert (model._engine.capacity.window, model._engine.capacity.window_pages) == (70, 16)
     grow(model._engine, [own := text(LONG)], 5)

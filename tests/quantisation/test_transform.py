@@ -10,7 +10,7 @@ from torch import nn
 import snell
 from snell.backends.cpu.targets import usable_targets
 from snell.ir.graph import Op
-from snell.quantisation.transform import LONGEST_BLOCK, block_length
+from snell.quantisation.forms import LONGEST_BLOCK, block_length
 
 ERRORS = {"int8": 0.015, "bf16": 0.004}  # of one product with normal values, with some to spare
 

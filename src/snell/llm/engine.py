@@ -206,7 +206,7 @@ class Engine:
     def _read_prompts(self, texts: Sequence[Text], progress: Progress) -> None:
         most, is_full = BUSY_CHUNK if progress.decoded else CHUNK, False
         for text in (x for x in texts if x not in progress.results):
-            if progress.read >= most:
+            if progress.read >= most or self._is_tainted:
                 return
             if text not in self.holds and (is_full := is_full or not self._admit(text, texts)):
                 continue  # and no later text jumps the queue

@@ -51,6 +51,13 @@ class Operand:
         return x
 
 
+class Product(NamedTuple):
+    activation: Operand
+    weight: Operand
+    dims: tuple[int, ...]  # that are summed,
+    longest: int  # and the one of them that the operands have their runs along
+
+
 def _source_dim(node: Node, dim: int, length: int) -> int | None:
     """The dim of a view's source that has the same runs, if there is one."""
     match node.op:
