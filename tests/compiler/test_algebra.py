@@ -274,7 +274,7 @@ def test_the_search_rejects_a_pass_whose_rescale_is_wrong(cache, monkeypatch):
     graph, given, expected = attention()
     assert any(map(online.is_online, compiling.heaviest(graph).terms))
     with pytest.warns(snell.MiscompileWarning, match="wrong"):
-        got = graph.compile(budget=5)(**given)["y"]
+        got = graph.compile(budget=10)(**given)["y"]
     assert not any(map(online.is_online, compiling.heaviest(graph).terms))
     np.testing.assert_allclose(got, expected, atol=2e-5)
 

@@ -7,6 +7,7 @@ from support.compiling import builder, cached_attention, calls, executable, heav
 from support.devices import CUDA, on_webgpu
 
 import snell
+from snell.backends.cpu import printer
 from snell.backends.cpu.engine import CpuEngine
 from snell.backends.gpu.engine import GpuEngine
 from snell.compiler.graph.heuristics import CUTS, REGION_CUTS
@@ -53,6 +54,22 @@ def test_a_kernels_winner_stays_only_if_the_program_is_no_slower(
     assert (bool(record.choices), len(record.trials) > 8) == (is_kept, True)
     assert builder().is_current(program._engine)
     assert len(loads) == 1
+    assert_right(program, graph, (256, 96))
+
+
+def test_an_incumbent_that_is_wrong_goes_however_fast_it_is(cache, monkeypatch):
+    graph, honest = linear("f32", rows=256), printer.source
+    first = propose(heaviest(graph), builder().scheduler).schedule
+
+    def source(nest, *others):
+        fault = "y0[0] += 1;" * (nest.schedule.label == first.label)
+        return honest(nest, *others).replace("return OK;", f"{fault} return OK;")
+
+    monkeypatch.setattr(printer, "source", source)
+    monkeypatch.setattr(heuristics, "PATIENCE", 1)
+    whole_program(monkeypatch, 2)
+    with pytest.warns(snell.MiscompileWarning, match="wrong"):
+        program = graph.compile(budget=60)
     assert_right(program, graph, (256, 96))
 
 

@@ -30,7 +30,7 @@ def test_a_search_finds_kernels_that_agree_with_pytorch(script, tmp_path):
         from snell.cli import maintenance
         from snell.driver import settings
 
-        @snell.jit(budget=5, device="cpu")
+        @snell.jit(budget=25, device="cpu")
         def attention(q, k, v):
             return (q @ k.mT).softmax(-1) @ v
 

@@ -15,6 +15,7 @@ from snell.compiler.estimates import typical
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.executable import Assembly, Executable
 from snell.compiler.pipeline import Compilation, shares
+from snell.compiler.search.candidates import Candidate
 from snell.compiler.search.records import Record
 from snell.compiler.search.rivals import cycles_of
 from snell.driver import turns
@@ -80,7 +81,10 @@ class _Search:
             compilation, self.incumbent = races.run()
             executable = self.search_plans(compilation)
         self.search_schedules(executable)
-        engine = self.confirmed(executable)
+        if self.bench.wrong and any(self.is_wrong(x.first) for x in self.kernels.values()):
+            engine = self.job.load(self.mended(compilation, executable), self.incumbent)
+        else:
+            engine = self.confirmed(executable)
         engine.executable = self.concluded(engine.executable)
         return engine
 
@@ -125,6 +129,20 @@ class _Search:
         self.job.builder.kernels(executable.kernels)  # a new plan's, while there is time
         self.bench.deadline = self.limit(executable)
         search(subjects, self.bench.deadline)
+
+    def is_wrong(self, candidate: Candidate[Any]) -> bool:
+        return any(x.label in self.bench.wrong for x in candidate.schedules)
+
+    def mended(self, compilation: Compilation | None, executable: Executable) -> Executable:
+        """In place of an incumbent that is wrong, however slow it is or long this takes. A region
+        gives its form up if no schedule has got one of its kernels right."""
+        wrong = [x for x in self.plans if self.is_wrong(x.tuned(x.best))]
+        if not compilation or not wrong:
+            return executable
+        for subject in wrong:
+            subject.abandon()
+        compilation.program.follow_records()
+        return compilation.executable()
 
     def confirmed(self, executable: Executable) -> CompiledEngine:
         """Each bucket of each entry point keeps its new schedules unless it has become slower.

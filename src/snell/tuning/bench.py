@@ -64,6 +64,7 @@ class Bench:
         self.process: Process | None = None
         self.compilers: Compilers | None = None
         self.verdicts: dict[str, bool] = {}
+        self.wrong: set[str] = set()  # the labels of those that gave wrong results
         self._kept: dict[str, Any] = {}  # the code of incumbents and finalists, by their labels,
         self._latest: dict[str, Any] = {}  # and of the last batch
         self._roofline: Roofline | None = None
@@ -122,8 +123,12 @@ class Bench:
     def screen(
         self, schedules: Sequence[Schedule[Any]], meanwhile: Callable[[], None]
     ) -> list[float]:
-        """Rough seconds for each, unchecked. `meanwhile` is called while they compile."""
-        binaries = self._binaries(schedules, meanwhile)
+        """Rough seconds for each. Only the first is checked, which is the incumbent's.
+        `meanwhile` is called while they compile."""
+        pairs = list(zip(schedules, self._binaries(schedules, meanwhile), strict=True))
+        if pairs and pairs[0][1]:
+            self.passes(*pairs[0])
+        binaries = [None if x.label in self.wrong else binary for x, binary in pairs]
         try:
             return self._timed("screen", schedules, binaries)
         except ProcessLostError:  # the checks will find the culprit
@@ -187,6 +192,8 @@ class Bench:
             witness = self.builder.kernels([kernel])[kernel] if kernel.is_recurrence else None
             try:
                 problem = self.ask([schedule], "check", kernel, binary, witness)
+                if problem not in (None, UNTESTABLE):
+                    self.wrong.add(schedule.label)
             except ProcessLostError as error:
                 problem = str(error)
             if problem not in (None, UNTESTABLE):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -49,6 +50,11 @@ class PlanSubject(Subject):
         """With the schedules that its kernels have now."""
         schedules = tuple(self.kernels(x.kernel).best.schedule for x in candidate.schedules)
         return _PlanCandidate(schedules, candidate.choices, candidate.space)
+
+    def abandon(self) -> None:
+        """For the region as it was written, which no rule of the algebra has touched."""
+        self.record = replace(self.record, choices={"form": next(iter(self.site.plans.forms))})
+        self.save()
 
     @property
     def is_finished(self) -> bool:

@@ -223,11 +223,16 @@ class Subject:
             for schedule in self.best.schedules:
                 self.tuning.bench.keep(schedule)
 
+    @property
+    def first(self) -> Candidate[Any]:
+        """The winner that it began with."""
+        return recorded_or_first(self.build, self.first_choices)
+
     def revert(self) -> None:
         """Back to the winner that it began with. Its trials stay."""
         if self.record.choices != self.first_choices:
             self.record = replace(self.record, choices=self.first_choices)
-            self.best = recorded_or_first(self.build, self.first_choices)
+            self.best = self.first
             self.save()
 
 

@@ -29,7 +29,7 @@ def require_library():
 @pytest.mark.slow
 def test_a_search_keeps_the_answer_and_records_it_for_this_device_alone(cache):
     graph, a, b = matmul(256, 128, 256, (snell.f32,) * 2), normal(256, 256), normal(256, 128)
-    program = graph.compile(device=CUDA, budget=4)
+    program = graph.compile(device=CUDA, budget=20)
     np.testing.assert_allclose(program(a=a, b=b)["y"], a.astype(float) @ b, atol=1e-3)
     (kernel,), own = executable(graph, CUDA).tunable, builder(CUDA).records
     assert len(own.get(kernel.record).trials) > 2
