@@ -202,3 +202,9 @@ def test_random_plans_and_schedules_of_a_pass_agree(device, examples, tmp_path_f
         scrambled(seed, tmp_path_factory.mktemp("cache"), device)
 
     run()
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+def test_a_step_longer_than_a_chunk_stays_in_its_tile_when_a_pass_starts_late(tmp_path):
+    scrambled(17780, tmp_path, CUDA)

@@ -58,7 +58,7 @@ def _mixed(blocks: Tensor, mixing: Array) -> Tensor:
     parts = blocks.unflatten(-1, (count, -1))
     factors = mixing.repeat(parts.shape[-1], axis=1)
     repeated = (part.expand_as(parts).flatten(-2) for part in parts.split(1, -2))
-    terms = [part * row for part, row in zip(repeated, factors, strict=True)]
+    terms: list[Tensor] = [part * row for part, row in zip(repeated, factors, strict=True)]
     return sum(terms[1:], terms[0])
 
 

@@ -11,7 +11,9 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from snell.compiler.decisions import require
+from snell.compiler.kernel import masks
 from snell.compiler.kernel.layout import Buffer, Layout
+from snell.compiler.kernel.terms import Axis
 from snell.compiler.roles import Role
 from snell.ir import dtypes
 from snell.ir.dtypes import DType
@@ -110,7 +112,8 @@ def _tiles(schedule: GpuSchedule, stage: GpuStage) -> Iterator[Allocation]:
     hardware, ring = schedule.hardware, schedule.ring_of(stage)
     users = [stage, *(reader for reader, _ in schedule.users[stage.name])]
     units = {axis: max(x.steps[axis] for x in users) for axis in stage.axes}
-    sizes = [_rounded_up(max(n, 1), units[axis]) for axis, n in schedule.kept(stage).items()]
+    kept = schedule.kept(stage).items()
+    sizes = [_room(schedule, axis, max(n, 1), units[axis]) for axis, n in kept]
     for tile in stage.tiles:
         if stage.shared_layout:
             bits: StripBits | None = strip_bits(stage, hardware)
@@ -121,6 +124,13 @@ def _tiles(schedule: GpuSchedule, stage: GpuStage) -> Iterator[Allocation]:
         swizzle = row_bytes if row_bytes > hardware.vector_bytes else 0
         buffer = replace(tile, shape=tuple(map(as_expr, sizes)), layout=layout)
         yield _unplaced(buffer, hardware, swizzle, ring.slots if ring else 1)
+
+
+def _room(schedule: GpuSchedule, axis: Axis, kept: int, step: int) -> int:
+    """A pass may skip whole chunks at its start. A longer step then begins between two others."""
+    chunks = [x.steps[axis] for x in schedule.stages if axis in x.over]
+    starts_late = axis in masks.starts(schedule.kernel) and any(x < step for x in chunks)
+    return _rounded_up(kept, step) + step * starts_late
 
 
 def _wanted(schedule: GpuSchedule) -> tuple[list[Allocation], list[Allocation]]:
