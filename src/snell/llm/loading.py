@@ -59,7 +59,11 @@ def drafter(source: Source, draft: str) -> Drafter | None:
             f"{source.name} takes one token at a time, so {draft} can't draft for it: "
             "export it again, with a --max-batch above 1"
         )
-    require_same_tokens(source, found := find(draft, device=source.device))
+    try:
+        found = find(draft, device=source.device)
+    except ModelError as error:
+        raise ModelError(f"{draft} can't be the draft model: {error}") from None
+    require_same_tokens(source, found)
     quant = source.quant if isinstance(found, Folder) else "auto"
     own = find(draft, quant, min(found.context, source.context), device=source.device)
     if source.capacity.batch == 1:
