@@ -167,11 +167,11 @@ class Engine:
     def _drafts(self, batch: Sequence[Text]) -> dict[Text, list[int]]:
         """For each text, though most may be empty."""
         drafts: dict[Text, list[int]] = {text: [] for text in batch}
-        if not (self.drafting and batch and self.drafting.spare(len(batch))):
+        spare = self.drafting.spare(len(batch)) if self.drafting and batch else 0
+        if not self.drafting or not spare:
             return drafts
         for text in (x for x in batch if x not in self._guessers):
             self._guessers[text] = self.drafting.follow(text.tokens)
-        spare = self.drafting.spare(len(batch))
         counts = self.drafting.counts([self._prospect(text, spare) for text in batch])
         for text, count in zip(batch, counts, strict=True):
             if count and self._has_room_to_draft(text, count, len(batch)):

@@ -77,11 +77,15 @@ def _signed(kind: str, points: Tensor, signs: Tensor, steps: Tensor, scale: Tens
     return Tabled(packed, _scales(_odd(steps)), group_scales=scale, table=table)
 
 
+def _with_words(kind: str, points: Tensor, others: Tensor, scale: Tensor) -> Quantised:
+    """Each 32 elements have one word, with their signs and then their scale."""
+    words = _words(others, 4)
+    return _signed(kind, points, _with_parity(_lowest(words, 7)), words >> 28, scale)
+
+
 def iq2_xxs(scale: Tensor, rest: Tensor) -> Quantised:
     points, others = (x.flatten(-2) for x in rest.unflatten(-1, (-1, 8)).split(4, -1))
-    words = _words(others, 4)
-    signs = _with_parity(_lowest(words, 7))
-    return _signed("IQ2_XXS", points, signs, words >> 28, half(scale).float() * _EIGHTH)
+    return _with_words("IQ2_XXS", points, others, half(scale).float() * _EIGHTH)
 
 
 def iq2_xs(scale: Tensor, both: Tensor, steps: Tensor) -> Quantised:
@@ -95,9 +99,7 @@ def iq2_s(scale: Tensor, low: Tensor, signs: Tensor, high: Tensor, steps: Tensor
 
 
 def iq3_xxs(scale: Tensor, points: Tensor, others: Tensor) -> Quantised:
-    words = _words(others, 4)
-    signs = _with_parity(_lowest(words, 7))
-    return _signed("IQ3_XXS", points, signs, words >> 28, half(scale).float() / 4)
+    return _with_words("IQ3_XXS", points, others, half(scale).float() / 4)
 
 
 def iq3_s(scale: Tensor, low: Tensor, high: Tensor, signs: Tensor, steps: Tensor) -> Quantised:
