@@ -22,6 +22,7 @@ from snell.compiler.kernel.work import operations
 from snell.compiler.plan import planner
 from snell.compiler.search import oracle
 from snell.ir.graph import Op
+from snell.tuning import heuristics as tuning
 
 ROWS, STEPS = 19, 301  # several blocks, and a tail
 INF = math.inf
@@ -267,12 +268,16 @@ def test_a_rule_that_gives_a_wrong_value_is_thrown_away(cache, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_search_rejects_a_pass_whose_rescale_is_wrong(cache, monkeypatch):
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_the_search_rejects_a_pass_whose_rescale_is_wrong(cache, monkeypatch, is_cached):
     """Its value is right if the pass takes one block, so only running it shows the fault."""
     forgetful = forms.RULES["shift"].replace("(Finite (Old x))", "new")
     monkeypatch.setitem(forms.RULES, "shift", forgetful)
     graph, given, expected = attention()
     assert any(map(online.is_online, compiling.heaviest(graph).terms))
+    if is_cached:  # and too slow to plan for its plans to be searched
+        graph.compile(budget=0)
+        monkeypatch.setattr(tuning, "REPLANNING_SHARE", 0)
     with pytest.warns(snell.MiscompileWarning, match="wrong"):
         got = graph.compile(budget=10)(**given)["y"]
     assert not any(map(online.is_online, compiling.heaviest(graph).terms))

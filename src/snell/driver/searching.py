@@ -73,20 +73,23 @@ class _Search:
         return self.kernels[kernel]
 
     def run(self, compilation: Compilation | None) -> CompiledEngine:
-        executable, builder = self.incumbent.executable, self.job.builder
+        executable = self.incumbent.executable
         if not compilation and self.planning < self.budget * heuristics.REPLANNING_SHARE:
-            compilation = Compilation(self.job.whole(), builder.scheduler, builder.records)
+            compilation = self.replanned()
         if compilation:
             races = Races(self.job, Version(compilation, self.incumbent), self.tuning, self.limit())
             compilation, self.incumbent = races.run()
             executable = self.search_plans(compilation)
         self.search_schedules(executable)
-        if self.bench.wrong and any(self.is_wrong(x.first) for x in self.kernels.values()):
+        if self.began_wrong(self.incumbent.executable) or self.still_wrong(executable):
             engine = self.job.load(self.mended(compilation, executable), self.incumbent)
         else:
             engine = self.confirmed(executable)
         engine.executable = self.concluded(engine.executable)
         return engine
+
+    def replanned(self) -> Compilation:
+        return Compilation(self.job.whole(), self.job.builder.scheduler, self.job.builder.records)
 
     def limit(self, executable: Executable | None = None) -> float:
         """The moment by which the search has to end, if this is to be loaded and confirmed."""
@@ -133,15 +136,30 @@ class _Search:
     def is_wrong(self, candidate: Candidate[Any]) -> bool:
         return any(x.label in self.bench.wrong for x in candidate.schedules)
 
+    def searched(self, executable: Executable) -> list[KernelSubject]:
+        """Only a kernel that has been searched can have been found wrong."""
+        kernels = executable.kernels if self.bench.wrong else ()
+        return [self.kernels[x] for x in kernels if x in self.kernels]
+
+    def began_wrong(self, executable: Executable) -> bool:
+        return any(self.is_wrong(x.first) for x in self.searched(executable))
+
+    def still_wrong(self, executable: Executable) -> set[Kernel]:
+        """Its kernels that no schedule has got right."""
+        return {x.kernel for x in self.searched(executable) if self.is_wrong(x.best)}
+
     def mended(self, compilation: Compilation | None, executable: Executable) -> Executable:
         """In place of an incumbent that is wrong, however slow it is or long this takes. A region
         gives its form up if no schedule has got one of its kernels right."""
-        wrong = [x for x in self.plans if self.is_wrong(x.tuned(x.best))]
-        if not compilation or not wrong:
+        if not (wrong := self.still_wrong(executable)):
             return executable
-        for subject in wrong:
-            subject.abandon()
-        compilation.program.follow_records()
+        compilation = compilation or self.replanned()
+        program = compilation.program
+        program.follow_records()
+        for site in program.all_sites():
+            if any(x.kernel in wrong for x in program.kernels(site, site.plans.chosen)):
+                PlanSubject(program, site, self.subject, self.tuning, 0).abandon()
+        program.follow_records()
         return compilation.executable()
 
     def confirmed(self, executable: Executable) -> CompiledEngine:
