@@ -2,17 +2,16 @@
 
 import math
 
-import numpy as np
-
 from snell.ir import dtypes
-from snell.ir.dtypes import Array
-from snell.quantisation.blocks import symmetric
-from snell.quantisation.operands import Operand, Product
+from snell.quantisation import conditioning
+from snell.quantisation.blocks import scaled_down, symmetric
+from snell.quantisation.operands import Product
 from snell.tensor.tensor import Tensor
 
 LONGEST_BLOCK = 128  # elements with one scale. More are hardly faster, and suffer from outliers
 SHORTEST_BLOCK = 48  # with fewer, scaling each sum costs more than padding a longer block
-BLOCK_UNIT = 16  # elements, which fill a vector of any CPU
+FEWEST_ROWS = 160  # that use each weight, to pay for reading it again for what they have in common
+FINE_STEPS = 16  # into which four more bits cut a step of rounding
 
 
 def in_bf16(total: Product) -> Tensor:
@@ -22,49 +21,47 @@ def in_bf16(total: Product) -> Tensor:
 
 
 def in_int8(total: Product) -> Tensor:
-    """Each block is summed exactly, and then scaled.
+    """Each block is summed exactly, and then scaled."""
+    activation, weight, dim = total.activation, total.weight, total.longest
+    block, balance = block_length(weight.length), conditioning.balance(total.siblings)
+    w = conditioning.turned(weight.runs / balance, block)
+    w_codes, w_scales = symmetric(w, Tensor.round)
 
-    Both operands' blocks are first turned by the same orthogonal matrix. That leaves their product
-    as it is, and shares an outlier among several elements, so that the steps of rounding are finer.
-    """
-    dim, block = total.longest, block_length(total.weight.length)
-    mixing = _hadamard(block // BLOCK_UNIT)
-    x, x_scales = _rounded(total.activation, block, mixing / len(mixing))
-    w, w_scales = _rounded(total.weight, block, mixing)
-    x, w = (codes.unflatten(dim, (-1, block)) for codes in (x, w))
-    sums = (x * w).sum(dim + 1, dtype=dtypes.i32)
-    return (sums.float() * (x_scales * w_scales)).sum(total.dims)
+    def conditioned(runs: Tensor) -> Tensor:
+        return conditioning.turned(runs * balance, block, shrinks=True)
+
+    def block_sums(x_codes: Tensor) -> Tensor:
+        pairs = (activation, x_codes), (weight, w_codes)
+        x, w = (own.spread(y.int().flatten(-2)).unflatten(dim, (-1, block)) for own, y in pairs)
+        return (x * w).sum(dim + 1, dtype=dtypes.i32).float()
+
+    x = conditioned(activation.runs)
+    if total.rows < FEWEST_ROWS:
+        codes, scales = symmetric(x, Tensor.round)
+        return (block_sums(codes) * (activation.spread(scales) * weight.spread(w_scales))).sum(
+            total.dims
+        )
+    common, _ = symmetric(conditioned(conditioning.typical_row(activation.runs)), Tensor.round)
+    amounts, rest = conditioning.without(x, common.float())
+    codes, scales = symmetric(rest, Tensor.round)
+    own = block_sums(codes) * activation.spread(scales)
+    shared = activation.spread(amounts) * weight.spread(_fine_sums(w, w_codes, w_scales, common))
+    return ((own + shared) * weight.spread(w_scales)).sum(total.dims)
 
 
-def _hadamard(most: int) -> Array:
-    """Of the largest size that divides `most`."""
-    matrix = np.ones((1, 1), np.float32)
-    while most % (2 * len(matrix)) == 0:
-        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
-    return matrix
-
-
-def _rounded(operand: Operand, block: int, mixing: Array) -> tuple[Tensor, Tensor]:
-    blocks = operand.runs.pad((0, -operand.length % block)).unflatten(-1, (-1, block))
-    codes, scales = symmetric(_mixed(blocks, mixing), Tensor.round)
-    return operand.spread(codes.int().flatten(-2)), operand.spread(scales)
-
-
-def _mixed(blocks: Tensor, mixing: Array) -> Tensor:
-    """The matrix times each block's parts, with the block still as one dim."""
-    count = len(mixing)
-    if count == 1:
-        return blocks
-    parts = blocks.unflatten(-1, (count, -1))
-    factors = mixing.repeat(parts.shape[-1], axis=1)
-    repeated = (part.expand_as(parts).flatten(-2) for part in parts.split(1, -2))
-    terms: list[Tensor] = [part * row for part, row in zip(repeated, factors, strict=True)]
-    return sum(terms[1:], terms[0])
+def _fine_sums(blocks: Tensor, codes: Tensor, scales: Tensor, row: Tensor) -> Tensor:
+    """Those of a weight's blocks with one row of bytes, to twelve bits, in units of the scales."""
+    left = scaled_down(blocks, scales) - codes.float()
+    fine = ((left + 0.5) * FINE_STEPS).int().clamp(0, FINE_STEPS - 1).to(dtypes.u4)
+    coarse, fine = ((x.int() * row.int()).sum(-1, dtype=dtypes.i32) for x in (codes, fine))
+    middle = row.int().sum(-1, dtype=dtypes.i32).float() * ((FINE_STEPS - 1) / 2)
+    return coarse.float() + (fine.float() - middle) * (1 / FINE_STEPS)
 
 
 def block_length(steps: int) -> int:
     """The longest that divides the steps, or else one that needs few zeros after them."""
-    lengths = range(LONGEST_BLOCK, SHORTEST_BLOCK - 1, -BLOCK_UNIT)
+    unit = conditioning.PART
+    lengths = range(LONGEST_BLOCK, SHORTEST_BLOCK - 1, -unit)
     blocks = math.ceil(steps / LONGEST_BLOCK)
-    padded = math.ceil(steps / blocks / BLOCK_UNIT) * BLOCK_UNIT
+    padded = math.ceil(steps / blocks / unit) * unit
     return next((length for length in lengths if steps % length == 0), padded)

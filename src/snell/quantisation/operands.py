@@ -37,6 +37,11 @@ class Operand:
         return cls(Tensor(node, factor.graph), dim, length, tuple(views))
 
     @property
+    def source(self) -> tuple[Node, int, int]:
+        """The same for all operands that have the same runs."""
+        return self.values._node, self.dim, self.length
+
+    @property
     def runs(self) -> Tensor:
         """The values in f32, with each run along a new last dim."""
         return self.values.float().unflatten(self.dim, (-1, self.length)).movedim(self.dim + 1, -1)
@@ -56,6 +61,8 @@ class Product(NamedTuple):
     weight: Operand
     dims: tuple[int, ...]  # that are summed,
     longest: int  # and the one of them that the operands have their runs along
+    rows: int  # the fewest products that each element of the weight is in
+    siblings: tuple[Operand, ...] = ()  # all the weights that the same activation is multiplied by
 
 
 def _source_dim(node: Node, dim: int, length: int) -> int | None:

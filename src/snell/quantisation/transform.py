@@ -3,7 +3,9 @@
 It sees only primitives, so a matmul, a convolution and an einsum are all alike to it.
 """
 
-from collections.abc import Callable, Container
+from collections import defaultdict
+from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
 
 from snell.errors import ArgumentError
 from snell.ir import dtypes
@@ -31,20 +33,19 @@ def require_known(quant: object) -> None:
 def quantise_products(graph: Graph, quant: str) -> None:
     """Every node is made again, so that they all keep their order."""
     new: dict[Node, Tensor] = {}
-    constants: set[Node] = set()  # of the new nodes, those that depend on weights alone
     roots = [*graph._outputs.values(), *graph._updates.values(), *graph._checks]
-    for node in closing.ancestry(roots):
+    nodes = closing.ancestry(roots)
+    products = _products(nodes, graph)
+    for node in nodes:
         args = [new[arg] for arg in node.args]
         token = ORIGIN.set(node.origin)
         try:
-            made = _remade(node, args, graph)
-            found = _product(made, constants)
-            new[node] = QUANTS[quant](found) if found else made
+            if found := products.get(node):
+                values = new[found.activation.values._node]
+                found = found._replace(activation=replace(found.activation, values=values))
+            new[node] = QUANTS[quant](found) if found else _remade(node, args, graph)
         finally:
             ORIGIN.reset(token)
-        may_vary = node.op in (Op.INPUT, Op.STATE, *CONTROL)
-        if not may_vary and constants.issuperset(made._node.args):
-            constants.add(made._node)
     graph._outputs = {name: new[node]._node for name, node in graph._outputs.items()}
     graph._updates = {state: new[node]._node for state, node in graph._updates.items()}
     graph._checks = [new[node]._node for node in graph._checks]
@@ -54,6 +55,24 @@ def _remade(node: Node, args: list[Tensor], graph: Graph) -> Tensor:
     if node.op in SOURCES:
         return Tensor(node, graph)
     return Tensor._make(node.op, args, node.shape, node.dtype, node.attrs, node.guards)
+
+
+def _products(nodes: Sequence[Node], graph: Graph) -> dict[Node, Product]:
+    """Those that multiply one activation learn of each other, so that it is rounded only once."""
+    constants: set[Node] = set()  # that depend on weights alone
+    found: dict[Node, Product] = {}
+    for node in nodes:
+        if node.op not in (Op.INPUT, Op.STATE, *CONTROL) and constants.issuperset(node.args):
+            constants.add(node)
+        elif total := _product(Tensor(node, graph), constants):
+            found[node] = total
+    readers = defaultdict[object, list[Operand]](list)
+    for total in found.values():
+        readers[total.activation.source].append(total.weight)
+    return {
+        node: total._replace(siblings=tuple(readers[total.activation.source]))
+        for node, total in found.items()
+    }
 
 
 def _product(total: Tensor, constants: Container[Node]) -> Product | None:
@@ -73,7 +92,8 @@ def _product(total: Tensor, constants: Container[Node]) -> Product | None:
     # What is still repeated, such as the scale in a mean, is no matrix.
     if uses < FEWEST_USES or _is_repeated(weight):
         return None
-    return Product(activation, weight, node.attrs, longest)
+    rows = product(terms.shape).lo // product(weight.values._shape).hi
+    return Product(activation, weight, node.attrs, longest, rows)
 
 
 def _is_repeated(operand: Operand) -> bool:
