@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.compiling import cached_attention, calls, heaviest, linear, problems
+from support.compiling import cached_attention, calls, heaviest, linear, normal, problems
 
 import snell
 from snell.backends.cpu import toolchain
@@ -40,10 +40,12 @@ def every_primitive():
 def dot_schedules(target):
     """A quantised or a 16-bit matmul by each row of the table that is exact for it."""
     scheduler = CpuScheduler(target.hardware(2))
-    narrow = snell.Graph()
-    x, w = (narrow.input(name, (40, 64), snell.bf16) for name in "xw")
-    narrow.output("y", x @ w.T)
-    for graph in linear("q8_0", 64, 40), linear("q4_0", 64, 40), narrow:
+    halves, whole = snell.Graph(), snell.Graph()
+    x, w = (halves.input(name, (40, 64), snell.bf16) for name in "xw")
+    halves.output("y", x @ w.T)
+    x, w = whole.input("x", (40, 128), snell.i8), normal(48, 128) * 50
+    whole.output("y", x.int() @ whole.weight("w", w.clip(-128, 127).astype(np.int8)).int().T)
+    for graph in linear("q8_0", 64, 40), linear("q4_0", 64, 40), halves, whole:
         kernel = calls(graph, target)[-1]
         yield (first := propose(kernel, scheduler)).schedule
         for name, options in first.space.items():
@@ -146,44 +148,49 @@ def test_avx512_rows_are_right_when_emulated(name, cache, monkeypatch):
     assert not any(problems([schedule], target)[0] for schedule in schedules(target))
 
 
+def assert_right_in_a_program_of_its_own(schedule, target, folder, emulator=(), header=None):
+    text, scratch = source(schedule)
+    (folder / "kernel.c").write_text(text)
+    shutil.copy(HERE / "driver.c", folder)
+    flags = [x for x in toolchain.FLAGS if x not in ("-nostdlib", "-ffreestanding", "-fPIC")]
+    flags += ["-target", f"{target.architecture}-linux-musl", f"-mcpu={target.isa.cpu}"]
+    flags += ["-I", toolchain.SOURCES, *(["-include", HERE / header] if header else [])]
+    command = [toolchain.zig(), "cc", *flags, "driver.c", "-o", "driver"]
+    subprocess.run(command, cwd=folder, check=True)
+    for fixture in (Fixture.at(schedule.kernel, 37, style) for style in ("random", "extreme")):
+        parts = [np.array(list(fixture.dims.values()), np.int64), *fixture.packed.values()]
+        given = b"".join(np.int64(x.nbytes).tobytes() + x.tobytes() for x in parts)
+        command = [*emulator, folder / "driver", str(scratch)]
+        done = subprocess.run(command, input=given, capture_output=True, check=True)
+        ends = np.cumsum([x.nbytes for x in parts[1:-1]])
+        buffers = np.split(np.frombuffer(done.stdout, np.uint8), ends)
+        results = {
+            x: layouts.unpack(x.layout, data, fixture.shape(x), x.dtype)
+            for x, data in zip(fixture.packed, buffers, strict=True)
+        }
+        assert fixture.outlier(results) is None, schedule.steps
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["neon", "neon-dot", "neon-bf16"])
+@pytest.mark.parametrize("name", [x.name for x in INSTRUCTION_SETS if x.architecture == "aarch64"])
 def test_neon_kernels_are_right_under_qemu(name, tmp_path):
     emulator = [] if platform.machine() == "aarch64" else [shutil.which("qemu-aarch64")]
     assert None not in emulator, "this test needs qemu-user"
     target = Target(SETS[name], "aarch64", "linux")
-    flags = [x for x in toolchain.FLAGS if x not in ("-nostdlib", "-ffreestanding", "-fPIC")]
     for schedule in schedules(target):
-        text, scratch = source(schedule)
-        (tmp_path / "kernel.c").write_text(text)
-        command = [
-            toolchain.zig(),
-            "cc",
-            "-target",
-            "aarch64-linux-musl",
-            f"-mcpu={target.isa.cpu}",
-            *flags,
-        ]
-        shutil.copy(HERE / "driver.c", tmp_path)
-        subprocess.run(
-            [*command, "-I", toolchain.SOURCES, "driver.c", "-o", "driver"],
-            cwd=tmp_path,
-            check=True,
-        )
-        for fixture in (Fixture.at(schedule.kernel, 37, style) for style in ("random", "extreme")):
-            parts = [np.array(list(fixture.dims.values()), np.int64), *fixture.packed.values()]
-            given = b"".join(np.int64(x.nbytes).tobytes() + x.tobytes() for x in parts)
-            done = subprocess.run(
-                [*emulator, tmp_path / "driver", str(scratch)],
-                input=given,
-                capture_output=True,
-                check=True,
-            )
-            buffers = np.split(
-                np.frombuffer(done.stdout, np.uint8), np.cumsum([x.nbytes for x in parts[1:-1]])
-            )
-            results = {
-                x: layouts.unpack(x.layout, data, fixture.shape(x), x.dtype)
-                for x, data in zip(fixture.packed, buffers, strict=True)
-            }
-            assert fixture.outlier(results) is None
+        assert_right_in_a_program_of_its_own(schedule, target, tmp_path, emulator)
+
+
+@pytest.mark.slow
+def test_the_machine_code_for_amx_is_right_when_its_instructions_are_trapped(tmp_path):
+    names = [x.isa.name for x in usable_targets() if x.system == "linux"]
+    if "avx2" not in names or "amx" in names:
+        pytest.skip("this takes Linux on an x86-64 without AMX")
+    own = SETS["avx512" if "avx512" in names else "avx2"]
+    target = Target(
+        replace(SETS["amx"], cpu=f"{own.cpu}+amx_tile+amx_int8+amx_bf16"), "x86_64", "linux"
+    )
+    tried = [x for x in dot_schedules(target) if any(y.vector and y.vector.rows for y in x.stages)]
+    assert len(tried) > 6
+    for schedule in tried:
+        assert_right_in_a_program_of_its_own(schedule, target, tmp_path, header="emulated_amx.h")

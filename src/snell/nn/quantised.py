@@ -65,10 +65,11 @@ class Quantised:
         codes, scales = codes.int()[..., None, :, :], scales[..., None, :]
         sums = (codes * for_each_row(self.integers, 2)).sum(-1, dtype=snell.i32).float()
         factors, offsets = for_each_row(self.factors, 1), self.offsets
+        products = (sums * (scales * factors)).sum(-1)
         if offsets is None:
-            return (sums * (scales * factors)).sum(-1)
-        totals = codes.sum(-1, dtype=snell.i32).float()
-        return ((sums * factors + totals * for_each_row(offsets, 1)) * scales).sum(-1)
+            return products
+        totals = codes.sum(-1, dtype=snell.i32).float() * scales
+        return products + (totals * for_each_row(offsets, 1)).sum(-1)
 
 
 def in_blocks(rows: Tensor, size: int, name: str) -> Tensor:

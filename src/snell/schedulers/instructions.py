@@ -19,6 +19,14 @@ class Instruction:
 
     Each operand is a vector of `lanes * depth` elements, with k running fastest.
     A row fits any integer operands whose ranges its `operands` hold, whatever their own dtypes.
+
+    A row with several `words`, or with a `height` as a matrix instruction has, computes this:
+
+        for row < height: for word < words: for lane < lanes: for k < depth:
+            acc[row, lane] += a[word, lane, k] * b[row, word, k]
+
+    Its operands are addresses, with {a_stride} bytes between words and {b_stride} between rows.
+    `finish` gives one {row} of its accumulator.
     """
 
     name: str
@@ -35,6 +43,24 @@ class Instruction:
     product: int | None = None  # and |a * b|,
     total: int | None = None  # and the sum of |a * b| over the whole reduction
     any_width: bool = False  # whether its text also holds for fewer lanes
+
+    height: int = 1
+    words: int = 1
+    accumulators: int = 0  # that it can have at once, if they aren't in vector registers
+
+    @property
+    def steps(self) -> int:
+        """Of the sum, that it takes at once."""
+        return self.depth * self.words
+
+    @property
+    def takes_addresses(self) -> bool:
+        return self.products > self.depth
+
+    @property
+    def products(self) -> int:
+        """For each lane."""
+        return self.steps * self.height
 
     def fits(self, lanes: int) -> bool:
         return lanes == self.lanes or (self.any_width and lanes < self.lanes)
@@ -78,6 +104,11 @@ def takes_whole(row: Instruction, pair: Iterable[Term]) -> bool:
     """Whether no float would have to be rounded to become one of a row's operands."""
     pairs = zip(pair, row.operands, strict=True)
     return all(not x.dtype.is_float or operand(x, to) in (x, *x.children) for x, to in pairs)
+
+
+def matrix_rows(axes: Iterable[Axis], a: Term, columns: Axis) -> list[Axis]:
+    """Those of a result's axes along which a matrix instruction could have its rows."""
+    return [axis for axis in axes if axis != columns and axis not in a.free]
 
 
 def can_deepen(kernel: Kernel, axis: Axis, depth: int) -> bool:

@@ -124,8 +124,8 @@ def _instructions(
         if isinstance(term, Reduce):
             rows = [row for row in hardware.instructions if _fits(row, term)]
             steps = vectors(term, term.axes) * _width(term)
-            total += steps * min((row.cost / row.depth for row in rows), default=1)
-            products += steps * min((1 / row.depth for row in rows), default=0)
+            total += steps * min((x.cost / x.products for x in rows), default=1)
+            products += steps * min((1 / x.products for x in rows), default=0)
             absorbed.update([term.body] if rows else [])
         elif terms.horner_step(term):
             absorbed.add(term.children[0])

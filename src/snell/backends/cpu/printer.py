@@ -15,7 +15,16 @@ from snell.compiler.roles import Role
 from snell.ir.graph import Combiner
 from snell.schedulers.cpu import nest
 from snell.schedulers.cpu.access import unclamped
-from snell.schedulers.cpu.nest import SCALAR, Accumulate, Lanes, Nest, Prefetch, Register, Write
+from snell.schedulers.cpu.nest import (
+    SCALAR,
+    Accumulate,
+    Lanes,
+    Multiply,
+    Nest,
+    Prefetch,
+    Register,
+    Write,
+)
 from snell.schedulers.nest import Declare, For, If, Let
 
 SIDE_BY_SIDE = 4  # steps of an unrolled loop
@@ -158,6 +167,8 @@ class _Printer(Values):
                 self.clear(register)
             case Accumulate():
                 self.accumulate(statement)
+            case Multiply():
+                self.multiply(statement)
             case Write():
                 self.write(statement)
             case Prefetch(buffer, offset):
@@ -169,14 +180,14 @@ class _Printer(Values):
     def clear(self, register: Register) -> None:
         row, lanes = register.instruction, register.lanes[0].extent.lo if register.lanes else 1
         held = row.accumulator if row and row.accumulator else register.dtype
-        width = lanes * register.dtype.itemsize // held.itemsize
+        width = lanes * (row.height if row else 1) * register.dtype.itemsize // held.itemsize
         start = literal(register.combiner.identity(held), held, width)
         self.line(f"{c_type(held, width)} {register.name} = {start};")
 
     def accumulate(self, statement: Accumulate) -> None:
         register, lanes = statement.register, statement.lanes
         a, *others = (self.value(operand, lanes) for operand in statement.operands)
-        if row := register.instruction:
+        if others and (row := register.instruction):
             new = row.text.format(acc=register.name, a=a, b=others[0])
         elif register.combiner is Combiner.MAX and register.dtype.is_float:
             new = f"larger_{c_type(register.dtype, width_of(lanes))}({register.name}, {a})"
@@ -184,6 +195,15 @@ class _Printer(Values):
             new = combine(register.combiner, register.name, a)
         if statement.masked:
             new = f"{self.real_lanes(lanes, register.dtype)} ? {new} : {register.name}"
+        self.line(f"{register.name} = {new};")
+
+    def multiply(self, statement: Multiply) -> None:
+        register, fields = statement.register, dict[str, object]()
+        assert register.instruction
+        for name, (buffer, offset, stride) in (("a", statement.a), ("b", statement.b)):
+            fields[name] = f"&{buffer.name}[{self.index(offset)}]"
+            fields[f"{name}_stride"] = stride * buffer.dtype.itemsize
+        new = register.instruction.text.format(acc=register.name, **fields)
         self.line(f"{register.name} = {new};")
 
     def write(self, statement: Write) -> None:

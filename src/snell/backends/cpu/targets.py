@@ -28,7 +28,23 @@ def _x86_dots(lanes: int, suffix: str, signed: str) -> tuple[Instruction, ...]:
     widened = f"vpmaddwd{suffix}(%s, ({short})1)"
     added = f"pin_i32x{lanes}({{acc}} + {widened})"
     sizes = f"BITS(u8x{4 * lanes}, __builtin_elementwise_abs({{a}}))"
+
+    def in_runs(words: int) -> Instruction:
+        """So many words are added in 16 bits."""
+        a, b = f"WORD(u8x{4 * lanes}, {{a}}, {{a_stride}}, %d)", f"EACH(u32x{lanes}, {{b}}, %d)"
+        parts = (f"{pairs}({a % n}, BITS(i8x{4 * lanes}, {b % n}))" for n in range(words))
+        return Instruction(
+            f"vpmaddubsw_{words}",
+            added % " + ".join(parts),
+            *((u8, i8), i32, lanes, 4),
+            cost=2 * words + 1,
+            temporaries=3,
+            product=I16_MAX // (2 * words),
+            words=words,
+        )
+
     return (
+        *map(in_runs, (4, 2)),
         Instruction(
             "vpmaddubsw_i16",
             f"pin_{short}({{acc}} + {pairs}({{a}}, {{b}}))",
@@ -65,6 +81,35 @@ _AVX_VNNI = Instruction("vpdpbusd", "vpdpbusd_256({acc}, {a}, {b})", (u8, i8), i
 _BF16_DOT = Instruction("vdpbf16ps", "vdpbf16ps({acc}, {a}, {b})", (bf16, bf16), f32, 16, 2)
 _SDOT = Instruction("sdot", "sdot({acc}, {a}, {b})", (i8, i8), i32, 4, 4)
 _BFDOT = Instruction("bfdot", "bfdot({acc}, {a}, {b})", (bf16, bf16), f32, 4, 2)
+_MATRICES = "({acc}, {a}, {a_stride}, {b}, {b_stride}%s)"
+_SMMLA, _BFMMLA = (
+    Instruction(
+        name,
+        name + _MATRICES % "",
+        *((operand, operand), result, 4, 4 // operand.itemsize),
+        cost=2,
+        temporaries=5,
+        finish="row_of_squares({acc}, {row})",
+        height=2,
+        words=2,
+    )
+    for name, operand, result in (("smmla", i8, i32), ("bfmmla", bf16, f32))
+)
+# A tile of AMX has up to 16 words, and takes about a cycle for each. Four hold the operands.
+_AMX = tuple(
+    Instruction(
+        f"{name}_{words}",
+        name + _MATRICES % f", {words}",
+        *((operand, operand), result, 16, 4 // operand.itemsize),
+        cost=2 * max(words, 8),
+        finish=f"ROW_OF_TILE({result}x16, {{acc}}, {{row}})",
+        height=16,
+        words=words,
+        accumulators=4,
+    )
+    for name, operand, result in (("tdpbssd", i8, i32), ("tdpbf16ps", bf16, f32))
+    for words in (16, 8, 4)
+)
 _SMULL = Instruction(
     "smull",
     "sadalp({acc}, addp(smull({a}, {b}), smull2({a}, {b})))",
@@ -99,6 +144,16 @@ _V4 = (*_V3, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
 _WIDE = "x86_64_v4-prefer_256_bit"  # or clang splits each vector in two, and runs out of registers
 INSTRUCTION_SETS = (  # best first
     InstructionSet(
+        "amx",
+        "x86_64",
+        (*_V4, "AVX512VNNI", "AVX512BF16", "amx_int8", "amx_bf16"),
+        f"{_WIDE}+avx512vnni+avx512bf16+amx_tile+amx_int8+amx_bf16",
+        16,
+        32,
+        (*_AVX512, _VNNI, _BF16_DOT, *_AMX),
+        extends="avx512-vnni",
+    ),
+    InstructionSet(
         "avx512-bf16",
         "x86_64",
         (*_V4, "AVX512VNNI", "AVX512BF16"),
@@ -129,6 +184,16 @@ INSTRUCTION_SETS = (  # best first
         extends="avx2",
     ),
     InstructionSet("avx2", "x86_64", _V3, "x86_64_v3", 8, 16, _AVX2),
+    InstructionSet(
+        "neon-i8mm",
+        "aarch64",
+        ("ASIMDDP", "bf16", "i8mm"),
+        "baseline+dotprod+bf16+i8mm",
+        4,
+        32,
+        (*_fma(4), _SDOT, _BFDOT, _SMMLA, _BFMMLA),
+        extends="neon-dot",
+    ),
     InstructionSet(
         "neon-bf16",
         "aarch64",

@@ -214,7 +214,7 @@ class Values:
         self.loaded.update([term.buffer.name] if isinstance(term, Load) else [])
         match term:
             case Register(name=name, instruction=row):
-                return row.finish.format(acc=name) if row else name
+                return row.finish.format(acc=name, row=term.row) if row else name
             case Reduce(combiner=combiner, axes=(lane,), body=body):
                 name, count = self.value(body, Lanes((lane,), lane.extent)), lane.extent.lo
                 while count := count // 2:

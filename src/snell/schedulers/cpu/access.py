@@ -11,7 +11,8 @@ from snell.compiler.roles import Role
 from snell.ir.graph import Op
 from snell.ir.symbolic import Atom, Compound, Expr, Size, Var, product, total
 from snell.schedulers.cpu.tiles import Tile
-from snell.schedulers.stages import remembered
+from snell.schedulers.instructions import factors
+from snell.schedulers.stages import Stage, remembered
 
 LARGEST_LOOKUP = 16  # bytes in a table that one shuffle can index
 
@@ -41,6 +42,12 @@ def is_clamped_window(term: Term, kernel: Kernel) -> bool:
     clamps = (x for x in term.index[-1].compounds if x.op in ("min", "max"))
     windows = term.free.difference(kernel.axes)
     return any(x.leaves & windows and x.leaves.intersection(kernel.axes) for x in clamps)
+
+
+def decoded(stage: Stage, load: Load) -> Term:
+    """The largest part of a sum's factors that is made from this load, and has only its axes."""
+    parts = (x for x in terms.walk(factors(stage.values[0])) if x.free == load.free)
+    return [load, *(x for x in parts if load in terms.loads([x]))][-1]
 
 
 def unclamped(index: Expr) -> Expr:

@@ -5,23 +5,18 @@ register tile is peeled, so that whole tiles test nothing. The last one tests ea
 size is known.
 """
 
-import itertools
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 from snell.compiler.kernel import masks, terms
-from snell.compiler.kernel.layout import SLACK, Buffer, Layout
-from snell.compiler.kernel.online import Carry
+from snell.compiler.kernel.layout import SLACK, Buffer
 from snell.compiler.kernel.terms import (
     Axis,
     Const,
-    Load,
     Loaded,
     Reduce,
-    Store,
     Term,
     binary,
     index_value,
@@ -29,68 +24,32 @@ from snell.compiler.kernel.terms import (
 from snell.compiler.roles import Role
 from snell.ir import dtypes
 from snell.ir.graph import Combiner, Op
-from snell.ir.symbolic import Expr, Shape, Var, as_expr, ceil_div, maximum, minimum, product
+from snell.ir.symbolic import Expr, as_expr, ceil_div, maximum, minimum, product
 from snell.schedulers import skipping
-from snell.schedulers.cpu.access import follows_a_list, listed_index
 from snell.schedulers.cpu.hardware import CACHE_LINE, SET_STRIDE
 from snell.schedulers.cpu.heuristics.memory import LARGEST_ON_STACK, MOST_RUNS, SKIPPED_TRIPS
 from snell.schedulers.cpu.nest import (
-    SCALAR,
     Accumulate,
-    Lanes,
     Nest,
-    Prefetch,
     Register,
-    Statement,
-    Write,
 )
-from snell.schedulers.cpu.panels import panels
 from snell.schedulers.cpu.schedule import CpuSchedule, CpuStage
-from snell.schedulers.instructions import factors, operand
-from snell.schedulers.nest import Declare, For, If, Let, Local, element
+from snell.schedulers.cpu.scopes import Code, Inside, Registers, Scope, Window
+from snell.schedulers.cpu.statements import Statements
+from snell.schedulers.nest import Declare, For, If, Let, Local
 from snell.schedulers.stages import ROOT, Kind, Loop, carries_of
-
-
-@dataclass(frozen=True)
-class Window:
-    start: Expr
-    size: Expr
-
-
-@dataclass(frozen=True)
-class Scope:
-    windows: dict[Axis, Window]
-    tiles: dict[Buffer, tuple[Buffer, Shape]]  # the memory of each tile in sight, and its origin
-    stops: dict[Axis, Expr]  # where the loops over each axis end, which a mask may bring forward
-    copy: tuple[tuple[Loop, int], ...] = ()  # which step of each unrolled loop this is
-
-    def narrowed(self, axis: Axis, start: Expr, size: Expr | int) -> "Scope":
-        return replace(self, windows=self.windows | {axis: Window(start, as_expr(size))})
-
-
-Code = list[Statement]
-Inside = Callable[[Scope], Code]
-Registers = dict[
-    tuple[int, ...], dict[tuple[int, ...], Register]
-]  # by element, then by partial sum
 
 
 def emit(schedule: CpuSchedule) -> Nest:
     return _Emitter(schedule).nest()
 
 
-class _Emitter:
+class _Emitter(Statements):
     def __init__(self, schedule: CpuSchedule) -> None:
-        self.schedule = schedule
-        self.numbers = defaultdict[str, "itertools.count[int]"](itertools.count)
+        super().__init__(schedule)
         self.scratch: dict[Buffer, int] = {}
         self.scratch_bytes = 0
-        self.placed: dict[object, Term] = {}
         self.lengths: dict[Expr, set[int]] = {}  # that a window's size may be, where those are few
-        self.walk = cache(lambda term: terms.walk([term]))
-
-    def name(self, stem: str) -> str:
-        return f"{stem}_{next(self.numbers[stem])}"
 
     def let(self, stem: str, value: Expr, code: Code, lo: int | None = None) -> Expr:
         if value.is_constant:
@@ -259,26 +218,6 @@ class _Emitter:
             code.append(Declare(buffer))
         return buffer
 
-    def tile_layout(self, stage: CpuStage) -> Layout:
-        dims = {axis: dim for dim, axis in enumerate(stage.axes)}
-        if (vector := self.schedule.tile_vector(stage)) is None:
-            return Layout.ordered(range(len(dims)))
-        across = dims.get(vector.axis)
-        deep = dims.get(vector.depth) if vector.depth else None
-        if vector.instruction and across is not None and deep is not None:
-            order = sorted(dims.values(), key=lambda dim: (dim != across, dim == deep))
-            return panels(order, across, vector.lanes, (deep, vector.instruction.depth))
-        last = deep if across is None else across
-        return Layout.ordered(sorted(dims.values(), key=lambda dim: dim == last))
-
-    def writes_whole_vectors(self, stage: CpuStage) -> bool:
-        """A tile's rows are padded, so the lanes past its end can be written with the others."""
-        digits = self.tile_layout(stage).digits
-        plain = bool(stage.tiles) and len(digits) == len(stage.axes) > 0
-        return plain and stage.vector is not None and stage.axes[digits[-1][0]] == stage.vector.axis
-
-    # Loops
-
     def across(
         self, stage: CpuStage | None, loops: Sequence[Loop], scope: Scope, body: Inside
     ) -> Code:
@@ -394,130 +333,12 @@ class _Emitter:
             inner = self.if_set(stage.condition.flag, scope, inner)
         code += [Declare(x) for parts in registers.values() for x in parts.values()]
         spatial = [loop for loop in stage.loops[depth:] if loop.axis in stage.axes]
+        if stage.is_seeded:
+            code += self.across(stage, spatial, scope, lambda x: self.seed(stage, x, registers))
+        if stage.vector and stage.vector.rows:
+            spatial.append(Loop(stage.vector.rows, 1, Kind.UNROLLED))
         drained = self.across(stage, spatial, scope, lambda x: self.drain(stage, x, registers))
         return code + inner + drained
-
-    # Statements
-
-    def lanes(
-        self, stage: CpuStage, scope: Scope, deep: bool = False
-    ) -> tuple[Lanes, dict[Axis, Expr]]:
-        """A statement's lanes, and what each adds to the start of its axis's window."""
-        if (vector := stage.vector) is None:
-            return SCALAR, {}
-        own = {vector.axis: Axis("lane", vector.lanes)}
-        if deep and vector.instruction and vector.depth:
-            own[vector.depth] = Axis("depth", vector.instruction.depth)
-        lanes = Lanes(tuple(own.values()), scope.windows[vector.axis].size)
-        return lanes, {axis: lane.expr for axis, lane in own.items()}
-
-    def at(self, root: Term, scope: Scope, lanes: Mapping[Axis, Expr] = {}) -> Term:
-        """A term at the current step of the loops, with flat addresses."""
-        values: dict[Var, Expr] = {a: scope.windows[a].start + lanes.get(a, 0) for a in root.free}
-        new: dict[Term, Term] = {}
-        for term in self.walk(root):
-            tile = scope.tiles.get(term.buffer) if isinstance(term, Load) else None
-            own = {var: values[var] for var in terms.leaves(term) if var in values}
-            key = term, tile, *own.values(), *map(new.get, term.children)
-            if key not in self.placed:  # unrolled copies have most of their loads in common
-                moved = terms.rebuild(term, new, own)
-                is_access = isinstance(term, Load | Store)
-                self.placed[key] = _flatten(moved, tile) if is_access else moved
-            new[term] = self.placed[key]
-        return new[root]
-
-    def write(
-        self, stage: CpuStage, value: Term, scope: Scope, combiner: Combiner | None = None
-    ) -> Write:
-        """Store a value, which is already in terms of the loops, to the stage's tile."""
-        spatial = stage.vector is not None and stage.vector.axis in stage.axes
-        lanes, offsets = self.lanes(stage, scope) if spatial else (SCALAR, {})
-        (tile,) = stage.tiles
-        target = self.at(terms.load(tile, (axis.expr for axis in stage.axes)), scope, offsets)
-        (address,) = terms.loads([target])
-        held = terms.cast(value, address.dtype)
-        store = Store(address.dtype, address.buffer, address.index, held, combiner)
-        return Write(store, lanes, self.writes_whole_vectors(stage))
-
-    def clear(self, stage: CpuStage, scope: Scope) -> Code:
-        fold, dtype = stage.carry or stage.values[0], stage.tiles[0].dtype
-        assert isinstance(fold, Carry | Reduce)
-        return [self.write(stage, Const(dtype, fold.combiner.identity(dtype)), scope)]
-
-    def innermost(self, stage: CpuStage, scope: Scope, registers: Registers | None) -> Code:
-        code: Code = []
-        lanes, offsets = self.lanes(stage, scope, deep=True)
-        for value in stage.values:
-            if isinstance(value, Reduce) and registers is not None:
-                code += self.accumulate(stage, value, scope, registers)
-                continue
-            placed = self.at(value, scope, offsets)
-            code += _prefetches(stage, [placed], lanes, self.name)
-            code.append(
-                Write(placed, lanes, streamed=stage.streams)
-                if isinstance(placed, Store)
-                else self.write(stage, placed, scope)
-            )
-        return code
-
-    def accumulate(
-        self, stage: CpuStage, value: Reduce, scope: Scope, registers: Registers
-    ) -> Code:
-        lanes, offsets = self.lanes(stage, scope, deep=True)
-        vector, operands = stage.vector, [value.body]
-        row = vector.instruction if vector else None
-        if vector and row:
-            pair = factors(value)[::-1] if vector.swapped else factors(value)
-            operands = [operand(x, dtype) for x, dtype in zip(pair, row.operands, strict=True)]
-        parts = registers.setdefault(_element(stage, scope), {})
-        part = tuple(n for loop, n in scope.copy if loop.kind is Kind.PARTIAL)
-        if part not in parts:
-            name = self.name("acc")
-            parts[part] = Register(value.dtype, name, value.combiner, lanes.axes[:1], row)
-        placed = tuple(self.at(x, scope, offsets) for x in operands)
-        masked = vector is not None and vector.axis in stage.reduced and lanes.is_partial
-        early = [*_prefetches(stage, placed, lanes, self.name), *self.next_panels(stage, scope)]
-        return [*early, Accumulate(parts[part], placed, lanes, masked)]
-
-    def next_panels(self, stage: CpuStage, scope: Scope) -> Iterator[Prefetch]:
-        """This tile's part of the next panel is asked for as fast as the tile reads its own."""
-        steps = {loop.axis: loop.step for loop in stage.loops if loop.rolled}
-        first = {axis: -scope.windows[axis].start for axis in stage.reduced}
-        length = math.prod(axis.extent.hi for axis in stage.reduced) * self.schedule.hardware.panel
-        for load, rows, parts in stage.next_panels:
-            is_first_row = not any(n for loop, n in scope.copy if loop.axis == rows)
-            if not is_first_row or not stage.vector:
-                continue
-            start = self.address(load, scope, first)
-            done = self.address(load, scope, {}) - start
-            begins_line = start.terms.get((), 0) % CACHE_LINE == 0
-            if begins_line and done.terms.get((), 0) % (CACHE_LINE * parts) < CACHE_LINE:
-                across = {stage.vector.axis: as_expr(steps.get(stage.vector.axis, 1))}
-                part = scope.windows[rows].start // steps.get(rows, 1) % parts
-                within = part * (length * load.dtype.itemsize // parts) + done // parts
-                yield Prefetch(load.buffer, self.address(load, scope, first | across) + within)
-
-    def address(self, load: Load, scope: Scope, moves: Mapping[Axis, Expr]) -> Expr:
-        """In bytes, so many steps on from the current ones."""
-        return terms.loads([self.at(load, scope, moves)])[-1].index[0] * load.dtype.itemsize
-
-    def drain(self, stage: CpuStage, scope: Scope, registers: Registers) -> Code:
-        """Merge the partial sums and lanes that belong to one element, and store it."""
-        (value,) = stage.values
-        assert isinstance(value, Reduce)
-        code: Code = []
-        parts = list(registers.get(_element(stage, scope), {}).values())
-        result: Term = (
-            parts[0] if parts else Const(value.dtype, value.combiner.identity(value.dtype))
-        )
-        if len(parts) > 1:
-            result = merged = replace(parts[0], name=self.name("acc"), instruction=None)
-            lanes = Lanes(merged.lanes, product(axis.extent for axis in merged.lanes))
-            code += [Declare(merged), *(Accumulate(merged, (part,), lanes) for part in parts)]
-        if parts and stage.vector and stage.vector.axis in stage.reduced:
-            result = Reduce(value.dtype, value.combiner, parts[0].lanes, result)
-        combiner = value.combiner if stage.revisits else None
-        return [*code, self.write(stage, result, scope, combiner)]
 
 
 def _is_last(stage: CpuStage | None, loop: Loop) -> bool:
@@ -529,58 +350,3 @@ def _is_last(stage: CpuStage | None, loop: Loop) -> bool:
 def _peels(stage: CpuStage | None, loop: Loop) -> bool:
     """A pass has no register tile of its own, and each stage in it peels its own loops."""
     return _is_last(stage, loop) and not (stage and stage.over)
-
-
-def _prefetches(
-    stage: CpuStage, operands: Sequence[Term], lanes: Lanes, names: Callable[[str], str]
-) -> Code:
-    """One for each load that begins a cache line."""
-    code: Code = []
-    for name, distance in stage.prefetch:
-        for load in (x for x in terms.loads(operands) if x.buffer.name == name):
-            first = load.index[0].substitute(dict.fromkeys(lanes.axes, 0))
-            offset = first * load.dtype.itemsize
-            is_scattered = any(x.free.intersection(lanes.axes) for x in load.children)
-            if offset.terms.get((), 0) % CACHE_LINE or is_scattered:
-                continue
-            own = (x for x in stage.loads if x.buffer.name == name)
-            if any(follows_a_list(x, stage.reduced) for x in own) and (found := listed_index(load)):
-                row = load.buffer.shape[-1].hi * load.dtype.itemsize
-                code += _prefetch_listed(load.buffer, offset, *found, -(-distance // row), names)
-            else:
-                code.append(Prefetch(load.buffer, offset + distance))
-    return code
-
-
-def _prefetch_listed(
-    buffer: Buffer,
-    offset: Expr,
-    index: Loaded,
-    listed: Load,
-    steps: int,
-    names: Callable[[str], str],
-) -> Code:
-    """Asks for the row that the list names so many steps later. That index needs no check."""
-    last = listed.buffer.nbytes // listed.dtype.itemsize - 1
-    later = replace(listed, index=(minimum(listed.index[0] + steps, last),))
-    row = Local(names("later"), 0, index.hi)
-    return [
-        Let(row, terms.cast(later, dtypes.i64)),
-        Prefetch(buffer, offset.substitute({index: row.expr})),
-    ]
-
-
-def _flatten(term: Term, tile: tuple[Buffer, Shape] | None) -> Term:
-    if not isinstance(term, Load | Store):
-        return term
-    buffer, origin = tile or (term.buffer, (as_expr(0),) * len(term.index))
-    index = [at - start for at, start in zip(term.index, origin, strict=True)]
-    offset, field = buffer.layout.locate(buffer.shape, index)
-    if isinstance(term, Store):
-        return replace(term, index=(offset,))
-    return terms.cast(element(buffer, offset, field, buffer.layout.packed), term.dtype)
-
-
-def _element(stage: CpuStage, scope: Scope) -> tuple[int, ...]:
-    """Which of the register tile's elements this copy of the body works on."""
-    return tuple(n for loop, n in scope.copy if loop.axis in stage.axes)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Axis, Store, Term
@@ -41,9 +41,10 @@ class Register(Term):
     combiner: Combiner
     lanes: tuple[Axis, ...] = ()
     instruction: Instruction | None = None
+    row: int = 0  # that the term stands for, if the instruction has several
 
     def __post_init__(self) -> None:
-        self._seal(f"register {self.name}", index=[axis.expr for axis in self.lanes])
+        self._seal(f"register {self.name} {self.row}", index=[axis.expr for axis in self.lanes])
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,23 @@ class Accumulate:
     operands: tuple[Term, ...]
     lanes: Lanes = SCALAR
     masked: bool = False  # lanes past the count must leave the register as it is
+
+
+class Strided(NamedTuple):
+    """Runs of elements in a buffer, which begin `stride` elements apart."""
+
+    buffer: Buffer
+    offset: Expr
+    stride: int
+
+
+@dataclass(frozen=True)
+class Multiply:
+    """Takes two operands from memory into the register, through its matrix instruction."""
+
+    register: Register
+    a: Strided
+    b: Strided
 
 
 @dataclass(frozen=True)
@@ -76,6 +94,7 @@ Statement: TypeAlias = (
     | Let
     | Declare[Buffer | Register]
     | Accumulate
+    | Multiply
     | Write
     | Prefetch
 )

@@ -4,6 +4,7 @@ import math
 
 from snell.compiler.kernel.terms import Axis
 from snell.schedulers.cpu import space
+from snell.schedulers.cpu.access import is_dense
 from snell.schedulers.cpu.heuristics import registers, vectors
 from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.schedulers.cpu.tiles import Tile
@@ -19,6 +20,8 @@ def plain_tile(tiler: Tiler, schedule: CpuSchedule, stage: Stage) -> Tile:
     if work.is_rare(stage):  # all that it usually does is clear a tile for its reader
         vector = schedule.readers[stage.name][0].vector
         return Tile(vector.axis if vector and vector.axis in stage.axes else None)
+    if stage.name != ROOT and (unpacked := _as_read(tiler, schedule, stage)):
+        return unpacked
     if stage.name != ROOT and (turned := _turned(tiler, schedule, stage, sizes)):
         return turned
     ranked = tiler.ranker.ranked(stage, sizes)
@@ -37,6 +40,22 @@ def plain_tile(tiler: Tiler, schedule: CpuSchedule, stage: Stage) -> Tile:
     counts = registers.vector_counts(stage, most, is_turned)[: None if matters else 1]
     count = tiler.decide(f"vectors in {stage.name}", stage, space.unroll_counts(most), counts)
     return _with_rows(tiler, stage, Tile(axis, {axis: count * lanes}), sizes)
+
+
+def _as_read(tiler: Tiler, schedule: CpuSchedule, stage: Stage) -> Tile | None:
+    """A copy of what already lies in a dot product's panels is made a whole operand at a time."""
+    vector = schedule.dot_of_reader(schedule[stage.name])
+    if not vector or not vector.depth:
+        return None
+    steps = (vector.axis, vector.lanes), (vector.depth, vector.group)
+    operands = [x for x in stage.loads if space.is_operand(x) and vector.depth in x.free]
+    if not all(vector.axis in x.free and is_dense(x, x.buffer.layout, steps) for x in operands):
+        return None
+    _, room = schedule.extents(stage, tiler.work.sizes)
+    columns = min(math.ceil(room[vector.axis] / vector.lanes) * vector.lanes, tiler.hardware.panel)
+    depth = min(registers.UNPACKED_WORDS * vector.group, vector.depth.extent.hi)
+    others = tuple(axis for axis in stage.axes if axis != vector.axis)
+    return Tile(vector.axis, {vector.axis: columns, vector.depth: depth}, others, is_as_read=True)
 
 
 def _turned(tiler: Tiler, schedule: CpuSchedule, stage: Stage, sizes: Sizes) -> Tile | None:

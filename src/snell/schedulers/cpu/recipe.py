@@ -36,6 +36,8 @@ class CpuRecipe(Recipe[CpuSchedule]):
         tiles = self.tiler.tiles
         for anchor in self.tiler.anchors:
             self.prepare(anchor, tiles[anchor.name])
+        for follower in self.tiler.followers:
+            self.decode_scales(follower, tiles[follower.name])
         for name in self.readers_first():
             if name != ROOT:
                 self.place(self.schedule[name])
@@ -74,16 +76,17 @@ class CpuRecipe(Recipe[CpuSchedule]):
         """Copy an operand to a tile, or prefetch it, or leave it as it is."""
         work, current = self.work, self.schedule[stage.name]
         legal, likely = space.copies(work, load, current), memory.copies(work, stage, load, tile)
-        if self.decide(f"copy of {operand}", stage, legal, likely):
-            narrow = [0] if tile.depth and load.dtype.is_float else []  # as its row takes it
-            self.do(rewrites.stage_tile, stage.name, current.loads.index(load), *narrow)
-            return
+        is_copied = self.decide(f"copy of {operand}", stage, legal, likely)
         counts = space.panel_parts(work, load, tile)
         wanted = memory.panel_parts(work, stage, load, counts)
         parts = self.decide(f"next panel of {operand}", stage, counts, wanted)
         if parts > 1:
             number, rows = current.loads.index(load), tile.rows[0].name
             self.do(rewrites.prefetch_panel, stage.name, number, rows, parts)
+        if is_copied:
+            narrow = [0] if tile.depth and load.dtype.is_float else []  # as its row takes it
+            self.do(rewrites.stage_tile, stage.name, current.loads.index(load), *narrow)
+            return
         distances = space.prefetch_distances(load, tile)
         if memory.is_listed(work, stage, load):
             ahead = self.decide("prefetch", stage, distances, memory.LISTED_DISTANCES)
@@ -94,6 +97,16 @@ class CpuRecipe(Recipe[CpuSchedule]):
             ahead = self.decide(f"prefetch of {operand}", stage, distances, [0])
         if ahead:
             self.do(rewrites.prefetch, stage.name, load.buffer.name, ahead)
+
+    def decode_scales(self, stage: Stage, tile: Tile) -> None:
+        """In a sum of scaled sums, scales that are stored as integers may be decoded once too."""
+        for number, load in enumerate(stage.loads):
+            if memory.is_coded_scale(stage, load, tile):
+                current = self.schedule[stage.name]
+                legal = space.copies(self.work, load, current)
+                likely = memory.decodings(self.work, stage, load)
+                if self.decide(f"copy of operand {number}", stage, legal, likely):
+                    self.do(rewrites.stage_tile, stage.name, current.loads.index(load))
 
     def prefetch_streams(self, stage: Stage) -> None:
         """Prefetch for a stage that has no register tile. All of its streams keep pace."""
@@ -134,7 +147,9 @@ class CpuRecipe(Recipe[CpuSchedule]):
     def shape(self, stage: CpuStage, tile: Tile) -> None:
         """Rewrite a stage's naive loops into those that its tile calls for."""
         name = stage.name
-        if tile.vector_axis:
+        if tile.is_as_read:
+            self.do(rewrites.vectorise_as_read, name)
+        elif tile.vector_axis:
             width = self.width(tile.vector_axis, tile)
             if width < self.lanes:
                 tile = replace(tile, sizes={**tile.sizes, tile.vector_axis: width})
@@ -159,4 +174,6 @@ class CpuRecipe(Recipe[CpuSchedule]):
         self.do(rewrites.vectorise, stage.name, tile.vector_axis.name, width)
         match = tile.match or vectors.best_instruction(self.work, stage, tile.vector_axis)
         if match and (tile.match or match.row.depth == 1) and match.row.fits(width):
-            self.do(rewrites.use, stage.name, match.row.name, match.over.name, int(match.swapped))
+            how = match.row.name, match.over.name, int(match.swapped)
+            rows = [axis.name for axis in tile.rows if match.row.height > 1]
+            self.do(rewrites.use, stage.name, *how, *rows)

@@ -7,8 +7,9 @@ from snell.compiler.kernel import terms
 from snell.compiler.kernel.terms import Apply, Reduce, Term, binary
 from snell.compiler.roles import Role
 from snell.ir.graph import Op
+from snell.schedulers.cpu.access import decoded
 from snell.schedulers.cpu.schedule import CpuSchedule, CpuStage, NextPanel, Vector
-from snell.schedulers.instructions import can_deepen, computes, factors, takes_whole
+from snell.schedulers.instructions import can_deepen, computes, factors, matrix_rows, takes_whole
 from snell.schedulers.rewrites import with_finest, with_kind
 from snell.schedulers.stages import ROOT, Kind, Loop, new_stage
 
@@ -37,8 +38,21 @@ def vectorise(_: CpuSchedule, stage: CpuStage, name: str, lanes: int) -> CpuStag
     return replace(with_finest(stage, axis, lanes), vector=Vector(axis, lanes))
 
 
-def use(schedule: CpuSchedule, stage: CpuStage, name: str, over: str, swapped: int) -> CpuStage:
-    """Compute a vectorised sum of products by an instruction, whose depth runs `over` an axis."""
+def vectorise_as_read(schedule: CpuSchedule, stage: CpuStage) -> CpuStage:
+    """Make whole operands of its reader's dot product, with several steps in each lane."""
+    theirs = schedule.dot_of_reader(stage)
+    if not theirs or not theirs.depth or stage.vector:
+        raise IllegalError(f"no dot product takes {stage.name} as the operand with its lanes")
+    stage = with_finest(with_finest(stage, theirs.axis, theirs.lanes), theirs.depth, theirs.group)
+    vector = Vector(theirs.axis, theirs.lanes, depth=theirs.depth, group=theirs.group)
+    return replace(stage, vector=vector)
+
+
+def use(
+    schedule: CpuSchedule, stage: CpuStage, name: str, over: str, swapped: int, rows: str = ""
+) -> CpuStage:
+    """Compute a vectorised sum of products by an instruction, whose depth runs `over` an axis.
+    A matrix instruction also takes several `rows`."""
     row = next((x for x in schedule.hardware.instructions if x.name == name), None)
     vector, depth = stage.vector, stage.axis(over)
     pair = factors(stage.values[0]) if stage.values else ()
@@ -51,35 +65,48 @@ def use(schedule: CpuSchedule, stage: CpuStage, name: str, over: str, swapped: i
     if row.depth == 1:
         return replace(stage, vector=vector)
     require(depth in stage.reduced and vector.axis in stage.axes, "each lane sums for itself")
-    require(can_deepen(schedule.kernel, depth, row.depth), f"{row.depth} doesn't divide {over}")
-    return replace(with_finest(stage, depth, row.depth), vector=replace(vector, depth=depth))
+    require(can_deepen(schedule.kernel, depth, row.steps), f"{row.steps} doesn't divide {over}")
+    stage = with_finest(stage, depth, row.steps)
+    vector = replace(vector, depth=depth, group=row.depth)
+    a, b = pair[::-1] if swapped else pair
+    require(not row.takes_addresses or vector.axis not in b.free, "all lanes share one operand")
+    if row.height > 1:
+        down = stage.axis(rows)
+        require(down in matrix_rows(stage.axes, a, vector.axis), "it isn't a matrix product")
+        stage, vector = with_finest(stage, down, row.height), replace(vector, rows=down)
+    return replace(stage, vector=vector)
 
 
 def offset(schedule: CpuSchedule, stage: CpuStage, factor: int, amount: int) -> CpuSchedule:
     """sum(a * b) is sum((a + c) * b) - c * sum(b). This makes a signed integer `a` unsigned."""
     require(stage.values, "a pass has no sum of its own")
     value = stage.values[0]
-    plain = not (stage.vector and stage.vector.instruction)
+    plain = not (stage.start or stage.carry or (stage.vector and stage.vector.instruction))
     if not isinstance(value, Reduce) or not factors(value) or value.dtype.is_float or not plain:
         raise IllegalError("only a plain sum of integer products can be offset")
     pair = list(factors(value))
     correction = replace(value, body=binary(Op.MUL, pair[1 - factor], -amount))
     pair[factor] = binary(Op.ADD, pair[factor], amount)
     shifted = replace(stage, values=(replace(value, body=binary(Op.MUL, *pair)),))
+    for earlier in schedule.stages[: schedule.stages.index(stage)]:
+        if earlier.values == (correction,) and earlier.tiles and not earlier.start:
+            same = terms.load(earlier.tiles[0], (axis.expr for axis in earlier.axes))
+            return schedule.replacing(stage.name, replace(shifted, start=same))
     corrector, total = _new_stage(schedule, correction)
-    old = terms.load(stage.tiles[0], (axis.expr for axis in stage.axes))
-    corrected = tuple(x.reading(old, binary(Op.ADD, old, total)) for x in schedule.stages)
-    return replace(schedule, stages=corrected).replacing(stage.name, corrector, shifted)
+    return schedule.replacing(stage.name, corrector, replace(shifted, start=total))
 
 
 def stage_tile(schedule: CpuSchedule, stage: CpuStage, number: int, widens: int = 1) -> CpuSchedule:
-    """Copy a stage's nth load to a tile, converted and laid out as the stage wants to read it."""
-    require(0 <= number < len(stage.loads), f"{stage.name} has no load {number}")
+    """Copy a stage's nth load to a tile, converted and laid out as the stage wants to read it.
+    So integers are decoded once, for all the rows that share the tile."""
+    require(0 <= number < len(terms.loads(stage.values)), f"{stage.name} has no load {number}")
     require(not schedule.kernel.is_recurrence, "a recurrence reads what it has just written")
     value: Term = stage.loads[number]
     if value.dtype.is_float and widens:
         applied = (x for x in terms.walk(stage.values) if isinstance(x, Apply))
         value = next((x for x in applied if x.op is Op.CAST and x.args == (value,)), value)
+    elif not value.dtype.is_float:
+        value = decoded(stage, stage.loads[number])
     copy, read = _new_stage(schedule, value)
     return schedule.replacing(stage.name, copy, stage.reading(value, read))
 

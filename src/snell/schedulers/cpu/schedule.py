@@ -9,8 +9,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from snell.compiler.decisions import require
+from snell.compiler.kernel import terms
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.kernel.terms import Axis, Load, Reduce
+from snell.compiler.kernel.terms import Axis, Load, Reduce, Term
 from snell.ir import dtypes
 from snell.ir.graph import Combiner
 from snell.schedulers import stages
@@ -25,13 +26,16 @@ MOST_COPIES = 256  # of a stage's body, after unrolling. More would take seconds
 
 @dataclass(frozen=True)
 class Vector:
-    """The last loop over `axis` steps by `lanes`; over `depth`, by the instruction's depth."""
+    """The last loop over `axis` steps by `lanes`. Those over `depth` and `rows` step by as much as
+    the instruction takes. A copy for such a reader has a `depth`, but no instruction."""
 
     axis: Axis
     lanes: int
     instruction: Instruction | None = None
     depth: Axis | None = None
     swapped: bool = False  # the instruction takes the factors in the other order
+    group: int = 1  # steps of `depth` that each lane holds
+    rows: Axis | None = None
 
 
 class NextPanel(NamedTuple):
@@ -49,14 +53,21 @@ class CpuStage(Stage):
     next_panels: tuple[NextPanel, ...] = ()
     streams: bool = False  # its results go straight to memory, past the caches
     stores_vectors: bool = False  # its tile is laid out for its own vectors, whoever reads it
+    start: Term | None = None  # that its sum begins at, if not zero
 
     __hash__ = Stage.__hash__
+
+    @property
+    def loads(self) -> list[Load]:
+        return [*super().loads, *terms.loads([self.start])] if self.start else super().loads
 
     def finest_step(self, axis: Axis) -> int:
         """The elements of an axis that one statement covers."""
         vector = self.vector
-        if vector and vector.instruction and axis == vector.depth:
-            return vector.instruction.depth
+        if vector and axis == vector.depth:
+            return vector.instruction.steps if vector.instruction else vector.group
+        if vector and vector.instruction and axis == vector.rows:
+            return vector.instruction.height
         return vector.lanes if vector and axis == vector.axis else 1
 
     @cached_property
@@ -81,6 +92,13 @@ class CpuStage(Stage):
     def revisits(self) -> bool:
         """Whether a reduction comes back to each element of its tile after draining it."""
         return any(loop.axis in self.reduced for loop in self.loops[: self.register_depth])
+
+    @property
+    def is_seeded(self) -> bool:
+        """Whether its accumulators begin at its `start`. Each must be a plain vector of results."""
+        row = self.vector and self.vector.instruction
+        is_plain = row and row.depth > 1 and row.height == 1 and not row.accumulator
+        return bool(self.start and is_plain and not self.revisits)
 
     @property
     def runs(self) -> int:
@@ -125,6 +143,15 @@ class CpuSchedule(Schedule[CpuStage]):
         vectors = (x.vector for x in users if x.vector)
         return next((x for x in vectors if x.axis in stage.axes or x.depth in stage.axes), None)
 
+    def dot_of_reader(self, stage: CpuStage) -> Vector | None:
+        """That of the one stage that reads a plain copy, if it takes lanes and depth from there."""
+        reader, *others = self.readers[stage.name] or [stage]
+        vector = reader.vector
+        if others or stage.reduced or stage.carry or not stage.tiles or not vector:
+            return None
+        is_operand = vector.instruction and {vector.axis, vector.depth} <= set(stage.axes)
+        return vector if is_operand else None
+
     def verify(self) -> None:
         for stage in self.stages:
             _verify_loops(stage)
@@ -158,6 +185,7 @@ class CpuSchedule(Schedule[CpuStage]):
             note = f"  # {stage.vector.lanes} lanes of {stage.vector.axis}"
             note += f", {stage.vector.instruction.name}" if stage.vector.instruction else ""
         target = f"{stage.tiles[0].name} = " if stage.tiles else ""
+        target += f"{stage.start} + " if stage.start else ""
         for value in stage.values:
             yield f"{indent}{target}{value}{note}"
 

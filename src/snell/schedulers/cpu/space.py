@@ -4,13 +4,13 @@ nothing: `heuristics` says which to try first."""
 import math
 
 from snell.compiler.kernel import masks, terms
-from snell.compiler.kernel.terms import Axis, Load
+from snell.compiler.kernel.terms import Axis, Const, Load
 from snell.compiler.roles import Role
 from snell.ir.graph import Op
 from snell.schedulers.cpu.access import is_lookup
 from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.schedulers.cpu.tiles import Frame, Match, Tile
-from snell.schedulers.instructions import can_deepen, computes, factors, takes_whole
+from snell.schedulers.instructions import can_deepen, computes, factors, matrix_rows, takes_whole
 from snell.schedulers.stages import ROOT, Stage, remembered
 from snell.schedulers.workload import Workload
 
@@ -51,6 +51,12 @@ def row_axes(stage: Stage, columns: Axis | None) -> list[Axis | None]:
     return [None, *(axis for axis in stage.axes if axis != columns)]
 
 
+def matrix_axes(stage: Stage, vector_axis: Axis, swapped: bool) -> list[Axis]:
+    """For the rows of a matrix instruction."""
+    a = factors(stage.values[0])[swapped]
+    return [x for x in matrix_rows(stage.axes, a, vector_axis) if x.extent.hi > 1]
+
+
 @remembered
 def instructions(work: Workload, stage: Stage, vector_axis: Axis) -> list[Match]:
     """The rows that are exact for this stage's operands, offset if they have to be."""
@@ -59,16 +65,23 @@ def instructions(work: Workload, stage: Stage, vector_axis: Axis) -> list[Match]
     if not pair:
         return []
     over = stage.reduced[-1]
+    is_scaled_sum = any(isinstance(x, Const) for x in pair)  # whose operand no one lays out for it
     # The operand that has the lanes goes first if it can: what is done to it serves all rows.
     orders = sorted((False, True), key=lambda swapped: vector_axis not in pair[swapped].free)
     for row in work.hardware.instructions:
         fits = row.depth == 1 or (
-            vector_axis in stage.axes and can_deepen(work.kernel, over, row.depth)
+            vector_axis in stage.axes
+            and not is_scaled_sum
+            and can_deepen(work.kernel, over, row.steps)
         )
         if row.lanes != work.hardware.lanes or not fits or not takes_whole(row, pair):
             continue
         for swapped in orders:
             a, b = pair[::-1] if swapped else pair
+            if row.takes_addresses and vector_axis in b.free:
+                continue
+            if row.height > 1 and not matrix_axes(stage, vector_axis, swapped):
+                continue
             wants_unsigned = row.operands[0].kind == "uint" and a.dtype == row.result
             offset = max(-a.range[0], 0) if wants_unsigned and vector_axis not in b.free else 0
             if computes(row, value, (terms.binary(Op.ADD, a, offset) if offset else a, b)):
@@ -115,7 +128,8 @@ def is_operand(load: Load) -> bool:
 
 def copies(work: Workload, load: Load, current: Stage) -> list[bool]:
     """Whether to copy an operand to a tile. `current` lacks it once its index has been copied."""
-    return [False, True] if load in current.loads and not work.kernel.is_recurrence else [False]
+    is_read = load in terms.loads(current.values)
+    return [False, True] if is_read and not work.kernel.is_recurrence else [False]
 
 
 def streaming(schedule: CpuSchedule) -> list[bool]:
@@ -131,7 +145,7 @@ def prefetch_distances(load: Load, tile: Tile) -> list[int]:
 
 def panel_parts(work: Workload, load: Load, tile: Tile) -> range:
     """How many tiles of rows share the prefetch of the next panel; 1 is no prefetch."""
-    is_panel = load.buffer.layout.is_split and tile.vector_axis in load.free and not tile.depth
+    is_panel = load.buffer.layout.is_split and tile.vector_axis in load.free
     if not is_panel or not tile.rows or tile.rows[0] in load.free or load.children:
         return range(1, 2)
     (rows,) = tile.rows

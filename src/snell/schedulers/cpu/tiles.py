@@ -27,6 +27,7 @@ class Tile:
     sizes: Mapping[Axis, int] = field(default_factory=dict)  # along the vector and unrolled axes
     rows: tuple[Axis, ...] = ()  # axes along which the vector operand stays the same
     match: Match | None = None
+    is_as_read: bool = False  # whether its vectors are the operands of its reader's dot product
 
     @property
     def depth(self) -> tuple[Axis, int] | None:
@@ -39,9 +40,9 @@ class Tile:
 class Frame(NamedTuple):
     """What a register tile of so many rows by so many columns has to fit into."""
 
-    height: int  # rows in all
+    height: int  # rows in all, counted in those of the instruction
     width: int  # elements in all, along the columns' axis
     column: int  # elements in one column: a vector's, or one if the lanes are a reduction's
-    registers: int  # that are left by the instruction's own needs
+    registers: int  # for accumulators, that are left by the instruction's own needs
     match: Match | None
     is_brief: bool  # whether its sums are of a few dot products, and then go into longer ones

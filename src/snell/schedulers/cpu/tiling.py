@@ -11,7 +11,7 @@ from snell.schedulers.cpu import space
 from snell.schedulers.cpu.access import is_one_vector
 from snell.schedulers.cpu.heuristics import registers, vectors
 from snell.schedulers.cpu.heuristics.workload import CpuWorkload
-from snell.schedulers.cpu.tiles import Frame, Tile
+from snell.schedulers.cpu.tiles import Frame, Match, Tile
 from snell.schedulers.recipe import decision
 from snell.schedulers.stages import ROOT, Stage, remembered
 
@@ -38,6 +38,7 @@ class Tiler:
         self.ranker = vectors.VectorRanker(work, relayout)
         self.tiles: dict[str, Tile] = {}  # of the stages that need one; the rest take what is left
         self.anchors: list[Stage] = []  # the heavy reductions, whose tiles are their own choice
+        self.followers: list[Stage] = []  # that take the results of those from their registers
         self.transposed: set[str] = set()  # those of them whose readers take squares of their tiles
         for stage in work.stages:
             vector_axis = self.tile(stage)
@@ -67,6 +68,7 @@ class Tiler:
             return None
         if followed := self.followed(stage):
             self.tiles[stage.name] = followed
+            self.followers.append(stage)
             return followed.vector_axis
         ranked = self.ranker.ranked(stage, work.sizes)
         if not stage.reduced or work.is_minor(stage):
@@ -120,17 +122,32 @@ class Tiler:
         else:  # each result has a whole vector of partial sums
             across, *sharing = work.reuse_axes(stage)
             column = 1
-        row_axis = self.decide("row axis", stage, space.row_axes(stage, across), sharing or [None])
+        height, axes = match.row.height if match else 1, space.row_axes(stage, across)
+        if match and height > 1:
+            axes = [*space.matrix_axes(stage, vector_axis, match.swapped)]
+        row_axis = self.decide("row axis", stage, axes, sharing or [None])
         row_axes = [row_axis] if row_axis else []
-        words = max(stage.values[0].dtype.itemsize // 4, 1)  # registers in one accumulator
+        frame = Frame(
+            math.ceil(work.volume(row_axes) / height),
+            work.sizes[across],
+            column,
+            self.accumulators(stage, match),
+            match,
+            registers.is_brief(work, stage, match),
+        )
+        rows, columns = self.decide("tile", stage, *_shapes(frame, self.hardware.panel))
+        sizes = {vector_axis: lanes, across: columns * column}
+        sizes |= dict.fromkeys(row_axes, rows * height)
+        return Tile(vector_axis, sizes, tuple(row_axes), match)
+
+    def accumulators(self, stage: Stage, match: Match | None) -> int:
+        """The most that there are registers for."""
+        if match and match.row.accumulators:
+            return match.row.accumulators
+        words = max(stage.values[0].dtype.itemsize // 4, 1)  # registers in one row of one
         temporaries = match.row.temporaries if match else registers.PLAIN_TEMPORARIES
         free = self.hardware.registers // words - temporaries - 1  # one holds an operand
-        is_brief = registers.is_brief(work, stage, match)
-        frame = Frame(work.volume(row_axes), work.sizes[across], column, free, match, is_brief)
-        shapes, likely = _shapes(frame, self.hardware.panel)
-        rows, columns = self.decide("tile", stage, shapes, likely)
-        sizes = {vector_axis: lanes, across: columns * column} | dict.fromkeys(row_axes, rows)
-        return Tile(vector_axis, sizes, tuple(row_axes), match)
+        return free // (match.row.height if match else 1)
 
     def chunk(self, stage: Stage) -> Tile:
         """What a pass takes at once: whole register tiles, and all that shares their work."""

@@ -60,6 +60,39 @@ ACCUMULATING(sdot, "sdot %0.4s, %1.16b, %2.16b", i32x4, i8x16, i8x16, "w")
 ACCUMULATING(bfdot, "bfdot %0.4s, %1.8h, %2.8h", f32x4, u16x8, u16x8, "w")
 #endif
 
+// Some rows take the words of `a` and the rows of `b` from memory, so many bytes apart.
+#define WORD(Vector, address, stride, n) UNALIGNED(Vector, (const char *)(address) + (n) * (stride))
+#define EACH(Vector, address, n) (Vector)WORD(u32, address, 4, n)  // the same in all lanes
+
+#ifdef __AMX_TILE__
+// These are built-ins, so that clang allocates the tiles, and sets up their shapes.
+VECTOR(i32, 256) VECTOR(f32, 256)
+typedef int Tile __attribute__((vector_size(1024), aligned(64)));
+#define TILE_PRODUCT(name, sum, a, a_stride, b, b_stride, words) \
+  (typeof(sum))__builtin_ia32_##name##_internal(16, 64, 4 * words, (Tile)sum, \
+    __builtin_ia32_tileloadd64_internal(16, 4 * words, b, b_stride), \
+    __builtin_ia32_tileloadd64_internal(words, 64, a, a_stride))
+#define tdpbssd(...) TILE_PRODUCT(tdpbssd, __VA_ARGS__)
+#define tdpbf16ps(...) TILE_PRODUCT(tdpbf16ps, __VA_ARGS__)
+#define ROW_OF_TILE(Row, sum, row) ((Row *)&sum)[row]
+#endif
+
+#ifdef __ARM_FEATURE_MATMUL_INT8
+// Each instruction multiplies two rows by two columns, so a sum is two squares side by side.
+#define SQUARES(name, text, Sum, Half) \
+  ACCUMULATING(name##_square, text, Half, u32x4, u32x4, "w") \
+  INLINE Sum name(Sum sum, const void *a, i64 a_stride, const void *b, i64 b_stride) { \
+    const u32x4 first = WORD(u32x4, a, a_stride, 0), second = WORD(u32x4, a, a_stride, 1); \
+    const u32x4 rows = __builtin_shufflevector(WORD(u32x2, b, b_stride, 0), WORD(u32x2, b, b_stride, 1), 0, 1, 2, 3); \
+    sum.lo = name##_square(sum.lo, rows, __builtin_shufflevector(first, second, 0, 4, 1, 5)); \
+    sum.hi = name##_square(sum.hi, rows, __builtin_shufflevector(first, second, 2, 6, 3, 7)); \
+    return sum; \
+  }
+SQUARES(smmla, "smmla %0.4s, %1.16b, %2.16b", i32x8, i32x4)
+SQUARES(bfmmla, "bfmmla %0.4s, %1.8h, %2.8h", f32x8, f32x4)
+#define row_of_squares(sum, row) __builtin_shufflevector(sum, sum, 2 * row, 2 * row + 1, 2 * row + 4, 2 * row + 5)
+#endif
+
 // Each byte of `at`, which is under 16, picks a byte of the table.
 #if defined(__AVX2__)
 BINARY(look_up_x16, "vpshufb %2, %1, %0", u8x16, u8x16, u8x16, "x")

@@ -8,12 +8,20 @@ from snell.compiler.kernel import masks
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.terms import Axis, Load
 from snell.compiler.roles import Role
-from snell.schedulers.cpu.access import follows_a_list, is_one_vector, is_window, stride, varies
+from snell.schedulers.cpu.access import (
+    decoded,
+    follows_a_list,
+    is_one_vector,
+    is_window,
+    stride,
+    varies,
+)
 from snell.schedulers.cpu.heuristics.workload import CpuWorkload
 from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.schedulers.cpu.space import is_operand
-from snell.schedulers.cpu.tiles import Tile
+from snell.schedulers.cpu.tiles import Match, Tile
 from snell.schedulers.heuristics import LARGEST_TILE, LONGEST_SUM
+from snell.schedulers.instructions import operand
 from snell.schedulers.recipe import cheapest, ranked_places
 from snell.schedulers.schedule import Placement, Sizes
 from snell.schedulers.skipping import step_conditions
@@ -83,10 +91,34 @@ def copies(work: CpuWorkload, stage: Stage, load: Load, tile: Tile) -> list[bool
         return [False]
     if not varies(load, tile.vector_axis, hardware.lanes):  # it is read one by one
         return [False, True]
+    if tile.match and tile.depth and is_unpacked(stage, load, tile.match):
+        return [True, False] if tile.match.row.accumulators else decodings(work, stage, load)
+    if load.buffer.layout.is_split and is_coded_scale(stage, load, tile):
+        return decodings(work, stage, load)
     wants_panels = reuse >= MUCH_REUSE and not load.buffer.layout.is_split
     if wants_panels or not is_one_vector(load, tile, hardware.lanes):
         return [True, False]
     return [False, True] if load.dtype.bits == 16 else [False]  # a copy would also widen it
+
+
+def decodings(work: CpuWorkload, stage: Stage, load: Load) -> list[bool]:
+    """Whether integers are decoded to a tile, or in registers for each tile of rows."""
+    is_worth_it = work.reuse(stage, load) >= MUCH_REUSE
+    return [is_worth_it, not is_worth_it]
+
+
+def is_coded_scale(stage: Stage, load: Load, tile: Tile) -> bool:
+    is_shared = any(axis not in load.free for axis in tile.rows) and tile.vector_axis in load.free
+    is_coded = is_operand(load) and not load.dtype.is_float
+    return is_shared and is_coded and decoded(stage, load).dtype.is_float
+
+
+def is_unpacked(stage: Stage, load: Load, match: Match) -> bool:
+    """Whether it takes instructions to make a dot product's operand of it."""
+    if load.dtype.is_float:
+        return False
+    as_taken = operand(decoded(stage, load), match.row.operands[0])
+    return bool(match.offset or load.buffer.layout.packed) or as_taken != load
 
 
 def is_listed(work: CpuWorkload, stage: Stage, load: Load) -> bool:

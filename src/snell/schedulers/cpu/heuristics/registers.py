@@ -24,6 +24,7 @@ PLAIN_TEMPORARIES = 2  # registers, for a sum that no row of the instruction tab
 
 WHOLE_UNROLL = 8  # steps of a sum that is written out whole,
 WHOLE_UNROLL_COPIES = 128  # if its tile then has no more statements
+UNPACKED_WORDS = 8  # of a dot product, that a copy makes at once. So many fill whole bytes
 FEW_VECTORS = 4  # that a stage with no register tile takes at once, to hide its latency
 OVERLAPPED_ROWS = 4, 2, 1  # of a scan, to hide a step's latency,
 COLLIDING_ROWS = 2  # and the most, if their reads and writes all fall in one set of the cache
@@ -64,7 +65,9 @@ def tiles(legal: Sequence[tuple[int, int]], frame: Frame, panel: int) -> list[tu
     is_lone_dot = frame.height == 1 and frame.match and frame.match.row.depth > 1
 
     def is_likely(rows: int, columns: int) -> bool:
-        if is_lone_dot:  # it also holds the outer sums, and bytes that are half unpacked
+        if frame.match and frame.match.row.accumulators:  # its operands have registers of their own
+            needed = rows * columns
+        elif is_lone_dot:  # it also holds the outer sums, and bytes that are half unpacked
             needed = rows * columns * LONE_DOT_REGISTERS
         else:
             needed = rows * columns + min(rows, columns)  # with the operands of the shorter side

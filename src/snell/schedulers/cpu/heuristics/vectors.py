@@ -1,7 +1,7 @@
 """Which axis a stage should vectorise, by the instructions that each of its steps would take."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from snell.compiler.estimates import typical_size
@@ -46,7 +46,10 @@ DOT_STEP = 2  # instructions in plain code that each step of a dot product's dep
 
 
 def instructions(matches: Sequence[Match]) -> list[Match]:
-    return sorted(matches, key=lambda match: match.row.cost / match.row.depth)
+    """How fast a matrix instruction is differs widely from CPU to CPU, so it has to win a trial."""
+    ranked = sorted(matches, key=lambda match: match.row.cost / match.row.products)
+    first = [x for x in ranked if x.row.height == 1][:1]
+    return [*first, *(x for x in ranked if x not in first)]
 
 
 def best_instruction(work: CpuWorkload, stage: Stage, vector_axis: Axis) -> Match | None:
@@ -137,7 +140,8 @@ class VectorRanker:
         tile = Tile(axis, match=best_instruction(self.work, stage, axis))
         if self.scatters_in_order(stage, tile):
             return math.inf
-        cost = stage.operations + sum(self.access_cost(stage, x, tile, sizes) for x in accesses)
+        costs = {x: self.access_cost(stage, x, tile, sizes) for x in accesses}
+        cost = stage.operations + sum(costs.values()) - _merged_weights(stage, costs)
         cost *= math.ceil(sizes[axis] / self.lanes) / sizes[axis]
         if tile.depth:
             cost /= tile.depth[1] / DOT_STEP
@@ -187,6 +191,13 @@ class VectorRanker:
         if axis and _lies_along(stage, access, axis, sizes, self.lanes):
             cost = min(cost, self.lanes.bit_length())  # a load, and a shuffle for each halving
         return min(1 + cost / self.work.reuse(stage, access), cost)
+
+
+def _merged_weights(stage: Stage, costs: Mapping[Load | Store, float]) -> float:
+    """What is saved where weights in panels are decoded together, into one operand."""
+    weights = [x for x in stage.loads if costs[x] in (WEIGHT_IN_PANELS, ALREADY_IN_PANELS)]
+    is_coded = stage.reduced and weights and decodes([x.buffer for x in weights])
+    return WEIGHT_IN_PANELS * (len(weights) - len({x.free for x in weights})) if is_coded else 0
 
 
 def paired_axis(stage: Stage, tile: Tile) -> Axis | None:
