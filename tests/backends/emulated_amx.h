@@ -1,6 +1,6 @@
 // AMX's instructions, as Intel's manual defines them, for a CPU that has none. Each one traps, is
 // decoded from the real machine code, and is done here. What a real CPU would refuse ends the
-// program. It is for one thread.
+// program.
 
 #define _GNU_SOURCE
 #include <signal.h>
@@ -11,13 +11,13 @@
 
 enum { NO_PREFIX, PREFIX_66, PREFIX_F3, PREFIX_F2 };
 
-static struct {
+static _Thread_local struct {
   uint8_t palette, start_row, reserved[14];
   uint16_t row_bytes[16];
   uint8_t rows[16];
 } amx_config;
 
-static union {
+static _Thread_local union {
   int8_t bytes[16][64];
   uint16_t halves[16][32];
   int32_t integers[16][16];
