@@ -10,7 +10,8 @@ from torch import nn
 import snell
 from snell.backends.cpu.targets import usable_targets
 from snell.ir.graph import Op
-from snell.quantisation.forms import LONGEST_BLOCK, block_length
+from snell.quantisation import conditioning
+from snell.quantisation.forms import FEWEST_ROWS, LONGEST_BLOCK, block_length
 
 ERRORS = {"int8": 0.015, "bf16": 0.004}  # of one product with normal values, with some to spare
 
@@ -99,9 +100,44 @@ def test_an_outlier_harms_only_its_own_block():
     assert error(run(snell.from_torch(layer, x, quant="int8"), x), layer(x)) < ERRORS["int8"]
 
 
-@pytest.mark.parametrize("quant", ERRORS)
-def test_zeros_infinities_and_nans_give_what_f32_gives_in_kind(quant, device):
-    layer, x = nn.Linear(256, 16, bias=False).requires_grad_(False), torch.randn(6, 256)
+def test_columns_that_are_always_large_share_their_size_with_their_small_weights(monkeypatch):
+    layer, x = nn.Linear(128, 64, bias=False).requires_grad_(False), torch.randn(8, 128)
+    x[:, ::16] *= 30
+    layer.weight[:, ::16] /= 30
+    balanced = run(snell.from_torch(layer, x, quant="int8"), x)
+    monkeypatch.setattr(conditioning, "balance", lambda _: 1.0)
+    plain = run(snell.from_torch(layer, x, quant="int8"), x)
+    assert error(balanced, layer(x)) < error(plain, layer(x)) / 2
+
+
+def test_what_many_rows_have_in_common_does_not_drown_their_differences(device):
+    """Rounded with it, those would be off by some 20%."""
+    layer = nn.Linear(256, 32, bias=False).requires_grad_(False)
+    x = torch.randn(FEWEST_ROWS, 256) + 30 * torch.randn(256)
+    found, expected = run(snell.from_torch(layer, x, quant="int8"), x, device), layer(x)
+    assert error(found - found.mean(0), expected - expected.mean(0)) < ERRORS["int8"]
+    assert error(found, expected) < ERRORS["int8"] / 10
+
+
+@pytest.mark.parametrize("value", [1e30, 1e-30, torch.inf, torch.nan])
+def test_no_row_spoils_the_others(value):
+    layer = nn.Linear(128, 32, bias=False).requires_grad_(False)
+    x = torch.randn(FEWEST_ROWS, 128)
+    x[::2] *= value
+    found = run(snell.from_torch(layer, x, quant="int8"), x)
+    assert error(found[1::2], layer(x)[1::2]) < ERRORS["int8"]
+
+
+def test_the_requests_in_a_batch_do_not_affect_each_others_rounding():
+    layer, batch = nn.Linear(128, 32).requires_grad_(False), torch.export.Dim("batch", max=9)
+    x = torch.randn(5, FEWEST_ROWS, 128) + 30 * torch.randn(128)
+    graph = snell.from_torch(layer, x[:2], dynamic_shapes=({0: batch},), quant="int8")
+    assert run(graph, x)[3:].equal(run(graph, x[3:]))
+
+
+@pytest.mark.parametrize(("quant", "rows"), [("int8", 6), ("int8", FEWEST_ROWS), ("bf16", 6)])
+def test_zeros_infinities_and_nans_give_what_f32_gives_in_kind(quant, rows, device):
+    layer, x = nn.Linear(256, 16, bias=False).requires_grad_(False), torch.randn(rows, 256)
     x[0], x[1, :128], x[2, 3], x[3, 200], x[4, 9] = 0, 0, torch.inf, torch.nan, -torch.inf
     found, expected = run(snell.from_torch(layer, x, quant=quant), x, device), layer(x)
     assert found.isfinite().equal(expected.isfinite()) and not found[0].any()

@@ -36,11 +36,11 @@ def in_int8(total: Product) -> Tensor:
         return (x * w).sum(dim + 1, dtype=dtypes.i32).float()
 
     x = conditioned(activation.runs)
-    if total.rows < FEWEST_ROWS:
+    # Rows along a dynamic dim may be those of several clients, which mustn't affect each other.
+    if total.rows is None or total.rows < FEWEST_ROWS:
         codes, scales = symmetric(x, Tensor.round)
-        return (block_sums(codes) * (activation.spread(scales) * weight.spread(w_scales))).sum(
-            total.dims
-        )
+        both_scales = activation.spread(scales) * weight.spread(w_scales)
+        return (block_sums(codes) * both_scales).sum(total.dims)
     common, _ = symmetric(conditioned(conditioning.typical_row(activation.runs)), Tensor.round)
     amounts, rest = conditioning.without(x, common.float())
     codes, scales = symmetric(rest, Tensor.round)

@@ -61,7 +61,7 @@ class Product(NamedTuple):
     weight: Operand
     dims: tuple[int, ...]  # that are summed,
     longest: int  # and the one of them that the operands have their runs along
-    rows: int  # the fewest products that each element of the weight is in
+    rows: int | None  # products that each element of the weight is in, unless that is dynamic
     siblings: tuple[Operand, ...] = ()  # all the weights that the same activation is multiplied by
 
 

@@ -92,7 +92,8 @@ def _product(total: Tensor, constants: Container[Node]) -> Product | None:
     # What is still repeated, such as the scale in a mean, is no matrix.
     if uses < FEWEST_USES or _is_repeated(weight):
         return None
-    rows = product(terms.shape).lo // product(weight.values._shape).hi
+    count = product(terms.shape)
+    rows = count.lo // product(weight.values._shape).hi if count.is_constant else None
     return Product(activation, weight, node.attrs, longest, rows)
 
 

@@ -16,17 +16,19 @@ ARCH_PRCTL, REQUEST_PERMISSION, TILE_DATA = 158, 0x1023, 18  # a system call, an
 @functools.cache
 def features() -> frozenset[str]:
     known = {name for name, is_there in _multiarray_umath.__cpu_features__.items() if is_there}
-    flags = _linux_flags()
-    known |= LISTED_BY_LINUX & flags
-    return frozenset(known | AMX if flags >= AMX and _may_use_tiles() else known)
+    known |= LISTED_BY_LINUX & _linux_flags()
+    return frozenset(known | AMX if ask_for_tiles() else known)
 
 
-def _may_use_tiles() -> bool:
+def ask_for_tiles() -> bool:
     """Linux ends a process that touches AMX's tiles without having asked for room to save them."""
+    if not AMX.issubset(_linux_flags()):
+        return False
     arguments = map(ctypes.c_long, (ARCH_PRCTL, REQUEST_PERMISSION, TILE_DATA))
     return bool(ctypes.CDLL(None).syscall(*arguments) == 0)
 
 
+@functools.cache
 def _linux_flags() -> set[str]:
     with contextlib.suppress(OSError), Path("/proc/cpuinfo").open(encoding="latin-1") as lines:
         for line in lines:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from snell.backends.cpu.features import ask_for_tiles
 from snell.compiler.graph.pieces import trips
 from snell.compiler.link.executable import Assembly
 from snell.ir.symbolic import Var
@@ -157,6 +158,7 @@ class Pool:
     _shared: dict[int, "Pool"] = {}  # noqa: RUF012
 
     def __init__(self, library: Blob, threads: int) -> None:
+        ask_for_tiles()  # a worker's process is handed kernels that another one chose
         native, python = library.load(), ctypes.pythonapi
         native.pool_bytes.restype = native.pool_try.restype = c_int64
         native.pool_try.argtypes = c_void_p, c_void_p

@@ -5,19 +5,12 @@ from dataclasses import replace
 
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.layout import Buffer
-from snell.compiler.kernel.terms import (
-    Load,
-    Loaded,
-    Term,
-)
+from snell.compiler.kernel.terms import Load, Loaded, Term
 from snell.ir import dtypes
 from snell.ir.symbolic import Expr, minimum
 from snell.schedulers.cpu.access import follows_a_list, listed_index
 from snell.schedulers.cpu.hardware import CACHE_LINE
-from snell.schedulers.cpu.nest import (
-    Lanes,
-    Prefetch,
-)
+from snell.schedulers.cpu.nest import Lanes, Prefetch
 from snell.schedulers.cpu.schedule import CpuStage
 from snell.schedulers.cpu.scopes import Code
 from snell.schedulers.nest import Let, Local

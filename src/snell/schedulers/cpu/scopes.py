@@ -4,14 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from snell.compiler.kernel.layout import Buffer
-from snell.compiler.kernel.terms import (
-    Axis,
-)
+from snell.compiler.kernel.terms import Axis
 from snell.ir.symbolic import Expr, Shape, as_expr
-from snell.schedulers.cpu.nest import (
-    Register,
-    Statement,
-)
+from snell.schedulers.cpu.nest import Register, Statement
 from snell.schedulers.stages import Loop
 
 

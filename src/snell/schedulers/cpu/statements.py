@@ -10,26 +10,10 @@ from functools import cache
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.layout import Buffer, Layout
 from snell.compiler.kernel.online import Carry
-from snell.compiler.kernel.terms import (
-    Axis,
-    Const,
-    Load,
-    Reduce,
-    Store,
-    Term,
-    binary,
-)
+from snell.compiler.kernel.terms import Axis, Const, Load, Reduce, Store, Term, binary
 from snell.compiler.roles import Role
 from snell.ir.graph import Combiner, Op
-from snell.ir.symbolic import (
-    Expr,
-    Shape,
-    Size,
-    Var,
-    as_expr,
-    product,
-    total,
-)
+from snell.ir.symbolic import Expr, Shape, Size, Var, as_expr, product, total
 from snell.schedulers import nest
 from snell.schedulers.cpu.hardware import CACHE_LINE
 from snell.schedulers.cpu.nest import (
