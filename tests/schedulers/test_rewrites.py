@@ -94,3 +94,19 @@ def test_a_cold_weight_is_prefetched_a_panel_ahead_where_a_few_tiles_share_it(ro
     if is_wanted:
         assert "__builtin_prefetch" in builder().source(schedule)
         assert problems([schedule]) == [None]
+
+
+@pytest.mark.parametrize(("rows", "is_wanted"), [(1, False), (70, True)])
+def test_packed_weights_are_unpacked_once_where_many_rows_share_them(rows, is_wanted):
+    kernel = heaviest(linear("q4_0", 256, 72, rows))
+    schedule = propose(kernel, builder().scheduler).schedule
+    assert any(x.name == "vectorise_as_read" for x in schedule.steps) == is_wanted
+    assert problems([schedule]) == [None]
+
+
+def test_a_sum_that_is_offset_starts_at_its_correction():
+    kernel = heaviest(linear("q8_0", 64, 40, rows=5))
+    naive = CpuSchedule.naive(kernel, builder().hardware)
+    name = next(x.name for x in naive.stages if x.reduced and x.values[0].dtype == snell.i32)
+    shifted = naive.replayed([step(offset, name, 1, 128)])
+    assert shifted[name].start is not None and problems([shifted]) == [None]
