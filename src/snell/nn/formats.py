@@ -44,11 +44,15 @@ class Fp8(Quantised):
     def levels(self) -> Tensor:
         return self.kind.in_units(self.codes)  # a row with a NaN has that for its scale too
 
+    def times(self, x: Tensor) -> Tensor:
+        factors = self.factors.mT if self.factors.ndim > 2 else self.factors.squeeze(-1)
+        return (x.float() @ self.levels.squeeze(-2).mT) * factors
+
 
 def _fp8(kind: Minifloat, rows: Tensor) -> Quantised:
     scales = rows.abs().amax(-1) / kind.largest
     codes = kind.encode(rows / snell.where(scales == 0, 1.0, scales)[..., None])
-    return Fp8(codes.view(snell.i8), scales * kind.unit, kind=kind, rounds_inputs=False)
+    return Fp8(codes.view(snell.i8), scales * kind.unit, kind=kind)
 
 
 class Mxfp4(Quantised):

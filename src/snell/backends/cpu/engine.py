@@ -89,8 +89,8 @@ class CpuEngine(CompiledEngine):
         if ready.is_brief:
             fault = pool.run(job, ready.scratch, cancellation.check)
         else:
-            state = [self.stored[x] for x in ready.call.updated]
-            fault = ready.call.pace.run(pool, job, ready.scratch, ready.route.operations, state)
+            operations = ready.route.operations
+            fault = ready.call.pace.run(pool, job, ready.scratch, operations, ready.updated)
         if fault:
             launches = ready.call.assembly.calls
             raise calls.explained(fault, launches, dict(zip(entry.dims, dims, strict=True)))
@@ -119,7 +119,9 @@ class CpuEngine(CompiledEngine):
             outputs.append((name, slots.get(Named(None, name)), shape, dtype.numpy, nbytes))
         passed = [(named.name, number) for named, number in slots.items() if named.kind]
         route, scratch = job.route(assembly, sizes), memory.address(self.scratch)
-        ready = _Ready(call, passed, outputs, scratch, route, Pace.is_brief(route.operations))
+        is_brief = Pace.is_brief(route.operations)
+        updated = [] if is_brief else [self.stored[x] for x in call.updated]
+        ready = _Ready(call, passed, outputs, scratch, route, is_brief, updated)
         return self.ready.setdefault((id(entry), dims), ready)
 
     def read(self, state: str) -> Array:
@@ -169,6 +171,7 @@ class _Ready(NamedTuple):
     scratch: int
     route: Route
     is_brief: bool
+    updated: list[Array]  # the states that have to be put back if it is cancelled
 
 
 class BoundCall:

@@ -35,6 +35,15 @@ def is_window(load: Load, axes: Sequence[Axis]) -> bool:
     return any(len(at.leaves.intersection(axes)) > 1 for at in load.index)
 
 
+def overlaps(load: Load, axes: Sequence[Axis]) -> bool:
+    """Whether it is a window that comes to the same elements at several steps."""
+
+    def steps(at: Expr) -> int:
+        return math.prod(axis.extent.hi for axis in axes if axis in at.leaves)
+
+    return is_window(load, axes) and any(at.hi - at.lo + 1 < steps(at) for at in load.index)
+
+
 def is_clamped_window(term: Term, kernel: Kernel) -> bool:
     """Whether a reduction slides along an input's rows, and may reach past their ends."""
     if not isinstance(term, Load) or term.buffer.role is not Role.INPUT or not term.index:

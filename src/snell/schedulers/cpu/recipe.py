@@ -91,7 +91,8 @@ class CpuRecipe(Recipe[CpuSchedule]):
         if memory.is_listed(work, stage, load):
             ahead = self.decide("prefetch", stage, distances, memory.LISTED_DISTANCES)
         elif memory.is_streamed(work, stage, load, tile):  # all of a stage's streams keep pace
-            near = [0] if parts > 1 else memory.prefetch_distances(work, tile)
+            is_fetched = parts > 1 and tile.rows[0].extent.is_constant  # fewer rows skip parts
+            near = [0] if is_fetched else memory.prefetch_distances(work, load, tile)
             ahead = self.decide("prefetch", stage, distances, near)
         else:
             ahead = self.decide(f"prefetch of {operand}", stage, distances, [0])

@@ -46,3 +46,4 @@ class Frame(NamedTuple):
     registers: int  # for accumulators, that are left by the instruction's own needs
     match: Match | None
     is_brief: bool  # whether its sums are of a few dot products, and then go into longer ones
+    stream: int | None  # the width that reads its weights fastest, if it mostly waits for those

@@ -9,7 +9,7 @@ from snell.compiler.kernel.kernel import as_stores
 from snell.compiler.kernel.terms import Axis
 from snell.schedulers.cpu import space
 from snell.schedulers.cpu.access import is_one_vector
-from snell.schedulers.cpu.heuristics import registers, vectors
+from snell.schedulers.cpu.heuristics import memory, registers, vectors
 from snell.schedulers.cpu.heuristics.workload import CpuWorkload
 from snell.schedulers.cpu.tiles import Frame, Match, Tile
 from snell.schedulers.recipe import decision
@@ -127,13 +127,15 @@ class Tiler:
             axes = [*space.matrix_axes(stage, vector_axis, match.swapped)]
         row_axis = self.decide("row axis", stage, axes, sharing or [None])
         row_axes = [row_axis] if row_axis else []
+        is_brief = registers.is_brief(work, stage, match)
         frame = Frame(
             math.ceil(work.volume(row_axes) / height),
             work.sizes[across],
             column,
             self.accumulators(stage, match),
             match,
-            registers.is_brief(work, stage, match),
+            is_brief,
+            memory.stream_width(work, stage, Tile(vector_axis, match=match), is_brief),
         )
         rows, columns = self.decide("tile", stage, *_shapes(frame, self.hardware.panel))
         sizes = {vector_axis: lanes, across: columns * column}

@@ -12,10 +12,11 @@ from snell.schedulers.cpu.access import (
     decoded,
     follows_a_list,
     is_one_vector,
-    is_window,
+    overlaps,
     stride,
     varies,
 )
+from snell.schedulers.cpu.hardware import CACHE_LINE
 from snell.schedulers.cpu.heuristics.workload import CpuWorkload
 from snell.schedulers.cpu.schedule import CpuSchedule
 from snell.schedulers.cpu.space import is_operand
@@ -37,6 +38,7 @@ LONG_ROW = 256  # elements between a vector operand's steps, which no prefetcher
 FEW_STREAMS, MANY_STREAMS = 8, 32  # such rows to read side by side, with little reuse and with more
 
 PREFETCH_DISTANCES = 1024, 0, 512, 2048, 4096  # bytes. The first is about the memory's latency
+PANEL_DISTANCES = 2048, 0, 1024, 4096, 8192  # where one panel is all that is in flight
 PLAIN_DISTANCES = 0, 8192, 512, 2048  # where the hardware's own prefetcher may well keep up
 LISTED_DISTANCES = 4096, 2048, 8192, 0  # bytes of rows, each of which waits for its page's address
 LEAST_STREAM = 4000  # cycles of traffic. Less is over before prefetching helps
@@ -129,8 +131,27 @@ def is_listed(work: CpuWorkload, stage: Stage, load: Load) -> bool:
 
 def is_streamed(work: CpuWorkload, stage: Stage, load: Load, tile: Tile) -> bool:
     """A window's steps read the same lines, and each would ask for them again."""
-    is_large = work.traffic(load) > LEAST_STREAM and not is_window(load, stage.span)
+    is_large = work.traffic(load) > LEAST_STREAM and not overlaps(load, stage.span)
     return is_large and work.reuse(stage, load) <= STREAM_REUSE and tile.vector_axis in load.free
+
+
+def is_weight_in_panels(load: Load) -> bool:
+    return load.buffer.role is Role.WEIGHT and load.buffer.layout.is_split
+
+
+def stream_width(work: CpuWorkload, stage: Stage, tile: Tile, is_brief: bool) -> int | None:
+    """The columns of a tile that only waits for its weights. Memory is fastest for a single stream,
+    so that is one panel, unless each accumulator's latency would then hold it up."""
+    weights = [x for x in stage.loads if is_weight_in_panels(x) and tile.vector_axis in x.free]
+    hardware = work.hardware
+    if not any(is_streamed(work, stage, x, tile) for x in weights):
+        return None
+    if is_brief:  # the core overlaps such sums
+        return hardware.panel
+    if sum(x.buffer.nbytes.hi for x in weights) <= hardware.threads * hardware.private_cache:
+        return None
+    depth = tile.depth[1] if tile.depth else 1
+    return max(hardware.panel, CACHE_LINE // (depth * weights[0].dtype.itemsize))
 
 
 def plain_streams(work: CpuWorkload, stage: Stage) -> list[Load]:
@@ -139,11 +160,12 @@ def plain_streams(work: CpuWorkload, stage: Stage) -> list[Load]:
     return [x for x in operands if work.traffic(x) > LEAST_STREAM]
 
 
-def prefetch_distances(work: CpuWorkload, tile: Tile) -> Sequence[int]:
+def prefetch_distances(work: CpuWorkload, load: Load, tile: Tile) -> Sequence[int]:
     """For an operand that is streamed."""
     width = tile.sizes[tile.vector_axis] if tile.vector_axis else 1
-    is_busy = width >= BUSY_PANELS * work.hardware.panel
-    return sorted(PREFETCH_DISTANCES) if is_busy else PREFETCH_DISTANCES
+    if width >= BUSY_PANELS * work.hardware.panel:
+        return sorted(PREFETCH_DISTANCES)
+    return PANEL_DISTANCES if is_weight_in_panels(load) else PREFETCH_DISTANCES
 
 
 def outgrows_the_caches(kernel: Kernel) -> bool:

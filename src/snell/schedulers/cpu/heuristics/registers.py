@@ -87,7 +87,9 @@ def tiles(legal: Sequence[tuple[int, int]], frame: Frame, panel: int) -> list[tu
         intensity = accumulators / (rows + COLUMN_LOAD * columns)
         return used / accumulators * busy * math.pow(intensity, INTENSITY_WEIGHT)
 
-    return sorted((shape for shape in legal if is_likely(*shape)), key=merit, reverse=True)
+    ranked = sorted((shape for shape in legal if is_likely(*shape)), key=merit, reverse=True)
+    first = [(rows, columns) for rows, columns in ranked if columns * frame.column == frame.stream]
+    return [*first[:1], *(shape for shape in ranked if shape not in first[:1])]
 
 
 def unroll_counts(axis: Axis, steps: int, statements: int) -> list[int]:
