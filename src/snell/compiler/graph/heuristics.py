@@ -11,6 +11,7 @@ REGION_CUTS, CUTS = "region cuts", ("at skip connections", "by size alone")
 LARGEST_REGION = 160  # working nodes. Planning is quadratic in this
 SHORTEST_CUT = 1 / 4  # of the largest region, so that a forced cut makes headway
 NARROW = 2  # times the least that is ever live: a place that is as good as any to cut at
+NEARBY = 24  # nodes before such a place, among which a narrower one is still taken
 LONGEST_CHAIN = 4  # statistics, such as a row's maximum, that a region applies to a value in turn
 LONGEST_CHEAP = 12  # operations that are better repeated in each region than stored
 SKIPPED_CONTRACTIONS = 2  # as in a residual block. A value that waits so long is always stored
@@ -24,9 +25,17 @@ PRESSURES = 1, 8, 64, 1024  # how much dearer memory is taken to be, until a lim
 OVERSIZED_PRESSURE = 1 << 12  # and for an oversized value, which is all but never kept
 
 
+def _is_view(node: Node) -> bool:
+    """A widened integer counts as one. Stored, it would be larger, and its range would be lost."""
+    if node.op is Op.CAST and node.dtype.is_integer:
+        source = node.args[0].dtype
+        return source.is_integer and source.bits < node.dtype.bits
+    return node.op in VIEWS
+
+
 def base(node: Node) -> Node:
     """What a chain of views looks at."""
-    while node.op in VIEWS:
+    while _is_view(node):
         node = node.args[0]
     return node
 
@@ -56,7 +65,7 @@ def cheap(nodes: Sequence[Node]) -> set[Node]:
             total = sum(cost[arg] for arg in node.args) + int(is_simple)
             if total <= LONGEST_CHEAP:
                 cost[node] = total
-    return {x for x in nodes if x.op in VIEWS or (x in cost and x.op not in SOURCES)}
+    return {x for x in nodes if _is_view(x) or (x in cost and x.op not in SOURCES)}
 
 
 def unstored(nodes: Sequence[Node]) -> set[Node]:
@@ -149,4 +158,5 @@ def _narrowest(group: Collection[Node], last_reader: Mapping[Node, Node]) -> int
     places = range(int(len(group) * SHORTEST_CUT), len(group) + 1)
     live = {at: sum(bits[x] for x in group if born[x] < at <= dies[x]) for at in places}
     least = min(live.values())
-    return max(at for at in places if live[at] <= NARROW * least)
+    last = max(at for at in places if live[at] <= NARROW * least)
+    return min((at for at in reversed(places) if 0 <= last - at <= NEARBY), key=live.__getitem__)

@@ -32,6 +32,7 @@ LEAST_OPERAND = 32 << 10  # bytes in one. Anything smaller is cheap to make agai
 OPERAND_GROWTH = 3  # times its sources' size. Storing more would cost more traffic than it saves
 OPERAND_READS = 16  # of each element, for it to count as much read,
 EPILOGUE_READS = 4  # or if it can be made as a sum's results are stored
+MOST_PIECES = 2  # of a reshaped epilogue, that a reader may each make again
 UNCACHED_OPERAND = 8 << 20  # bytes. Each kernel that reads so many takes them from memory again
 
 LOOKAHEAD = 8  # producers to take in, when inlining the first alone is a loss
@@ -143,10 +144,24 @@ class FusionRanker:
             return ratio
         if decodes(kernels[position].reads):  # stored, it would undo the quantisation's saving
             return min(ratio, DECODED_WEIGHT)
-        reads = EPILOGUE_READS if _is_epilogue(kernels, position) else OPERAND_READS
-        if self.is_shared_operand(kernels[position], kernels[position + 1 :], reads):
+        source, readers = kernels[position], kernels[position + 1 :]
+        is_epilogue = _is_epilogue(kernels, position)
+        reads = EPILOGUE_READS if is_epilogue else OPERAND_READS
+        is_better_kept = is_epilogue and _is_read_in_pieces(source, readers)
+        if is_better_kept or self.is_shared_operand(source, readers, reads):
             return max(ratio, SHARED_OPERAND)
-        return ratio
+        return self.with_block_sums(kernels, options[action], position) or ratio
+
+    def with_block_sums(self, before: list[Kernel], after: list[Kernel], at: int) -> float | None:
+        """The ratio for a sum of scaled integer sums, which have to follow it where it goes."""
+        for earlier, inner in enumerate(before[:at] if before[at].reductions else ()):
+            buffer = inner.writes[0]
+            is_larger = buffer.nbytes.hi > before[at].writes[0].nbytes.hi
+            is_block_sum = inner.reductions and buffer.dtype.is_integer and is_larger
+            if is_block_sum and buffer in before[at].reads:
+                ways = (self.sensible_fusions(x, earlier) for x in (before, after))
+                return self.ratio(*(x.get(Action.INLINE, x[Action.STORE]) for x in ways))
+        return None
 
     def cost_of_margins(self, before: list[Kernel], after: list[Kernel], position: int) -> float:
         """It only pays where a sum can then write the interior, in place of a value of its own. As
@@ -228,6 +243,13 @@ def _is_epilogue(kernels: Sequence[Kernel], position: int) -> bool:
             earlier = writers[read.buffer]
             return bool(kernels[earlier].reductions) or _is_epilogue(kernels, earlier)
     return False
+
+
+def _is_read_in_pieces(source: Kernel, readers: Sequence[Kernel]) -> bool:
+    """At several indices that divide. No sum could follow it there, so it would save no store."""
+    reads = {read for reader in readers for read in reader.loads_of(source.writes[0])}
+    pieces = [read for read in reads if any(at.compounds for at in read.index)]
+    return len(pieces) > MOST_PIECES and not source.reductions
 
 
 def _with_sources(kernels: Form, form: Form) -> set[Kernel]:

@@ -50,8 +50,17 @@ def _as_read(tiler: Tiler, stage: Stage, load: Load) -> Layout | None:
     wanted = panels_for(tiler.work, stage, load, tile) if tile else None
     if wanted or load.buffer.role is not Role.TEMPORARY:
         return wanted
-    reads_rows = tile and tile.depth  # a dot product needs them to stay as they are
-    return division_free(load) or (load.buffer.layout if reads_rows else None)
+    in_words = _in_words(load, tile.depth[0]) if tile and tile.depth else None
+    return division_free(load, in_words) or in_words
+
+
+def _in_words(load: Load, depth: Axis) -> Layout:
+    """A dot product takes several steps of its sum at once, so those have to lie side by side."""
+    layout = load.buffer.layout
+    if layout.is_split or stride(load, depth) in (0, 1):
+        return layout
+    dims = (dim for dim, _ in layout.digits)
+    return Layout.ordered(sorted(dims, key=lambda dim: depth in load.index[dim].leaves))
 
 
 def _as_written(tiler: Tiler) -> Layouts:
@@ -185,5 +194,6 @@ def _row_axes(kernel: Kernel, hardware: Cpu) -> set[Axis]:
     tile = _main_tile(tiler)
     if not tile or any(map(online.is_online, kernel.reductions)):
         return set()
-    each = (tiler.work.reuse_axes(anchor, tile.vector_axis) for anchor in tiler.anchors)
+    heavy = (x for x in tiler.anchors if not tiler.work.is_minor(x))
+    each = (tiler.work.reuse_axes(anchor, tile.vector_axis) for anchor in heavy)
     return {axis for axis in set(kernel.axes).intersection(*each) if axis.extent.is_constant}

@@ -92,7 +92,8 @@ def copies(work: CpuWorkload, stage: Stage, load: Load, tile: Tile) -> list[bool
     if not is_reused or tile.vector_axis not in stage.axes or panel_size > LARGEST_TILE:
         return [False]
     if not varies(load, tile.vector_axis, hardware.lanes):  # it is read one by one
-        return [False, True]
+        is_in_words = not tile.depth or stride(load, tile.depth[0]) in (0, 1)
+        return [not is_in_words, is_in_words]
     if tile.match and tile.depth and is_unpacked(stage, load, tile.match):
         return [True, False] if tile.match.row.accumulators else decodings(work, stage, load)
     if load.buffer.layout.is_split and is_coded_scale(stage, load, tile):

@@ -56,6 +56,15 @@ def best_instruction(work: CpuWorkload, stage: Stage, vector_axis: Axis) -> Matc
     return next(iter(instructions(space.instructions(work, stage, vector_axis))), None)
 
 
+def takes_dots(work: CpuWorkload, stage: Stage) -> bool:
+    """Whether it is a dot product with a weight. Plain code would take that a lane at a time."""
+    weights = (x for x in stage.loads if x.buffer.role is Role.WEIGHT and x.free == {*stage.span})
+    if not any(weights):
+        return False
+    found = (best_instruction(work, stage, axis) for axis in stage.axes)
+    return any(match and match.row.depth > 1 for match in found)
+
+
 @remembered
 def minor_vectors(work: CpuWorkload) -> list[bool]:
     """Whether minor stages should compute several steps at once. Many can add up to much."""
