@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from snell.compiler.graph.heuristics import base
 from snell.compiler.graph.regions import Region, buffer_name
 from snell.compiler.kernel import heuristics, terms
 from snell.compiler.kernel.joins import by_parts
@@ -102,7 +103,10 @@ class _Lowering:
             for arg in set(node.args):
                 reads[arg] += reads[node] if node.op in VIEWS or _widens(node) else 1
             may_repeat = node.op in (Op.EXPAND, Op.WINDOW, Op.GATHER)
-            if may_repeat and product(self.shapes[node]) != product(self.shapes[node.args[0]]):
+            repeats = may_repeat and product(self.shapes[node]) != product(
+                self.shapes[node.args[0]]
+            )
+            if repeats or _flattens_an_epilogue(node):  # which a plan may then keep with its sum
                 reads[node.args[0]] += 2
         return reads
 
@@ -272,6 +276,12 @@ def _merges(source: Shape, shape: Shape) -> bool:
     """Whether a reshape joins dims, so that reading through it has to divide."""
     old_ends, new_ends = ({product(x[:n]) for n in range(len(x) + 1)} for x in (source, shape))
     return not old_ends <= new_ends
+
+
+def _flattens_an_epilogue(node: Node) -> bool:
+    if node.op is not Op.RESHAPE or not _merges(node.args[0].shape, node.shape):
+        return False
+    return any(base(arg).op is Op.SUM_REDUCE for arg in base(node).args)
 
 
 def _widens(node: Node) -> bool:
