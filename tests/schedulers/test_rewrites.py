@@ -110,3 +110,12 @@ def test_a_sum_that_is_offset_starts_at_its_correction():
     name = next(x.name for x in naive.stages if x.reduced and x.values[0].dtype == snell.i32)
     shifted = naive.replayed([step(offset, name, 1, 128)])
     assert shifted[name].start is not None and problems([shifted]) == [None]
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_few_rows_read_their_weights_as_one_prefetched_stream(rows):
+    own = builder()
+    schedule = own.schedule(heaviest(linear("q4_0", 512, 512, rows)))
+    (dots,) = (x for x in schedule.stages if x.vector and x.vector.depth in x.reduced)
+    width = min(x.step for x in dots.loops if x.axis == dots.vector.axis and x.rolled)
+    assert width == own.hardware.panel and (dots.prefetch or dots.next_panels)
