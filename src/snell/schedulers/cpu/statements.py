@@ -13,7 +13,7 @@ from snell.compiler.kernel.online import Carry
 from snell.compiler.kernel.terms import Axis, Const, Load, Reduce, Store, Term, binary
 from snell.compiler.roles import Role
 from snell.ir.graph import Combiner, Op
-from snell.ir.symbolic import Expr, Shape, Size, Var, as_expr, product, total
+from snell.ir.symbolic import Expr, Shape, Size, Var, as_expr, minimum, product, total
 from snell.schedulers import nest
 from snell.schedulers.cpu.hardware import CACHE_LINE
 from snell.schedulers.cpu.nest import (
@@ -210,7 +210,9 @@ class Statements:
             columns = stage.vector.axis
             walked = load.free - self.inherited[stage.name] - {columns}
             first = {axis: -scope.windows[axis].start for axis in walked}
-            across = {columns: as_expr(steps.get(columns, columns.extent.hi))}
+            # A lone tile of rows has no time to spare, and so asks only for what it has read.
+            has_several = minimum((rows.extent - 1) // steps.get(rows, 1), 1)
+            across = {columns: has_several * steps.get(columns, columns.extent.hi)}
             layout, elements = load.buffer.layout, math.prod(axis.extent.hi for axis in walked)
             bits = layout.packed or 8 * load.dtype.itemsize
             length = elements * self.schedule.hardware.panel * bits // 8 // layout.planes
