@@ -110,6 +110,9 @@ def test_a_sum_that_is_offset_starts_at_its_correction():
     name = next(x.name for x in naive.stages if x.reduced and x.values[0].dtype == snell.i32)
     shifted = naive.replayed([step(offset, name, 1, 128)])
     assert shifted[name].start is not None and problems([shifted]) == [None]
+    correction = shifted.stages[shifted.stages.index(shifted[name]) - 1]
+    with pytest.raises(IllegalError, match="doesn't enclose"):
+        shifted.replayed([step(compute_at, correction.name, name, shifted[name].loops[-1].name)])
 
 
 @pytest.mark.parametrize("rows", [1, 4])

@@ -12,6 +12,7 @@ from support.devices import CUDA, on_webgpu
 from support.random_graphs import is_sane, random_candidate
 
 import snell
+from snell import nn
 from snell.compiler.decisions import IllegalError
 from snell.compiler.search.candidates import propose
 from snell.compiler.search.records import Record
@@ -83,6 +84,18 @@ def test_options_in_a_shuffled_order_give_right_kernels(family, seed, device):
         if len(schedules) == 4:
             break
     assert compiling.problems(schedules, device) == [None] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "nbytes"), [("Q3_K", 110), ("Q5_K", 176), ("IQ4_XS", 136)])
+def test_any_options_unpack_a_block_type_rightly(kind, nbytes):
+    graph, raw = snell.Graph(), np.random.default_rng(0).integers(0, 60, (40, nbytes), np.uint8)
+    layer = nn.Linear(nn.from_gguf(graph.weight("w", raw), kind))
+    graph.output("y", layer(graph.input("x", (graph.dim("rows", max=50), 256))))
+    kernel, own, rng = compiling.heaviest(graph), compiling.builder(), random.Random(0)
+    drawn = (random_candidate(kernel, own.scheduler, rng).schedule for _ in range(30))
+    schedules = [x for x in drawn if own.compile_seconds(x) < 0.4 and is_sane(x, own.scheduler)]
+    assert len(schedules) > 5 and not any(compiling.problems(schedules))
 
 
 @pytest.mark.parametrize("device", DEVICES[:2])

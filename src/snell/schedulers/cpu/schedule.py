@@ -18,7 +18,7 @@ from snell.schedulers import stages
 from snell.schedulers.cpu.hardware import Cpu
 from snell.schedulers.heuristics import LONGEST_SUM, RUN
 from snell.schedulers.instructions import Instruction
-from snell.schedulers.schedule import Schedule, Step
+from snell.schedulers.schedule import Placement, Schedule, Step
 from snell.schedulers.stages import ROOT, Kind, Stage, remembered
 
 MOST_COPIES = 256  # of a stage's body, after unrolling. More would take seconds to compile
@@ -132,6 +132,12 @@ class CpuSchedule(Schedule[CpuStage]):
     def __reduce__(self) -> tuple[object, ...]:
         """Its steps are enough to make it again."""
         return _replayed, (self.kernel, self.hardware, self.steps)
+
+    def options(self, stage: Stage) -> list[Placement]:
+        """A sum's start is needed before any of its loops."""
+        starts = {x.name: terms.loads([x.start]) for x in self.readers[stage.name] if x.start}
+        seeded = {name for name in starts if any(x.buffer in stage.tiles for x in starts[name])}
+        return [x for x in super().options(stage) if seeded.isdisjoint(dict(x.path))]
 
     def tile_vector(self, stage: CpuStage) -> Vector | None:
         """That a stage's tile is laid out for: a reader's, or else its own. Its own comes first if
