@@ -1,9 +1,11 @@
 """The speed is searched, not dictated: fast kernels are the naive loop nest plus named rewrites."""
 
+import numpy as np
 import pytest
 from support.compiling import builder, calls, heaviest, linear, problems
 
 import snell
+from snell import nn
 from snell.compiler.decisions import IllegalError
 from snell.compiler.search.candidates import propose
 from snell.schedulers.cpu import nest
@@ -122,3 +124,12 @@ def test_a_few_rows_read_their_weights_as_one_prefetched_stream(rows):
     (dots,) = (x for x in schedule.stages if x.vector and x.vector.depth in x.reduced)
     width = min(x.step for x in dots.loops if x.axis == dots.vector.axis and x.rolled)
     assert width == own.hardware.panel and (dots.prefetch or dots.next_panels)
+
+
+def test_a_small_product_beside_a_large_one_has_its_weights_in_panels_too():
+    graph, raw = snell.Graph(), np.zeros((512, 18 * 20), np.uint8)
+    gate, up = (nn.Linear(nn.from_gguf(graph.weight(name, raw), "Q4_1")) for name in "gu")
+    x = graph.input("x", (100, 576))
+    graph.output("y", gate(x) * up(x))
+    weights = [x for x in heaviest(graph).reads if x.role.name == "WEIGHT"]
+    assert len(weights) >= 3 and all(x.layout.is_split for x in weights)

@@ -71,7 +71,9 @@ class Tiler:
             self.followers.append(stage)
             return followed.vector_axis
         ranked = self.ranker.ranked(stage, work.sizes)
-        if not stage.reduced or (work.is_minor(stage) and not vectors.takes_dots(work, stage)):
+        if not stage.reduced:
+            return ranked[0]
+        if work.is_minor(stage) and not vectors.multiplies_a_weight(work, stage):
             return ranked[0]
         if not isinstance(self.decisions, FirstOptions):  # else layouts are still to be settled
             ranked = self.ranker.as_stored(stage, ranked)

@@ -56,13 +56,12 @@ def best_instruction(work: CpuWorkload, stage: Stage, vector_axis: Axis) -> Matc
     return next(iter(instructions(space.instructions(work, stage, vector_axis))), None)
 
 
-def takes_dots(work: CpuWorkload, stage: Stage) -> bool:
-    """Whether it is a dot product with a weight. Plain code would take that a lane at a time."""
-    weights = (x for x in stage.loads if x.buffer.role is Role.WEIGHT and x.free == {*stage.span})
-    if not any(weights):
-        return False
-    found = (best_instruction(work, stage, axis) for axis in stage.axes)
-    return any(match and match.row.depth > 1 for match in found)
+def multiplies_a_weight(work: CpuWorkload, stage: Stage) -> bool:
+    """Whether it is a product with a matrix of weights. However small it is, it needs a register
+    tile, or it would read those a lane at a time."""
+    weights = (x.free for x in stage.loads if x.buffer.role is Role.WEIGHT)
+    columns = (axis for axes in weights if axes > set(stage.reduced) for axis in axes)
+    return any(best_instruction(work, stage, axis) for axis in columns if axis in stage.axes)
 
 
 @remembered
