@@ -12,9 +12,10 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
-# At the versions installed here: what snell imports, what egglog does, and what the tests do.
+# At the versions installed here: what snell imports, what egglog and wgpu do, and what tests do.
 PACKAGES = (
-    *("egglog", "ml_dtypes", "platformdirs", "psutil"),
+    *("egglog", "ml_dtypes", "platformdirs", "psutil", "wgpu"),
+    *("cffi", "pycparser", "rendercanvas"),
     *("black", "click", "cloudpickle", "graphviz", "mypy_extensions", "opentelemetry-api"),
     *("pathspec", "pytokens"),
     *("execnet", "gguf", "hypothesis", "iniconfig", "pluggy", "pytest", "pytest-timeout"),

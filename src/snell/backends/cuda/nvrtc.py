@@ -10,7 +10,9 @@ from snell.backends.cuda.printer import SOURCES
 from snell.errors import CompilerError, DeviceError
 
 # Each product and each sum rounds, unless a schedule asks for the fused instruction.
-OPTIONS = "--std=c++17", "--fmad=false", "--ptxas-options=-v", "--disable-warnings"
+OPTIONS = "--std=c++17", "--fmad=false", "--disable-warnings"
+# The log says what spills. Beside a driver NVRTC has a cache of its own, whose hits have no log.
+OPTIONS_FOR_LOG = "--ptxas-options=-v", "--no-cache"
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ def compile_kernel(source: str, architecture: str) -> Compiled:
         return bytes(data)
 
     try:
-        options = [x.encode() for x in (*OPTIONS, f"--gpu-architecture={architecture}")]
+        target = f"--gpu-architecture={architecture}"
+        options = [x.encode() for x in (*OPTIONS, *OPTIONS_FOR_LOG, target)]
         try:
             _call("CompileProgram", program, len(options), options)
         except CompilerError:
