@@ -17,7 +17,7 @@ from snell.backends.cuda.device import Device, Module
 from snell.backends.cuda.printer import Part
 from snell.ir.symbolic import Expr
 from snell.runtime.fault import Fault
-from snell.schedulers.gpu.emit.boxes import Box
+from snell.schedulers.gpu.boxes import Box
 from snell.store.blob import Blob
 
 FAULT_WORDS, SCRATCH, DIMS = 4, 4, 5  # as in kernel.cuh

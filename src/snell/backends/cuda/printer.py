@@ -12,8 +12,8 @@ from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Index, Load
 from snell.compiler.roles import Role
 from snell.schedulers.gpu import library
+from snell.schedulers.gpu.boxes import Box
 from snell.schedulers.gpu.emit import nest
-from snell.schedulers.gpu.emit.boxes import Box
 from snell.schedulers.gpu.emit.emitter import emit
 from snell.schedulers.gpu.emit.nest import ThreadProgram
 from snell.schedulers.gpu.library import Gemm
@@ -61,7 +61,7 @@ def part(schedule: GpuSchedule) -> Part:
     return Part(
         name,
         "\n".join(lines),
-        threads=schedule.threads,
+        threads=schedule.threads + schedule.producers,
         blocks=code.blocks,
         shared_bytes=code.storage.shared_bytes,
         scratch_bytes=code.storage.scratch_bytes * code.blocks,
@@ -90,7 +90,7 @@ def source(parts: Sequence[Part]) -> str:
 class _Printer(Values):
     def __init__(self, code: ThreadProgram) -> None:
         super().__init__(code.storage.allocations)
-        self.code = code
+        self.code, self.barrier = code, "barrier()"
 
     def body(self) -> list[str]:
         code, kernel = self.code, self.code.schedule.kernel
@@ -103,7 +103,7 @@ class _Printer(Values):
         for number in range(len(code.boxes)):
             word = len(kernel.buffers) + number
             self.line(f"const Box *const box_{number} = argument<const Box>(call, {word});")
-            self.line(f"if (thread == 0) acquire_box(box_{number});")
+            self.line(f"if (thread % {code.schedule.threads} == 0) acquire_box(box_{number});")
         for name, allocation in self.allocations.items():
             kind = c_type(allocation.buffer.dtype)
             own = f"scratch(call) + (i64)block * {code.storage.scratch_bytes}"
@@ -129,8 +129,26 @@ class _Printer(Values):
                 if isinstance(statement, If) and statement.otherwise:
                     with self.braces("else"):
                         self.statements(statement.otherwise)
+            elif isinstance(statement, nest.Roles):
+                self.roles(statement)
             else:
                 self.line(f"{self.statement(statement)};")
+
+    def roles(self, roles: nest.Roles) -> None:
+        hardware, threads = self.code.schedule.hardware, self.code.schedule.threads
+        assert hardware.bulk_copies
+        registers = hardware.registers_for(threads, self.code.schedule.producers)
+        is_short = registers < hardware.registers
+        with self.braces(f"if (thread >= {threads})"):
+            if is_short:
+                self.line(f"keep_registers<{hardware.bulk_copies.producer_registers}>();")
+            self.line(f"const int thread = thread_number() - {threads};")
+            self.statements(roles.producer)
+        self.barrier = f"barrier_of<{threads}>()"
+        with self.braces("else"):
+            if is_short:
+                self.line(f"take_registers<{registers}>();")
+            self.statements(roles.consumer)
 
     def head(self, statement: For[object] | If[object] | nest.Unrolled | nest.When) -> str:
         match statement:
@@ -173,17 +191,26 @@ class _Printer(Values):
                 return "commit_copies()"
             case nest.AwaitCopies(pending):
                 return f"await_copies<{pending}>()"
-            case nest.Signal(counter):
-                return f"start_counter({address(counter)})"
+            case nest.Signal(counter, arrivals):
+                return f"start_counter({address(counter)}, {arrivals})"
+            case nest.Release(counter, publishes):
+                return "publish(), " * publishes + f"release({address(counter)})"
             case nest.Expect(counter, nbytes):
                 return f"expect_bytes({address(counter)}, {nbytes})"
             case nest.CopyBox(target, box, coordinates, counter):
                 place = ", ".join(map(self.index, coordinates))
                 return f"copy_box({address(target, False)}, box_{box}, {address(counter)}, {place})"
-            case nest.AwaitBoxes(counter, parity):
-                return f"await_boxes({address(counter)}, {self.index(parity)})"
+            case nest.AwaitCounter(counter, parity):
+                return f"await_counter({address(counter)}, {self.index(parity)})"
+            case nest.StoreBox(source, box, coordinates):
+                place = ", ".join(map(self.index, coordinates))
+                return f"store_box({address(source, False)}, box_{box}, {place})"
+            case nest.CommitStores():
+                return "commit_stores()"
+            case nest.AwaitStores():
+                return "await_stores()"
             case nest.Barrier():
-                return "publish(), " * self.code.publishes + "barrier()"
+                return "publish(), " * self.code.publishes + self.barrier
             case nest.LoadMatrices(target, source, count, transposed):
                 return (
                     f"load_matrices<{count}, {transposed:d}>({address(target)}, {address(source)})"
@@ -209,11 +236,12 @@ class _Printer(Values):
 
     def assign(self, statement: nest.Assign) -> str:
         store, target = statement.store, statement.store.read
-        self.begin([store], statement.real)
+        self.begin([store], statement.real, statement.may_flush)
         new = self.value(store.value)
         if store.combiner:
             new = combined(store.combiner, store.dtype, self.value(target), new)
         if self.is_own(target):
+            new = new.replace("to_bf16", "to_packed_bf16", new.startswith("to_bf16("))
             return f"{target.buffer.name}[{self.index(target.index[0])}] = {new}"
         text, exists = f"store({self.address(target)}, {new})", self.exists(target)
         return f"if ({exists}) {text}" if exists else text

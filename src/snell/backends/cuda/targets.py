@@ -15,7 +15,13 @@ LONGEST_NAME = 27  # of the hardware, before any suffix
 
 _LDMATRIX = MatrixLoads(rows=8, row_bytes=16, most=4)
 _TMA = BulkCopies(
-    most_dims=5, longest_side=256, longest_extent=2**31 - 1, longest_stride=2**40 - 1, alignment=16
+    most_dims=5,
+    longest_side=256,
+    longest_extent=2**31 - 1,
+    longest_stride=2**40 - 1,
+    alignment=16,
+    producers=4 * WARP,  # registers are handed over by whole warpgroups
+    producer_registers=40,
 )
 
 _LANE = (

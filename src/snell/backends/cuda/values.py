@@ -71,7 +71,7 @@ class Values:
         self.allocations, self.lines, self.indent = allocations, list[str](), "  "
         self.numbers = itertools.count()
         self.known: dict[object, str] = {}  # within one statement
-        self.real = "true"
+        self.real, self.may_flush = "true", False
 
     def line(self, text: str) -> None:
         self.lines.append(self.indent + text)
@@ -81,9 +81,9 @@ class Values:
         self.line(f"const {kind} {name} = {text};")
         return name
 
-    def begin(self, parts: Iterable[Term] = (), real: Term = TRUE) -> None:
+    def begin(self, parts: Iterable[Term] = (), real: Term = TRUE, may_flush: bool = False) -> None:
         """Starts a statement with these terms."""
-        self.known = {}
+        self.known, self.may_flush = {}, may_flush
         checks = (
             terms.checks_divisor(x) or any(isinstance(y, Loaded) for y in terms.leaves(x))
             for x in terms.walk(parts)
@@ -188,6 +188,8 @@ class Values:
                 return f"(u8)({x} {'<=' if term.attrs[0] else '<'} {rest[0]})"
             case Op.RECIP:
                 return f"(1 / {x})"
+            case Op.EXP2 if self.may_flush and term.dtype == dtypes.f32:
+                return f"exp2_flushed({x})"
             case Op.SQRT | Op.EXP2 | Op.LOG2 | Op.SIN:
                 return f"{term.op.name.lower()}_{kind}({', '.join([x, *map(str, term.attrs)])})"
             case Op.MOD if term.dtype.is_float:

@@ -25,7 +25,7 @@ class Splittable(NamedTuple):
 
 def splittable(kernel: Kernel) -> Splittable | None:
     outermost = [x for x in kernel.reductions if x.free <= set(kernel.axes)]
-    if not outermost or not kernel.is_definition or kernel.can_fail:
+    if not outermost or not kernel.is_definition:
         return None
     main = max(outermost, key=lambda x: math.prod(typical_size(axis.extent) for axis in x.span))
     return Splittable(main, max(main.axes, key=lambda axis: axis.extent.hi), outermost)

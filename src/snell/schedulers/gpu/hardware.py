@@ -6,6 +6,7 @@ from snell.schedulers.hardware import Hardware
 from snell.schedulers.instructions import Instruction
 
 WORD = 4  # bytes in one lane of a register
+REGISTER_UNIT = 8  # in which a thread is given registers
 
 
 @dataclass(frozen=True)
@@ -57,13 +58,15 @@ class MatrixLoads:
 
 @dataclass(frozen=True, kw_only=True)
 class BulkCopies:
-    """The limits of an engine that copies a whole box of an array to shared memory, as TMA does."""
+    """An engine that moves a whole box of an array to or from shared memory, as TMA does."""
 
     most_dims: int
     longest_side: int  # elements of a box
     longest_extent: int  # elements of the array
     longest_stride: int  # bytes
     alignment: int  # bytes, of the array's start and of its strides
+    producers: int  # threads that a block sets aside to start its copies, if it does,
+    producer_registers: int  # and what each of them keeps. The other threads get the rest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +102,11 @@ class Gpu(Hardware):
     def swizzle_bytes(self) -> int:
         return self.swizzle_rows * self.bank_bytes
 
-    def registers_for(self, threads: int) -> int:
-        """The most that each thread can have in a block of so many."""
-        return min(self.registers, self.register_file // threads)
+    def registers_for(self, threads: int, producers: int = 0) -> int:
+        """The most that each thread can have in a block of so many, beside any producers."""
+        even = self.register_file // (threads + producers)
+        if even >= self.registers or not (producers and self.bulk_copies):
+            return min(self.registers, even)
+        held = (even - even % REGISTER_UNIT) * (threads + producers)
+        each = (held - producers * self.bulk_copies.producer_registers) // threads
+        return each - each % REGISTER_UNIT

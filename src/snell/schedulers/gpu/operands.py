@@ -24,7 +24,7 @@ def by_side(value: Term, rows: Sequence[Axis]) -> tuple[Term, Term]:
     return (a, b) if rows[0] in a.free else (b, a)
 
 
-def _narrowed(term: Term) -> Term:
+def narrowed(term: Term) -> Term:
     match term:
         case Apply(op=Op.CAST, args=(x,), attrs=(None,)) if x.dtype.is_float and x.dtype.bits == 16:
             return x
@@ -38,7 +38,7 @@ def precision(term: Term, stages: Sequence[Stage]) -> DType:
         if (maker := next(makers, None)) is None:
             break
         term = maker.values[maker.tiles.index(term.buffer)]
-    return _narrowed(term).dtype
+    return narrowed(term).dtype
 
 
 def pieces(factor: Term, dtype: DType, stages: Sequence[Stage]) -> list[Term]:
@@ -51,8 +51,8 @@ def pieces(factor: Term, dtype: DType, stages: Sequence[Stage]) -> list[Term]:
         high_half = terms.cast(binary(Op.DIV, word, 1 << 16), dtypes.u16)
         return [terms.apply(Op.BITCAST, dtype, (high_half,))]
     if dtype in (have, dtypes.f32):
-        narrowed = _narrowed(factor)
-        return [narrowed if narrowed.dtype == dtype else terms.cast(factor, dtype)]
+        narrow = narrowed(factor)
+        return [narrow if narrow.dtype == dtype else terms.cast(factor, dtype)]
     if dtype != dtypes.bf16 or have not in PIECES:
         return []
     found, rest = list[Term](), factor

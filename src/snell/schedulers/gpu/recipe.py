@@ -4,9 +4,10 @@ from contextlib import suppress
 from functools import lru_cache
 
 from snell.compiler.decisions import Decisions, FirstOptions, IllegalError, require
-from snell.compiler.kernel import terms
+from snell.compiler.kernel import masks, terms
 from snell.compiler.kernel.terms import Axis, Load
 from snell.compiler.roles import Role
+from snell.ir.symbolic import ceil_div, product
 from snell.schedulers.gpu import rewrites, space, storage
 from snell.schedulers.gpu.access import (
     Access,
@@ -18,8 +19,9 @@ from snell.schedulers.gpu.access import (
     log2,
     run_length,
 )
+from snell.schedulers.gpu.boxes import box_of
 from snell.schedulers.gpu.hardware import Matrix
-from snell.schedulers.gpu.heuristics import contractions, memory, registers
+from snell.schedulers.gpu.heuristics import contractions, memory, registers, tiles
 from snell.schedulers.gpu.heuristics.budgets import BUDGETS, ResourceBudget
 from snell.schedulers.gpu.heuristics.workload import GpuWorkload
 from snell.schedulers.gpu.schedule import Bit, GpuSchedule, GpuStage
@@ -96,17 +98,23 @@ class GpuRecipe(Recipe[GpuSchedule]):
         self.do(rewrites.launch, ROOT, self.tiler.threads, self.tiler.most_blocks, self.prefetch())
         for name, tile in self.tiler.contractions.items():
             self.prepare(name, tile)
+        self.stage_result()
         for name in self.readers_first():
             if name != ROOT:
                 self.place(self.schedule[name])
             self.shape(self.schedule[name])
         self.pipeline()
+        self.specialise()
+        self.deal_tasks()
         for name, spread in Spreader(self.schedule, self.tiler).assign().items():
             self.do(rewrites.spread, name, *map(_bit_name, spread))
         for stage in self.schedule.stages:
             if stage.values and stage.reduced and not stage.product:
                 self.use_instruction(stage)
         self.schedule.verify()
+        if result := self.schedule.result:
+            is_whole = self.schedule.aligned(result, self.schedule[ROOT])
+            require(is_whole and box_of(self.schedule, result), "its results aren't a box")
         storage.allocate(self.schedule)  # which refuses operands that don't fit
         most = space.MOST_OVERSUBSCRIBED * self.hardware.registers
         require(registers.needed(self.schedule) <= most, "it needs far too many registers")
@@ -183,6 +191,19 @@ class GpuRecipe(Recipe[GpuSchedule]):
                 is_bulk = self.choose("bulk copies", ways, memory.BULK_COPIES)
                 self.do(rewrites.pipeline, owner, loop, slots, int(is_bulk))
 
+    def specialise(self) -> None:
+        legal = space.producer_counts(self.schedule)
+        if producers := self.choose("producers", legal, reversed(legal)):
+            self.do(rewrites.specialise, ROOT, producers)
+
+    def stage_result(self) -> None:
+        kernel, has_matrices = self.work.kernel, any(x.product for x in self.schedule.stages)
+        if not (has_matrices and space.can_store_in_bulk(kernel, self.hardware)):
+            return
+        if self.choose("bulk stores", space.EITHER, memory.bulk_stores(self.budget)):
+            fastest, *others = address_order(kernel.stores[0])
+            self.do(rewrites.stage_result, ROOT, _names(tuple(others)), fastest.name)
+
     # Places
 
     def place(self, stage: GpuStage) -> None:
@@ -191,14 +212,14 @@ class GpuRecipe(Recipe[GpuSchedule]):
         loops = [
             x for x in options if stage.shared_layout and self.steps_through(x.path[-1], stage)
         ]
-        if loops and stage.is_copy:
+        if loops and (stage.is_copy or stage.is_result):
             self.move(stage, loops[-1], legal)
             return
         if loops:
             options = [x for x in options if len(x.path) >= len(loops[-1].path)]
         pinned = self.tiler.pinned.get(stage.name, {})
         ranked = memory.places(self.schedule, stage, options, self.work.sizes, pinned)
-        is_open = stage.values and not self.work.is_minor(stage)
+        is_open = stage.values and not (stage.is_result or self.work.is_minor(stage))
         self.move(stage, self.choose_place(stage, ranked) if is_open else ranked[0], legal)
 
     def steps_through(self, position: Position, operand: GpuStage) -> bool:
@@ -253,12 +274,28 @@ class GpuRecipe(Recipe[GpuSchedule]):
             order = sorted(steps, key=lambda axis: -self.work.sizes[axis] / steps[axis])
         else:
             order = [axis for axis in reversed(self.tiler.order(root)) if axis in steps]
+        if self.tiler.contractions:  # the longest tasks should all start first
+            limits = masks.limits(self.work.kernel).values()
+            order.sort(key=lambda axis: not any(axis in x.free for x in limits))
         movable = [axis for axis in order if steps[axis] < axis.extent.hi]
         order = in_order(self.decisions, "tasks", order, movable)
         tasks = [f"{axis}/{steps[axis]}" for axis in order]
         others = [loop.name for loop in self.schedule[ROOT].loops if loop.name not in tasks]
         self.nest(ROOT, tasks + others)
         self.do(parallelise, ROOT, *tasks)
+
+    def deal_tasks(self) -> None:
+        """How many blocks share a contraction's tasks, and in which order they take them."""
+        schedule, units = self.schedule, self.hardware.threads
+        counts = [ceil_div(loop.axis.extent, loop.step) for loop in schedule.task_loops]
+        if not self.tiler.contractions or product(counts).hi <= units:
+            return
+        likely = tiles.blocks_per_multiprocessor(schedule.producers > 0)
+        if each := self.choose("blocks", space.BLOCKS_PER_MULTIPROCESSOR, likely):
+            self.do(rewrites.launch, ROOT, schedule.threads, each * units, schedule.prefetch)
+        bands = space.bands(counts[-1]) if product(counts[:-1]).hi > 1 else [0]
+        if steps := self.choose("band", bands, tiles.BANDS):
+            self.do(rewrites.band, ROOT, steps)
 
     def use_instruction(self, stage: GpuStage) -> None:
         """The deepest of a lane's own instructions for which each thread has the steps."""

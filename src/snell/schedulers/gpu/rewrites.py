@@ -6,7 +6,8 @@ from typing import Any
 
 from snell.compiler.decisions import require
 from snell.compiler.kernel import terms
-from snell.compiler.kernel.terms import Apply, Axis, Load, Term
+from snell.compiler.kernel.terms import Apply, Axis, Load, Store, Term
+from snell.ir.dtypes import DType
 from snell.ir.graph import Op
 from snell.schedulers.gpu import operands
 from snell.schedulers.gpu.access import in_memory, is_exact, log2
@@ -79,6 +80,17 @@ def stage_tile(
     return schedule.replacing(stage.name, copy, stage.reading(load, _reads(copy)[0]))
 
 
+def stage_result(schedule: GpuSchedule, root: GpuStage, rows: str, columns: str) -> GpuSchedule:
+    """Put the kernel's results in a matrix in shared memory, from which the copy engine stores."""
+    (store,) = root.values
+    assert isinstance(store, Store)
+    result = _fresh(schedule, [store.value])
+    layout = SharedLayout(_axes(result, rows), _axes(result, columns))
+    result = replace(result, shared_layout=layout, is_result=True)
+    stored = replace(store, value=_reads(result)[0])
+    return schedule.replacing(root.name, result, replace(root, values=(stored,)))
+
+
 def use_matrix(
     schedule: GpuSchedule, stage: GpuStage, name: str, m: str, n: str, k: str
 ) -> GpuSchedule:
@@ -96,10 +108,28 @@ def use_matrix(
             continue
         is_transposed = row.can_transpose and operands.leading_axis(factor, schedule) == side[0]
         layout = SharedLayout((depth,), side) if is_transposed else SharedLayout(side, (depth,))
-        made.append(replace(_fresh(schedule, pieces, len(made)), shared_layout=layout))
-        tiles.append(_reads(made[-1]))
+        if rounding := _rounding_stage(schedule, factor, dtype):
+            operand = replace(rounding, shared_layout=layout)
+            schedule = schedule.replacing(operand.name, operand)
+            stage = stage.reading(factor, terms.cast(_reads(operand)[0], factor.dtype))
+        else:
+            made.append(
+                operand := replace(_fresh(schedule, pieces, len(made)), shared_layout=layout)
+            )
+        tiles.append(_reads(operand))
     product = Product(row, *sides, depth, operands.pairs(*tiles))
     return schedule.replacing(stage.name, *made, replace(stage, product=product))
+
+
+def _rounding_stage(schedule: GpuSchedule, factor: Term, dtype: DType) -> GpuStage | None:
+    """The stage that only widens a factor from `dtype`, for one reader, once it no longer does."""
+    maker = schedule.makers.get(factor.buffer) if isinstance(factor, Load) else None
+    if maker is None or maker.carry or len(schedule.users[maker.name]) > 1:
+        return None
+    narrow = operands.narrowed(maker.values[0])
+    if narrow == maker.values[0] or narrow.dtype != dtype:
+        return None
+    return replace(maker, values=(narrow,), tiles=(replace(maker.tiles[0], dtype=dtype),))
 
 
 def _is_operand(
@@ -136,6 +166,16 @@ def pipeline(_: GpuSchedule, stage: GpuStage, loop: str, slots: int, bulk: int) 
     """Start the copies in a loop some steps ahead, into a ring of buffers."""
     require(slots >= 2, "a ring has two slots or more")
     return replace(stage, rings=(*stage.rings, Ring(loop, slots, bool(bulk))))
+
+
+def specialise(schedule: GpuSchedule, _: Stage, producers: int) -> GpuSchedule:
+    """Add threads that start the rings' bulk copies, so that the others needn't meet to do so."""
+    return replace(schedule, producers=producers)
+
+
+def band(schedule: GpuSchedule, _: Stage, steps: int) -> GpuSchedule:
+    """Do all the tasks for so many steps of their innermost loop, and then those for the next."""
+    return replace(schedule, band=steps)
 
 
 def call(schedule: GpuSchedule, _: Stage, library: str) -> GpuSchedule:

@@ -64,6 +64,7 @@ class GpuStage(Stage):
     seed: Term | None = None  # what its sum starts from
     shared_layout: SharedLayout | None = None
     is_copy: bool = False  # of global memory, which nothing has to be done to
+    is_result: bool = False  # whose tile the copy engine stores, in the root's place
     rings: tuple[Ring, ...] = ()
 
     __hash__ = Stage.__hash__
@@ -77,6 +78,11 @@ class GpuStage(Stage):
     def steps(self) -> dict[Axis, int]:
         """The size of its tile."""
         return {loop.axis: loop.step for loop in self.loops}
+
+    @property
+    def is_asynchronous(self) -> bool:
+        """Whether its instruction reads shared memory by itself."""
+        return bool(self.product and self.product.row.is_asynchronous)
 
     def bits(self, axes: Sequence[Axis]) -> list[Bit]:
         return [(axis, n) for axis in axes for n in range(log2(self.steps[axis]))]
@@ -115,6 +121,8 @@ class GpuSchedule(Schedule[GpuStage]):
     hardware: Gpu
     threads: int = 0  # in a block
     blocks: int = 0  # at most, if there is a limit: each then takes several tasks
+    producers: int = 0  # further threads, which only start the copy engine
+    band: int = 0  # steps of the tasks' innermost loop that all the others are done for, in turn
     prefetch: int = 0  # bytes of the weights that a block asks for before the kernel ahead is done
     library: str = ""  # that computes the whole kernel in its place
 
@@ -168,9 +176,13 @@ class GpuSchedule(Schedule[GpuStage]):
         return frozenset(
             x.name
             for x in self.stages
-            if x.tiles and not (x.over or x.is_copy)
+            if x.tiles and not (x.over or x.is_copy or x.is_result)
             if all(stays(x, *use) for use in self.users[x.name])
         )
+
+    @cached_property
+    def result(self) -> GpuStage | None:
+        return next((x for x in self.stages if x.is_result), None)
 
     def skipping_loop(self, stage: GpuStage) -> Loop | None:
         """The loop of a reduction that takes only the steps which a mask's summary leaves."""
@@ -227,6 +239,9 @@ class GpuSchedule(Schedule[GpuStage]):
                 if loop.step < left[loop.axis]:
                     yield f"{indent}for {loop.name}{_remark(stage, loop)}"
                     left[loop.axis], indent = loop.step, indent + "  "
+        if stage.name == ROOT and self.result:
+            yield f"{indent}{stage.values[0]}  # by the copy engine"
+            return
         for line in self._spread(stage) if stage.values else ():
             yield indent + line
             indent += "  "

@@ -10,9 +10,13 @@ from collections.abc import Sequence
 
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.terms import Axis
+from snell.compiler.roles import Role
+from snell.ir.symbolic import Expr
 from snell.schedulers.gpu import library
-from snell.schedulers.gpu.access import ceil_power, log2
+from snell.schedulers.gpu.access import axes_of, ceil_power, log2, strides
+from snell.schedulers.gpu.boxes import box_of
 from snell.schedulers.gpu.hardware import Gpu, Matrix
+from snell.schedulers.gpu.schedule import GpuSchedule
 from snell.schedulers.gpu.tiles import Contraction, Cover, Frame, Shape, TileSizes, has_rows_for_all
 
 NONE = "none"  # no library; or no tile, so that a contraction is an ordinary reduction
@@ -29,6 +33,8 @@ SHARINGS = [2**n for n in range(6)]  # outputs that use each element of a stream
 STREAM_BYTES = [2**n for n in range(4, 10)]  # that a thread loads at once
 ELEMENTS = [2**n for n in range(7)]  # of the root, for each thread
 TASKS_PER_MULTIPROCESSOR = [2**n for n in range(5)]
+BLOCKS_PER_MULTIPROCESSOR = [0, 1, 2, 4]  # that share all the tasks. With none, each has a block
+BANDS = [2**n for n in range(1, 6)]
 SLOTS = [0, *range(2, 9)]  # in a ring. With none, copies don't run ahead
 PREFETCH_BYTES = [0, *(9 << n for n in range(11, 16))]  # for each block
 MOST_OVERSUBSCRIBED = 8  # times a thread's registers that a schedule may be estimated to need
@@ -47,6 +53,33 @@ def thread_counts(hardware: Gpu) -> list[int]:
 def task_counts(hardware: Gpu, estimate: int) -> list[int]:
     """How many tasks to aim for. Any number will do, and so the kernel's own estimate is one."""
     return sorted({estimate, *(n * hardware.threads for n in TASKS_PER_MULTIPROCESSOR)})
+
+
+def bands(steps: Expr) -> list[int]:
+    """Of the tasks' innermost loop, which has so many steps. With none, tasks go row by row."""
+    return [0, *(n for n in BANDS if n < steps.lo and steps % n == 0)]
+
+
+def producer_counts(schedule: GpuSchedule) -> list[int]:
+    """A producer can fill only the rings whose copies are all boxes. It can't follow a flag, since
+    the consumers may have computed that."""
+    hardware, stages = schedule.hardware, schedule.stages
+    bulk = [x for x in stages if (ring := schedule.ring_of(x)) and ring.bulk]
+    if not (hardware.bulk_copies and bulk and all(box_of(schedule, x) for x in bulk)):
+        return [0]
+    count = hardware.bulk_copies.producers
+    has_flags = schedule.conditions or any(map(schedule.skipping_loop, stages))
+    fits = count <= schedule.threads <= hardware.most_threads - count
+    return [0, count] if fits and not has_flags else [0]
+
+
+def can_store_in_bulk(kernel: Kernel, hardware: Gpu) -> bool:
+    """Whether its only store may be a box: each element has its own place, and its own value."""
+    store, *others = kernel.stores
+    if others or store.combiner or store.buffer.role is Role.STATE or kernel.ordered:
+        return False
+    is_whole = axes_of(store) == store.value.free == set(kernel.axes)
+    return bool(hardware.bulk_copies and is_whole and kernel.axes[1:] and strides(store))
 
 
 def families(contraction: Contraction) -> dict[str, list[Matrix]]:

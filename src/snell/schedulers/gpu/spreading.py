@@ -43,7 +43,8 @@ class Spreader:
         """Whether a tile could stay in registers between two stages. An instruction's first
         operand can, if it is made from other tiles each time."""
         schedule = self.schedule
-        if reader.name == maker.name or maker.is_copy or not schedule.aligned(maker, reader):
+        is_shared = maker.is_copy or maker.is_result
+        if reader.name == maker.name or is_shared or not schedule.aligned(maker, reader):
             return False
         if reader.product is None:
             return reader.name not in self.tiler.contractions

@@ -147,7 +147,8 @@ def _wanted(schedule: GpuSchedule) -> tuple[list[Allocation], list[Allocation]]:
             lists = f"{stage.name}_flags", f"{stage.name}_live"
             required += (_array(name, schedule.threads, dtypes.i32, hardware) for name in lists)
         for number, ring in enumerate(x for x in stage.rings if x.bulk):
-            required.append(_array(f"{stage.name}_full{number}", ring.slots, dtypes.u64, hardware))
+            count = ring.slots * (2 if schedule.producers else 1)  # for when each is full, and free
+            required.append(_array(f"{stage.name}_counters{number}", count, dtypes.u64, hardware))
     return required, optional
 
 

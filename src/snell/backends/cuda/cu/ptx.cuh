@@ -64,6 +64,9 @@ INLINE u16 to_f16(f32 x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x
 INLINE u32 bf16_pair(f32 high, f32 low) { u32 y; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low)); return y; }
 INLINE u16 to_bf16(f32 x) { return bf16_pair(x, 0) >> 16; }
 INLINE f32 as_bf16(f32 x) { return __uint_as_float(bf16_pair(x, 0)); }
+// This form is slow alone. ptxas makes one pair of two whose only use is to be packed into a word.
+INLINE u16 to_packed_bf16(f32 x) { u16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+INLINE f32 exp2_flushed(f32 x) { f32 y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 INLINE f32 larger(f32 a, f32 b) { f32 y; asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
 INLINE i32 dp4a(u32 a, u32 b, i32 c) { asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
 
@@ -108,14 +111,18 @@ template <int n> INLINE void pin(u16 (&own)[n]) {
 
 // The host writes tensor maps to global memory, so a block must acquire each before it copies.
 INLINE void acquire_box(const Box *box) { asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(box) : "memory"); }
-INLINE void start_counter(u64 *counter) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(shared_address(counter)) : "memory");
+INLINE void start_counter(u64 *counter, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(shared_address(counter)), "r"(arrivals) : "memory");
   publish();
+}
+INLINE void release(u64 *counter) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(counter)) : "memory");
 }
 INLINE void expect_bytes(u64 *counter, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(counter)), "r"(bytes) : "memory");
 }
-INLINE void await_boxes(u64 *counter, int parity) {
+INLINE void await_counter(u64 *counter, int parity) {
   u32 done;
   do {
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
@@ -134,5 +141,23 @@ template <class... At> INLINE void copy_box(void *to, const Box *box, u64 *count
   if constexpr (sizeof...(at) == 4) COPY_BOX("4d", "%3, %4, %5, %6", "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]));
   if constexpr (sizeof...(at) == 5) COPY_BOX("5d", "%3, %4, %5, %6, %7", "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(x[4]));
 }
+
+#define STORE_BOX(rank, names, ...)                                                                    \
+  asm volatile("cp.async.bulk.tensor." rank ".global.shared::cta.bulk_group [%1, {" names "}], [%0];" \
+               ::"r"(shared_address(from)), "l"(box), __VA_ARGS__ : "memory")
+template <class... At> INLINE void store_box(const void *from, const Box *box, At... at) {
+  const int x[5] = {(int)at...};
+  if constexpr (sizeof...(at) == 2) STORE_BOX("2d", "%2, %3", "r"(x[0]), "r"(x[1]));
+  if constexpr (sizeof...(at) == 3) STORE_BOX("3d", "%2, %3, %4", "r"(x[0]), "r"(x[1]), "r"(x[2]));
+  if constexpr (sizeof...(at) == 4) STORE_BOX("4d", "%2, %3, %4, %5", "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]));
+  if constexpr (sizeof...(at) == 5) STORE_BOX("5d", "%2, %3, %4, %5, %6", "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(x[4]));
+}
+INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+INLINE void await_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Where a block has producers: the barrier of the threads before them, and the registers of each side.
+template <int threads> INLINE void barrier_of() { asm volatile("bar.sync 1, %0;" ::"n"(threads) : "memory"); }
+template <int count> INLINE void keep_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count)); }
+template <int count> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count)); }
 
 #endif

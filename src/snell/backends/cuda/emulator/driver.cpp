@@ -93,7 +93,7 @@ API cuMemcpyDtoHAsync(void *to, const void *from, usize n, Stream *s) { return m
 API cuMemcpyDtoDAsync(void *to, const void *from, usize n, Stream *s) { return move(to, from, n, is_allocated(to, n) && is_allocated(from, n), s); }
 API cuMemsetD8Async(void *to, u8 byte, usize n, Stream *) { IN_CONTEXT; return is_allocated(to, n) ? memset(to, byte, n), OK : INVALID_VALUE; }
 
-API cuTensorMapEncodeTiled(Box *box, int type, u32 rank, const u8 *start, const u64 *extents, const u64 *strides,
+API cuTensorMapEncodeTiled(Box *box, int type, u32 rank, u8 *start, const u64 *extents, const u64 *strides,
                            const u32 *sizes, const u32 *steps, int interleave, int swizzle, int, int fill) {
   const u32 item = type == 0 ? 1 : type == 1 ? 2 : type == 2 ? 4 : type == 4 ? 8 : 0;  // the unsigned types
   if (!item || interleave || fill || swizzle > 3) return NOT_SUPPORTED;

@@ -9,6 +9,19 @@ struct Launch { Function *function; i64 *frame; int first, blocks, threads, shar
 
 static const Launch *current;
 
+// setmaxnreg. A block starts with all the registers that its launch bounds allow, in equal shares.
+static u32 spare_registers;
+
+static void set_registers(int count) {
+  const int even = 65536 / thread_count / 8 * 8, more = (count - even) * WARPGROUP;
+  if (count % 8 || count < 24 || count > 256) fail("asks for %d registers", count);
+  in_warpgroup("setmaxnreg", [=](Thread *) {
+    while (more > (int)spare_registers) wait_for(spare_registers, "setmaxnreg");
+    spare_registers -= more;
+  });
+  in_warpgroup("setmaxnreg", [](Thread *) {});
+}
+
 static void run_thread() {
   current->function->run(current->frame, current->first);
   if (copies[machine.thread].count) fail("misses a wait: it ends while its copies are in flight");
@@ -18,11 +31,12 @@ static void run_thread() {
 }
 
 static bool run_block() {
-  counter_count = acquired.count = 0, epoch = 1;
+  counter_count = acquired.count = stores.count = 0, epoch = 1;
+  spare_registers = 0;
   memset(history, 0, shared_bytes * sizeof(History));
   memset(shared, 0xff, shared_bytes);  // NaN, where nothing has been written
   for (int n = 0; n < thread_count; n++) copies[n].count = touches[n].count = 0;
-  bool is_fine = run_threads(run_thread), is_busy = false;
+  bool is_fine = run_threads(run_thread), is_busy = stores.count;
   end_epoch();
   for (int n = 0; n < counter_count; n++) is_busy |= counters[n].copies.count;
   for (Warpgroup &x : units) {
@@ -37,7 +51,8 @@ static bool run_grid(const Launch &launch) {
   machine = {0, 0, shared, access, prefetch, [] { me().has_awaited_earlier = true; }, barrier, shuffle_xor,
              copy, commit_copies, await_copies, load_matrices, mma,
              fence_proxy, wgmma_fence, wgmma, wgmma_commit, wgmma_wait,
-             acquire_box, start_counter, expect_bytes, copy_box, await_boxes};
+             acquire_box, start_counter, release, expect_bytes, copy_box, await_counter,
+             store_box, commit_stores, await_stores, set_registers};
   *launch.function->machine = &machine;  // another copy of this library may have run it last
   current = &launch, thread_count = launch.threads, shared_bytes = launch.shared_bytes;
   starts_early = launch.starts_early, *report = 0;

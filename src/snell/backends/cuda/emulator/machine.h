@@ -12,7 +12,7 @@ struct Machine {
   void (*access)(const void *address, int bytes, bool writes);
   void (*prefetch)(const void *address, int bytes);
   void (*await_earlier)();
-  void (*barrier)();
+  void (*barrier)(int threads);  // the first so many, or if that is 0, all
   u32 (*shuffle_xor)(u32 value, int mask);
   void (*copy)(void *to, const void *from, int bytes, bool real);
   void (*commit_copies)();
@@ -25,10 +25,15 @@ struct Machine {
   void (*wgmma_commit)();
   void (*wgmma_wait)(int pending);
   void (*acquire_box)(const Box *);
-  void (*start_counter)(u64 *);
+  void (*start_counter)(u64 *, int arrivals);
+  void (*release)(u64 *);
   void (*expect_bytes)(u64 *, int bytes);
   void (*copy_box)(void *to, const Box *, u64 *counter, int rank, const int *at);
-  void (*await_boxes)(u64 *, int parity);
+  void (*await_counter)(u64 *, int parity);
+  void (*store_box)(const void *from, const Box *, int rank, const int *at);
+  void (*commit_stores)();
+  void (*await_stores)();
+  void (*set_registers)(int count);
 };
 
 // There is no C library to link with. These are found in the process when a library is loaded.

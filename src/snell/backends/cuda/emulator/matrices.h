@@ -116,12 +116,7 @@ static void described(Element type, u64 descriptor, bool transposed, int count, 
       at = shared_offset(shared + swizzle(start + at, mode ? width : 0), 2, 2);
       matrix[n][k] = element(type, shared + at, 0);
       if (at % 16) continue;
-      read_shared(at, 16, SEVERAL), product.offsets[product.vectors++] = at;
-      for (History *byte = history + at; byte < history + at + 16; byte++) {
-        if (byte->written && byte->writer != ENGINE && threads[byte->writer].fences == byte->stamp)
-          fail("misses a fence: a wgmma reads byte %d of shared memory, which thread %d wrote", at, byte->writer);
-        byte->lent++;
-      }
+      lend(at, 16, "a wgmma"), product.offsets[product.vectors++] = at;
     }
   }
 }
@@ -162,10 +157,7 @@ static void wgmma_wait(int pending) {
           accumulate(product.sums[n][i], product.values[n / WARP * 16 + at.row][at.column]);
         }
       }
-      for (int n = 0; n < 16 * product.vectors; n++) {
-        History &byte = history[product.offsets[n / 16] + n % 16];
-        byte.lent--, byte.read = epoch, byte.reader = SEVERAL;
-      }
+      for (int n = 0; n < product.vectors; n++) take_back(product.offsets[n], 16);
       free(&product), products.drop(0, 1);
     }
     unit().is_fenced = products.count;

@@ -13,6 +13,8 @@ struct History {
   u32 written, read;  // the last epochs in which it was
   i16 writer, reader;
   u32 stamp;   // the writer's fences so far; or for the copy engine, the counter's round
+  u32 reading_stamp;  // the fences so far of `last_reader`, if that thread read it by itself
+  i16 last_reader;    // its number plus one
   u8 counter;  // at which the copy engine reported it
   u8 in_flight, lent;
 };
@@ -64,18 +66,37 @@ static void read_shared(int offset, int size, int reader) {
     if (byte.written == epoch && byte.writer != ENGINE && byte.writer != reader)
       fail("misses a barrier: it reads byte %d of shared memory, which thread %d wrote", n, byte.writer);
     byte.reader = byte.read == epoch && byte.reader != reader ? SEVERAL : reader, byte.read = epoch;
+    if (reader != SEVERAL) byte.last_reader = reader + 1, byte.reading_stamp = me().fences;
   }
 }
 
-static void write_shared(int offset, int size) {
+// No barrier orders a producer's copies. It runs as far ahead as it can, so that a read which it
+// should have waited for finds them in flight.
+static void write_shared(int offset, int size, bool by_producer = false) {
   for (int n = offset; n < offset + size; n++) {
     History &byte = history[n];
     if (byte.in_flight) fail("misses a wait: it writes byte %d of shared memory while a copy to it is in flight", n);
-    if (byte.lent) fail("misses a wait: it writes byte %d of shared memory while a wgmma reads it", n);
+    if (byte.lent) fail("misses a wait: it writes byte %d of shared memory while a wgmma or a bulk store reads it", n);
+    if (by_producer) byte.read = byte.written = 0;
     if (byte.read == epoch && byte.reader != machine.thread) fail("misses a barrier: it writes byte %d of shared memory, which another thread read", n);
     if (byte.written == epoch && byte.writer != machine.thread) fail("misses a barrier: it writes byte %d of shared memory, which another thread wrote", n);
     byte.written = epoch, byte.writer = machine.thread, byte.stamp = me().fences;
   }
+}
+
+// An asynchronous unit starts to read these bytes, and holds on to them until it is waited for.
+static void lend(int offset, int size, const char *unit) {
+  read_shared(offset, size, SEVERAL);
+  for (int n = offset; n < offset + size; n++) {
+    History &byte = history[n];
+    if (byte.written && byte.writer != ENGINE && threads[byte.writer].fences == byte.stamp)
+      fail("misses a fence: %s reads byte %d of shared memory, which thread %d wrote", unit, n, byte.writer);
+    byte.lent++;
+  }
+}
+
+static void take_back(int offset, int size) {
+  for (History *byte = history + offset; byte < history + offset + size; byte++) byte->lent--, byte->read = epoch, byte->reader = SEVERAL;
 }
 
 // A warp's request is served 128 bytes at a time. Each further word in one bank costs a turn.
@@ -115,4 +136,7 @@ static void access(const void *p, int size, bool writes) {
   touches[machine.thread].add({offset, size});
 }
 
-static void barrier() { meet(whole_block, thread_count, "a barrier", [](Thread *) { end_epoch(); }); }
+static void barrier(int count) {
+  if (count && machine.thread >= count) fail("is at the barrier of the first %d threads", count);
+  meet(count ? first_threads : whole_block, count ? count : thread_count, "a barrier", [](Thread *) { end_epoch(); });
+}

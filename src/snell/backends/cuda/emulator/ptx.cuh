@@ -20,7 +20,7 @@ INLINE int block_number() { return machine->block; }
 INLINE u8 *shared_memory() { return machine->shared; }
 INLINE u32 shared_address(const void *p) { return (const u8 *)p - machine->shared; }
 INLINE void *global_pointer(i64 address) { return (void *)address; }
-INLINE void barrier() { machine->barrier(); }
+INLINE void barrier() { machine->barrier(0); }
 INLINE bool claim(i64 *p, i64 value) { return *p == 0 && (*p = value); }
 INLINE u32 exchange_word(u32 x, int mask) { return machine->shuffle_xor(x, mask); }
 INLINE void prefetch(const void *p, int bytes) { machine->prefetch(p, bytes); }
@@ -39,6 +39,8 @@ INLINE void commit_copies() { machine->commit_copies(); }
 template <int pending> INLINE void await_copies() { machine->await_copies(pending); }
 
 INLINE f32 as_bf16(f32 x) { return __builtin_bit_cast(f32, (u32)to_bf16(x) << 16); }
+INLINE u16 to_packed_bf16(f32 x) { return to_bf16(x); }
+INLINE f32 exp2_flushed(f32 x) { return x < -126 ? 0 : exp2f(x); }
 INLINE i32 dp4a(u32 a, u32 b, i32 c) {
   for (int n = 0; n < 32; n += 8) c += (i8)(a >> n) * (i8)(b >> n);
   return c;
@@ -68,12 +70,23 @@ INLINE void commit_products() { machine->wgmma_commit(); }
 template <int pending> INLINE void await_products() { machine->wgmma_wait(pending); }
 INLINE void pin(const void *) {}
 INLINE void acquire_box(const Box *box) { machine->acquire_box(box); }
-INLINE void start_counter(u64 *counter) { machine->start_counter(counter); }
+INLINE void start_counter(u64 *counter, int arrivals) { machine->start_counter(counter, arrivals); }
+INLINE void release(u64 *counter) { machine->release(counter); }
 INLINE void expect_bytes(u64 *counter, int bytes) { machine->expect_bytes(counter, bytes); }
-INLINE void await_boxes(u64 *counter, int parity) { machine->await_boxes(counter, parity); }
+INLINE void await_counter(u64 *counter, int parity) { machine->await_counter(counter, parity); }
 template <class... At> INLINE void copy_box(void *to, const Box *box, u64 *counter, At... at) {
   const int x[] = {(int)at...};
   machine->copy_box(to, box, counter, sizeof...(at), x);
 }
+template <class... At> INLINE void store_box(const void *from, const Box *box, At... at) {
+  const int x[] = {(int)at...};
+  machine->store_box(from, box, sizeof...(at), x);
+}
+INLINE void commit_stores() { machine->commit_stores(); }
+INLINE void await_stores() { machine->await_stores(); }
+
+template <int threads> INLINE void barrier_of() { machine->barrier(threads); }
+template <int count> INLINE void keep_registers() { machine->set_registers(count); }
+template <int count> INLINE void take_registers() { machine->set_registers(count); }
 
 #endif

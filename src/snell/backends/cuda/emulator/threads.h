@@ -46,7 +46,7 @@ struct Copy { u8 *to, bytes[16]; int size, group; };
 
 struct Thread {
   void *stack;
-  bool has_ended, has_awaited_earlier;
+  bool has_ended, has_awaited_earlier, is_producer;
   const u32 *awaited;  // it runs again once this is no longer `seen`
   u32 seen;
   const char *waits_for;
@@ -64,7 +64,7 @@ static Thread threads[MOST_THREADS];
 static int thread_count;
 static void *scheduler;
 static char report[512];  // of the first fault
-static Meeting whole_block, warps[MOST_THREADS / WARP], warpgroups[MOST_THREADS / WARPGROUP];
+static Meeting whole_block, first_threads, warps[MOST_THREADS / WARP], warpgroups[MOST_THREADS / WARPGROUP];
 
 static Thread &me() { return threads[machine.thread]; }
 
@@ -80,6 +80,12 @@ static Thread &me() { return threads[machine.thread]; }
 
 static void wait_for(const u32 &change, const char *purpose) {
   me().awaited = &change, me().seen = change, me().waits_for = purpose;
+  switch_stacks(&me().stack, scheduler);
+}
+
+// Lets every other thread have a turn.
+static void give_way() {
+  me().awaited = nullptr;
   switch_stacks(&me().stack, scheduler);
 }
 
@@ -108,7 +114,7 @@ static bool run_threads(void (*body)()) {
   static u8 *stacks = (u8 *)calloc(MOST_THREADS, STACK);
   static int order[MOST_THREADS];
   memset(threads, 0, thread_count * sizeof(Thread));
-  whole_block = {}, memset(warps, 0, sizeof warps), memset(warpgroups, 0, sizeof warpgroups);
+  whole_block = first_threads = {}, memset(warps, 0, sizeof warps), memset(warpgroups, 0, sizeof warpgroups);
   for (int n = 0; n < thread_count; n++) {
     void **top = (void **)(stacks + (usize)(n + 1) * STACK - n % 64 * 64) - SAVED_WORDS;
     top[RETURN_WORD] = (void *)body, threads[n].stack = top;

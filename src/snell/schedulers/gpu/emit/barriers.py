@@ -29,6 +29,9 @@ def insert(body: Body, tiles: Container[str]) -> Code:
 def _visit(body: Body, tiles: Container[str], since: Touched) -> tuple[Code, Touched]:
     code: Code = []
     for statement in body:
+        if isinstance(statement, For) and _waits_only_at_first(statement.body, tiles, since):
+            code.append(Barrier())
+            since = Touched()
         if isinstance(statement, For | If):
             inner, after = _visit(statement.body, tiles, since)
             if isinstance(statement, For):  # a step also follows the one before it
@@ -48,6 +51,16 @@ def _visit(body: Body, tiles: Container[str], since: Touched) -> tuple[Code, Tou
         code.append(statement)
         since |= own
     return code, since
+
+
+def _waits_only_at_first(body: Body, tiles: Container[str], since: Touched) -> bool:
+    """Whether a loop reads what was written before it, and has no other reason for a barrier."""
+    own = Touched()
+    for statement in body:
+        if any(isinstance(x, Barrier) for x in nest.flattened([statement])):
+            break
+        own |= _touched(statement, tiles)
+    return bool(own.read & since.written) and not own.read & own.written
 
 
 def _touched(statement: Statement, tiles: Container[str]) -> Touched:

@@ -3,11 +3,19 @@
 from dataclasses import replace
 from functools import partial
 
+from snell.compiler.kernel import terms
 from snell.compiler.kernel.terms import Const
-from snell.schedulers.gpu.emit import barriers, bounds, flags, loops, reductions
-from snell.schedulers.gpu.emit.boxes import Box
-from snell.schedulers.gpu.emit.nest import AwaitEarlier, AwaitProducts, Barrier, Code, ThreadProgram
-from snell.schedulers.gpu.emit.places import Array, Places, Scope
+from snell.schedulers.gpu.boxes import Box
+from snell.schedulers.gpu.emit import barriers, bounds, bulk, flags, loops, reductions, roles
+from snell.schedulers.gpu.emit.nest import (
+    AwaitEarlier,
+    AwaitProducts,
+    AwaitStores,
+    Code,
+    Roles,
+    ThreadProgram,
+)
+from snell.schedulers.gpu.emit.places import ZERO, Array, Places, Scope
 from snell.schedulers.gpu.emit.pointwise import Pointwise
 from snell.schedulers.gpu.emit.products import Products, accumulators
 from snell.schedulers.gpu.emit.rings import Pipeline
@@ -32,28 +40,39 @@ class _Emitter:
         body = grid.checks()
         scope = self.children(root, 0, grid.whole, body) if grid.loops else grid.whole
         body += grid.each(scope, lambda x: self.descend(root, len(grid.loops), x, None))
-        code = [*grid.prefetches(), AwaitEarlier(), *grid.if_busy(body)]
+        body += self.await_stores()
+        whole = [*grid.prefetches(), AwaitEarlier(), *grid.if_busy(body)]
         rings = {x.name for x in schedule.stages if schedule.ring_of(x)}
-        code = places.preamble + barriers.insert(code, places.storage.allocations.keys() - rings)
+        tiles = places.storage.allocations.keys() - rings
+        code = barriers.insert(roles.of_consumers(whole), tiles)
+        if schedule.producers:
+            code = [Roles(roles.of_producer(places.preamble + whole), code)]
         return ThreadProgram(
             schedule,
             thread=places.thread,
             block=grid.block,
             blocks=grid.blocks,
             tasks=grid.tasks,
-            body=code,
+            body=places.preamble + code,
             storage=places.storage,
             boxes=self.boxes,
             publishes=self.publishes(),
         )
 
     def publishes(self) -> bool:
+        """Whether threads are on one side of a tile, and an asynchronous unit on the other."""
         schedule = self.schedule
-        readers = (x for x in schedule.stages if x.product and x.product.row.is_asynchronous)
-        makers = (schedule.makers[x.buffer] for reader in readers for x in reader.loads)
-        return any(
-            x.shared_layout and x.name not in self.bulk | schedule.in_registers for x in makers
+        return schedule.result is not None or any(
+            (maker.name in self.bulk) != x.is_asynchronous
+            for maker in schedule.stages
+            if maker.shared_layout and maker.name not in schedule.in_registers
+            for x, _ in schedule.users[maker.name]
         )
+
+    def await_stores(self) -> Code:
+        if (result := self.schedule.result) is None:
+            return []
+        return [AwaitStores(terms.load(result.tiles[0], [ZERO, ZERO]))]
 
     def begun_by(self, stage: GpuStage) -> list[GpuStage]:
         """The stages whose tiles begin where this one is placed: its own, or its carries'."""
@@ -116,6 +135,7 @@ class _Emitter:
         begins = reduces and sums is None and stage.loops[depth].axis in stage.reduced
         sums = reductions.begin(places, stage, scope, code) if begins else sums
         if depth == len(stage.loops):
+            code += self.await_stores() if stage.is_result else []
             inner = self.innermost(stage, scope, sums)
         else:
             trips = loops.Trips.all_of(places, stage.loops[depth], scope)
@@ -143,26 +163,24 @@ class _Emitter:
         schedule, loop = self.schedule, stage.loops[depth]
         ring = next(x for x in stage.rings if x.loop == loop.name)
         copies = [x for x in schedule.children[stage.name, depth + 1] if x.is_copy]
-        pipeline = Pipeline(self.places, stage, ring, copies, self.boxes)
+        pipeline = Pipeline(self.places, stage, ring, copies, self.boxes, self.enter)
         self.bulk.update(pipeline.boxes)
         is_last = depth + 1 == len(stage.loops)
         lag = int(is_last and ring.slots > 2 and self.can_lag(stage, copies))
         self.pending[stage.name] = lag
-        code = pipeline.write(
-            trips, self.enter, lambda x: self.descend(stage, depth + 1, x, sums), lag
-        )
-        if lag and sums:
-            code += [AwaitProducts((sums.buffer,), 0), Barrier()]
-        return code
+        drain: Code = [AwaitProducts((sums.buffer,), 0)] if lag and sums else []
+        return pipeline.write(trips, lambda x: self.descend(stage, depth + 1, x, sums), drain)
 
     def can_lag(self, stage: GpuStage, copies: list[GpuStage]) -> bool:
         """An asynchronous instruction that reads only the ring can run on into the next step."""
-        if not (stage.product and stage.product.row.is_asynchronous):
+        if not (stage.product and stage.is_asynchronous):
             return False
         operands = {self.schedule.makers[x.buffer] for pair in stage.product.pairs for x in pair}
         return operands == set(copies)
 
     def innermost(self, stage: GpuStage, scope: Scope, sums: Array | None) -> Code:
+        if stage.name == ROOT and self.schedule.result:
+            return bulk.store(self.places, self.schedule.result, scope, self.boxes)
         if sums and stage.product:
             return Products(self.places, stage, scope).write(sums, self.pending.get(stage.name, 0))
         if sums:

@@ -15,7 +15,7 @@ from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Const, Load, Store, Term
 from snell.ir import dtypes
 from snell.ir.symbolic import Expr
-from snell.schedulers.gpu.emit.boxes import Box
+from snell.schedulers.gpu.boxes import Box
 from snell.schedulers.gpu.hardware import Matrix
 from snell.schedulers.gpu.schedule import GpuSchedule
 from snell.schedulers.gpu.storage import Storage
@@ -72,6 +72,7 @@ class When:
 class Assign:
     store: Store
     real: Term = TRUE  # a check that fails counts only for an element that isn't padding
+    may_flush: bool = False  # a power of two that is subnormal may be zero instead
 
 
 @dataclass(frozen=True)
@@ -116,15 +117,27 @@ class AwaitCopies:
 
 @dataclass(frozen=True)
 class Signal:
-    """Sets up a counter in shared memory, at which bulk copies report."""
+    """Sets up a counter in shared memory. A round takes so many arrivals, and the bytes that
+    they expect of bulk copies."""
 
     counter: Load
+    arrivals: int
 
 
 @dataclass(frozen=True)
 class Expect:
+    """One thread's arrival."""
+
     counter: Load
     nbytes: int
+
+
+@dataclass(frozen=True)
+class Release:
+    """A warp's arrival, once all its lanes are here."""
+
+    counter: Load
+    publishes: bool  # they have read the slot themselves, and the copy engine writes it next
 
 
 @dataclass(frozen=True)
@@ -136,9 +149,43 @@ class CopyBox:
 
 
 @dataclass(frozen=True)
-class AwaitBoxes:
+class AwaitCounter:
     counter: Load
     parity: Expr  # of the round that the counter is to finish
+
+
+@dataclass(frozen=True)
+class StoreBox:
+    source: Load
+    box: int
+    coordinates: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class CommitStores:
+    """Closes a group of those."""
+
+
+@dataclass(frozen=True)
+class AwaitStores:
+    """Waits until the thread's bulk stores have read their tile."""
+
+    source: Load
+
+
+@dataclass(frozen=True)
+class Produce:
+    """What only the producer does. `roles.py` takes it out."""
+
+    body: Body
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The block parts for good. Each side numbers its threads from zero, and meets only itself."""
+
+    producer: Body
+    consumer: Body
 
 
 @dataclass(frozen=True)
@@ -211,7 +258,9 @@ Statement: TypeAlias = (
     For["Statement"] | If["Statement"] | Unrolled | When | Barrier
     | Let | Declare[Buffer] | Assign | MultiplyAdd | Move
     | Copy | CommitCopies | AwaitCopies  # only with asynchronous copies
-    | Signal | Expect | CopyBox | AwaitBoxes  # only with bulk copies
+    | Signal | Expect | CopyBox | AwaitCounter  # only with bulk copies, as the next two lines
+    | StoreBox | CommitStores | AwaitStores
+    | Produce | Roles | Release
     | LoadMatrices | MatrixMultiply | BeginProducts | CommitProducts | AwaitProducts
     | PrefetchRange | AwaitEarlier
 )  # fmt: skip
@@ -229,7 +278,7 @@ class ThreadProgram:
     body: Body
     storage: Storage
     boxes: Sequence[Box]
-    publishes: bool  # threads write to shared memory that an asynchronous instruction reads
+    publishes: bool  # threads touch shared memory that an asynchronous unit touches next
 
 
 def flattened(body: Body) -> Iterator[Statement]:
@@ -239,3 +288,5 @@ def flattened(body: Body) -> Iterator[Statement]:
             yield from flattened(statement.body)
         if isinstance(statement, If):
             yield from flattened(statement.otherwise)
+        if isinstance(statement, Roles):
+            yield from flattened([*statement.producer, *statement.consumer])

@@ -277,6 +277,8 @@ class Pointwise:
         # An instruction sums an operand's padding too, so that must be zero.
         uses = self.schedule.users[stage.name] if stage.shared_layout else []
         summed = [axis for reader, _ in uses if reader.product for axis in reader.reduced]
+        # A pass weighs its terms against the largest so far, beside which such a weight is nothing.
+        may_flush = bool(self.schedule.links.passes_around[stage.name])
 
         def body(digits: Digits) -> Code:
             code, here = Code(), self.element(digits)
@@ -285,10 +287,11 @@ class Pointwise:
                 real = here.real(stage.axes)
                 value = terms.select(here.real(summed), value, Const(value.dtype, 0))
                 if store in self.arrays:
-                    code.append(Assign(assign(self.arrays[store][1].at(digits), value), real))
+                    target = self.arrays[store][1].at(digits)
+                    code.append(Assign(assign(target, value), real, may_flush))
                 elif tiles:
                     target = places.tile(store.buffer, self.scope, stage.spread, digits)
-                    code.append(Assign(assign(target, value), real))
+                    code.append(Assign(assign(target, value), real, may_flush))
                 else:
                     placed = assign(here.address(store, None), value)
                     code += when(real, [Assign(replace(placed, combiner=store.combiner))])

@@ -1,26 +1,34 @@
 """Writes out the start and the end of a reduction, and the runs of a long sum.
 
-At its end, every thread that has part of an element gets the whole: first from the other lanes,
-and then from the other warps.
+At its end, the parts of each result are merged: first those in a warp's lanes, and then the warps'.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.terms import Const, Load, Reduce, Term
 from snell.ir import dtypes
 from snell.ir.graph import Combiner
-from snell.ir.symbolic import ceil_div, minimum
+from snell.ir.symbolic import as_expr, ceil_div, minimum
 from snell.schedulers.gpu import storage
 from snell.schedulers.gpu.access import log2
 from snell.schedulers.gpu.emit import loops
 from snell.schedulers.gpu.emit.nest import Assign, Code, Exchange
-from snell.schedulers.gpu.emit.places import Array, Digits, Element, Places, Scope, assign, gather
+from snell.schedulers.gpu.emit.places import (
+    Array,
+    Digits,
+    Element,
+    Places,
+    Scope,
+    assign,
+    below,
+    gather,
+)
 from snell.schedulers.gpu.emit.pointwise import Pointwise, when
 from snell.schedulers.gpu.emit.products import accumulators, corrected
-from snell.schedulers.gpu.schedule import Bit, GpuStage
+from snell.schedulers.gpu.schedule import Bit, GpuStage, Spread, restricted
 from snell.schedulers.heuristics import LONGEST_SUM, RUN
 from snell.schedulers.nest import For, Local
 
@@ -97,49 +105,107 @@ def in_runs(
 
 
 def finish(places: Places, stage: GpuStage, scope: Scope, sums: Array) -> Code:
-    lanes, lesser = places.schedule.hardware.lanes, places.arrays.get(f"{stage.name}_lesser")
-    spread = stage.spread[: log2(lanes)]
-    masks = [1 << n for n, bit in enumerate(spread) if bit and bit[0] in stage.reduced]
+    """Results that go through memory anyway are dealt out, so that no thread merges them all."""
+    schedule, code = places.schedule, Code()
+    warps = storage.merging(stage, schedule.hardware.lanes)
+    is_held = stage.name in schedule.in_registers
+    if lesser := places.arrays.get(f"{stage.name}_lesser"):
+
+        def correct(digits: Digits) -> Code:
+            return [Assign(assign(sums.at(digits), corrected(sums.at(digits), lesser.at(digits))))]
+
+        code += places.unrolled(sums.bits, {}, correct)
+    dealt, own = stage, sums
+    for lane, bit in enumerate(stage.spread[: log2(schedule.hardware.lanes)]):
+        if not (bit and bit[0] in stage.reduced):
+            continue
+        if own.bits and (warps or not is_held):
+            dealt = replace(dealt, spread=_with(dealt.spread, lane, own.bits[-1]))
+            own = _halved(places, stage, own, lane, code)
+        else:
+            code += _exchanged(places, stage, own, lane)
+    if warps:
+        parts = _Parts(places, dealt, own, warps)
+        code += parts.leave()
+        if is_held:
+            return code + parts.merge(stage, sums)
+        dealt = replace(stage, spread=parts.spread)
+        own = places.declare(
+            f"{stage.name}_all", own.buffer.dtype, dealt.registers(stage.axes), code
+        )
+        code += when(places.is_first(dealt.spread, lambda bit: not bit), parts.merge(dealt, own))
+    if is_held:
+        return code
+    return code + Pointwise(places, dealt, scope, finished=True).compute(stage.values, own.at)
+
+
+def _with(spread: Spread, number: int, bit: Bit) -> Spread:
+    return *spread[:number], bit, *spread[number + 1 :]
+
+
+def _exchanged(places: Places, stage: GpuStage, sums: Array, lane: int) -> Code:
+    """Two lanes that differ in one bit both get all the totals."""
 
     def one(digits: Digits) -> Code:
         own = sums.at(digits)
-        if lesser:
-            return [Assign(assign(own, corrected(own, lesser.at(digits))))]
-        return [_combine(stage, own, Exchange(own.dtype, own, mask)) for mask in masks]
+        return [_combine(stage, own, Exchange(own.dtype, own, 1 << lane))]
 
-    code = places.unrolled(sums.bits, {}, one) if masks or lesser else []
-    if warps := storage.merging(stage, lanes):
-        code += _across_warps(places, stage, sums, warps)
-    if stage.name in places.schedule.in_registers:
-        return code
-    return code + Pointwise(places, stage, scope, finished=True).compute(stage.values, sums.at)
+    return places.unrolled(sums.bits, {}, one)
 
 
-def _across_warps(places: Places, stage: GpuStage, sums: Array, warps: list[Bit]) -> Code:
-    parts = places.storage.allocations[f"{stage.name}_parts"].buffer
-    threads = places.threads(stage.spread)
-    order = [*(x for x in stage.spread if x and x[0] in stage.axes), *sums.bits, *warps]
-    weights = [(bit, 1 << n) for n, bit in enumerate(order)]
+def _halved(places: Places, stage: GpuStage, sums: Array, lane: int, code: Code) -> Array:
+    """Two lanes that differ in one bit each get half of the totals, by half as many exchanges."""
+    *others, last = sums.bits
+    half = places.declare(f"{stage.name}_half", sums.buffer.dtype, others, code)
+    is_lower = below(places.thread.expr // (1 << lane) % 2, 1)
 
-    def part(digits: Digits, whose: Sequence[tuple[Bit, int]]) -> Load:
-        own = places.own(parts.name, gather(threads, whose))
-        return terms.load(parts, [own, gather(digits, weights)])
+    def one(digits: Digits) -> Code:
+        lower, upper = (sums.at({**digits, last: (as_expr(n), 0)}) for n in (0, 1))
+        sent = Exchange(lower.dtype, terms.select(is_lower, upper, lower), 1 << lane)
+        kept = Assign(assign(half.at(digits), terms.select(is_lower, lower, upper)))
+        return [kept, _combine(stage, half.at(digits), sent)]
 
-    def leave(digits: Digits) -> Code:
-        return [Assign(assign(part(digits, weights), sums.at(digits)))]
+    code += places.unrolled(others, {}, one)
+    return half
 
-    def take(digits: Digits) -> Code:
-        return [_combine(stage, sums.at(digits), part(digits, weights[: -len(warps)]))]
 
-    def merge(digits: Digits) -> Code:
-        return [
-            Assign(assign(sums.at(digits), _identity(stage))),
-            *places.unrolled(warps, digits, take),
-        ]
+class _Parts:
+    """Each warp's part of each result, in shared memory."""
 
-    is_first = places.is_first(stage.spread, lambda bit: bit not in order)
-    code = when(is_first, places.unrolled(sums.bits, {}, leave))
-    merged = places.unrolled(sums.bits, {}, merge)
-    if stage.name in places.schedule.in_registers:
-        return code + merged
-    return code + when(places.is_first(stage.spread, lambda bit: bit in warps), merged)
+    def __init__(self, places: Places, stage: GpuStage, sums: Array, warps: list[Bit]) -> None:
+        self.places, self.stage, self.sums, self.warps = places, stage, sums, warps
+        self.buffer = places.storage.allocations[f"{stage.name}_parts"].buffer
+        self.results = [*(x for x in stage.spread if x and x[0] in stage.axes), *sums.bits]
+        self.weights = [(bit, 1 << n) for n, bit in enumerate([*self.results, *warps])]
+
+    @property
+    def spread(self) -> Spread:
+        """In which as many threads as can be have results of their own."""
+        count = len(self.stage.spread)
+        return (*self.results, *[None] * count)[:count]
+
+    def at(self, spread: Spread, digits: Digits) -> Load:
+        own = self.places.own(self.buffer.name, gather(self.places.threads(spread), self.weights))
+        return terms.load(self.buffer, [own, gather(digits, self.weights)])
+
+    def leave(self) -> Code:
+        places, spread = self.places, self.stage.spread
+
+        def one(digits: Digits) -> Code:
+            return [Assign(assign(self.at(spread, digits), self.sums.at(digits)))]
+
+        is_first = places.is_first(spread, lambda bit: bit not in self.results + self.warps)
+        return when(is_first, places.unrolled(self.sums.bits, {}, one))
+
+    def merge(self, stage: GpuStage, sums: Array) -> Code:
+        """Into the `sums` of a stage, however that is spread."""
+        spread = restricted(stage.spread, stage.axes)
+
+        def take(digits: Digits) -> Code:
+            return [_combine(stage, sums.at(digits), self.at(spread, digits))]
+
+        def one(digits: Digits) -> Code:
+            start = Assign(assign(sums.at(digits), _identity(stage)))
+            return [start, *self.places.unrolled(self.warps, digits, take)]
+
+        return self.places.unrolled(sums.bits, {}, one)

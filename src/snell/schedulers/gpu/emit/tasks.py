@@ -7,7 +7,7 @@ from snell.compiler.kernel import masks, terms
 from snell.compiler.kernel.terms import Axis, Load, Loaded, Reduce, index_value
 from snell.compiler.roles import Role
 from snell.ir import dtypes
-from snell.ir.symbolic import ceil_div, minimum, product
+from snell.ir.symbolic import Expr, as_expr, ceil_div, minimum, product
 from snell.schedulers.gpu.access import axes_of, in_memory, offset
 from snell.schedulers.gpu.emit import loops
 from snell.schedulers.gpu.emit.nest import Assign, Barrier, Code, NoFault, PrefetchRange
@@ -37,7 +37,11 @@ class Grid:
         if scratch := places.storage.scratch_bytes:
             most = min(most, heuristics.SCRATCH_BLOCKS * units, heuristics.MOST_SCRATCH // scratch)
         self.rounds = math.ceil(max(self.tasks.hi, 1) / max(most, 1))
-        self.blocks = math.ceil(max(self.tasks.hi, 1) / self.rounds)
+        self.is_masked = bool(masks.limits(schedule.kernel))  # and so its tasks differ in length
+        if self.rounds > 1 and (self.is_masked or not self.tasks.is_constant):
+            self.blocks = most
+        else:  # each block has as many
+            self.blocks = math.ceil(max(self.tasks.hi, 1) / self.rounds)
         self.block = Local("block", 0, self.blocks - 1)
         self.whole = Scope(dict.fromkeys(root.axes, ZERO), {a: a.extent for a in root.axes})
 
@@ -49,16 +53,31 @@ class Grid:
         """A busy block's tasks, or only the first few."""
         places, code, rounds = self.places, Code(), min(rounds or self.rounds, self.rounds)
         turn = Local(places.name("round"), 0, rounds - 1)
-        task = self.block.expr + turn.expr * self.blocks
-        if masks.limits(self.schedule.kernel):  # the last rows go furthest, so they start first
-            task = self.tasks - 1 - task
         number = Local(places.name("task"), 0, max(self.tasks.hi - 1, 1))
-        code.append(Let(number, index_value(task)))
-        for depth, loop in enumerate(self.loops):
-            step = number.expr // product(self.counts[depth + 1 :]) % self.counts[depth]
+        code.append(Let(number, index_value(self.task(turn.expr))))
+        for loop, step in zip(self.loops, self.steps(number.expr), strict=True):
             scope = loops.at_step(loop, scope, places.let(str(loop.axis), step, code))
         count = minimum(ceil_div(self.tasks - self.block.expr, self.blocks), rounds)
         return [For(turn, count, code + body(scope))] if rounds > 1 else code + body(scope)
+
+    def task(self, turn: Expr) -> Expr:
+        """Under a mask the last rows go furthest, so they start first. The blocks then take them
+        back and forth, which evens their shares out. A round that isn't full goes forth."""
+        block = self.block.expr
+        if not self.is_masked:
+            return turn * self.blocks + block
+        if self.rounds > 1:
+            goes_back = (self.tasks // self.blocks + turn) % 2
+            block += goes_back * (self.blocks - 1 - block * 2)
+        return self.tasks - 1 - turn * self.blocks - block
+
+    def steps(self, task: Expr) -> list[Expr]:
+        """Of each of the tasks' loops."""
+        counts, band = self.counts, self.schedule.band
+        if band:
+            counts = [counts[-1] // band, *counts[:-1], as_expr(band)]
+        steps = [task // product(counts[n + 1 :]) % count for n, count in enumerate(counts)]
+        return [*steps[1:-1], steps[0] * band + steps[-1]] if band else steps
 
     def prefetches(self) -> Code:
         """Asks for the first bytes that the block will read of the weights, in equal shares."""

@@ -13,10 +13,13 @@ class ResourceBudget:
     slots: int  # in a ring
     depth_bytes: int = 128  # of an operand's rows in one step
     stream_bytes: int = 128  # that a thread of any other reduction loads at once
+    stages_results: bool = False  # in shared memory, for the copy engine
 
 
 # From the largest. Registers and shared memory are given up in turn, since either may be short.
 BUDGETS = (
+    ResourceBudget(accumulators=128, slots=4, stages_results=True),
+    ResourceBudget(accumulators=128, slots=3, stages_results=True),
     ResourceBudget(accumulators=128, slots=4),
     ResourceBudget(accumulators=128, slots=3),
     ResourceBudget(accumulators=64, slots=3),

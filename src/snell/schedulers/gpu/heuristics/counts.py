@@ -64,10 +64,10 @@ def _all_stages(schedule: GpuSchedule, work: GpuWorkload) -> _StageCounts:
 
 def _resident_blocks(schedule: GpuSchedule, registers_each: int) -> int:
     """That one multiprocessor holds at once."""
-    hardware = schedule.hardware
+    hardware, threads = schedule.hardware, schedule.threads + schedule.producers
     return min(
-        hardware.resident_threads // schedule.threads,
-        hardware.register_file // (registers_each * schedule.threads),
+        hardware.resident_threads // threads,
+        hardware.register_file // (registers_each * threads),
         hardware.private_cache // max(storage.allocate(schedule).shared_bytes, 1),
     )
 

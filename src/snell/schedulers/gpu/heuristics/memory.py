@@ -32,6 +32,11 @@ def slots(budget: ResourceBudget) -> list[int]:
     return [budget.slots, *SLOTS]
 
 
+def bulk_stores(budget: ResourceBudget) -> tuple[bool, bool]:
+    """The copy engine stores whole rows, and does so while the threads go on to the next task."""
+    return budget.stages_results, not budget.stages_results
+
+
 def places(
     schedule: GpuSchedule, stage: GpuStage, options: Sequence[Placement], full: Sizes, least: Sizes
 ) -> list[Placement]:

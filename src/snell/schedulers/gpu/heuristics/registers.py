@@ -10,7 +10,7 @@ FIRST_OPERAND, SECOND_OPERAND = 2, 1  # for each row, and each column, of a thre
 
 
 def limit(schedule: GpuSchedule) -> int:
-    return schedule.hardware.registers_for(schedule.threads)
+    return schedule.hardware.registers_for(schedule.threads, schedule.producers)
 
 
 def needed(schedule: GpuSchedule) -> int:

@@ -13,6 +13,8 @@ WORTH_A_TASK = 64 << 10  # bytes of a stream, where each task repeats some work
 LEAST_BUSY_SHARE = 3  # even then, one in so many multiprocessors should have a task
 NEARLY = 0.9  # of the tasks that are wanted will do, since sizes only double
 
+BANDS = 16, 8, 0, 4  # tasks that run side by side then cover a square, and read the least
+
 SHARINGS = 8, 4, 2, 1  # outputs that use each element of a stream while it is in a register
 FREE_SHARING = 4  # beyond so many, their sums take registers from what is loaded
 STREAM_BYTES = 64, 128, 256, 32, 16  # for each thread: enough in flight to fill the bandwidth
@@ -35,6 +37,11 @@ def task_counts(hardware: Gpu, streamed_bytes: int, all_repeat_work: bool) -> li
         return usual
     fewer = max(streamed_bytes // WORTH_A_TASK, hardware.threads // LEAST_BUSY_SHARE)
     return [min(fewer, usual[0]), *usual]
+
+
+def blocks_per_multiprocessor(has_producers: bool) -> tuple[int, ...]:
+    """A producer fills the ring for a block's next task while the last one is being finished."""
+    return (1, 0, 2) if has_producers else (0, 1, 2)
 
 
 def stream_bytes(budget: ResourceBudget) -> list[int]:

@@ -1,4 +1,4 @@
-"""Describes a tile to a copy engine, which fetches it with no thread's help."""
+"""Describes a tile to a copy engine, which moves it with no thread's help."""
 
 import math
 from dataclasses import dataclass
@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Axis
 from snell.ir.symbolic import Expr, as_expr
-from snell.schedulers.gpu.access import Access, axes_of, log2, strides
-from snell.schedulers.gpu.hardware import Gpu
-from snell.schedulers.gpu.schedule import GpuStage
-from snell.schedulers.gpu.storage import Allocation, strip_bits
+from snell.schedulers.gpu.access import accesses, axes_of, log2, strides
+from snell.schedulers.gpu.schedule import GpuSchedule, GpuStage
+from snell.schedulers.gpu.storage import strip_bits
 
 
 @dataclass(frozen=True)
@@ -25,12 +24,15 @@ class Box:
     swizzle: int
 
 
-def box(stage: GpuStage, source: Access, allocation: Allocation, hardware: Gpu) -> Box | None:
-    """The box that fills one strip of a tile, if there is one."""
-    found, layout, limits = strides(source), stage.shared_layout, hardware.bulk_copies
-    if not (found and layout and limits and allocation.swizzle):
+def box_of(schedule: GpuSchedule, stage: GpuStage) -> Box | None:
+    """The box for one strip of a copy's tile, or of the tile of results, if there is one."""
+    source = schedule.kernel.stores[0] if stage.is_result else accesses(stage.values)[0]
+    hardware, layout = schedule.hardware, stage.shared_layout
+    found, limits = strides(source), hardware.bulk_copies
+    if not (found and layout and limits):
         return None
     (steps, start), bits = found, strip_bits(stage, hardware)
+    swizzle = source.dtype.itemsize << len(bits.row)
     merged, extent = dict[Axis, int](), as_expr(1)
     for axis in layout.columns:  # whole axes that follow each other are one dim
         if steps[axis] != extent or extent != math.prod(stage.steps[x] for x in merged):
@@ -41,6 +43,7 @@ def box(stage: GpuStage, source: Access, allocation: Allocation, hardware: Gpu) 
     extents, distances = (extent, *(x.extent for x in others)), [steps[x] for x in others]
     in_bytes = [x * source.dtype.itemsize for x in (start, *distances)]
     conditions = (
+        swizzle > hardware.vector_bytes,
         len(bits.rows) >= log2(hardware.swizzle_rows),  # whole patterns of the swizzle
         all(axis in merged for axis, _ in bits.row),
         len(sizes) <= limits.most_dims and max(sizes) <= limits.longest_side,
@@ -52,4 +55,4 @@ def box(stage: GpuStage, source: Access, allocation: Allocation, hardware: Gpu) 
         return None
     dims = (merged, *({x: 1} for x in others))
     all_strides = as_expr(1), *distances
-    return Box(source.buffer, start, dims, extents, all_strides, sizes, allocation.swizzle)
+    return Box(source.buffer, start, dims, extents, all_strides, sizes, swizzle)

@@ -1,0 +1,81 @@
+"""Divides a thread's program between a producer, which starts the rings' copies, and consumers.
+
+The producer walks the same loops, and works out only what its copies depend on. Nothing holds it
+back but a full ring, so it runs ahead of the consumers, from one task into the next.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from snell.compiler.kernel import terms
+from snell.compiler.kernel.terms import Load, Store, Term
+from snell.ir.symbolic import Expr
+from snell.schedulers.gpu.emit.nest import (
+    Assign,
+    AwaitEarlier,
+    Body,
+    Code,
+    Produce,
+    Statement,
+    Unrolled,
+    When,
+    flattened,
+)
+from snell.schedulers.nest import Declare, For, If, Let
+
+
+def of_consumers(body: Body) -> Code:
+    code: Code = []
+    for statement in body:
+        if isinstance(statement, If):
+            statement = replace(statement, otherwise=of_consumers(statement.otherwise))
+        if isinstance(statement, For | If):
+            statement = replace(statement, body=of_consumers(statement.body))
+        if not isinstance(statement, Produce):
+            code.append(statement)
+    return code
+
+
+def of_producer(body: Body) -> Code:
+    needed: set[str] = set()
+    while True:
+        code = _slice(body, needed)
+        used = {name for statement in flattened(code) for name in _names(statement)}
+        if used <= needed:
+            return code
+        needed |= used
+
+
+def _slice(body: Body, needed: set[str]) -> Code:
+    """The copies, and what sets the `needed` locals and arrays."""
+    code: Code = []
+    for statement in body:
+        match statement:
+            case Produce():
+                code += statement.body
+            case If():
+                inner, otherwise = (
+                    _slice(x, needed) for x in (statement.body, statement.otherwise)
+                )
+                if inner or otherwise:
+                    code.append(If(statement.positive, inner, otherwise))
+            case For() | Unrolled() | When():
+                if inner := _slice(statement.body, needed):
+                    code.append(replace(statement, body=inner))
+            case AwaitEarlier():
+                code.append(statement)
+            case Let(local=target) | Declare(what=target) | Assign(store=Store(buffer=target)):
+                if target.name in needed:
+                    code.append(statement)
+    return code
+
+
+def _names(statement: Statement) -> Iterator[str]:
+    for value in vars(statement).values():
+        for part in value if isinstance(value, tuple) else [value]:
+            if isinstance(part, Expr):
+                yield from (x.name for x in part.leaves)
+            elif isinstance(part, Term):
+                yield from (x.name for x in part.free)
+                inner = terms.walk([part])
+                yield from (x.buffer.name for x in inner if isinstance(x, Load | Store))
