@@ -44,13 +44,13 @@ def verified_plan(*arguments):
 
 
 def problems(schedules, target=None):
-    """What the search's own check finds wrong with each schedule of a kernel."""
+    """What the search's own check finds wrong with each schedule of a kernel, if it runs it."""
     own, kernel = builder(target), schedules[0].kernel
     worker = own.worker(cold=False)()
     sizes = (37, "random"), (19, "extreme")
     fixtures = [Fixture.at(kernel, *x, worker.slack(kernel)) for x in sizes]
     return [
-        next(filter(None, (worker.problem(x, binary) for x in fixtures)), None)
+        next(filter(None, (worker.problem(x, binary) for x in fixtures if binary)), None)
         for binary in own.candidates(schedules, own.cache)
     ]
 

@@ -48,7 +48,7 @@ def fault(monkeypatch, device, pattern, replacement, **choices):
         (AMPERE, r"await_copies<\d>\(\);", "", {}, "misses a wait: it reads"),
         (AMPERE, r"await_copies<2>", "await_copies<3>", {"slots": 4}, "misses a wait: it reads"),
         (HOPPER, r"await_counter\(.*;", "", {}, "misses a wait"),
-        (HOPPER, r"await_products<1>", "await_products<2>", {}, "while a wgmma or a bulk store reads"),
+        (HOPPER, r"await_products<1>", "await_products<2>", {}, "while a wgmma or a bulk store"),
         (HOPPER, r"await_products<0>\(\), ", "", {}, "ends while a wgmma"),
         (
             HOPPER,

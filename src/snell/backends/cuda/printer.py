@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 
-from snell.backends.cuda.targets import VECTOR_BYTES
+from snell.backends.cuda.targets import VECTOR_BYTES, WARPGROUP
 from snell.backends.cuda.values import Values, c_type, combined, index_type
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Index, Load
 from snell.compiler.roles import Role
+from snell.ir.symbolic import Expr
 from snell.schedulers.gpu import library
 from snell.schedulers.gpu.boxes import Box
 from snell.schedulers.gpu.emit import nest
@@ -167,6 +168,8 @@ class _Printer(Values):
             case Let(local, value):
                 self.begin([value])
                 text = self.index(value.expr) if isinstance(value, Index) else self.value(value)
+                if isinstance(value, Index) and self.is_of_warpgroup(value.expr):
+                    text = f"uniform({text})"
                 return f"const {index_type(local.expr)} {local} = {text}"
             case Declare(array):
                 return (
@@ -234,6 +237,11 @@ class _Printer(Values):
         assert isinstance(statement, nest.AwaitEarlier)
         return "await_earlier()"
 
+    def is_of_warpgroup(self, value: Expr) -> bool:
+        """Whether it depends on the thread's warpgroup alone, as wgmma's descriptors do."""
+        thread = self.code.thread
+        return thread in value.leaves and value == thread.expr // WARPGROUP
+
     def assign(self, statement: nest.Assign) -> str:
         store, target = statement.store, statement.store.read
         self.begin([store], statement.real, statement.may_flush)
@@ -252,7 +260,10 @@ class _Printer(Values):
         swizzle = self.allocations[operand.first.buffer.name].swizzle
         leading = operand.strip_stride if operand.transposed else VECTOR_BYTES
         distances = f"{leading}, {operand.group_stride}"
-        return f"describe({self.address(operand.first, False)}, {distances}, {swizzle})"
+        own, rest = operand.first.index
+        start = f"{operand.first.buffer.name} + {self.index(own)}"
+        vectors = self.index(rest * operand.first.dtype.itemsize // VECTOR_BYTES)
+        return f"describe({start}, {vectors}, {distances}, {swizzle})"
 
 
 def _pinned(arrays: Sequence[Buffer]) -> str:

@@ -9,7 +9,7 @@ from snell.schedulers.instructions import Instruction
 
 OLDEST = 80  # compute capability, times ten
 HOPPER = 90
-WARP = 32
+WARP, WARPGROUP = 32, 128  # threads
 VECTOR_BYTES = 16  # that a thread moves at once, and so the alignment of every buffer
 LONGEST_NAME = 27  # of the hardware, before any suffix
 
@@ -20,7 +20,7 @@ _TMA = BulkCopies(
     longest_extent=2**31 - 1,
     longest_stride=2**40 - 1,
     alignment=16,
-    producers=4 * WARP,  # registers are handed over by whole warpgroups
+    producers=WARPGROUP,  # the fewest that can hand registers over
     producer_registers=40,
 )
 
@@ -56,7 +56,7 @@ def _wgmma(dtype: DType, columns: int) -> Matrix:
         text=f"wgmma_{dtype}_{columns}<{{transposed}}>({{acc}}, {{a}}, {{b}})",
         operands=(dtype, dtype),
         result=f32,
-        lanes=4 * WARP,
+        lanes=WARPGROUP,
         depth=16,
         rows=64,
         columns=columns,

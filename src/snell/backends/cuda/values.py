@@ -182,6 +182,8 @@ class Values:
                 return _cast(term, x)
             case Op.BITCAST:
                 return f"bits<{kind}>({x})"
+            case Op.SELECT if all(isinstance(y, Load) and self.is_own(y) for y in term.args[1:]):
+                return f"either({x}, {rest[0]}, {rest[1]})"
             case Op.SELECT:
                 return f"({kind})({x} ? {rest[0]} : {rest[1]})"
             case Op.LESS_THAN:

@@ -63,10 +63,12 @@ INLINE int swizzled(int own, int rest, int mask) {
   return (own ^ (own >> 3 & mask) ^ ((rest ^ rest >> 3) & mask)) + (rest & ~mask);
 }
 
-// A matrix in shared memory, for wgmma. Distances are in bytes.
-INLINE u64 describe(const void *first, int leading, int stride, int swizzle) {
+// A matrix in shared memory, `rest` vectors after `own`, for wgmma. Distances are in bytes. Worked
+// out this way, each instruction of a step adds only a constant.
+INLINE u64 describe(const void *own, int rest, int leading, int stride, int swizzle) {
   const u64 mode = swizzle == 128 ? 1 : swizzle == 64 ? 2 : 3;
-  return shared_address(first) >> 4 & 0x3fff | (u64)(leading >> 4) << 16 | (u64)(stride >> 4) << 32 | mode << 62;
+  const u32 low = (shared_address(own) >> 4 & 0x3fff | leading >> 4 << 16) + rest;
+  return low | (u64)(stride >> 4) << 32 | mode << 62;
 }
 
 // Values
@@ -80,6 +82,8 @@ template <class T> INLINE T exchange(T x, int mask) {
   return x;
 }
 
+// A conditional between a thread's own elements would choose an address, and so put them in memory.
+template <class T> INLINE T either(bool test, T a, T b) { return test ? a : b; }
 template <class T> INLINE T larger(T a, T b) { return a > b || a != a ? a : b; }  // NaN wins
 INLINE f32 from_bf16(u16 x) { return bits<f32>((u32)x << 16); }
 INLINE f32 magnitude(f32 x) { return fabsf(x); }

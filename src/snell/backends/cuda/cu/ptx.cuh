@@ -18,6 +18,8 @@ INLINE void *global_pointer(i64 address) { return __cvta_global_to_generic(addre
 INLINE void barrier() { __syncthreads(); }
 INLINE bool claim(i64 *p, i64 value) { return atomicCAS((u64 *)p, 0, value) == 0; }
 INLINE u32 exchange_word(u32 x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
+// Shows the compiler that all lanes agree on it, so that what follows is worked out once a warp.
+INLINE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 
 #if __CUDA_ARCH__ >= 900
 // The next kernel may start as soon as all of this one's blocks have. It waits before it reads.

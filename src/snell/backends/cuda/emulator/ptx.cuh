@@ -23,6 +23,7 @@ INLINE void *global_pointer(i64 address) { return (void *)address; }
 INLINE void barrier() { machine->barrier(0); }
 INLINE bool claim(i64 *p, i64 value) { return *p == 0 && (*p = value); }
 INLINE u32 exchange_word(u32 x, int mask) { return machine->shuffle_xor(x, mask); }
+INLINE int uniform(int x) { return x; }
 INLINE void prefetch(const void *p, int bytes) { machine->prefetch(p, bytes); }
 INLINE void allow_next() {}
 INLINE void await_earlier() { machine->await_earlier(); }
