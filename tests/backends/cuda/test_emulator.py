@@ -60,7 +60,7 @@ def fault(monkeypatch, device, pattern, replacement, **choices):
         (HOPPER, r"publish\(\), ", "", {"bulk": False}, "misses a fence"),
         (HOPPER, r", begin_products\(\)", "", {}, "no wgmma.fence"),
         (AMPERE, r">\(y0 \+", ">(y0 + 4096 +", {}, "overruns: it writes"),
-        (AMPERE, r", x0 \+", ", x0 + 64 +", {}, "overruns: it copies"),
+        (AMPERE, r", x0 \+", ", x0 + 64 +", {}, "overruns: it reads"),
         (AMPERE, r", x0 \+", ", x0 + 1 +", {}, "isn't aligned"),
         (
             AMPERE,

@@ -180,9 +180,11 @@ class _Call:
         ]
         self.route = loops.stretches(assembly)
         spans = loops.launches(self.route, assembly, list(map(len, groups)))
-        self.job = Job(device, slots, len(assembly.slots), len(assembly.dims), tf32, spans)
-        self.arena, self.passed = calls.Arena(assembly), list[tuple[int, Named]]()
         self.order = [call for group in groups for call in group]
+        is_setup = any(call.kernel.is_setup for call in self.order)
+        counts = len(assembly.slots), len(assembly.dims)
+        self.job = Job(device, slots, *counts, tf32, spans, is_setup)
+        self.arena, self.passed = calls.Arena(assembly), list[tuple[int, Named]]()
         self.can_fail = any(call.kernel.can_fail for call in self.order)
 
     def run(self, scratch: int, sizes: Mapping[Var, int]) -> None:

@@ -48,8 +48,11 @@ class Job:
         dims: int,
         tf32: bool = False,
         stretches: Sequence[range] = (),
+        makes_weights: bool = False,
     ) -> None:
         self.device, self.tf32 = device, tf32
+        # A kernel that starts early reads weights before the one ahead of it has ended.
+        self.overlaps = device.target.overlaps_launches and not makes_weights
         self.stretches = stretches or [range(len(launches))]
         self.memory, self.dims = np.zeros(slots, np.int64), [0] * dims
         self.launches: list[tuple[Binary, int, Sequence[int]]] = []
@@ -159,7 +162,7 @@ class Job:
                 if binary in calls:
                     calls[binary]([int(self.memory[x]) for x in slots], scratch, int(stream))
                 else:
-                    early = follows_ours and device.target.overlaps_launches
+                    early = follows_ours and self.overlaps
                     function = self._modules[binary].function
                     self.launch(binary, function, shared[binary], first, stream, early)
                 follows_ours = binary not in calls

@@ -130,6 +130,8 @@ class _Printer(Values):
                 if isinstance(statement, If) and statement.otherwise:
                     with self.braces("else"):
                         self.statements(statement.otherwise)
+            elif isinstance(statement, nest.Fetch):
+                self.statements([Declare(statement.array), *statement.body])
             elif isinstance(statement, nest.Roles):
                 self.roles(statement)
             else:
@@ -181,8 +183,10 @@ class _Printer(Values):
                 self.begin(operands, real)
                 a, b, acc = map(self.value, (*operands, target))
                 return f"{acc} = {row.text.format(acc=acc, a=a, b=b)}"
-            case nest.Move(target, source, nbytes, real):
+            case nest.Move(target, source, nbytes, real, is_last_use):
                 self.begin([target, source], real)
+                if is_last_use and nbytes == VECTOR_BYTES:
+                    return f"load_once({address(target)}, {address(source)})"
                 verb = "load_constant" if source.buffer.role is Role.WEIGHT else "load_vector"
                 verb = verb if self.is_own(target) else "store_vector"
                 return f"{verb}<{nbytes}>({address(target)}, {address(source)})"
@@ -234,6 +238,8 @@ class _Printer(Values):
                 return f"await_products<{pending}>(), {_pinned(arrays)}"
             case nest.PrefetchRange(first, nbytes):
                 return f"prefetch({address(first)}, {nbytes})"
+            case nest.AllowNext():
+                return "allow_next()"
         assert isinstance(statement, nest.AwaitEarlier)
         return "await_earlier()"
 

@@ -157,7 +157,8 @@ class Values:
             case Load(buffer=buffer, index=index) if self.is_own(term):
                 return f"{buffer.name}[{self.index(index[0])}]"
             case Load():
-                text, exists = f"load({self.address(term)})", self.exists(term)
+                verb = "constant" if term.buffer.role is Role.WEIGHT else "load"
+                text, exists = f"{verb}({self.address(term)})", self.exists(term)
                 return f"({exists} ? {text} : ({c_type(term.dtype)})0)" if exists else text
             case Word(first=first):
                 return f"word({self.address(first)})"

@@ -54,6 +54,11 @@ def _tiles(storage: Storage, printer: "_Printer") -> Iterator[str]:
         yield accessors(name, [name], form)
 
 
+def _unwrapped(statements: nest.Body) -> Iterator[nest.Statement]:
+    for x in statements:
+        yield from [Declare(x.array), *x.body] if isinstance(x, nest.Fetch) else [x]
+
+
 class _Printer(Values):
     def __init__(self, code: nest.ThreadProgram) -> None:
         super().__init__(code.storage.allocations)
@@ -71,7 +76,7 @@ class _Printer(Values):
 
     def braces(self, head: str, statements: nest.Body, first: list[str] = []) -> list[str]:
         outer, self.lines = self.lines, [*first]
-        for statement in statements:
+        for statement in _unwrapped(statements):
             self.known, self.real = {}, "true"
             if (real := getattr(statement, "real", nest.TRUE)) != nest.TRUE:
                 self.real = f"{self.value(real)} != 0"
@@ -118,7 +123,8 @@ class _Printer(Values):
             case nest.Barrier():
                 text = [f"{self.barrier}workgroupBarrier();"]
             case _:
-                assert isinstance(statement, nest.AwaitEarlier)  # each dispatch waits for the last
+                # Each dispatch waits for the last.
+                assert isinstance(statement, nest.AllowNext | nest.AwaitEarlier)
                 text = []
         self.lines += text
 

@@ -193,14 +193,14 @@ class GpuRecipe(Recipe[GpuSchedule]):
 
     def specialise(self) -> None:
         legal = space.producer_counts(self.schedule)
-        if producers := self.choose("producers", legal, reversed(legal)):
+        if producers := self.choose("producers", legal, memory.producers(self.schedule, legal)):
             self.do(rewrites.specialise, ROOT, producers)
 
     def stage_result(self) -> None:
         kernel, has_matrices = self.work.kernel, any(x.product for x in self.schedule.stages)
         if not (has_matrices and space.can_store_in_bulk(kernel, self.hardware)):
             return
-        if self.choose("bulk stores", space.EITHER, memory.bulk_stores(self.budget)):
+        if self.choose("bulk stores", space.EITHER, memory.bulk_stores(self.schedule, self.budget)):
             fastest, *others = address_order(kernel.stores[0])
             self.do(rewrites.stage_result, ROOT, _names(tuple(others)), fastest.name)
 
@@ -294,7 +294,7 @@ class GpuRecipe(Recipe[GpuSchedule]):
         if each := self.choose("blocks", space.BLOCKS_PER_MULTIPROCESSOR, likely):
             self.do(rewrites.launch, ROOT, schedule.threads, each * units, schedule.prefetch)
         bands = space.bands(counts[-1]) if product(counts[:-1]).hi > 1 else [0]
-        if steps := self.choose("band", bands, tiles.BANDS):
+        if steps := self.choose("band", bands, tiles.bands(self.work.kernel)):
             self.do(rewrites.band, ROOT, steps)
 
     def use_instruction(self, stage: GpuStage) -> None:

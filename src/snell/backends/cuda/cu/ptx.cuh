@@ -22,7 +22,7 @@ INLINE u32 exchange_word(u32 x, int mask) { return __shfl_xor_sync(~0u, x, mask)
 INLINE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 
 #if __CUDA_ARCH__ >= 900
-// The next kernel may start as soon as all of this one's blocks have. It waits before it reads.
+// The next kernel may start as soon as all of this one's blocks have said so. It waits before it reads.
 INLINE void allow_next() { asm volatile("griddepcontrol.launch_dependents;"); }
 INLINE void await_earlier() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 INLINE void prefetch(const void *p, int bytes) {
@@ -44,9 +44,19 @@ template <> struct Vector<16> { typedef uint4 Type; };
 #define VECTOR typename Vector<bytes>::Type
 
 template <class T> INLINE T load(const T *p) { return *p; }
+template <class T> INLINE T constant(const T *p) { return __ldg(p); }
 template <class T, class U> INLINE void store(T *p, U x) { *p = x; }
 template <int bytes> INLINE void load_vector(void *own, const void *p) { VECTOR x = *(const VECTOR *)p; memcpy(own, &x, bytes); }
 template <int bytes> INLINE void load_constant(void *own, const void *p) { VECTOR x = __ldg((const VECTOR *)p); memcpy(own, &x, bytes); }
+// A vector of weights that won't be read again soon. It is the first to leave the cache.
+INLINE void load_once(void *own, const void *p) {
+  u64 policy;
+  uint4 x;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(__cvta_generic_to_global(p)), "l"(policy));
+  memcpy(own, &x, 16);
+}
 template <int bytes> INLINE void store_vector(void *p, const void *own) { VECTOR x; memcpy(&x, own, bytes); *(VECTOR *)p = x; }
 INLINE u32 word(const void *own, int n = 0) { u32 x; memcpy(&x, (const u8 *)own + 4 * n, 4); return x; }
 

@@ -15,7 +15,7 @@ static void mark_in_flight(int offset, int size, bool is) {
 static void copy(void *to, const void *from, int size, bool real) {
   const int offset = shared_offset(to, size, size);
   Copy &started = copies[machine.thread].add({(u8 *)to, {}, size, me().groups});
-  if (real) check_global(from, size, "copies"), memcpy(started.bytes, from, size);
+  if (real) check_global(from, size), memcpy(started.bytes, from, size);
   write_shared(offset, size), mark_in_flight(offset, size, true);
   touches[machine.thread].add({offset, size});
 }
@@ -88,7 +88,7 @@ static BoxCopy box_copy(const void *tile, const Box *box, int rank, const int *a
   bool is_acquired = false;
   for (const Box *x : acquired) is_acquired |= x == box;
   if (!is_acquired) fail("uses a tensor map in global memory without acquiring it");
-  check_global(box, 64, "reads");
+  check_global(box, 64);
   if (box->rank != (u32)rank) fail("gives %d coordinates to a tensor map of rank %d", rank, box->rank);
   BoxCopy made = {*box, 0, (int)box->item, {}, machine.thread};
   for (int n = 0; n < rank; n++) made.bytes *= box->sizes[n], made.at[n] = at[n];
@@ -107,7 +107,7 @@ template <class Move> static void each_element(const BoxCopy &x, Move move) {
       const i64 at = x.at[dim] + (i64)(rest % box.sizes[dim]);
       inside &= at >= 0 && at < box.extents[dim], global += at * box.strides[dim];
     }
-    if (inside) check_global(global, box.item, "copies");
+    if (inside) check_global(global, box.item);
     move(shared + swizzle(x.tile + n * box.item, box.swizzle), inside ? global : nullptr);
   }
 }

@@ -177,6 +177,7 @@ API cuGraphInstantiateWithFlags(Graph **executable, Graph *graph, u64) {
 API cuGraphInstantiate(Graph **executable, Graph *graph, u64) { return cuGraphInstantiateWithFlags(executable, graph, 0); }
 
 API cuGraphLaunch(Graph *graph, Stream *stream) {
+  graph_launches++;
   for (const Node &node : *graph) if (const int status = issue(node, stream)) return status;
   return OK;
 }

@@ -10,6 +10,7 @@ struct Machine {
   int thread, block;
   u8 *shared;
   void (*access)(const void *address, int bytes, bool writes);
+  void (*read_constant)(const void *address, int bytes);
   void (*prefetch)(const void *address, int bytes);
   void (*await_earlier)();
   void (*barrier)(int threads);  // the first so many, or if that is 0, all

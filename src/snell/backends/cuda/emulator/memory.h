@@ -6,7 +6,7 @@
 
 enum { MOST_SHARED = 227 << 10, BANKS = 32, SEVERAL = -1, ENGINE = -2 };
 
-struct Allocation { u8 *start; usize size; };
+struct Allocation { u8 *start; usize size; u64 written; };  // by the graph launch of that number
 
 // What has happened to a byte of shared memory. An epoch is the time between two barriers.
 struct History {
@@ -31,17 +31,31 @@ static bool starts_early;  // before the kernel ahead has ended
 static List<Touch> touches[MOST_THREADS];
 static u64 shared_requests, bank_conflicts;
 
+static u64 graph_launches = 1;
+static int last;  // the allocation that was found
+
 static bool is_allocated(const void *p, usize size) {
-  static int last;
   auto holds = [&](const Allocation &x) { return p >= x.start && (const u8 *)p + size <= x.start + x.size; };
   if (last < allocations.count && holds(allocations.items[last])) return true;
   for (last = allocations.count - 1; last > 0 && !holds(allocations.items[last]);) last--;
   return last >= 0 ? holds(allocations.items[last]) : (last = 0);
 }
 
-static void check_global(const void *p, int size, const char *verb) {
+static void check_bounds(const void *p, int size, const char *verb) {
   if (!is_allocated(p, size)) fail("overruns: it %s %d bytes at %p, outside every allocation", verb, size, p);
   if ((u64)p % size) fail("%s %d bytes at %p, which isn't aligned", verb, size, p);
+}
+
+// A compiler may move such a read above the wait for the kernel ahead.
+static void read_constant(const void *p, int size) {
+  check_bounds(p, size, "reads");
+  if (starts_early && allocations.items[last].written == graph_launches) fail("reads a constant that a kernel ahead wrote");
+}
+
+static void check_global(const void *p, int size, bool writes = false) {
+  const char *verb = writes ? "writes" : "reads";
+  check_bounds(p, size, verb);
+  if (writes) allocations.items[last].written = graph_launches;
   if (starts_early && !me().has_awaited_earlier) fail("%s memory before it waits for the kernel ahead", verb);
 }
 
@@ -130,7 +144,7 @@ static void end_epoch() {
 }
 
 static void access(const void *p, int size, bool writes) {
-  if ((u64)((const u8 *)p - surroundings) >= sizeof surroundings) return check_global(p, size, writes ? "writes" : "reads");
+  if ((u64)((const u8 *)p - surroundings) >= sizeof surroundings) return check_global(p, size, writes);
   const int offset = shared_offset(p, size, size);
   writes ? write_shared(offset, size) : read_shared(offset, size, machine.thread);
   touches[machine.thread].add({offset, size});

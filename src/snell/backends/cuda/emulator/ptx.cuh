@@ -29,9 +29,11 @@ INLINE void allow_next() {}
 INLINE void await_earlier() { machine->await_earlier(); }
 
 template <class T> INLINE T load(const T *p) { return machine->access(p, sizeof(T), false), *p; }
+template <class T> INLINE T constant(const T *p) { return machine->read_constant(p, sizeof(T)), *p; }
 template <class T, class U> INLINE void store(T *p, U x) { machine->access(p, sizeof(T), true), *p = x; }
 template <int n> INLINE void load_vector(void *own, const void *p) { machine->access(p, n, false), COPY_BYTES(own, p, n); }
-template <int n> INLINE void load_constant(void *own, const void *p) { load_vector<n>(own, p); }
+template <int n> INLINE void load_constant(void *own, const void *p) { machine->read_constant(p, n), COPY_BYTES(own, p, n); }
+INLINE void load_once(void *own, const void *p) { load_constant<16>(own, p); }
 template <int n> INLINE void store_vector(void *p, const void *own) { machine->access(p, n, true), COPY_BYTES(p, own, n); }
 INLINE u32 word(const void *own) { u32 x; return COPY_BYTES(&x, own, 4), x; }
 

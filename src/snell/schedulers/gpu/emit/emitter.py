@@ -6,7 +6,16 @@ from functools import partial
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.terms import Const
 from snell.schedulers.gpu.boxes import Box
-from snell.schedulers.gpu.emit import barriers, bounds, bulk, flags, loops, reductions, roles
+from snell.schedulers.gpu.emit import (
+    barriers,
+    bounds,
+    bulk,
+    flags,
+    hoisting,
+    loops,
+    reductions,
+    roles,
+)
 from snell.schedulers.gpu.emit.nest import (
     AwaitEarlier,
     AwaitProducts,
@@ -17,9 +26,11 @@ from snell.schedulers.gpu.emit.nest import (
 )
 from snell.schedulers.gpu.emit.places import ZERO, Array, Places, Scope
 from snell.schedulers.gpu.emit.pointwise import Pointwise
+from snell.schedulers.gpu.emit.prefetches import Prefetcher
 from snell.schedulers.gpu.emit.products import Products, accumulators
 from snell.schedulers.gpu.emit.rings import Pipeline
 from snell.schedulers.gpu.emit.tasks import Grid
+from snell.schedulers.gpu.heuristics import emit as heuristics
 from snell.schedulers.gpu.schedule import GpuSchedule, GpuStage
 from snell.schedulers.stages import ROOT, carries_of
 
@@ -31,20 +42,22 @@ def emit(schedule: GpuSchedule) -> ThreadProgram:
 class _Emitter:
     def __init__(self, schedule: GpuSchedule) -> None:
         self.schedule, self.places, self.boxes = schedule, Places(schedule), list[Box]()
+        self.grid = Grid(self.places)
+        self.prefetcher = Prefetcher(self.grid)
         self.bulk: set[str] = set()  # the copies that no thread makes
         self.pending: dict[str, int] = {}  # steps by which a stage's instructions lag its loop
 
     def program(self) -> ThreadProgram:
-        schedule, places, root = self.schedule, self.places, self.schedule[ROOT]
-        grid = Grid(places)
+        schedule, places, grid, root = self.schedule, self.places, self.grid, self.schedule[ROOT]
         body = grid.checks()
         scope = self.children(root, 0, grid.whole, body) if grid.loops else grid.whole
         body += grid.each(scope, lambda x: self.descend(root, len(grid.loops), x, None))
         body += self.await_stores()
-        whole = [*grid.prefetches(), AwaitEarlier(), *grid.if_busy(body)]
+        whole = [*self.prefetcher.first(), AwaitEarlier(), *grid.if_busy(body)]
         rings = {x.name for x in schedule.stages if schedule.ring_of(x)}
         tiles = places.storage.allocations.keys() - rings
         code = barriers.insert(roles.of_consumers(whole), tiles)
+        code = hoisting.hoisted(code, heuristics.early_registers(schedule))
         if schedule.producers:
             code = [Roles(roles.of_producer(places.preamble + whole), code)]
         return ThreadProgram(
@@ -135,6 +148,7 @@ class _Emitter:
         begins = reduces and sums is None and stage.loops[depth].axis in stage.reduced
         sums = reductions.begin(places, stage, scope, code) if begins else sums
         if depth == len(stage.loops):
+            code += self.prefetcher.further(stage, scope)
             code += self.await_stores() if stage.is_result else []
             inner = self.innermost(stage, scope, sums)
         else:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from snell.compiler.kernel import terms
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Const, Load, Store, Term
 from snell.ir import dtypes
@@ -93,6 +94,16 @@ class Move:
     source: Load
     nbytes: int
     real: Term = TRUE
+    is_last_use: bool = False  # no other task reads them, so caches should rather keep the rest
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Declares an array, which its body fills from global memory that the kernel doesn't write."""
+
+    array: Buffer
+    source: Load
+    body: Body
 
 
 @dataclass(frozen=True)
@@ -250,19 +261,24 @@ class PrefetchRange:
 
 
 @dataclass(frozen=True)
+class AllowNext:
+    """The next kernel may start once each block has come here, or has ended."""
+
+
+@dataclass(frozen=True)
 class AwaitEarlier:
-    """A kernel may start before the one ahead of it ends. Until here, it only prefetches."""
+    """A kernel may start before the one ahead of it ends. Until here, it reads only weights."""
 
 
 Statement: TypeAlias = (
     For["Statement"] | If["Statement"] | Unrolled | When | Barrier
-    | Let | Declare[Buffer] | Assign | MultiplyAdd | Move
+    | Let | Declare[Buffer] | Assign | MultiplyAdd | Move | Fetch
     | Copy | CommitCopies | AwaitCopies  # only with asynchronous copies
     | Signal | Expect | CopyBox | AwaitCounter  # only with bulk copies, as the next two lines
     | StoreBox | CommitStores | AwaitStores
     | Produce | Roles | Release
     | LoadMatrices | MatrixMultiply | BeginProducts | CommitProducts | AwaitProducts
-    | PrefetchRange | AwaitEarlier
+    | PrefetchRange | AllowNext | AwaitEarlier
 )  # fmt: skip
 Body = Sequence[Statement]
 Code = list[Statement]
@@ -284,9 +300,29 @@ class ThreadProgram:
 def flattened(body: Body) -> Iterator[Statement]:
     for statement in body:
         yield statement
-        if isinstance(statement, For | If | Unrolled | When):
+        if isinstance(statement, For | If | Unrolled | When | Fetch):
             yield from flattened(statement.body)
         if isinstance(statement, If):
             yield from flattened(statement.otherwise)
         if isinstance(statement, Roles):
             yield from flattened([*statement.producer, *statement.consumer])
+
+
+def names(statement: Statement) -> Iterator[str]:
+    """Of the locals and arrays that it uses itself, as opposed to in its body."""
+    for value in vars(statement).values():
+        for part in value if isinstance(value, tuple) else [value]:
+            if isinstance(part, Expr):
+                yield from (x.name for x in part.leaves)
+            elif isinstance(part, Term):
+                yield from (x.name for x in part.free)
+                inner = terms.walk([part])
+                yield from (x.buffer.name for x in inner if isinstance(x, Load | Store))
+
+
+def target(statement: Statement) -> str | None:
+    """The name of the local or array that it declares or assigns to."""
+    match statement:
+        case Let(local=named) | Declare(what=named) | Assign(store=Store(buffer=named)):
+            return str(named.name)
+    return None

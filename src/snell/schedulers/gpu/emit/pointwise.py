@@ -25,7 +25,17 @@ from snell.ir import dtypes
 from snell.ir.graph import Op
 from snell.ir.symbolic import Expr, Var, as_expr
 from snell.schedulers.gpu.access import Access, Run, accesses, axes_of, log2, run
-from snell.schedulers.gpu.emit.nest import TRUE, Assign, Code, Copy, Move, MultiplyAdd, When, Word
+from snell.schedulers.gpu.emit.nest import (
+    TRUE,
+    Assign,
+    Code,
+    Copy,
+    Fetch,
+    Move,
+    MultiplyAdd,
+    When,
+    Word,
+)
 from snell.schedulers.gpu.emit.places import (
     Array,
     Digits,
@@ -159,20 +169,38 @@ class Pointwise:
 
         def one(digits: Digits) -> Code:
             code: Code = []
-            for transfer in reads + writes:
-                access, bits = transfer.access, transfer.bits(batch)
-                items = transfer.count(batch) * transfer.nbytes // access.dtype.itemsize
-                name = f"{access.buffer.name}_held"
-                array = self.places.declare(name, access.dtype, bits, code, items)
-                self.arrays[access] = transfer, array
             for transfer in reads:
-                code += self.move(transfer, digits, inward=True)
+                code += self.fetch(transfer, batch, digits)
+            for transfer in writes:
+                self.hold(transfer, batch, code)
             code += self.places.unrolled([x for x in batch if x not in apart], digits, body)
             for transfer in writes:
                 code += self.move(transfer, digits, inward=False)
             return code
 
         return self.places.unrolled(outer, {}, one)
+
+    def hold(self, transfer: Transfer, batch: Sequence[Bit], code: Code) -> Array:
+        access, bits = transfer.access, transfer.bits(batch)
+        items = transfer.count(batch) * transfer.nbytes // access.dtype.itemsize
+        array = self.places.declare(f"{access.buffer.name}_held", access.dtype, bits, code, items)
+        self.arrays[access] = transfer, array
+        return array
+
+    def fetch(self, transfer: Transfer, batch: Sequence[Bit], digits: Digits) -> Code:
+        code, load = Code(), transfer.access
+        array = self.hold(transfer, batch, code)
+        moves = self.move(transfer, digits, inward=True)
+        sources = [x.buffer for x in terms.loads([load])]
+        if any(x.role is Role.TILE or x in self.schedule.kernel.writes for x in sources):
+            return code + moves
+        assert isinstance(load, Load)
+        return [Fetch(array.buffer, load, moves)]
+
+    def is_last_use(self, load: Access) -> bool:
+        """Whether it is a weight of which each task has its own part."""
+        tasks = {x.axis for x in self.schedule.task_loops if x.step < x.axis.extent.hi}
+        return load.buffer.role is Role.WEIGHT and bool(tasks) and tasks <= load.free
 
     def reads(self, values: Sequence[Term]) -> list[Transfer]:
         """What is loaded ahead: any vector, and whole elements of global memory."""
@@ -223,7 +251,9 @@ class Pointwise:
                 is_tile = transfer.access.buffer.role is Role.TILE
                 return when(TRUE if is_tile else real, [Move(theirs, ours, transfer.nbytes)])
             if transfer.run:
-                return [Move(ours, theirs, transfer.nbytes, real)]
+                return [
+                    Move(ours, theirs, transfer.nbytes, real, self.is_last_use(transfer.access))
+                ]
             return [Assign(assign(ours, theirs), real)]
 
         return self.places.unrolled(array.bits[len(transfer.vector) :], digits, one)

@@ -4,24 +4,21 @@ The producer walks the same loops, and works out only what its copies depend on.
 back but a full ring, so it runs ahead of the consumers, from one task into the next.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 
-from snell.compiler.kernel import terms
-from snell.compiler.kernel.terms import Load, Store, Term
-from snell.ir.symbolic import Expr
 from snell.schedulers.gpu.emit.nest import (
-    Assign,
+    AllowNext,
     AwaitEarlier,
     Body,
     Code,
     Produce,
-    Statement,
     Unrolled,
     When,
     flattened,
+    names,
+    target,
 )
-from snell.schedulers.nest import Declare, For, If, Let
+from snell.schedulers.nest import For, If
 
 
 def of_consumers(body: Body) -> Code:
@@ -40,7 +37,7 @@ def of_producer(body: Body) -> Code:
     needed: set[str] = set()
     while True:
         code = _slice(body, needed)
-        used = {name for statement in flattened(code) for name in _names(statement)}
+        used = {name for statement in flattened(code) for name in names(statement)}
         if used <= needed:
             return code
         needed |= used
@@ -62,20 +59,8 @@ def _slice(body: Body, needed: set[str]) -> Code:
             case For() | Unrolled() | When():
                 if inner := _slice(statement.body, needed):
                     code.append(replace(statement, body=inner))
-            case AwaitEarlier():
+            case AllowNext() | AwaitEarlier():
                 code.append(statement)
-            case Let(local=target) | Declare(what=target) | Assign(store=Store(buffer=target)):
-                if target.name in needed:
-                    code.append(statement)
+            case _ if target(statement) in needed:
+                code.append(statement)
     return code
-
-
-def _names(statement: Statement) -> Iterator[str]:
-    for value in vars(statement).values():
-        for part in value if isinstance(value, tuple) else [value]:
-            if isinstance(part, Expr):
-                yield from (x.name for x in part.leaves)
-            elif isinstance(part, Term):
-                yield from (x.name for x in part.free)
-                inner = terms.walk([part])
-                yield from (x.buffer.name for x in inner if isinstance(x, Load | Store))

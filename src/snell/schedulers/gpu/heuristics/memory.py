@@ -11,8 +11,8 @@ from snell.schedulers.recipe import cheapest, ranked_places
 from snell.schedulers.schedule import Placement, Sizes
 from snell.schedulers.stages import ROOT
 
-# Bytes of weights for each block: about what arrives while the kernel ahead drains.
-PREFETCH_BYTES = 72 << 10, 0, 36 << 10, 144 << 10
+# Bytes of weights that each block asks for ahead: about what arrives while a kernel drains.
+PREFETCH_BYTES = 36 << 10, 72 << 10, 0, 144 << 10
 SLOTS = 3, 4, 2, 5, 0  # a few steps' copies in flight cover the latency of global memory
 BULK_COPIES = True, False  # the copy engine leaves the threads' registers and time for products
 
@@ -32,9 +32,18 @@ def slots(budget: ResourceBudget) -> list[int]:
     return [budget.slots, *SLOTS]
 
 
-def bulk_stores(budget: ResourceBudget) -> tuple[bool, bool]:
-    """The copy engine stores whole rows, and does so while the threads go on to the next task."""
-    return budget.stages_results, not budget.stages_results
+def producers(schedule: GpuSchedule, legal: Sequence[int]) -> list[int]:
+    """They let one group of warps multiply while another does the rest of a pass's step. Where
+    there is no such rest, warps that drift apart only hold their slots for longer."""
+    has_pass = any(x.over for x in schedule.stages)
+    return sorted(legal, reverse=has_pass)
+
+
+def bulk_stores(schedule: GpuSchedule, budget: ResourceBudget) -> tuple[bool, bool]:
+    """The copy engine stores whole rows, in the background. The tile that it takes costs a slower
+    instruction the second block that it needs on each multiprocessor."""
+    pays = budget.stages_results and any(x.is_asynchronous for x in schedule.stages)
+    return pays, not pays
 
 
 def places(

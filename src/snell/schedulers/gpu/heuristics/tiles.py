@@ -1,5 +1,7 @@
 """How large blocks and tasks should be, and the tiles of stages that aren't contractions."""
 
+from snell.compiler.kernel import masks
+from snell.compiler.kernel.kernel import Kernel
 from snell.schedulers.gpu.hardware import Gpu
 from snell.schedulers.gpu.heuristics.budgets import ResourceBudget
 from snell.schedulers.gpu.heuristics.workload import GpuWorkload
@@ -13,7 +15,7 @@ WORTH_A_TASK = 64 << 10  # bytes of a stream, where each task repeats some work
 LEAST_BUSY_SHARE = 3  # even then, one in so many multiprocessors should have a task
 NEARLY = 0.9  # of the tasks that are wanted will do, since sizes only double
 
-BANDS = 16, 8, 0, 4  # tasks that run side by side then cover a square, and read the least
+BANDS = 16, 8, 4  # tasks that run side by side then cover a square, and read the least
 
 SHARINGS = 8, 4, 2, 1  # outputs that use each element of a stream while it is in a register
 FREE_SHARING = 4  # beyond so many, their sums take registers from what is loaded
@@ -42,6 +44,11 @@ def task_counts(hardware: Gpu, streamed_bytes: int, all_repeat_work: bool) -> li
 def blocks_per_multiprocessor(has_producers: bool) -> tuple[int, ...]:
     """A producer fills the ring for a block's next task while the last one is being finished."""
     return (1, 0, 2) if has_producers else (0, 1, 2)
+
+
+def bands(kernel: Kernel) -> tuple[int, ...]:
+    """Under a mask, bands would mix long tasks with short ones."""
+    return (0, *BANDS) if masks.limits(kernel) else (*BANDS, 0)
 
 
 def stream_bytes(budget: ResourceBudget) -> list[int]:
