@@ -26,6 +26,7 @@ from snell.runtime import arrays, calls, dlpack, loops
 from snell.runtime.dlpack import Borrowed
 
 MOST_PARTS = 8  # in one launch
+SMALL_INPUT = 16 << 10  # bytes. Up to here, starting a copy takes longer than the copy
 
 
 def launches(assembly: Assembly, parts: Mapping[Kernel, Part]) -> list[list[Call]]:
@@ -115,6 +116,17 @@ class CudaEngine(GpuEngine):
             self.device.upload(value, address)
         return address
 
+    def _sent_together(self, inputs: Mapping[str, Any]) -> dict[str, int]:
+        """The addresses of the small inputs that are on the host, which go in one copy."""
+        starts, data = {}, bytearray()
+        for name, value in inputs.items():
+            if isinstance(value, np.ndarray) and value.nbytes <= SMALL_INPUT:
+                starts[name] = len(data)
+                data += value.tobytes() + bytes(VECTOR_BYTES - value.nbytes % VECTOR_BYTES)
+        address = self._pool("inputs", len(data), "the small inputs").address
+        self.device.upload(np.frombuffer(data, np.uint8), address)
+        return {name: address + start for name, start in starts.items()}
+
     def _run(
         self, entry: Entry, inputs: Mapping[str, Any], dims: Sequence[int], resident: bool
     ) -> dict[str, Any]:
@@ -134,12 +146,12 @@ class CudaEngine(GpuEngine):
                 else self._pool(slot, nbytes, str(slot))
             )
             outputs[name] = GpuArray(device, memory, shape, dtype)
+        sent = self._sent_together(inputs)
         for number, slot in call.passed:
-            job.memory[number] = (
-                self._address(slot, inputs[slot.name])
-                if slot.kind
-                else outputs[slot.name]._memory.address
-            )
+            if slot.kind:
+                job.memory[number] = sent.get(slot.name) or self._address(slot, inputs[slot.name])
+            else:
+                job.memory[number] = outputs[slot.name]._memory.address
         job.dims[:] = dims
         call.run(self._pool("scratch", job.scratch_bytes, "the kernels' tiles").address, sizes)
         lent = [x for x in inputs.values() if isinstance(x, Borrowed)]

@@ -236,10 +236,9 @@ class _Printer(Values):
                 return "commit_products()"
             case nest.AwaitProducts(arrays, pending):
                 return f"await_products<{pending}>(), {_pinned(arrays)}"
-            case nest.PrefetchRange(first, nbytes):
-                return f"prefetch({address(first)}, {nbytes})"
-            case nest.AllowNext():
-                return "allow_next()"
+            case nest.CopyRange(slot, source, nbytes, counter):
+                ends = f"{address(slot)}, {address(source)}"
+                return f"copy_range({ends}, {nbytes}, {address(counter)})"
         assert isinstance(statement, nest.AwaitEarlier)
         return "await_earlier()"
 

@@ -121,7 +121,6 @@ class Target:
             least_asynchronous_copy=4,
             bulk_copies=_TMA if is_hopper else None,
             matrix_loads=_LDMATRIX,
-            starts_early=self.overlaps_launches,
             libraries=libraries,
         )
 

@@ -123,8 +123,7 @@ class _Printer(Values):
             case nest.Barrier():
                 text = [f"{self.barrier}workgroupBarrier();"]
             case _:
-                # Each dispatch waits for the last.
-                assert isinstance(statement, nest.AllowNext | nest.AwaitEarlier)
+                assert isinstance(statement, nest.AwaitEarlier)  # each dispatch waits for the last
                 text = []
         self.lines += text
 

@@ -86,7 +86,6 @@ class Gpu(Hardware):
     least_asynchronous_copy: int | None = None
     bulk_copies: BulkCopies | None = None
     matrix_loads: MatrixLoads | None = None  # without them, each lane reads its own elements
-    starts_early: bool = False  # a kernel can prefetch while the one ahead of it runs
     libraries: tuple[str, ...] = ()  # that have a matrix product
 
     @property

@@ -105,12 +105,12 @@ class GpuRecipe(Recipe[GpuSchedule]):
             self.shape(self.schedule[name])
         self.pipeline()
         self.specialise()
-        self.deal_tasks()
         for name, spread in Spreader(self.schedule, self.tiler).assign().items():
             self.do(rewrites.spread, name, *map(_bit_name, spread))
         for stage in self.schedule.stages:
             if stage.values and stage.reduced and not stage.product:
                 self.use_instruction(stage)
+        self.deal_tasks()
         self.schedule.verify()
         if result := self.schedule.result:
             is_whole = self.schedule.aligned(result, self.schedule[ROOT])
@@ -125,7 +125,7 @@ class GpuRecipe(Recipe[GpuSchedule]):
     def prefetch(self) -> int:
         """Bytes. Only weights are sure not to be written by the kernel ahead."""
         loads = (load for name in self.tiler.streams for load in self.schedule[name].loads)
-        if self.hardware.starts_early and any(x.buffer.role is Role.WEIGHT for x in loads):
+        if self.hardware.bulk_copies and any(x.buffer.role is Role.WEIGHT for x in loads):
             return self.choose("prefetch", space.PREFETCH_BYTES, memory.PREFETCH_BYTES)
         return 0
 
@@ -290,7 +290,7 @@ class GpuRecipe(Recipe[GpuSchedule]):
         counts = [ceil_div(loop.axis.extent, loop.step) for loop in schedule.task_loops]
         if not self.tiler.contractions or product(counts).hi <= units:
             return
-        likely = tiles.blocks_per_multiprocessor(schedule.producers > 0)
+        likely = tiles.blocks_per_multiprocessor(schedule)
         if each := self.choose("blocks", space.BLOCKS_PER_MULTIPROCESSOR, likely):
             self.do(rewrites.launch, ROOT, schedule.threads, each * units, schedule.prefetch)
         bands = space.bands(counts[-1]) if product(counts[:-1]).hi > 1 else [0]

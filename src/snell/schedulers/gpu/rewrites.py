@@ -41,7 +41,8 @@ def _reads(stage: Stage) -> list[Load]:
 
 
 def launch(schedule: GpuSchedule, _: Stage, threads: int, blocks: int, ahead: int) -> GpuSchedule:
-    """Set each block's threads, the most blocks, and the bytes of weights that each prefetches."""
+    """Set each block's threads, the most blocks, and the bytes of weights that each has
+    copied ahead."""
     return replace(schedule, threads=threads, blocks=blocks, prefetch=ahead)
 
 

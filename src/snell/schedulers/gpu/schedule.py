@@ -123,7 +123,7 @@ class GpuSchedule(Schedule[GpuStage]):
     blocks: int = 0  # at most, if there is a limit: each then takes several tasks
     producers: int = 0  # further threads, which only start the copy engine
     band: int = 0  # steps of the tasks' innermost loop that all the others are done for, in turn
-    prefetch: int = 0  # bytes of the weights that a block asks for ahead of its loads
+    prefetch: int = 0  # bytes of the weights that a block has copied ahead of its loops
     library: str = ""  # that computes the whole kernel in its place
 
     @cached_property

@@ -36,7 +36,7 @@ TASKS_PER_MULTIPROCESSOR = [2**n for n in range(5)]
 BLOCKS_PER_MULTIPROCESSOR = [0, 1, 2, 4]  # that share all the tasks. With none, each has a block
 BANDS = [2**n for n in range(1, 6)]
 SLOTS = [0, *range(2, 9)]  # in a ring. With none, copies don't run ahead
-PREFETCH_BYTES = [0, *(9 << n for n in range(11, 16))]  # for each block
+PREFETCH_BYTES = [0, 108 << 10, *(9 << n for n in range(11, 16))]  # for each block
 MOST_OVERSUBSCRIBED = 8  # times a thread's registers that a schedule may be estimated to need
 
 

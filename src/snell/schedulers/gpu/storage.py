@@ -21,6 +21,7 @@ from snell.ir.symbolic import as_expr
 from snell.schedulers.gpu.access import ceil_power, log2
 from snell.schedulers.gpu.hardware import Gpu, Matrix
 from snell.schedulers.gpu.schedule import Bit, GpuSchedule, GpuStage, runs
+from snell.schedulers.gpu.streams import weight_streams
 
 
 class Memory(StrEnum):
@@ -149,6 +150,10 @@ def _wanted(schedule: GpuSchedule) -> tuple[list[Allocation], list[Allocation]]:
         for number, ring in enumerate(x for x in stage.rings if x.bulk):
             count = ring.slots * (2 if schedule.producers else 1)  # for when each is full, and free
             required.append(_array(f"{stage.name}_counters{number}", count, dtypes.u64, hardware))
+    for stream in weight_streams(schedule):
+        dtype = dtypes.u8 if stream.load.dtype.is_field else stream.load.dtype
+        required.append(_array(stream.name, stream.slots * stream.stretch, dtype, hardware))
+        required.append(_array(f"{stream.name}_counters", stream.slots, dtypes.u64, hardware))
     return required, optional
 
 

@@ -4,5 +4,6 @@ $parts
 
 KERNEL($threads) run(i64 *frame, int first) {
   const int block = block_number();
+  allow_next();
   $calls
 }

@@ -22,12 +22,9 @@ INLINE u32 exchange_word(u32 x, int mask) { return __shfl_xor_sync(~0u, x, mask)
 INLINE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 
 #if __CUDA_ARCH__ >= 900
-// The next kernel may start as soon as all of this one's blocks have said so. It waits before it reads.
+// The next kernel may start as soon as all of this one's blocks have. It waits before it reads.
 INLINE void allow_next() { asm volatile("griddepcontrol.launch_dependents;"); }
 INLINE void await_earlier() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-INLINE void prefetch(const void *p, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(p)), "r"(bytes));
-}
 #else
 INLINE void allow_next() {}
 INLINE void await_earlier() {}
@@ -48,13 +45,12 @@ template <class T> INLINE T constant(const T *p) { return __ldg(p); }
 template <class T, class U> INLINE void store(T *p, U x) { *p = x; }
 template <int bytes> INLINE void load_vector(void *own, const void *p) { VECTOR x = *(const VECTOR *)p; memcpy(own, &x, bytes); }
 template <int bytes> INLINE void load_constant(void *own, const void *p) { VECTOR x = __ldg((const VECTOR *)p); memcpy(own, &x, bytes); }
-// A vector of weights that won't be read again soon. It is the first to leave the cache.
+// For weights that won't be read again soon, and would push code and activations out of the cache.
+INLINE u64 first_to_leave() { u64 policy; asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy)); return policy; }
 INLINE void load_once(void *own, const void *p) {
-  u64 policy;
   uint4 x;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(__cvta_generic_to_global(p)), "l"(policy));
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(__cvta_generic_to_global(p)), "l"(first_to_leave()));
   memcpy(own, &x, 16);
 }
 template <int bytes> INLINE void store_vector(void *p, const void *own) { VECTOR x; memcpy(&x, own, bytes); *(VECTOR *)p = x; }
@@ -140,6 +136,11 @@ INLINE void await_counter(u64 *counter, int parity) {
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                  : "=r"(done) : "r"(shared_address(counter)), "r"(parity) : "memory");
   } while (!done);
+}
+
+INLINE void copy_range(void *to, const void *from, int bytes, u64 *counter) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(bytes), "r"(shared_address(counter)), "l"(first_to_leave()) : "memory");
 }
 
 #define COPY_BOX(rank, names, ...)                                                                 \

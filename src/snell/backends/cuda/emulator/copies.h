@@ -112,8 +112,7 @@ template <class Move> static void each_element(const BoxCopy &x, Move move) {
   }
 }
 
-static void copy_box(void *to, const Box *box, u64 *address, int rank, const int *at) {
-  const BoxCopy started = box_copy(to, box, rank, at);
+static void start_load(const BoxCopy &started, u64 *address) {
   for (int n = started.tile; n < started.tile + started.bytes; n++) {
     History &byte = history[n];
     if (byte.last_reader && threads[byte.last_reader - 1].fences == byte.reading_stamp)
@@ -122,6 +121,16 @@ static void copy_box(void *to, const Box *box, u64 *address, int rank, const int
   }
   write_shared(started.tile, started.bytes, me().is_producer), mark_in_flight(started.tile, started.bytes, true);
   counter_at(address).copies.add(started), counter_at(address).changes++;
+}
+
+static void copy_box(void *to, const Box *box, u64 *counter, int rank, const int *at) { start_load(box_copy(to, box, rank, at), counter); }
+
+// cp.async.bulk, as a box of one row of vectors
+static void copy_range(void *to, const void *from, int bytes, u64 *counter) {
+  if (bytes % 16) fail("copies %d bytes in bulk, which aren't whole vectors", bytes);
+  read_constant(from, 16);
+  const Box row = {(u8 *)from, {16}, {(u32)bytes / 16}, {(u32)bytes / 16}, 1, 16};
+  start_load({row, shared_offset(to, bytes, 16), bytes}, counter);
 }
 
 static void land(const BoxCopy &x, const Counter &counter) {

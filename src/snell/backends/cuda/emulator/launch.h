@@ -48,10 +48,10 @@ static bool run_block() {
 }
 
 static bool run_grid(const Launch &launch) {
-  machine = {0, 0, shared, access, read_constant, prefetch, [] { me().has_awaited_earlier = true; }, barrier, shuffle_xor,
+  machine = {0, 0, shared, access, read_constant, [] { me().has_awaited_earlier = true; }, barrier, shuffle_xor,
              copy, commit_copies, await_copies, load_matrices, mma,
              fence_proxy, wgmma_fence, wgmma, wgmma_commit, wgmma_wait,
-             acquire_box, start_counter, release, expect_bytes, copy_box, await_counter,
+             acquire_box, start_counter, release, expect_bytes, copy_range, copy_box, await_counter,
              store_box, commit_stores, await_stores, set_registers};
   *launch.function->machine = &machine;  // another copy of this library may have run it last
   current = &launch, thread_count = launch.threads, shared_bytes = launch.shared_bytes;

@@ -11,7 +11,6 @@ struct Machine {
   u8 *shared;
   void (*access)(const void *address, int bytes, bool writes);
   void (*read_constant)(const void *address, int bytes);
-  void (*prefetch)(const void *address, int bytes);
   void (*await_earlier)();
   void (*barrier)(int threads);  // the first so many, or if that is 0, all
   u32 (*shuffle_xor)(u32 value, int mask);
@@ -29,6 +28,7 @@ struct Machine {
   void (*start_counter)(u64 *, int arrivals);
   void (*release)(u64 *);
   void (*expect_bytes)(u64 *, int bytes);
+  void (*copy_range)(void *to, const void *from, int bytes, u64 *counter);
   void (*copy_box)(void *to, const Box *, u64 *counter, int rank, const int *at);
   void (*await_counter)(u64 *, int parity);
   void (*store_box)(const void *from, const Box *, int rank, const int *at);

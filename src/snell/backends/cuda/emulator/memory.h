@@ -59,10 +59,6 @@ static void check_global(const void *p, int size, bool writes = false) {
   if (starts_early && !me().has_awaited_earlier) fail("%s memory before it waits for the kernel ahead", verb);
 }
 
-static void prefetch(const void *p, int size) {
-  if (!is_allocated(p, size) || (u64)p % 16 || size % 16) fail("overruns: it prefetches %d bytes at %p", size, p);
-}
-
 static int shared_offset(const void *p, int size, int alignment) {
   const i64 offset = (const u8 *)p - shared;
   if (offset < 0 || offset + size > shared_bytes) fail("overruns: it touches byte %lld of %d in shared memory", offset, shared_bytes);

@@ -24,7 +24,6 @@ INLINE void barrier() { machine->barrier(0); }
 INLINE bool claim(i64 *p, i64 value) { return *p == 0 && (*p = value); }
 INLINE u32 exchange_word(u32 x, int mask) { return machine->shuffle_xor(x, mask); }
 INLINE int uniform(int x) { return x; }
-INLINE void prefetch(const void *p, int bytes) { machine->prefetch(p, bytes); }
 INLINE void allow_next() {}
 INLINE void await_earlier() { machine->await_earlier(); }
 
@@ -77,6 +76,7 @@ INLINE void start_counter(u64 *counter, int arrivals) { machine->start_counter(c
 INLINE void release(u64 *counter) { machine->release(counter); }
 INLINE void expect_bytes(u64 *counter, int bytes) { machine->expect_bytes(counter, bytes); }
 INLINE void await_counter(u64 *counter, int parity) { machine->await_counter(counter, parity); }
+INLINE void copy_range(void *to, const void *from, int bytes, u64 *counter) { machine->copy_range(to, from, bytes, counter); }
 template <class... At> INLINE void copy_box(void *to, const Box *box, u64 *counter, At... at) {
   const int x[] = {(int)at...};
   machine->copy_box(to, box, counter, sizeof...(at), x);

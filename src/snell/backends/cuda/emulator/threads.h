@@ -28,7 +28,7 @@ __asm__(".text\n .hidden switch_stacks\n .globl switch_stacks\n switch_stacks:\n
         "mov x2, sp\n str x2, [x0]\n mov sp, x1\n" EACH_PAIR("ldp") "add sp, sp, 160\n ret");
 #endif
 
-enum { WARP = 32, WARPGROUP = 128, MOST_THREADS = 1024, STACK = 256 << 10, MOST_COUNTERS = 64 };
+enum { WARP = 32, WARPGROUP = 128, MOST_THREADS = 1024, STACK = 256 << 10, MOST_COUNTERS = 255 };
 
 template <class T> struct List {
   T *items;

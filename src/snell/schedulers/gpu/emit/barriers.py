@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.terms import Load, Store, Term
 from snell.schedulers.gpu.emit import nest
-from snell.schedulers.gpu.emit.nest import Barrier, Body, Code, Operand, Statement
+from snell.schedulers.gpu.emit.nest import Barrier, Body, Code, CopyRange, Operand, Statement
 from snell.schedulers.nest import For, If
 
 
@@ -17,6 +17,7 @@ from snell.schedulers.nest import For, If
 class Touched:
     read: frozenset[str] = frozenset()
     written: frozenset[str] = frozenset()
+    refilled: frozenset[str] = frozenset()  # by the copy engine, which its readers wait for anyway
 
     def __or__(self, other: "Touched") -> "Touched":
         return Touched(self.read | other.read, self.written | other.written)
@@ -45,7 +46,7 @@ def _visit(body: Body, tiles: Container[str], since: Touched) -> tuple[Code, Tou
         own = _touched(statement, tiles)
         if isinstance(statement, Barrier):
             since = Touched()
-        elif own.read & since.written or own.written & since.read:
+        elif own.read & since.written or (own.written | own.refilled) & since.read:
             code.append(Barrier())
             since = Touched()
         code.append(statement)
@@ -64,14 +65,19 @@ def _waits_only_at_first(body: Body, tiles: Container[str], since: Touched) -> b
 
 
 def _touched(statement: Statement, tiles: Container[str]) -> Touched:
-    read, written = set[str](), set[str]()
+    read, written, refilled = set[str](), set[str](), set[str]()
     for inner in nest.flattened([statement]):
+        if isinstance(inner, CopyRange):
+            refilled.add(inner.slot.buffer.name)
+            continue
         for role, term in _terms(inner):
             if isinstance(term, Store) or (isinstance(term, Load) and role == "target"):
                 written.add(term.buffer.name)
             sources = term.children if role == "target" else [term]
             read.update(x.buffer.name for x in terms.loads(sources))
-    return Touched(*(frozenset(x for x in names if x in tiles) for names in (read, written)))
+    return Touched(
+        *(frozenset(x for x in names if x in tiles) for names in (read, written, refilled))
+    )
 
 
 def _terms(statement: Statement) -> Iterator[tuple[str, Term]]:

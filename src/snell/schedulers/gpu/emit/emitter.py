@@ -26,9 +26,9 @@ from snell.schedulers.gpu.emit.nest import (
 )
 from snell.schedulers.gpu.emit.places import ZERO, Array, Places, Scope
 from snell.schedulers.gpu.emit.pointwise import Pointwise
-from snell.schedulers.gpu.emit.prefetches import Prefetcher
 from snell.schedulers.gpu.emit.products import Products, accumulators
 from snell.schedulers.gpu.emit.rings import Pipeline
+from snell.schedulers.gpu.emit.streams import Streamer
 from snell.schedulers.gpu.emit.tasks import Grid
 from snell.schedulers.gpu.heuristics import emit as heuristics
 from snell.schedulers.gpu.schedule import GpuSchedule, GpuStage
@@ -43,7 +43,7 @@ class _Emitter:
     def __init__(self, schedule: GpuSchedule) -> None:
         self.schedule, self.places, self.boxes = schedule, Places(schedule), list[Box]()
         self.grid = Grid(self.places)
-        self.prefetcher = Prefetcher(self.grid)
+        self.streamer = Streamer(self.grid)
         self.bulk: set[str] = set()  # the copies that no thread makes
         self.pending: dict[str, int] = {}  # steps by which a stage's instructions lag its loop
 
@@ -53,7 +53,7 @@ class _Emitter:
         scope = self.children(root, 0, grid.whole, body) if grid.loops else grid.whole
         body += grid.each(scope, lambda x: self.descend(root, len(grid.loops), x, None))
         body += self.await_stores()
-        whole = [*self.prefetcher.first(), AwaitEarlier(), *grid.if_busy(body)]
+        whole = [*self.streamer.start(), AwaitEarlier(), *grid.if_busy(body)]
         rings = {x.name for x in schedule.stages if schedule.ring_of(x)}
         tiles = places.storage.allocations.keys() - rings
         code = barriers.insert(roles.of_consumers(whole), tiles)
@@ -75,7 +75,7 @@ class _Emitter:
     def publishes(self) -> bool:
         """Whether threads are on one side of a tile, and an asynchronous unit on the other."""
         schedule = self.schedule
-        return schedule.result is not None or any(
+        return bool(schedule.result or self.streamer.streams) or any(
             (maker.name in self.bulk) != x.is_asynchronous
             for maker in schedule.stages
             if maker.shared_layout and maker.name not in schedule.in_registers
@@ -148,9 +148,8 @@ class _Emitter:
         begins = reduces and sums is None and stage.loops[depth].axis in stage.reduced
         sums = reductions.begin(places, stage, scope, code) if begins else sums
         if depth == len(stage.loops):
-            code += self.prefetcher.further(stage, scope)
             code += self.await_stores() if stage.is_result else []
-            inner = self.innermost(stage, scope, sums)
+            inner = self.innermost(stage, self.streamer.read(stage, scope, code), sums)
         else:
             trips = loops.Trips.all_of(places, stage.loops[depth], scope)
             write = partial(self.loop, stage, depth, sums)
@@ -161,7 +160,7 @@ class _Emitter:
         code += inner
         if begins and sums:
             code += reductions.finish(places, stage, scope, sums)
-        return code
+        return code + self.streamer.refill((stage.name, depth), scope)
 
     def loop(self, stage: GpuStage, depth: int, sums: Array | None, trips: loops.Trips) -> Code:
         if any(x.loop == trips.loop.name for x in stage.rings):

@@ -160,6 +160,16 @@ class CopyBox:
 
 
 @dataclass(frozen=True)
+class CopyRange:
+    """Starts to fill a slot with aligned bytes of a weight, which no other task reads."""
+
+    slot: Load
+    source: Load
+    nbytes: int
+    counter: Load
+
+
+@dataclass(frozen=True)
 class AwaitCounter:
     counter: Load
     parity: Expr  # of the round that the counter is to finish
@@ -253,19 +263,6 @@ class AwaitProducts:
 
 
 @dataclass(frozen=True)
-class PrefetchRange:
-    """Asks for aligned bytes to be brought into the cache that all blocks share."""
-
-    first: Load
-    nbytes: int
-
-
-@dataclass(frozen=True)
-class AllowNext:
-    """The next kernel may start once each block has come here, or has ended."""
-
-
-@dataclass(frozen=True)
 class AwaitEarlier:
     """A kernel may start before the one ahead of it ends. Until here, it reads only weights."""
 
@@ -275,10 +272,10 @@ Statement: TypeAlias = (
     | Let | Declare[Buffer] | Assign | MultiplyAdd | Move | Fetch
     | Copy | CommitCopies | AwaitCopies  # only with asynchronous copies
     | Signal | Expect | CopyBox | AwaitCounter  # only with bulk copies, as the next two lines
-    | StoreBox | CommitStores | AwaitStores
+    | CopyRange | StoreBox | CommitStores | AwaitStores
     | Produce | Roles | Release
     | LoadMatrices | MatrixMultiply | BeginProducts | CommitProducts | AwaitProducts
-    | PrefetchRange | AllowNext | AwaitEarlier
+    | AwaitEarlier
 )  # fmt: skip
 Body = Sequence[Statement]
 Code = list[Statement]

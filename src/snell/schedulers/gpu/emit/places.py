@@ -26,6 +26,13 @@ _Key = TypeVar("_Key", bound=Hashable)
 Digits = Mapping[Bit, tuple[Expr, int]]
 
 
+class Window(NamedTuple):
+    """A ring that has part of a weight, and what to add to an offset to find it there."""
+
+    ring: Buffer
+    shift: Expr
+
+
 @dataclass(frozen=True)
 class Scope:
     """What the block's loops have fixed."""
@@ -35,6 +42,7 @@ class Scope:
     spans: Mapping[Axis, int | None] = field(default_factory=dict)  # the step of the loop around
     origins: Mapping[str, Mapping[Axis, Expr]] = field(default_factory=dict)  # of tiles in sight
     slots: Mapping[str, Expr] = field(default_factory=dict)  # of those that are in a ring
+    windows: Mapping[str, Window] = field(default_factory=dict)  # by the names of their weights
 
     def narrowed(self, axis: Axis, start: Expr, span: int | None) -> "Scope":
         return replace(self, starts={**self.starts, axis: start}, spans={**self.spans, axis: span})
@@ -231,8 +239,16 @@ class Element:
                     term.buffer, self.scope, self.stage.spread, self.digits
                 )
             else:
-                new[term] = flattened(terms.rebuild(term, new, clamped))
+                new[term] = self.in_windows(flattened(terms.rebuild(term, new, clamped)))
         return new[root]
+
+    def in_windows(self, flat: Term) -> Term:
+        def moved(term: Term) -> Term:
+            if isinstance(term, Load) and (window := self.scope.windows.get(term.buffer.name)):
+                return Load(term.dtype, window.ring, (ZERO, term.index[0] + window.shift))
+            return term
+
+        return terms.transform([flat], moved)[0] if self.scope.windows else flat
 
     def address(self, access: Load | Store, run: tuple[Axis, int] | None) -> Load:
         """Where a run starts, as a load of the buffer's own items."""
@@ -240,4 +256,6 @@ class Element:
             terms.store(access.buffer, access.index, Const(access.dtype, 0)), run=run
         )
         assert isinstance(plain, Store)
-        return plain.read
+        found = self.in_windows(plain.read)
+        assert isinstance(found, Load)
+        return found

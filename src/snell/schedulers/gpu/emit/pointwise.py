@@ -192,7 +192,8 @@ class Pointwise:
         array = self.hold(transfer, batch, code)
         moves = self.move(transfer, digits, inward=True)
         sources = [x.buffer for x in terms.loads([load])]
-        if any(x.role is Role.TILE or x in self.schedule.kernel.writes for x in sources):
+        may_change = any(x.role is Role.TILE or x in self.schedule.kernel.writes for x in sources)
+        if may_change or load.buffer.name in self.scope.windows:
             return code + moves
         assert isinstance(load, Load)
         return [Fetch(array.buffer, load, moves)]
@@ -200,7 +201,10 @@ class Pointwise:
     def is_last_use(self, load: Access) -> bool:
         """Whether it is a weight of which each task has its own part."""
         tasks = {x.axis for x in self.schedule.task_loops if x.step < x.axis.extent.hi}
-        return load.buffer.role is Role.WEIGHT and bool(tasks) and tasks <= load.free
+        is_in_memory = (
+            load.buffer.role is Role.WEIGHT and load.buffer.name not in self.scope.windows
+        )
+        return is_in_memory and bool(tasks) and tasks <= load.free
 
     def reads(self, values: Sequence[Term]) -> list[Transfer]:
         """What is loaded ahead: any vector, and whole elements of global memory."""

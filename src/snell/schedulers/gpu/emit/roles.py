@@ -7,7 +7,6 @@ back but a full ring, so it runs ahead of the consumers, from one task into the 
 from dataclasses import replace
 
 from snell.schedulers.gpu.emit.nest import (
-    AllowNext,
     AwaitEarlier,
     Body,
     Code,
@@ -59,8 +58,6 @@ def _slice(body: Body, needed: set[str]) -> Code:
             case For() | Unrolled() | When():
                 if inner := _slice(statement.body, needed):
                     code.append(replace(statement, body=inner))
-            case AllowNext() | AwaitEarlier():
-                code.append(statement)
-            case _ if target(statement) in needed:
+            case _ if isinstance(statement, AwaitEarlier) or target(statement) in needed:
                 code.append(statement)
     return code

@@ -3,7 +3,7 @@
 import math
 
 from snell.compiler.kernel import masks, terms
-from snell.compiler.kernel.terms import Loaded, Reduce, index_value
+from snell.compiler.kernel.terms import Index, Loaded, Reduce, index_value
 from snell.compiler.roles import Role
 from snell.ir import dtypes
 from snell.ir.symbolic import Expr, as_expr, ceil_div, minimum, product
@@ -56,7 +56,7 @@ class Grid:
         return scope
 
     def task(self, turn: Expr) -> Expr:
-        """Under a mask the last rows go furthest, so they start first. The blocks then take them
+        """Under a mask, those that go furthest start first. The blocks then take them
         back and forth, which evens their shares out. A round that isn't full goes forth."""
         block = self.block.expr
         if not self.is_masked:
@@ -64,7 +64,14 @@ class Grid:
         if self.rounds > 1:
             goes_back = (self.tasks // self.blocks + turn) % 2
             block += goes_back * (self.blocks - 1 - block * 2)
-        return self.tasks - 1 - turn * self.blocks - block
+        task = turn * self.blocks + block
+        return task if self.goes_less_far() else self.tasks - 1 - task
+
+    def goes_less_far(self) -> bool:
+        """Whether later tasks do, as the parts of a split reduction do. Later rows go further."""
+        limits = terms.walk(masks.limits(self.schedule.kernel).values())
+        indices = [x.expr for x in limits if isinstance(x, Index)]
+        return any((x.stride(loop.axis) or 0) < 0 for x in indices for loop in self.loops)
 
     def steps(self, task: Expr) -> list[Expr]:
         """Of each of the tasks' loops."""

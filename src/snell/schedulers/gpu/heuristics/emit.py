@@ -12,7 +12,6 @@ WORTH_UNSWITCHING = 32  # elements of a thread for which a mask's test is worth 
 BLOCKS = 32  # for each multiprocessor, at most: further ones cost more to start than they balance
 SCRATCH_BLOCKS = 2  # the same, where each block needs global memory of its own,
 MOST_SCRATCH = 256 << 20  # and the bytes of that for all blocks
-PREFETCH_PIECE = 4096  # bytes that one thread asks for, so that a few threads cover a block's share
 
 
 def early_registers(schedule: GpuSchedule) -> int:

@@ -11,8 +11,8 @@ from snell.schedulers.recipe import cheapest, ranked_places
 from snell.schedulers.schedule import Placement, Sizes
 from snell.schedulers.stages import ROOT
 
-# Bytes of weights that each block asks for ahead: about what arrives while a kernel drains.
-PREFETCH_BYTES = 36 << 10, 72 << 10, 0, 144 << 10
+# Bytes of weights that each block has copied ahead: all the room that leaves for a second block.
+PREFETCH_BYTES = 108 << 10, 72 << 10, 0, 144 << 10
 SLOTS = 3, 4, 2, 5, 0  # a few steps' copies in flight cover the latency of global memory
 BULK_COPIES = True, False  # the copy engine leaves the threads' registers and time for products
 

@@ -2,9 +2,11 @@
 
 from snell.compiler.kernel import masks
 from snell.compiler.kernel.kernel import Kernel
+from snell.schedulers.gpu import storage
 from snell.schedulers.gpu.hardware import Gpu
 from snell.schedulers.gpu.heuristics.budgets import ResourceBudget
 from snell.schedulers.gpu.heuristics.workload import GpuWorkload
+from snell.schedulers.gpu.schedule import GpuSchedule
 from snell.schedulers.stages import Stage
 
 THREADS = 256, 128, 512, 64  # in a block: enough to hide latency, and few enough to meet quickly
@@ -41,9 +43,10 @@ def task_counts(hardware: Gpu, streamed_bytes: int, all_repeat_work: bool) -> li
     return [min(fewer, usual[0]), *usual]
 
 
-def blocks_per_multiprocessor(has_producers: bool) -> tuple[int, ...]:
-    """A producer fills the ring for a block's next task while the last one is being finished."""
-    return (1, 0, 2) if has_producers else (0, 1, 2)
+def blocks_per_multiprocessor(schedule: GpuSchedule) -> tuple[int, ...]:
+    """A block that stays can begin its next task while the copy engine ends the last."""
+    is_alone = 2 * storage.allocate(schedule).shared_bytes > schedule.hardware.private_cache
+    return (1, 0, 2) if is_alone and (schedule.producers or schedule.result) else (0, 1, 2)
 
 
 def bands(kernel: Kernel) -> tuple[int, ...]:
