@@ -71,9 +71,10 @@ screenshot: .venv/installed-dev
 gpu-bundle: .venv/installed-dev
 	$(BIN)/python scripts/gpu_bundle.py .gpu-bundle
 
-# It installs nothing: it uses .venv if there is one, and else the host's Python.
+# It installs nothing: it uses .venv if there is one, and else the host's Python. CHECK has further
+# options, such as `--out FOLDER`.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/gpu_check.py --device $(DEVICE) $(STAGES)
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/gpu_check.py --device $(DEVICE) $(CHECK) $(STAGES)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,4 @@
-"""The CUDA back end beside its peers: a matmul, causal attention, and Llama 3 8B.
+"""A GPU's back end beside its peers: a matmul, causal attention, and Llama 3 8B.
 
 Each prints one JSON object. With --small, sizes suit the emulator, and the times mean nothing.
 """
@@ -32,26 +32,33 @@ SMALL_LLAMA |= {"max_position_embeddings": 256}
 
 
 class Contest:
-    """Times rivals in turns. On the emulator, the peers are PyTorch's for the CPU."""
+    """Times rivals in turns. The peers are PyTorch's, for CUDA if it has that, and else the CPU."""
 
     def __init__(self, options):
         self.options, self.repeats = options, 1 if options.small else 20
         self.gpu = registry.builder(settings.resolve(options.device)).device
-        self.place = "cpu" if self.gpu.is_emulated else f"cuda:{self.gpu.ordinal}"
+        self.is_cuda = options.device.startswith("cuda")
+        self.place = "cpu"
+        if torch.cuda.is_available() and "emulated" not in options.device:
+            self.place = f"cuda:{self.gpu.ordinal if self.is_cuda else 0}"
+        # WebGPU has no matrix instructions, and so is set against products in f32.
+        self.dtype = snell.bf16 if self.is_cuda else snell.f32
 
     def random(self, *shape):
-        return torch.randn(shape, device=self.place).bfloat16()
+        return torch.randn(shape, device=self.place, dtype=torch.bfloat16 if self.is_cuda else None)
 
     def ours(self, graph, inputs, expected, budget):
-        """A timer of the program's CUDA graph, once its answer is checked."""
-        program = graph.compile(device=self.options.device, budget=budget)
-        held = program(**inputs)["y"]
-        got = arrays.like(held, next(iter(inputs.values()))).float()
+        """A timer of the program's kernels, once its answer is checked."""
+        program, gpu = graph.compile(device=self.options.device, budget=budget), self.gpu
+        given = inputs if self.is_cuda else {name: x.cpu() for name, x in inputs.items()}
+        held = program(**given)["y"]
+        got = arrays.like(held, next(iter(given.values()))).to(expected)
         error = float((got - expected).norm() / expected.norm())
-        if not error < 2**-7:
+        if not error < (2**-7 if self.is_cuda else 1e-5):
             raise SystemExit(f"the answer is off by {error:.2g} of its norm")
-        (call,), gpu = program._engine.calls.values(), self.gpu
-        scratch = program._engine.pools["scratch"].address
+        if not self.is_cuda:  # its timestamps leave the copies out
+            return lambda: gpu.seconds(lambda: program(**given)) * self.repeats
+        (call,), scratch = program._engine.calls.values(), program._engine.pools["scratch"].address
 
         def timer(_keep=(program, held)):
             with gpu.current():
@@ -61,7 +68,7 @@ class Contest:
 
     def theirs(self, function):
         def timer():
-            if self.gpu.is_emulated:
+            if self.place == "cpu":
                 start = time.perf_counter()
                 function()
                 return time.perf_counter() - start
@@ -76,7 +83,7 @@ class Contest:
         timer()
         return timer
 
-    def race(self, timers, operations, target):
+    def race(self, timers, operations):
         """Our own best kernel against the fastest of the rest."""
         turns = [{name: timer() for name, timer in timers.items()} for _ in range(TURNS)]
         seconds = {
@@ -84,13 +91,14 @@ class Contest:
         }
         ratio = min(t for name, t in seconds.items() if name != "snell") / seconds["snell"]
         rates = {f"{name}, TFLOP/s": operations / t / 1e12 for name, t in seconds.items()}
-        return rates | {"ratio to the fastest peer": ratio, "target": target}
+        return rates | {"ratio to the fastest peer": ratio}
 
 
 def matmul(contest):
     size, graph = 256 if contest.options.small else 4096, snell.Graph()
     a, b = contest.random(size, size), contest.random(size, size)
-    graph.output("y", graph.input("a", a.shape, snell.bf16) @ graph.input("b", b.shape, snell.bf16))
+    left, right = (graph.input(name, a.shape, contest.dtype) for name in "ab")
+    graph.output("y", left @ right)
     ours = functools.partial(contest.ours, graph, {"a": a, "b": b}, a.float() @ b.float())
     timers = {"snell": ours(contest.options.budget), "torch.matmul": contest.theirs(lambda: a @ b)}
     with tempfile.TemporaryDirectory() as folder:
@@ -100,18 +108,18 @@ def matmul(contest):
             for library in builder.hardware.libraries:
                 builder.records.put(kernel.record, Record({"library": library}))
                 timers[library] = ours(0)
-        return contest.race(timers, 2 * size**3, 0.9)
+        return contest.race(timers, 2 * size**3)
 
 
 def attention(contest):
     heads, length, features = (2, 256, 64) if contest.options.small else (32, 4096, 128)
     inputs, graph = {name: contest.random(heads, length, features) for name in "qkv"}, snell.Graph()
-    q, k, v = (graph.input(name, x.shape, snell.bf16).float() for name, x in inputs.items())
+    q, k, v = (graph.input(name, x.shape, contest.dtype).float() for name, x in inputs.items())
     places = snell.arange(length, dtype=snell.i32)
     scores = snell.where(places <= places[:, None], q @ k.mT * features**-0.5, -math.inf)
-    graph.output("y", (scores.softmax(-1).to(snell.bf16).float() @ v).to(snell.bf16))
+    graph.output("y", (scores.softmax(-1).to(contest.dtype).float() @ v).to(contest.dtype))
 
-    def peer(backend, dtype=torch.bfloat16):
+    def peer(backend, dtype=inputs["q"].dtype):
         with sdpa_kernel(backend):
             batch = (x[None].to(dtype) for x in inputs.values())
             return torch.nn.functional.scaled_dot_product_attention(*batch, is_causal=True)[0]
@@ -123,7 +131,7 @@ def attention(contest):
             timers[name.lower()] = contest.theirs(
                 functools.partial(peer, getattr(SDPBackend, name))
             )
-    return contest.race(timers, 2 * heads * length**2 * features, 0.8)
+    return contest.race(timers, 2 * heads * length**2 * features)
 
 
 def llama(contest):
@@ -131,21 +139,21 @@ def llama(contest):
     config = synthetic.LLAMA_3_8B | (SMALL_LLAMA if options.small else {})
     graph = synthetic.graph(config, "q8_0")
     program = graph.compile(device=options.device, budget=options.budget)
-    sizes = (20, 4) if options.small else (512, 128)
-    rates = benchmark.rates(program.clone(), config["vocab_size"], *sizes, depth=0, repeats=3)
+    prompt, steps, depth = (20, 4, 100) if options.small else (512, 128, 4096)
+    measure = functools.partial(benchmark.rates, program, config["vocab_size"], prompt, steps)
+    rates, deep = measure(depth=0, repeats=3), measure(depth=depth, repeats=3)
+    rates |= {f"{name} after {depth} tokens": x for name, x in deep.items()}
     embedding = config["vocab_size"] * config["hidden_size"] * 34 // 32  # a token reads one row
     read = calls.weight_bytes(program._engine.executable) - embedding
-    rated = (
-        gpu.attribute("MEMORY_CLOCK_RATE") * 1e3 * 2 * gpu.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
-    )
-    report = program.explain(positions=np.array([sizes[1] // 2], np.int32), count=1)
-    return rates | {
-        "weights read for a token, GB": read / 1e9,
-        "rated bandwidth, GB/s": rated / 1e9,
-        "share of it in decoding": rates["decode_tokens_per_s"] * read / rated,
-        "target": 0.8,
-        "kernels": report.text(details=False),
-    }
+    rates["weights read for a token, GB"] = read / 1e9
+    rates["weights read in decoding, GB/s"] = rates["decode_tokens_per_s"] * read / 1e9
+    if contest.is_cuda:
+        clock, bits = map(gpu.attribute, ("MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH"))
+        rates["rated bandwidth, GB/s"] = clock * 1e3 * 2 * bits / 8 / 1e9
+    if options.explain:
+        report = program.explain(positions=np.array([steps // 2], np.int32), count=1)
+        rates["kernels"] = report.text(details=False)
+    return rates
 
 
 BENCHMARKS = {x.__name__: x for x in (matmul, attention, llama)}
@@ -156,6 +164,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--budget", type=float, default=120, help="seconds of search")
     parser.add_argument("--small", action="store_true")
+    parser.add_argument("--explain", action="store_true", help="time Llama's kernels one by one")
     os.environ["SNELL_LIBRARIES"] = "0"  # the figures are for our own kernels
     torch.manual_seed(0)
     contest = Contest(parser.parse_args())

@@ -1,6 +1,7 @@
 """Packs the wheels that a GPU host with no network may lack, for `make gpu-check` to unpack.
 
 The host is taken to have PyTorch, transformers, cuda-bindings and NVRTC, with all that they need.
+It lacks what many other tests import, so the files that have a GPU's tests are listed too.
 """
 
 import argparse
@@ -34,6 +35,21 @@ def repack(wheel: Path, target: Path) -> None:
             packed.write(path, item.filename)
 
 
+def pack_entry_points(folder: Path) -> None:
+    """By which `torch.compile` finds snell, which isn't installed there."""
+    own = metadata.distribution("snell")
+    with zipfile.ZipFile(folder / f"snell-{own.version}.zip", "w") as packed:
+        for name in ("METADATA", "entry_points.txt"):
+            packed.writestr(f"snell-{own.version}.dist-info/{name}", own.read_text(name))
+
+
+def list_tests(folder: Path) -> None:
+    command = [sys.executable, "-m", "pytest", "-q", "--collect-only", "-m", "cuda or webgpu"]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    files = dict.fromkeys(x.partition("::")[0] for x in lines if "::" in x)
+    (folder / "tests.txt").write_text("\n".join(files))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -54,6 +70,8 @@ def main() -> None:
             old.unlink()
         for wheel in Path(folder).glob("*.whl"):
             repack(wheel, options.folder / f"{wheel.stem}.zip")
+    pack_entry_points(options.folder)
+    list_tests(options.folder)
     size = sum(x.stat().st_size for x in options.folder.glob("*.zip"))
     print(f"{options.folder}: {len(PACKAGES)} packages in {size / 2**20:.1f} MiB")
     sys.exit("that is over the limit of 50 MiB" if size > LIMIT else 0)

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import saved
 from support.compiling import builder, executable, linear, normal
-from support.devices import CUDA
+from support.devices import CUDA, require_cpu
 from support.random_graphs import random_graph
 
 import snell
@@ -187,6 +187,7 @@ def test_a_cache_that_cannot_be_written_still_gets_the_winners(file, monkeypatch
 
 @pytest.mark.parametrize("device", ["reference", "cpu", pytest.param(CUDA, marks=pytest.mark.cuda)])
 def test_saving_over_the_loaded_file_gives_the_same_bytes(device, file):
+    require_cpu()
     tune(graph := linear("f32", outputs=40, rows=len(X)), -1)
     graph.compile().save(file)
     before, loaded = file.read_bytes(), snell.load(file, device=device)

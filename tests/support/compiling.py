@@ -12,12 +12,14 @@ from snell.compiler.plan.planner import plan
 from snell.driver import settings
 from snell.store.cache import Cache
 from snell.tuning.fixtures import Fixture
+from support.devices import require_cpu
 
 
 def builder(target=None):
     """`target` is a CPU's, or the name of a device."""
     if isinstance(target, str):
         return registry.builder(settings.resolve(target))
+    require_cpu()
     chosen = settings.resolve()
     return CpuBuilder(target or usable_targets()[0], chosen.threads, Cache(chosen.cache))
 

@@ -12,7 +12,7 @@ import torch
 from support.cases.ops import assert_agrees
 from support.commands import refusal, run
 from support.compiling import builder, calls, normal
-from support.devices import WEBGPU
+from support.devices import WEBGPU, require_cpu
 from support.gpu import attention, instructions, quantised
 
 import snell
@@ -48,6 +48,21 @@ def test_f64_arithmetic_is_exact_though_wgsl_has_none():
     for got, want in zip(snell.jit(each, device=BARE)(a, b), expected, strict=True):
         np.testing.assert_array_equal(got, want)
         assert (np.signbit(got) == np.signbit(want.numpy()))[got == 0].all()
+
+
+def test_f32_quotients_and_roots_are_exact_though_a_gpus_own_are_not():
+    a, b = bit_patterns(np.float32), bit_patterns(np.float32, seed=1)
+    a[:999], b[:999] = np.arange(999) ** 2, np.arange(999) % 128
+    a[-6:], b[-6:] = [0, -0.0, np.inf, 3e38, 1e-45, -1e-45], [0, 3, np.inf, 3e38, 2, 1e-45]
+
+    def each(a, b):
+        return a / b, a / a, a.sqrt(), -a, a.abs(), a.floor(), a.ceil()
+
+    with np.errstate(all="ignore"):
+        expected = a / b, a / a, np.sqrt(a), -a, abs(a), np.floor(a), np.ceil(a)
+    for got, want in zip(snell.jit(each, device=BARE)(a, b), expected, strict=True):
+        np.testing.assert_array_equal(got, want)
+        assert (np.signbit(got) == np.signbit(want))[got == 0].all()
 
 
 def test_64_bit_integers_are_exact_and_narrowed_only_where_their_range_allows():
@@ -175,6 +190,7 @@ def test_no_shader_knows_a_subgroups_size_and_a_bare_one_has_none():
 
 @pytest.mark.slow
 def test_devices_lists_what_works_and_why_the_rest_does_not():
+    require_cpu()
     found = json.loads(run("devices", "--json").stdout)
     named = {x["name"]: x for x in found["devices"]}
     assert found["default"] == "cpu"

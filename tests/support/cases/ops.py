@@ -12,6 +12,7 @@ import torch
 import snell
 from snell.runtime.arrays import like
 from support.compiling import normal
+from support.devices import flushes
 
 INF, NAN = float("inf"), float("nan")
 BF16 = ml_dtypes.bfloat16
@@ -34,11 +35,23 @@ def case(name, function, *arguments, **tolerance):
 
 def assert_agrees(name, device):
     case = CASES[name]
-    tensors = [like(np.array(x), torch.empty(0)) for x in case.arguments]
+    arguments, tolerance = [np.array(x) for x in case.arguments], case.tolerance
+    if flushes(device):
+        arguments, tolerance = _without_subnormals(arguments, tolerance)
+    tensors = [like(x, torch.empty(0)) for x in arguments]
     got = snell.jit(lambda *xs: case.function(snell, *xs), device=device)(*tensors)
-    torch.testing.assert_close(
-        got, case.function(torch, *tensors), equal_nan=True, **case.tolerance
-    )
+    torch.testing.assert_close(got, case.function(torch, *tensors), equal_nan=True, **tolerance)
+
+
+def _without_subnormals(arguments, tolerance):
+    """None goes in, and one that arises may be zero."""
+    least = float(np.finfo(np.float32).tiny)
+    singles = [x for x in arguments if x.dtype in (np.float32, snell.bf16.numpy)]
+    for x in singles:
+        x[abs(x) < least] *= 0
+    if singles and tolerance:
+        tolerance = tolerance | {"atol": max(tolerance["atol"], least)}
+    return arguments, tolerance
 
 
 def tiled(*values, dtype=np.float32):

@@ -247,10 +247,10 @@ class Device:
 
     def module(self, code: Blob) -> Module:
         with self._lock:
-            while self._unused_modules:
-                handle = self._unused_modules.pop()
-                self.synchronise()  # its last launch may still be running
-                self.call("ModuleUnload", handle)
+            if unused := len(self._unused_modules):
+                self.synchronise()  # their last launches may still be running
+            for _ in range(unused):
+                self.call("ModuleUnload", self._unused_modules.pop(0))
             if (module := self._modules.get(code)) is None:
                 module = self._modules[code] = Module(self, code)
             return module

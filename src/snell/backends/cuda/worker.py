@@ -12,7 +12,7 @@ from snell.tuning.roofline import Roofline
 from snell.tuning.worker import UNTESTABLE
 
 TF32_SLACK = 2**-9  # each factor loses up to 2^-10 of itself
-TRUNCATION = 2**-26  # for each step: tensor cores round toward zero, every 8 steps or more
+TRUNCATION = 2**-24  # for each step: tensor cores cut each product off at 24 or 25 bits of the sum
 SCHEDULERS = 4  # in a multiprocessor, each of which issues a warp's instruction in a cycle
 BANK_BYTES = 128  # that a multiprocessor's own memory gives in a cycle
 

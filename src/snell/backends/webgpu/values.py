@@ -151,6 +151,8 @@ class Values:
                 return self._cast(term, x, rounding)
             case Apply(op=Op.BITCAST, args=(x,)):
                 return _wrapped(self._from_words(term, self.words(x)), term.dtype)
+            case Apply(dtype=dtype) if dtype == f32 and (signed := terms.magnitude_of(term)):
+                return f"magnitude_f32({self.value(signed)})"
             case Apply(op=Op.SELECT, args=(test, a, b)):
                 side = self.pair if is_pair(term) else self.low
                 return f"select({side(b)}, {side(a)}, {self.value(test)} != 0)"
@@ -170,6 +172,8 @@ class Values:
         return f"({kind}({self.value(a)}) < {kind}({self.value(b)}))"
 
     def _real(self, term: Apply) -> str:
+        if term.op is Op.MUL and term.args[1] == Const(f32, -1):
+            return f"negated_f32({self.value(term.args[0])})"
         name, args = term.op.name.lower(), [*map(self.value, term.args), *map(str, term.attrs)]
         if term.op is Op.RECIP:
             name, args = "div", [self.value(Const(term.dtype, 1)), *args]
@@ -201,7 +205,7 @@ class Values:
     def _cast(self, term: Term, source: Term, rounding: Rounding | None) -> str:
         old, new, x = source.dtype, term.dtype, self.value(source)
         if rounding:
-            own = "round" if rounding is Rounding.EVEN else rounding
+            own = {Rounding.EVEN: "round", Rounding.FLOOR: "floor_f32"}.get(rounding, rounding)
             x = f"{rounding}_f64({x})" if old == f64 else f"{own}({x})"
         if old == new and old.is_float:
             return x

@@ -58,6 +58,7 @@ fn exchange(x: u32, mask: u32) -> u32 {
 // A driver may suppose that floats are finite, and regroup their arithmetic. So each constant and
 // result is hidden behind a zero that it doesn't know, and each decision is taken on the bits.
 const SIGN = 0x80000000u;
+const NORMAL = 0x00800000u;
 const INFINITE = 0x7f800000u;
 const NO_NUMBER = 0x7fc00000u;
 fn bits(x: f32) -> u32 { return bitcast<u32>(x); }
@@ -70,7 +71,10 @@ fn less_f32(a: f32, b: f32) -> bool {
 }
 fn add_f32(a: f32, b: f32) -> f32 { return constant(bits(a + b)); }
 fn mul_f32(a: f32, b: f32) -> f32 { return constant(bits(a * b)); }
-fn div_f32(a: f32, b: f32) -> f32 { return constant(bits(a / b)); }
+// A GPU's arithmetic may flush a subnormal, which these have no need to.
+fn negated_f32(x: f32) -> f32 { return bitcast<f32>(bits(x) ^ SIGN); }
+fn magnitude_f32(x: f32) -> f32 { return bitcast<f32>(size(x)); }
+fn floor_f32(x: f32) -> f32 { return select(floor(x), -1, order(x) < 0 && size(x) < NORMAL); }
 fn mod_f32(a: f32, b: f32) -> f32 { return f32_of_f64(mod_f64(f64_of_f32(a), f64_of_f32(b))); }
 fn whole32(x: f32) -> i32 { return select(i32(SIGN), i32(x), size(x) < 0x4f000000); }
 
@@ -93,22 +97,51 @@ fn to_f16(x: f32) -> i32 {
   );
 }
 
-// WGSL's own are far less accurate, and say nothing of the ends of their ranges.
-fn sqrt_f32(x: f32) -> f32 {
-  return select(
-    select(sqrt(x), x, bits(x) == INFINITE || size(x) == 0),
-    constant(NO_NUMBER),
-    order(x) < 0 || is_nan(x)
-  );
+// A GPU rounds its own quotients and roots by a few units, and takes subnormals as zeros. So those
+// are only guesses here, which an exact remainder corrects.
+// A finite f32 is digits32 * 2^(exponent32 - 23), and its digits start at bit 23 unless it is zero.
+fn widened32(x: f32) -> u32 { return select(size(x), bits(f32(size(x))), size(x) < NORMAL); }
+fn digits32(x: f32) -> i32 { return i32((widened32(x) & 0x7fffff) | NORMAL); }
+fn exponent32(x: f32) -> i32 { return i32(widened32(x) >> 23) - select(127, 276, size(x) < NORMAL); }
+fn is_usual32(x: f32) -> bool { return size(x) - 1 < INFINITE - 1; }
+// The bits of the f32 that is nearest to 25 digits, of which the first is worth 2^e.
+fn nearest32(digits: i32, has_more: bool, e: i32) -> u32 {
+  let drop = u32(clamp(-126 - e, 0, 25));
+  let halves = digits >> drop;
+  let up = halves & (i32(has_more || (halves << drop) != digits) | (halves >> 1)) & 1;
+  return select(u32((max(e + 126, 0) << 23) + (halves >> 1) + up), INFINITE, e > 127);
 }
+fn div_f32(a: f32, b: f32) -> f32 {
+  let d = digits32(b);
+  let is_under_one = digits32(a) < d;
+  let n = digits32(a) << u32(is_under_one);
+  let guess = i32(f32(n) / f32(d) * 0x1p24f) - 16;
+  let rest = u32((n << 24) - guess * d);
+  let e = exponent32(a) - exponent32(b) - i32(is_under_one);
+  let usual = nearest32(guess + i32(rest / u32(d)), rest % u32(d) != 0, e);
+  let has_none = is_nan(a) || is_nan(b) || size(a) == size(b);
+  let special = select(INFINITE * u32(size(a) > size(b)), NO_NUMBER, has_none);
+  let sign = (bits(a) ^ bits(b)) & SIGN;
+  return constant(select(special, usual, is_usual32(a) && is_usual32(b)) | sign);
+}
+fn sqrt_f32(x: f32) -> f32 {
+  let n = digits32(x) << u32(exponent32(x) & 1);
+  let guess = i32(sqrt(f32(n) * 0x1p25f)) - 16;
+  let near = guess + i32(u32((n << 25) - guess * guess) / u32(2 * guess));
+  let rest = (n << 25) - near * near;
+  let usual = nearest32(near - i32(rest < 0), rest != 0, exponent32(x) >> 1);
+  return constant(select(select(bits(x), usual, is_usual32(x)), NO_NUMBER, order(x) < 0));
+}
+
+// WGSL's own are far less accurate, and say nothing of the ends of their ranges.
 fn exp2_f32(x: f32) -> f32 {
   let near = bitcast<f32>(min(size(x), 0x43200000) | (bits(x) & SIGN));
   let n = i32(round(near));
   let r = near - f32(n);
   let head = ((1.52527338e-5 * r + 1.54035304e-4) * r + 1.33335581e-3) * r + 9.61812911e-3;
   let y = (((head * r + 5.55041087e-2) * r + 0.240226507) * r + 0.693147181) * r + 1;
-  let halfway = mul_f32(y, bitcast<f32>((127 + (n >> 1)) << 23));  // 2^n itself may not fit
-  return select(mul_f32(halfway, bitcast<f32>((127 + n - (n >> 1)) << 23)), x, is_nan(x));
+  let scaled = nearest32(digits32(y) << 1, false, n + i32(bits(y) >> 23) - 127);
+  return constant(select(scaled, NO_NUMBER, is_nan(x)));
 }
 fn log2_f32(x: f32) -> f32 {
   let tiny = size(x) < 0x800000;
