@@ -1,4 +1,4 @@
-"""A GPU's back end beside its peers: a matmul, causal attention, and Llama 3 8B.
+"""A GPU's back end beside its peers: a matmul, causal attention, and a Llama.
 
 Each prints one JSON object. With --small, sizes suit the emulator, and the times mean nothing.
 """
@@ -12,6 +12,7 @@ import os
 import statistics
 import tempfile
 import time
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -26,6 +27,8 @@ from snell.llm import benchmark, synthetic
 from snell.runtime import arrays, calls
 
 TURNS = 7
+# Llama 3.2 1B. WebGPU takes minutes to quantise the 8B, as each weight comes back to the host.
+LLAMA_1B = {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192}
 SMALL_LLAMA = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256}
 SMALL_LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 512}
 SMALL_LLAMA |= {"max_position_embeddings": 256}
@@ -127,7 +130,8 @@ def attention(contest):
     expected = peer(SDPBackend.MATH, torch.float32)
     timers = {"snell": contest.ours(graph, inputs, expected, contest.options.budget)}
     for name in ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"):
-        with contextlib.suppress(RuntimeError):  # this build of PyTorch, or this GPU, lacks it
+        # This build of PyTorch may lack it, for this GPU or this dtype.
+        with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
             timers[name.lower()] = contest.theirs(
                 functools.partial(peer, getattr(SDPBackend, name))
             )
@@ -136,7 +140,8 @@ def attention(contest):
 
 def llama(contest):
     options, gpu = contest.options, contest.gpu
-    config = synthetic.LLAMA_3_8B | (SMALL_LLAMA if options.small else {})
+    config = synthetic.LLAMA_3_8B | ({} if contest.is_cuda else LLAMA_1B)
+    config |= SMALL_LLAMA if options.small else {}
     graph = synthetic.graph(config, "q8_0")
     program = graph.compile(device=options.device, budget=options.budget)
     prompt, steps, depth = (20, 4, 100) if options.small else (512, 128, 4096)

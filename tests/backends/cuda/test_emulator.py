@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 from support.compiling import builder, problems
-from support.gpu import matmul, schedule_of
+from support.gpu import matmul, quantised, schedule_of
 
 import snell
 from snell.backends.cuda import opening, printer, targets
@@ -16,9 +16,9 @@ AMPERE, HOPPER = "cuda:emulated:sm_80", "cuda:emulated"
 PRODUCT = 128, 64, 512
 
 
-def fault(monkeypatch, device, pattern, replacement, **choices):
-    """What becomes of a matmul whose text is changed."""
-    schedule, honest = schedule_of(matmul(*PRODUCT), device, **choices), printer.source
+def fault(monkeypatch, device, pattern, replacement, graph=None, **choices):
+    """What becomes of a kernel, by default a matmul, whose text is changed."""
+    schedule, honest = schedule_of(graph or matmul(*PRODUCT), device, **choices), printer.source
     assert problems([schedule], device) == [None]
 
     def planted(parts):
@@ -58,6 +58,11 @@ def fault(monkeypatch, device, pattern, replacement, **choices):
             "waits for ever at an mbarrier",
         ),
         (HOPPER, r"publish\(\), ", "", {"bulk": False}, "misses a fence"),
+        (HOPPER, r"publish\(\), ", "", {"instruction": "mma_bf16"}, "fence: a bulk copy writes"),
+        (HOPPER, r"publish\(\), ", "", {"stores": True}, "misses a fence: a bulk store reads"),
+        (HOPPER, r"commit_stores\(\);", "", {"stores": True}, "ends while a wgmma or a bulk"),
+        (HOPPER, r"await_products<1>", "await_products<2>", {"producers": 128}, "while a wgmma"),
+        (HOPPER, r"release\(.*;", "", {"producers": 128}, "waits for ever at an mbarrier"),
         (HOPPER, r", begin_products\(\)", "", {}, "no wgmma.fence"),
         (AMPERE, r">\(y0 \+", ">(y0 + 4096 +", {}, "overruns: it writes"),
         (AMPERE, r", x0 \+", ", x0 + 64 +", {}, "overruns: it reads"),
@@ -93,9 +98,21 @@ def test_a_wrong_fragment_layout_in_the_table_is_caught(wrong, monkeypatch, cach
     assert "values are wrong" in problem
 
 
-def test_a_kernel_that_starts_early_must_wait_for_the_one_ahead(monkeypatch, cache):
+@pytest.mark.parametrize(
+    ("pattern", "cause"),
+    [(r"publish\(\), ", "misses a fence"), (r"await_counter\(.*;", "misses a wait")],
+)
+def test_a_fault_in_a_ring_of_weights_is_caught(pattern, cause, monkeypatch):
+    graph = quantised("q8_0", 1, 512, 4480)
+    assert cause in fault(monkeypatch, HOPPER, pattern, "", graph, prefetch=36 << 10)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("await_earlier();", ""), (" = load(", " = constant(")], ids=["wait", "load"]
+)
+def test_a_kernel_that_starts_early_must_wait_for_the_one_ahead(old, new, monkeypatch, cache):
     honest = printer.source
-    monkeypatch.setattr(printer, "source", lambda x: honest(x).replace("await_earlier();", ""))
+    monkeypatch.setattr(printer, "source", lambda x: honest(x).replace(old, new))
     graph = snell.Graph()
     x = graph.input("x", (64,))
     graph.output("y", x.cumsum(0).flip(0))

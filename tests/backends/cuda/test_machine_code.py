@@ -100,7 +100,9 @@ def test_llama_3_8b_decodes_in_seven_launches_a_layer_and_prefills_on_tensor_cor
 
     streaming = text(x for group in kernels[starts[0] : starts[1]] for x in group)
     assert "IDP.4A" in streaming
-    assert re.search(r"LDG\.E\.128\.CONSTANT", streaming)
+    assert re.search("UBLKCP" if architecture == "sm_90a" else r"LDG\.E\.\S*128", streaming)
+    layer = (x for group in kernels[starts[0] : starts[1]] for x in group)
+    assert all(parts[x].blocks >= 32 for x in layer if x.reductions)
     heavy = text(x.kernel for wave in prefill.waves for x in wave if parts[x.kernel].uses_matrices)
     assert "IMMA" in heavy
     assert ("HGMMA" if architecture == "sm_90a" else "HMMA") in heavy

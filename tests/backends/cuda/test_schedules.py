@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.compiling import builder, cached_attention, calls, heaviest, normal, problems
@@ -15,7 +16,9 @@ from support.random_graphs import random_candidate
 import snell
 from snell import bf16, f16, f32, i8
 from snell.compiler.search.candidates import propose
+from snell.compiler.search.records import Record
 from snell.schedulers.gpu.scheduler import GpuScheduler
+from snell.schedulers.gpu.streams import weight_streams
 
 pytestmark = pytest.mark.cuda
 TURNS = [(False, False), (False, True), (True, False), (True, True)]
@@ -46,6 +49,50 @@ def test_an_instruction_reads_its_operands_either_way_round(row, dtype, bulk, tu
     schedule = schedule_of(graph, CUDA, instruction=row, bulk=bulk)
     assert instructions(schedule) == {"fma_f32" if row == "patches" else row}
     assert problems([schedule], CUDA) == [None]
+
+
+def run_with(graph, schedule_choices, **arrays):
+    """The graph's result, once its heaviest kernel has these decisions."""
+    own, kernel = builder(CUDA), heaviest(graph, CUDA)
+    candidate = propose(kernel, own.scheduler, schedule_choices)
+    assert candidate.follows(schedule_choices)
+    own.records.put(kernel.record, Record(candidate.choices))
+    return graph.compile(device=CUDA)(**arrays)["y"]
+
+
+@pytest.mark.parametrize(
+    ("row", "producers", "stores", "band"),
+    [("wgmma_bf16", 128, True, 4), ("wgmma_bf16", 0, True, 0), ("mma_bf16", 128, False, 8)],
+)
+def test_blocks_that_stay_for_several_tasks_compute_each_once(row, producers, stores, band, cache):
+    require_row("wgmma")
+    choices = {"instruction of i j k": row, "tile of i j k": (64, 16, 128), "depth of i j k": 32}
+    choices |= {"loop 1 of tasks": "i", "slots of k/32": 3, "blocks": 1}
+    choices |= {"producers": producers, "stores in bulk": stores, "band": band}
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-3, 4, x).astype(bf16.numpy) for x in ((1100, 136), (136, 256)))
+    got = run_with(matmul(1100, 256, 136), {x: str(y) for x, y in choices.items()}, a=a, b=b)
+    np.testing.assert_array_equal(got, a.astype(float) @ b.astype(float))
+
+
+def test_masked_tasks_are_dealt_back_and_forth_with_none_left_out(cache):
+    require_row("wgmma")
+    shape = 72, 256, 16
+    choices = {"tile of i j l k": "(64, 64, 128)", "producers": "128", "blocks": "1"}
+    arrays = {name: normal(*shape, seed=n, dtype=bf16.numpy) for n, name in enumerate("qkv")}
+    got = run_with(attention(*shape), choices, **arrays)
+    tensors = (torch.from_numpy(x.astype(np.float32)) for x in arrays.values())
+    expected = torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=True)
+    np.testing.assert_allclose(got.astype(np.float32), expected, rtol=2**-5, atol=2**-5)
+
+
+@pytest.mark.parametrize(("quant", "nbytes"), [("q8_0", 36 << 10), ("q4_0", 108 << 10)])
+def test_weights_that_are_copied_ahead_give_the_same_bits(quant, nbytes, cache):
+    require_row("wgmma")
+    graph, x = quantised(quant, 1, 512, 4480), normal(1, 512)
+    assert weight_streams(schedule_of(graph, CUDA, prefetch=nbytes))
+    got, expected = (run_with(graph, {"prefetch": str(n)}, x=x) for n in (nbytes, 0))
+    np.testing.assert_array_equal(got, expected)
 
 
 def test_lanes_read_their_own_fragments_where_a_warp_cannot_load_matrices():
@@ -132,10 +179,11 @@ def test_staged_tiles_have_no_bank_conflicts(dtype, turned):
 
 
 def random_contraction(rng):
+    scale = 1 if IS_EMULATED else rng.choice([1, 8])  # for more tasks than multiprocessors
+
     def size():
-        return rng.choice(
-            [rng.choice([8, 16, 48, 64, 96, 136, 256]), rng.randint(4, 150), (17, 200)]
-        )
+        even = rng.choice([8, 16, 48, 64, 96, 136, 256]) * scale
+        return rng.choice([even, rng.randint(4, 150 * scale), (17, 200 * scale)])
 
     kinds = [
         (bf16, bf16),
@@ -151,10 +199,13 @@ def random_contraction(rng):
             lambda: matmul(size(), size(), size(), rng.choice(kinds), rng.choice(TURNS)),
             lambda: matmul(size(), size(), size(), rng.choice(kinds), rng.choice(TURNS)),
             lambda: attention(
-                2, rng.choice([200, 384]), rng.choice([24, 64]), rng.choice([bf16, f32])
+                2 * scale, rng.choice([200, 384]), rng.choice([24, 64]), rng.choice([bf16, f32])
             ),
             lambda: quantised(
-                rng.choice(["q8_0", "q4_0"]), rng.choice([1, 3, 16, 70]), rng.choice([96, 512])
+                rng.choice(["q8_0", "q4_0"]),
+                rng.choice([1, 3, 16, 70]),
+                rng.choice([96, 512]),
+                96 * scale**2,
             ),
             lambda: cached_attention(rng.choice([200, 1024]), rng.choice([f16, bf16, f32])),
         ]
@@ -195,3 +246,24 @@ def test_a_row_that_is_masked_whole_gives_nan_and_its_neighbours_do_not(count):
 def test_a_small_model_shares_a_long_cache_among_blocks_when_it_decodes():
     assert any("split_k" in x.rules for x in calls(cached_attention(8192), CUDA, bucket=-1))
     assert not any("split_k" in x.rules for x in calls(cached_attention(200), CUDA, bucket=-1))
+
+
+def test_a_long_paged_cache_is_shared_among_blocks_too_and_its_table_is_still_checked():
+    graph, pages, page = snell.Graph(), 64, 64
+    q, table = graph.input("q", (2, 1, 64)), graph.input("table", (pages,), snell.i32)
+    k, v = (
+        graph.input(name, (2, pages, page, 64)).index_select(1, table).flatten(1, 2)
+        for name in "kv"
+    )
+    visible = snell.arange(pages * page, dtype=snell.i32) <= graph.input("last", (), snell.i32)
+    graph.output("y", snell.where(visible, q @ k.mT, -np.inf).softmax(-1) @ v)
+    assert any("split_k" in x.rules and x.can_fail for x in calls(graph, CUDA))
+    arrays = {"q": normal(2, 1, 64) / 8, "last": np.int32(1000)}
+    arrays |= {name: normal(2, pages, page, 64, seed=n) for n, name in enumerate("kv")}
+    listed = np.random.default_rng(0).permutation(pages).astype(np.int32)
+    programs = [graph.compile(device=name) for name in (CUDA, "reference")]
+    got, expected = (x(table=listed, **arrays)["y"] for x in programs)
+    np.testing.assert_allclose(got, expected, atol=1e-5)
+    listed[9] = pages
+    with pytest.raises(snell.OutOfRangeError, match=f"index {pages} is out of range"):
+        programs[0](table=listed, **arrays)

@@ -200,7 +200,8 @@ class GpuRecipe(Recipe[GpuSchedule]):
         kernel, has_matrices = self.work.kernel, any(x.product for x in self.schedule.stages)
         if not (has_matrices and space.can_store_in_bulk(kernel, self.hardware)):
             return
-        if self.choose("bulk stores", space.EITHER, memory.bulk_stores(self.schedule, self.budget)):
+        likely = memory.bulk_stores(self.schedule, self.budget)
+        if self.choose("stores in bulk", space.EITHER, likely):
             fastest, *others = address_order(kernel.stores[0])
             self.do(rewrites.stage_result, ROOT, _names(tuple(others)), fastest.name)
 

@@ -49,7 +49,8 @@ class Tiler:
         heavy = [x for x in work.stages if x.values and x.reduced and not work.is_minor(x)]
         self.tile_contractions(heavy)
         if not self.threads:
-            self.threads = self.choose("threads", space.thread_counts(self.hardware), tiles.THREADS)
+            legal = space.thread_counts(self.hardware)
+            self.threads = self.choose("threads", legal, tiles.thread_counts(work))
         wanted = 0 if self.contractions else self.wanted_tasks(heavy)
         self.least_tasks = tiles.NEARLY * wanted
         self.tile_streams(heavy)
@@ -218,7 +219,8 @@ class Tiler:
             sharing = self.decide("sharing", stage, space.SHARINGS, tiles.SHARINGS)
             _grow(sizes, [axis for axis in free if axis in still], _within(still, sharing))
 
-        nbytes = self.decide("bytes", stage, space.STREAM_BYTES, tiles.stream_bytes(self.budget))
+        likely = tiles.stream_bytes(self.budget, self.threads)
+        nbytes = self.decide("bytes", stage, space.STREAM_BYTES, likely)
         vector = run_length(self.work.kernel, stream, self.hardware)
         each = tiles.stream_elements(nbytes, itemsize, _volume(sizes, still))
         most = self.threads * max(each, vector)

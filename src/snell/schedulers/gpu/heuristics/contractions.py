@@ -110,7 +110,7 @@ def depths(frame: Frame, budget: ResourceBudget, row: Matrix | None) -> list[int
     first = budget.depth_bytes if row else budget.depth_bytes // PATCH_DEPTH_SHARE
     steps = [nbytes // item for nbytes in (first, *DEPTH_BYTES)]
     whole = ceil_power(k.extent.hi)
-    if frame.is_chained and whole <= WHOLE_DEPTH:
+    if frame.is_chained and whole <= WHOLE_DEPTH and (row or budget.slots):
         steps.insert(0, whole)
     return [space.nearest_depth(k, row, count) for count in steps]
 

@@ -34,6 +34,13 @@ def is_substantial(work: GpuWorkload, stage: Stage) -> bool:
     return work.compute(stage) * work.hardware.issue_width >= SUBSTANTIAL
 
 
+def thread_counts(work: GpuWorkload) -> tuple[int, ...]:
+    """A pass over products that are too narrow for a tile is one long chain of steps in each
+    thread, which more threads make shorter."""
+    has_pass = any(x.over for x in work.stages)
+    return (2 * THREADS[0], *THREADS) if has_pass and work.contractions else THREADS
+
+
 def task_counts(hardware: Gpu, streamed_bytes: int, all_repeat_work: bool) -> list[int]:
     """A few for each multiprocessor; or fewer, if what each repeats would outweigh its share."""
     usual = [n * hardware.threads for n in TASKS_PER_MULTIPROCESSOR]
@@ -54,8 +61,9 @@ def bands(kernel: Kernel) -> tuple[int, ...]:
     return (0, *BANDS) if masks.limits(kernel) else (*BANDS, 0)
 
 
-def stream_bytes(budget: ResourceBudget) -> list[int]:
-    return [budget.stream_bytes, *STREAM_BYTES]
+def stream_bytes(budget: ResourceBudget, threads: int) -> list[int]:
+    """A larger block loads no more in all."""
+    return [budget.stream_bytes // max(threads // THREADS[0], 1), *STREAM_BYTES]
 
 
 def stream_elements(nbytes: int, itemsize: int, sharers: int) -> int:
