@@ -95,6 +95,31 @@ def test_weights_that_are_copied_ahead_give_the_same_bits(quant, nbytes, cache):
     np.testing.assert_array_equal(got, expected)
 
 
+def test_rows_with_gaps_between_them_are_not_copied_as_one_range():
+    graph, w, x = snell.Graph(), normal(128, 32, 256), normal(1, 256, seed=1)
+    rows = graph.weight("w", w)[:, :20].flatten(0, 1)
+    graph.output("y", graph.input("x", x.shape) @ rows.T)
+    expected = x.astype(float) @ w[:, :20].reshape(-1, 256).T
+    np.testing.assert_allclose(graph.compile(device=CUDA)(x=x)["y"], expected, atol=1e-4)
+
+
+def test_a_weight_is_not_copied_for_a_loop_that_has_no_step():
+    graph = snell.Graph()
+    x = graph.input("x", (graph.dim("rows", min=0, max=1), 1024))
+    graph.output("y", (x @ graph.weight("w", normal(2048, 1024)).T).sum(0))
+    assert not graph.compile(device=CUDA)(x=normal(0, 1024))["y"].any()
+
+
+def test_an_index_that_a_mask_hides_from_a_long_sum_is_not_checked():
+    graph, table, indices = snell.Graph(), normal(50, 8), np.arange(65536, dtype=np.int32) % 50
+    rows = graph.input("table", table.shape).index_select(0, graph.input("at", (65536,), snell.i32))
+    seen = snell.arange(65536, dtype=snell.i32) <= graph.input("last", (), snell.i32)
+    graph.output("y", snell.where(seen[:, None], rows, 0).sum(0))
+    indices[101:] = -99
+    got = graph.compile(device=CUDA)(table=table, at=indices, last=np.int32(100))["y"]
+    np.testing.assert_allclose(got, table[indices[:101]].sum(0), atol=1e-4)
+
+
 def test_lanes_read_their_own_fragments_where_a_warp_cannot_load_matrices():
     own = builder(CUDA).hardware
     rows = tuple(x for x in own.instructions if not x.name.startswith("wgmma"))

@@ -254,7 +254,8 @@ class _Printer(Values):
         if store.combiner:
             new = combined(store.combiner, store.dtype, self.value(target), new)
         if self.is_own(target):
-            new = new.replace("to_bf16", "to_packed_bf16", new.startswith("to_bf16("))
+            if new.startswith("to_bf16("):  # a thread's own elements are packed into words
+                new = "to_packed_bf16" + new.removeprefix("to_bf16")
             return f"{target.buffer.name}[{self.index(target.index[0])}] = {new}"
         text, exists = f"store({self.address(target)}, {new})", self.exists(target)
         return f"if ({exists}) {text}" if exists else text

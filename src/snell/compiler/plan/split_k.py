@@ -28,7 +28,10 @@ def splittable(kernel: Kernel) -> Splittable | None:
     if not outermost or not kernel.is_definition:
         return None
     main = max(outermost, key=lambda x: math.prod(typical_size(axis.extent) for axis in x.span))
-    return Splittable(main, max(main.axes, key=lambda axis: axis.extent.hi), outermost)
+    axis = max(main.axes, key=lambda axis: axis.extent.hi)
+    # Unless it is a fold, a part that is masked whole takes a step, and would check its indices.
+    is_fold = all(online.is_online(x) for x in kernel.reductions if axis in x.axes)
+    return Splittable(main, axis, outermost) if is_fold or not kernel.can_fail else None
 
 
 def split_k(kernel: Kernel, parts: int) -> list[Kernel] | None:

@@ -42,6 +42,8 @@ def box_of(schedule: GpuSchedule, stage: GpuStage) -> Box | None:
     sizes = 1 << len(bits.row), *(stage.steps[x] if x in layout.rows else 1 for x in others)
     extents, distances = (extent, *(x.extent for x in others)), [steps[x] for x in others]
     in_bytes = [x * source.dtype.itemsize for x in (start, *distances)]
+    if stage.is_result:  # the engine may store all of a row's last vector
+        in_bytes.append(extent * source.dtype.itemsize)
     conditions = (
         swizzle > hardware.vector_bytes,
         len(bits.rows) >= log2(hardware.swizzle_rows),  # whole patterns of the swizzle

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from snell.compiler.kernel import masks
 from snell.compiler.kernel.terms import Axis, Load
 from snell.compiler.roles import Role
-from snell.ir.symbolic import Expr, Size
+from snell.ir.symbolic import Expr, Size, Var
 from snell.schedulers.gpu.access import in_memory, offset
 from snell.schedulers.gpu.schedule import GpuSchedule, GpuStage
-from snell.schedulers.schedule import Position
+from snell.schedulers.schedule import Placement, Position
 from snell.schedulers.stages import ROOT
 
 MOST_SHARE = 3 / 4  # of shared memory that their rings may take
@@ -48,13 +48,16 @@ class WeightStream(NamedTuple):
 @lru_cache(maxsize=64)
 def weight_streams(schedule: GpuSchedule) -> list[WeightStream]:
     """Each has as many slots as the schedule's `prefetch` has room for, and as a block can use."""
-    if not schedule.prefetch or schedule.conditions or masks.limits(schedule.kernel):
+    kernel = schedule.kernel
+    may_be_empty = any(axis.extent.lo < 1 for axis in kernel.all_axes)
+    # Each copy must be waited for, so no loop may be skipped.
+    if not schedule.prefetch or schedule.conditions or masks.limits(kernel) or may_be_empty:
         return []
     loads = ((x, load) for x in schedule.stages for load in in_memory(x.values))
     found = [x for stage, load in loads if (x := _stream(schedule, stage, load))]
     room = min(schedule.prefetch, int(schedule.hardware.private_cache * MOST_SHARE))
     slots = min(room // max(sum(x.nbytes for x in found), 1), MOST_SLOTS)
-    tasks = schedule.task_count({axis: axis.extent.hi for axis in schedule.kernel.axes})
+    tasks = schedule.task_count({axis: axis.extent.hi for axis in kernel.axes})
     rounds = math.ceil(tasks / (schedule.blocks or tasks))
     return [x._replace(slots=min(slots, rounds * x.task // x.stretch)) for x in found if slots]
 
@@ -72,7 +75,7 @@ def _stream(schedule: GpuSchedule, stage: GpuStage, load: object) -> WeightStrea
     sizes = {axis: task.get(axis, axis.extent.hi) for axis in rows}
     if not task or any(x.extent % sizes[x] != 0 or sizes[x] % steps[x] for x in rows):
         return None
-    whole, part = _contiguous(load, task), _contiguous(load, steps)
+    whole, part = _contiguous(load, sizes), _contiguous(load, steps)
     position = _position(schedule, stage, steps)
     if not (whole and part and position):
         return None
@@ -83,37 +86,38 @@ def _stream(schedule: GpuSchedule, stage: GpuStage, load: object) -> WeightStrea
 
 
 def _contiguous(load: Load, steps: Mapping[Axis, int]) -> int:
-    """The items that so many steps read of a weight, if they are their own and lie side by side."""
+    """The items that so many steps read of a weight, if they are their own and lie side by side,
+    wherever those steps begin."""
+    if not all((offset(load).stride(axis) or 0) > 0 for axis in steps if axis.extent.hi > 1):
+        return 0
     sizes = {axis: steps.get(axis, axis.extent.hi) for axis in load.free}
-    first, last = (offset(load, {a: (n - 1) * end for a, n in sizes.items()}) for end in (0, 1))
-    per_item = 2 if load.buffer.layout.packed else 1
-    length = math.prod(sizes.values()) // per_item
-    return length if last - first + 1 == length else 0
+    places = offset(load, {axis: Var(axis.name, 0, n - 1).expr for axis, n in sizes.items()})
+    places -= offset(load, dict.fromkeys(sizes, 0))
+    length = math.prod(sizes.values()) // (2 if load.buffer.layout.packed else 1)
+    return length if (places.lo, places.hi + 1) == (0, length) else 0
 
 
 def _position(schedule: GpuSchedule, stage: GpuStage, steps: Mapping[Axis, int]) -> Position | None:
-    """Inside the one loop of a task that steps through the rows, if no other loop is around it.
-
-    Where that is the root's, it is the stage that the root goes on to, which ends sooner."""
-    full = {axis: axis.extent.hi for axis in schedule.kernel.all_axes}
-    inside, path = (ROOT, len(schedule.task_loops)), schedule.path_through(stage.name)
-    if inside not in path:
+    """Inside the one loop of a task that steps through the rows, if no other loop is around it."""
+    start, path = (ROOT, len(schedule.task_loops)), schedule.path_through(stage.name)
+    if start not in path:
         return None
-    left = full | {loop.axis: loop.step for loop in schedule.task_loops}
-
-    def is_stretch() -> bool:
-        return all(left[axis] == step for axis, step in steps.items())
-
-    found, is_repeated = inside if is_stretch() else None, False
-    for name, depth in path[path.index(inside) + 1 :]:
-        if depth == 0:
-            if any(left[axis] < full[axis] for axis in schedule.anew(name) & steps.keys()):
-                return None
-            if found and found[0] == ROOT and not is_repeated:
-                found = name, depth
-        elif (loop := schedule[name].loops[depth - 1]).step < left[loop.axis]:
-            is_repeated, left[loop.axis] = found is not None, loop.step
-            if not is_stretch():
-                return None
-            found = found or (name, depth)
-    return found
+    way = path[path.index(start) :]
+    full = {axis: axis.extent.hi for axis in schedule.kernel.all_axes}
+    # For each position on the way, how often it is reached, and how much of each axis is left.
+    windows = [
+        schedule.windows(Placement(path[: path.index(x) + 1], frozenset()), full) for x in way
+    ]
+    has_stretch = [all(left[axis] == step for axis, step in steps.items()) for _, left in windows]
+    if not has_stretch[-1]:
+        return None
+    first = has_stretch.index(True)
+    (tasks, whole), (visits, _) = windows[0], windows[first]
+    stretches = math.prod(whole[axis] // step for axis, step in steps.items())
+    if not all(has_stretch[first:]) or not math.isclose(visits, tasks * stretches):
+        return None
+    # Where that is in the root, the stage that the root goes on to ends sooner.
+    same = (
+        x for x, (count, _) in zip(way[first:], windows[first:], strict=True) if count == visits
+    )
+    return next((x for x in same if x[0] != ROOT), way[first])

@@ -161,6 +161,7 @@ static void await_counter(u64 *address, int parity) {
 
 static void store_box(const void *from, const Box *box, int rank, const int *at) {
   const BoxCopy &started = stores.add(box_copy(from, box, rank, at));
+  if (box->extents[0] * box->item % 16) fail("overruns: a bulk store writes all of a row's last vector");
   lend(started.tile, started.bytes, "a bulk store");
 }
 

@@ -148,7 +148,7 @@ fn log2_f32(x: f32) -> f32 {
   let word = select(size(x), bits(f32(size(x))), tiny);
   let e = (i32(word) - 0x3f3504f3) >> 23;
   let m = bitcast<f32>(i32(word) - (e << 23));
-  let z = div_f32(add_f32(m, -1), m + 1);
+  let z = constant(bits(add_f32(m, -1) / (m + 1)));
   let s = z * z;
   let y = mul_f32(
     z, (((0.320598898 * s + 0.412198583) * s + 0.577078016) * s + 0.961796694) * s + 2.88539008

@@ -20,6 +20,7 @@ class Touched:
     refilled: frozenset[str] = frozenset()  # by the copy engine, which its readers wait for anyway
 
     def __or__(self, other: "Touched") -> "Touched":
+        """A refill holds up nothing that comes after it."""
         return Touched(self.read | other.read, self.written | other.written)
 
 

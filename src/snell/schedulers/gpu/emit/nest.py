@@ -318,7 +318,7 @@ def names(statement: Statement) -> Iterator[str]:
 
 
 def target(statement: Statement) -> str | None:
-    """The name of the local or array that it declares or assigns to."""
+    """The name of the local or array that a `Let`, a `Declare` or an `Assign` sets."""
     match statement:
         case Let(local=named) | Declare(what=named) | Assign(store=Store(buffer=named)):
             return str(named.name)

@@ -42,6 +42,7 @@ class Scope:
     spans: Mapping[Axis, int | None] = field(default_factory=dict)  # the step of the loop around
     origins: Mapping[str, Mapping[Axis, Expr]] = field(default_factory=dict)  # of tiles in sight
     slots: Mapping[str, Expr] = field(default_factory=dict)  # of those that are in a ring
+    task: Mapping[Axis, Expr] = field(default_factory=dict)  # its starts
     windows: Mapping[str, Window] = field(default_factory=dict)  # by the names of their weights
 
     def narrowed(self, axis: Axis, start: Expr, span: int | None) -> "Scope":

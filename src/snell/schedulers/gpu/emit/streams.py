@@ -61,7 +61,7 @@ class Streamer:
         return code
 
     def number(self, stream: WeightStream, scope: Scope) -> Expr:
-        within = stream.start(scope.starts) - stream.start(self.grid.scope.starts)
+        within = stream.start(scope.starts) - stream.start(scope.task)
         return (self.grid.turn * stream.task + within) // stream.stretch
 
     def count(self, stream: WeightStream) -> Expr:

@@ -1,6 +1,7 @@
 """Deals a kernel's tasks out to its blocks, and writes what a block checks before the first."""
 
 import math
+from dataclasses import replace
 
 from snell.compiler.kernel import masks, terms
 from snell.compiler.kernel.terms import Index, Loaded, Reduce, index_value
@@ -25,7 +26,8 @@ class Grid:
         most = schedule.blocks or schedule.hardware.most_blocks or heuristics.BLOCKS * units
         if scratch := places.storage.scratch_bytes:
             most = min(most, heuristics.SCRATCH_BLOCKS * units, heuristics.MOST_SCRATCH // scratch)
-        self.rounds = math.ceil(max(self.tasks.hi, 1) / max(most, 1))
+            most = max(most, 1)
+        self.rounds = math.ceil(max(self.tasks.hi, 1) / most)
         self.is_masked = bool(masks.limits(schedule.kernel))  # and so its tasks differ in length
         if self.rounds > 1 and (self.is_masked or not self.tasks.is_constant):
             self.blocks = most
@@ -34,7 +36,7 @@ class Grid:
         self.block = Local("block", 0, self.blocks - 1)
         self.whole = Scope(dict.fromkeys(root.axes, ZERO), {a: a.extent for a in root.axes})
         self.counter = Local(places.name("round"), 0, self.rounds - 1)
-        self.turn, self.scope = self.counter.expr, self.whole  # of the task that is being written
+        self.turn = self.counter.expr
         self.turns = minimum(ceil_div(self.tasks - self.block.expr, self.blocks), self.rounds)
 
     def if_busy(self, code: Code) -> Code:
@@ -44,8 +46,8 @@ class Grid:
     def each(self, scope: Scope, body: loops.BodyWriter) -> Code:
         """A busy block's tasks."""
         code = Code()
-        self.scope = self.at_turn(self.turn, scope, code)
-        code += body(self.scope)
+        task = self.at_turn(self.turn, scope, code)
+        code += body(replace(task, task=task.starts))
         return [For(self.counter, self.turns, code)] if self.rounds > 1 else code
 
     def at_turn(self, turn: Expr, scope: Scope, code: Code) -> Scope:
