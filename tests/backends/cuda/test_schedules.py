@@ -246,9 +246,13 @@ def check_candidates(seed):
         assert problems(schedules, device) == [None] * 2, schedules
 
 
-@pytest.mark.parametrize("examples", [3, pytest.param(150, marks=pytest.mark.slow)])
-def test_random_candidates_for_contractions_pass_the_check(examples):
-    settings(max_examples=examples)(given(st.integers(0, 2**32))(check_candidates))()
+@pytest.mark.parametrize(
+    ("share", "examples"),
+    [(0, 3), *(pytest.param(n, 10, marks=pytest.mark.slow) for n in range(1, 16))],
+)
+def test_random_candidates_for_contractions_pass_the_check(share, examples):
+    seeds = st.integers(share << 32, (share + 1) << 32)
+    settings(max_examples=examples)(given(seeds)(check_candidates))()
 
 
 @pytest.mark.parametrize("count", [1, 24])
