@@ -21,6 +21,7 @@ test: .venv/installed-dev .venv/has-adapter
 
 test-slow: .venv/installed-ray .venv/has-adapter
 	command -v wine >/dev/null || $(call APT_INSTALL,wine wine64)
+	command -v chromium >/dev/null || command -v google-chrome >/dev/null || $(call APT_INSTALL,chromium)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow --timeout 3600
 	$(MAKE) test-newest
 
