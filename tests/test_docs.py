@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support import tiny_llama
 from support.compiling import calls
-from support.gpu import matmul, schedule_of
+from support.gpu import schedule_of
 
 import snell.llm
 from snell.compiler.algebra import forms, linearity
@@ -128,7 +128,10 @@ def test_each_discovery_has_an_example_whose_steps_keep_the_result(name, size, r
 
 def test_the_gpu_page_shows_a_real_schedule_and_every_rewrite():
     page = (ROOT / "docs" / "gpu.md").read_text(encoding="utf-8")
-    assert f"```\n{schedule_of(matmul(4096, 4096, 4096), 'cuda:emulated')}\n```" in page
+    graph = snell.Graph()
+    a, b = (graph.input(name, (4096, 4096), snell.bf16) for name in "ab")
+    graph.output("y", a @ b)
+    assert f"```\n{schedule_of(graph, 'cuda:emulated')}\n```" in page
     table = page.split("| Rewrite |")[1].split("\n\n")[0]
     assert set(re.findall(r"^\| `(\w+)`", table, re.M)) == rewrites(gpu_rewrites)
 

@@ -187,17 +187,17 @@ def scrambled(seed, folder, device):
 
 
 @pytest.mark.parametrize(
-    ("device", "examples"),
+    ("device", "examples", "share"),
     [
-        ("cpu", 3),
-        pytest.param("cpu", 200, marks=pytest.mark.slow),
-        pytest.param(CUDA, 120, marks=[pytest.mark.cuda, pytest.mark.slow]),
-        on_webgpu("webgpu", 40),
+        ("cpu", 3, 0),
+        pytest.param("cpu", 200, 0, marks=pytest.mark.slow),
+        *(pytest.param(CUDA, 15, n, marks=[pytest.mark.cuda, pytest.mark.slow]) for n in range(8)),
+        on_webgpu("webgpu", 40, 0),
     ],
 )
-def test_random_plans_and_schedules_of_a_pass_agree(device, examples, tmp_path_factory):
+def test_random_plans_and_schedules_of_a_pass_agree(device, examples, share, tmp_path_factory):
     @settings(max_examples=examples)
-    @given(st.integers(0, 2**32))
+    @given(st.integers(share << 32, (share + 1) << 32))
     def run(seed):
         scrambled(seed, tmp_path_factory.mktemp("cache"), device)
 

@@ -275,7 +275,8 @@ class GpuRecipe(Recipe[GpuSchedule]):
             order = sorted(steps, key=lambda axis: -self.work.sizes[axis] / steps[axis])
         else:
             order = [axis for axis in reversed(self.tiler.order(root)) if axis in steps]
-        if self.tiler.contractions:  # the longest tasks should all start first
+        if self.tiler.contractions and self.tiler.count_tasks(steps) > self.hardware.threads:
+            # Some tasks have to wait, and those that a mask leaves longest shouldn't.
             limits = masks.limits(self.work.kernel).values()
             order.sort(key=lambda axis: not any(axis in x.free for x in limits))
         movable = [axis for axis in order if steps[axis] < axis.extent.hi]

@@ -116,6 +116,8 @@ class CpuWorkload(Workload):
         counts = [each * threads for each in PARTS_PER_THREAD]
         if threads == 1 or self.serial < WORTH_SPLITTING or tasks >= counts[0]:
             return [1]
+        if self.kernel.can_fail:  # a paged cache, of which most parts would be empty
+            return [1]
         if self.conditions:  # the parts would be computed whatever the flag
             return [1]
         return [*counts, 1] if tasks < threads else [1, *counts]
