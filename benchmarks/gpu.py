@@ -27,7 +27,7 @@ from snell.llm import benchmark, synthetic
 from snell.runtime import arrays, calls
 
 TURNS = 7
-# About 1B parameters. WebGPU takes minutes to quantise the 8B, as each weight comes back to the host.
+# WebGPU takes minutes to quantise the 8B, as each weight comes back to the host.
 LLAMA_1B = {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192}
 SMALL_LLAMA = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256}
 SMALL_LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 512}
