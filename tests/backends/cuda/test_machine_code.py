@@ -77,8 +77,8 @@ def test_every_kernel_of_llama_3_8b_compiles_with_no_spills(quant, architecture)
     made = compiled(([parts[call.kernel] for call in x] for x in groups), architecture)
     assert len(made) > 20
     decode = launches(program.entries["main"].assemblies[-1], parts)
-    # Beside the layers: the embedding, the head, two for the largest logit, and two to draw.
-    assert len(decode) <= 2 * 7 + 6
+    # Beside the layers: the page, the embedding, the head, two for the largest logit, two to draw.
+    assert len(decode) <= 2 * 7 + 7
     assert [x.log for x in made if x.spilled_bytes or " 0 bytes stack frame" not in x.log] == []
     assert not any(x.scratch_bytes for x in parts.values())
 
