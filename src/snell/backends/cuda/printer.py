@@ -130,8 +130,6 @@ class _Printer(Values):
                 if isinstance(statement, If) and statement.otherwise:
                     with self.braces("else"):
                         self.statements(statement.otherwise)
-            elif isinstance(statement, nest.Fetch):
-                self.statements([Declare(statement.array), *statement.body])
             elif isinstance(statement, nest.Roles):
                 self.roles(statement)
             else:

@@ -54,11 +54,6 @@ def _tiles(storage: Storage, printer: "_Printer") -> Iterator[str]:
         yield accessors(name, [name], form)
 
 
-def _unwrapped(statements: nest.Body) -> Iterator[nest.Statement]:
-    for x in statements:
-        yield from [Declare(x.array), *x.body] if isinstance(x, nest.Fetch) else [x]
-
-
 class _Printer(Values):
     def __init__(self, code: nest.ThreadProgram) -> None:
         super().__init__(code.storage.allocations)
@@ -76,7 +71,7 @@ class _Printer(Values):
 
     def braces(self, head: str, statements: nest.Body, first: list[str] = []) -> list[str]:
         outer, self.lines = self.lines, [*first]
-        for statement in _unwrapped(statements):
+        for statement in statements:
             self.known, self.real = {}, "true"
             if (real := getattr(statement, "real", nest.TRUE)) != nest.TRUE:
                 self.real = f"{self.value(real)} != 0"

@@ -145,7 +145,7 @@ fn exp2_f32(x: f32) -> f32 {
 }
 fn log2_f32(x: f32) -> f32 {
   let tiny = size(x) < 0x800000;
-  let word = select(size(x), bits(f32(size(x))), tiny);
+  let word = widened32(x);
   let e = (i32(word) - 0x3f3504f3) >> 23;
   let m = bitcast<f32>(i32(word) - (e << 23));
   let z = constant(bits(add_f32(m, -1) / (m + 1)));

@@ -82,9 +82,8 @@ def _touched(statement: Statement, tiles: Container[str]) -> Touched:
 
 
 def _terms(statement: Statement) -> Iterator[tuple[str, Term]]:
-    for role, value in vars(statement).items():
-        for part in value if isinstance(value, tuple) else [value]:
-            if isinstance(part, Operand):
-                yield role, part.first
-            elif isinstance(part, Term):
-                yield role, part
+    for role, part in nest.fields(statement):
+        if isinstance(part, Operand):
+            yield role, part.first
+        elif isinstance(part, Term):
+            yield role, part

@@ -7,7 +7,7 @@ from snell.ir.symbolic import Expr, total
 from snell.schedulers.gpu import storage
 from snell.schedulers.gpu.boxes import Box, box_of
 from snell.schedulers.gpu.emit.nest import Code, CommitStores, Statement, StoreBox, When
-from snell.schedulers.gpu.emit.places import Digits, Places, Scope, along, below
+from snell.schedulers.gpu.emit.places import Digits, Places, Scope, along
 from snell.schedulers.gpu.schedule import GpuStage
 
 # Takes a strip's first element in the tile, and its coordinates in the array.
@@ -31,4 +31,4 @@ def store(places: Places, result: GpuStage, scope: Scope, boxes: list[Box]) -> C
     assert box
     boxes.append(box)
     strips = each_strip(places, result, box, scope, lambda first, at: StoreBox(first, number, at))
-    return [When(below(places.thread.expr, 1), [*strips, CommitStores()])]
+    return [When(places.is_leader, [*strips, CommitStores()])]

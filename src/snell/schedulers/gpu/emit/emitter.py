@@ -56,7 +56,7 @@ class _Emitter:
         whole = [*self.streamer.start(), AwaitEarlier(), *grid.if_busy(body)]
         rings = {x.name for x in schedule.stages if schedule.ring_of(x)}
         tiles = places.storage.allocations.keys() - rings
-        code = barriers.insert(roles.of_consumers(whole), tiles)
+        code = barriers.insert(roles.of_consumers(whole) if schedule.producers else whole, tiles)
         code = hoisting.hoisted(code, heuristics.early_registers(schedule))
         if schedule.producers:
             code = [Roles(roles.of_producer(places.preamble + whole), code)]

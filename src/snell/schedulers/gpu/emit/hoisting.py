@@ -12,20 +12,46 @@ from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Load
 from snell.compiler.roles import Role
 from snell.schedulers.gpu.emit import nest
-from snell.schedulers.gpu.emit.nest import AwaitEarlier, Body, Code, Fetch, Statement, When
+from snell.schedulers.gpu.emit.nest import (
+    AwaitEarlier,
+    Body,
+    Code,
+    Fetch,
+    Statement,
+    Unrolled,
+    When,
+)
 from snell.schedulers.gpu.hardware import WORD
-from snell.schedulers.nest import For, If
+from snell.schedulers.nest import Declare, For, If
 
 
 def hoisted(body: Body, registers: int) -> Code:
-    """Within each loop or branch, so many registers may be loaded early."""
+    """Within each loop or branch, so many registers may be loaded early. No `Fetch` is left."""
+    return _unwrapped(_moved_up(body, registers))
+
+
+def _unwrapped(body: Body) -> Code:
+    code = Code()
+    for statement in body:
+        if isinstance(statement, If):
+            statement = replace(statement, otherwise=_unwrapped(statement.otherwise))
+        if isinstance(statement, For | If | Unrolled | When):
+            statement = replace(statement, body=_unwrapped(statement.body))
+        if isinstance(statement, Fetch):
+            code += [Declare(statement.array), *statement.body]
+        else:
+            code.append(statement)
+    return code
+
+
+def _moved_up(body: Body, registers: int) -> Code:
     code, spare = Code(), registers
     for statement in _out_of_branches(body):
         if isinstance(statement, If):
-            otherwise = hoisted(statement.otherwise, registers)
+            otherwise = _moved_up(statement.otherwise, registers)
             statement = replace(statement, otherwise=otherwise)
         if isinstance(statement, For | If):
-            statement = replace(statement, body=hoisted(statement.body, registers))
+            statement = replace(statement, body=_moved_up(statement.body, registers))
         place = len(code)
         if isinstance(statement, Fetch) and (words := _words(statement.array)) <= spare:
             place = _earliest(code, statement)

@@ -99,7 +99,8 @@ class Move:
 
 @dataclass(frozen=True)
 class Fetch:
-    """Declares an array, which its body fills from global memory that the kernel doesn't write."""
+    """Declares an array, which its body fills from global memory that the kernel doesn't write.
+    `hoisting.py` moves it up as one, and then takes it apart."""
 
     array: Buffer
     source: Load
@@ -305,16 +306,21 @@ def flattened(body: Body) -> Iterator[Statement]:
             yield from flattened([*statement.producer, *statement.consumer])
 
 
+def fields(statement: Statement) -> Iterator[tuple[str, object]]:
+    """Each value that it has, after the name of its field."""
+    for name, value in vars(statement).items():
+        for part in value if isinstance(value, tuple) else [value]:
+            yield name, part
+
+
 def names(statement: Statement) -> Iterator[str]:
     """Of the locals and arrays that it uses itself, as opposed to in its body."""
-    for value in vars(statement).values():
-        for part in value if isinstance(value, tuple) else [value]:
-            if isinstance(part, Expr):
-                yield from (x.name for x in part.leaves)
-            elif isinstance(part, Term):
-                yield from (x.name for x in part.free)
-                inner = terms.walk([part])
-                yield from (x.buffer.name for x in inner if isinstance(x, Load | Store))
+    for _, part in fields(statement):
+        if isinstance(part, Expr):
+            yield from (x.name for x in part.leaves)
+        elif isinstance(part, Term):
+            yield from (x.name for x in part.free)
+            yield from (x.buffer.name for x in terms.walk([part]) if isinstance(x, Load | Store))
 
 
 def target(statement: Statement) -> str | None:

@@ -119,6 +119,7 @@ class Places:
     def __init__(self, schedule: GpuSchedule) -> None:
         self.schedule, self.storage = schedule, storage.allocate(schedule)
         self.thread = Local("thread", 0, schedule.threads - 1)
+        self.is_leader = below(self.thread.expr, 1)  # the one thread that starts the copy engine
         self.numbers = defaultdict[str, "itertools.count[int]"](itertools.count)
         self.preamble: Code = []  # what depends on nothing but the thread
         self.known: dict[Expr, Expr] = {}

@@ -24,7 +24,7 @@ from snell.schedulers.gpu.emit.nest import (
     Signal,
     When,
 )
-from snell.schedulers.gpu.emit.places import ZERO, Places, Scope, assign, below
+from snell.schedulers.gpu.emit.places import ZERO, Places, Scope, assign
 from snell.schedulers.gpu.emit.pointwise import Pointwise
 from snell.schedulers.gpu.schedule import GpuStage, Ring
 from snell.schedulers.nest import For, If, Let, Local
@@ -52,7 +52,6 @@ class Pipeline:
                 boxes.append(found)
         self.by_threads = len(self.boxes) < len(copies)
         self.has_producer = bool(schedule.producers and self.boxes)
-        self.is_first = below(places.thread.expr, 1)
         self.first = ZERO  # the number of the loop's first step, among all that use the ring
         if self.boxes:
             name = f"{owner.name}_counters{owner.rings.index(ring)}"
@@ -68,7 +67,7 @@ class Pipeline:
             warps = places.schedule.threads // places.schedule.hardware.lanes
             signals += (Signal(self.free(slot), warps) for slot in slots)
         start = Assign(assign(self.turn, Const(dtypes.i32, 0)))
-        places.preamble += [start, When(self.is_first, signals), Barrier()]
+        places.preamble += [start, When(self.places.is_leader, signals), Barrier()]
 
     def full(self, slot: Expr) -> Load:
         """The counter at which a slot's copies report."""
@@ -135,7 +134,7 @@ class Pipeline:
         scope, slot = self.slotted(trips, counter.expr, step)
         parity = self.parity(counter.expr)
         # A counter that has just been set up counts as having finished an odd round.
-        is_free = When(self.is_first, [AwaitCounter(self.free(slot), 1 - parity)])
+        is_free = When(self.places.is_leader, [AwaitCounter(self.free(slot), 1 - parity)])
         step += [
             Produce([is_free, *self.start(scope, slot)]),
             AwaitCounter(self.full(slot), parity),
@@ -170,7 +169,7 @@ class Pipeline:
             else:
                 code += Pointwise(self.places, copy, inner).copy()
         if bulk:
-            code.append(When(self.is_first, [Expect(self.full(slot), nbytes), *bulk]))
+            code.append(When(self.places.is_leader, [Expect(self.full(slot), nbytes), *bulk]))
         return code
 
     def fetch(self, copy: GpuStage, scope: Scope, slot: Expr) -> Code:

@@ -17,7 +17,7 @@ from snell.schedulers.gpu.emit.nest import (
     Signal,
     When,
 )
-from snell.schedulers.gpu.emit.places import ZERO, Scope, Window, below
+from snell.schedulers.gpu.emit.places import ZERO, Scope, Window
 from snell.schedulers.gpu.emit.tasks import Grid
 from snell.schedulers.gpu.schedule import GpuStage
 from snell.schedulers.gpu.streams import WeightStream, weight_streams
@@ -31,13 +31,12 @@ class Streamer:
     def __init__(self, grid: Grid) -> None:
         self.grid, self.places = grid, grid.places
         self.streams = weight_streams(grid.schedule)
-        self.is_first = below(self.places.thread.expr, 1)
 
     def start(self) -> Code:
         if not self.streams:
             return []
         counters = (self.counter(x, as_expr(n)) for x in self.streams for n in range(x.slots))
-        code: Code = [When(self.is_first, [Signal(x, 1) for x in counters]), Barrier()]
+        code: Code = [When(self.places.is_leader, [Signal(x, 1) for x in counters]), Barrier()]
         for stream in self.streams:
             early = Local(self.places.name("early"), 0, max(stream.slots - 1, 1))
             code.append(For(early, as_expr(stream.slots), self.copy(stream, early.expr)))
@@ -81,5 +80,5 @@ class Streamer:
         first = stream.start(task.starts) + number % in_a_task * stream.stretch
         source, counter = terms.load(stream.load.buffer, [first]), self.counter(stream, number)
         copy = CopyRange(self.slot(stream, number), source, stream.nbytes, counter)
-        code.append(When(self.is_first, [Expect(counter, stream.nbytes), copy]))
+        code.append(When(self.places.is_leader, [Expect(counter, stream.nbytes), copy]))
         return [If(self.count(stream) - number, code)]
