@@ -14,7 +14,7 @@ from snell.llm import loading
 from snell.llm.drafting.costs import COUNTS, StepCosts
 from snell.llm.drafting.lookup import Lookup
 from snell.llm.drafting.policy import Drafting
-from snell.llm.graphs import WINDOW_PAGES
+from snell.llm.graphs import WINDOW_PAGES, Capacity
 from snell.llm.sliding import SlidingPages
 from snell.llm.sources import exported
 
@@ -26,7 +26,8 @@ ACTIONS = st.tuples(st.integers(0, 2), TEXTS, st.integers(0, 4))
 @settings(max_examples=400)
 @given(st.lists(ACTIONS, max_size=60))
 def test_each_window_holds_its_own_text_and_no_place_is_lost(actions):
-    pages, memory, active = SlidingPages(COUNT, SIZE, WINDOW, PLACES), {}, {}
+    capacity = Capacity(9, COUNT * SIZE, page=SIZE, window=WINDOW, window_pages=PLACES)
+    pages, memory, active = SlidingPages(capacity), {}, {}
     for slot, tokens, count in actions:
         if slot not in active:
             active[slot] = pages.hold(tokens[:-1], 0), tokens

@@ -1,6 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from snell.llm.graphs import Capacity
 from snell.llm.pages import Pages
 
 COUNT, SIZE = 7, 3
@@ -19,7 +20,7 @@ def write(memory, pages, hold, text, lineage, count):
 @settings(max_examples=400)
 @given(st.lists(ACTIONS, max_size=40))
 def test_each_text_reads_only_its_own_past_and_no_page_is_lost(actions):
-    pages, memory, active = Pages(COUNT, SIZE), {}, {}
+    pages, memory, active = Pages(Capacity(9, COUNT * SIZE, page=SIZE)), {}, {}
     for slot, text, lineage, count in actions:
         if slot in active and count:
             write(memory, pages, *active[slot], count)
@@ -50,14 +51,14 @@ def read(pages, text, lineage=0):
 
 
 def test_a_conversation_goes_on_from_its_last_token_and_others_share_its_whole_pages():
-    pages, start = Pages(COUNT, SIZE), [1, 2, 3, 4, 5, 6, 7, 8]
+    pages, start = Pages(Capacity(9, COUNT * SIZE, page=SIZE)), [1, 2, 3, 4, 5, 6, 7, 8]
     assert [read(pages, x) for x in (start, [*start, 9, 9], [1, 2, 3, 4, 0])] == [0, 8, 3]
     assert read(pages, [*start, 9, 9, 9]) == 10
     assert read(pages, start[:3], lineage=1) == read(pages, start[:3], lineage=None) == 0
 
 
 def test_the_end_of_the_text_that_was_used_longest_ago_goes_first():
-    pages, old, new = Pages(4, SIZE), [1] * 6, [2] * 6
+    pages, old, new = Pages(Capacity(9, 4 * SIZE, page=SIZE)), [1] * 6, [2] * 6
     for text in (old, new, [3] * 3):
         read(pages, text)
     assert (read(pages, new), read(pages, old)) == (6, 3)

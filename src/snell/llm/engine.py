@@ -25,8 +25,8 @@ from snell.llm.drafting.guesses import Guesser
 from snell.llm.drafting.policy import Drafting, Prospect
 from snell.llm.graphs import CHUNK, MANY, Capacity, Row
 from snell.llm.pages import Hold
+from snell.llm.paging import pages_of
 from snell.llm.sampling import GREEDY, Sampler, drawn
-from snell.llm.sliding import pages_of
 from snell.runtime import cancellation, forks
 
 BUSY_CHUNK = 128  # tokens of prompts in a step, while other texts wait for their next
@@ -153,16 +153,18 @@ class Engine:
 
     def _rows(self, text: Text, draft: list[int]) -> list[Row]:
         tokens, hold = [text.tokens[-1], *draft], self.holds[text]
-        draws, tables = text.sampler.upcoming(len(tokens)), self.pages.tables(hold)
-        return [Row(token, hold.filled + n, draws[n], tables) for n, token in enumerate(tokens)]
+        draws, tables = text.sampler.upcoming(len(tokens)), partial(self.pages.tables, hold)
+        return [Row(x, hold.filled + n, draws[n], tables(n)) for n, x in enumerate(tokens)]
 
     def _take_outcome(self, text: Text, progress: Progress) -> None:
         outcomes = self._ahead.pop(text)
         _, in_graph, logits = outcomes.popleft()
-        self._filled(text, 1)
+        self.pages.advance(self.holds[text], 1, text.tokens)
         self._append(text, in_graph, lambda: logits, text.sampler.draw(), progress)
         if outcomes and outcomes[0].fed == progress.results[text]:
             self._ahead[text] = outcomes
+        elif text in self.holds:
+            self.pages.drop_draft(self.holds[text])
 
     def _drafts(self, batch: Sequence[Text]) -> dict[Text, list[int]]:
         """For each text, though most may be empty."""
@@ -191,7 +193,8 @@ class Engine:
         """No text gives way for a draft, or loses the page that it could grow into."""
         hold, stop = self.holds[text], len(text.tokens) + count
         fits = self.capacity.pages_for(stop) <= len(hold.pages)
-        return (fits or self.pages.available >= running) and self.pages.extend(hold, stop)
+        has_pages = fits or self.pages.available >= running
+        return has_pages and self.pages.extend(hold, stop, is_draft=True)
 
     def _make_room(self, text: Text, stop: int, texts: Sequence[Text], progress: Progress) -> bool:
         """For its tokens up to `stop`. False if it is the one that has to give way."""
@@ -212,6 +215,7 @@ class Engine:
                 continue  # and no later text jumps the queue
             left = len(text.tokens) - self.holds[text].filled
             count = left if left <= most else min(most, left - MANY)
+            count = self.pages.chunk(self.holds[text], count)
             if not self._make_room(text, self.holds[text].filled + count, texts, progress):
                 return
             self._read(text, count, progress)
@@ -247,14 +251,9 @@ class Engine:
         draw = text.sampler.draw() if is_last else GREEDY
         tables = self.pages.tables(self.holds[text])
         token = graphs.feed(self.program, tokens, start, draw, tables, length)
-        self._filled(text, count)
+        self.pages.advance(self.holds[text], count, text.tokens)
         if is_last or token < 0:
             self._append(text, token, partial(graphs.last_logits, self.program), draw, progress)
-
-    def _filled(self, text: Text, count: int) -> None:
-        hold = self.holds[text]
-        hold.filled += count
-        self.pages.share(hold, text.tokens)
 
     def _append(
         self,

@@ -11,8 +11,8 @@ import snell
 from snell import Graph, Program, nn
 from snell.compiler.buckets import CUTS
 from snell.llm import sampling
-from snell.models.families.llama import Llama
-from snell.models.step import Pool, Step
+from snell.models.decoder import Decoder
+from snell.models.step import Pool, Slots, Step
 from snell.models.weights import Weights
 
 CHUNK = 512  # tokens of a prompt in one call
@@ -20,7 +20,8 @@ PAGE = 64  # tokens
 MAIN, BATCH, SCORE = "main", "batch", "score"
 FEW = CUTS[0][-1]  # tokens. All calls of two up to so many run the same kernels,
 MANY = FEW + 1  # and so do all calls of so many or more
-TABLES = PAGES, WINDOW_PAGES = "pages", "window_pages"  # the inputs that list a text's pages
+# The inputs that list a text's pages, and the slots that its state is read from and written to
+TABLES = PAGES, WINDOW_PAGES, SLOTS = "pages", "window_pages", "slots"
 
 Tables = Mapping[str, Sequence[int]]
 
@@ -36,6 +37,7 @@ class Capacity:
     rows: int = 1  # tokens in one call of BATCH: one of each text, and any drafts
     window: int | None = None  # tokens that the layers see which have a smaller cache,
     window_pages: int = 0  # and its size
+    slots: int = 0  # states of the recurrent layers: two for each text, and some to spare
 
     @property
     def entries(self) -> list[str]:
@@ -59,7 +61,9 @@ class Row(NamedTuple):
     tables: Tables
 
 
-def traced(entry: str, model: Llama, weights: Weights, capacity: Capacity, kv_dtype: str) -> Graph:
+def traced(
+    entry: str, model: Decoder, weights: Weights, capacity: Capacity, kv_dtype: str
+) -> Graph:
     """MAIN takes tokens of one text and gives the next, and keeps its logits as state, which costs
     nothing to ignore. BATCH takes tokens that each list their own pages, and gives each one's
     next. SCORE gives each target's loss.
@@ -76,7 +80,10 @@ def traced(entry: str, model: Llama, weights: Weights, capacity: Capacity, kv_dt
     if capacity.window:  # a text that takes the pages in order goes round and round this cache
         places = graph.input(WINDOW_PAGES, listed, snell.i32) % capacity.window_pages
         window_pool = Pool(capacity.window_pages, nn.PageTable(places, positions, capacity.page))
-    step = Step(tokens, positions, length, pool, window_pool, kv_dtype)
+    slots = None
+    if capacity.slots:
+        slots = Slots(capacity.slots, *graph.input(SLOTS, (*texts, 2), snell.i32).unbind(-1))
+    step = Step(tokens, positions, length, pool, window_pool, kv_dtype, capacity.context, slots)
     logits = model.logits(weights, step, every=entry != MAIN)
     if entry == SCORE:
         targets = graph.input("targets", (count,), snell.i32)
@@ -93,15 +100,14 @@ def traced(entry: str, model: Llama, weights: Weights, capacity: Capacity, kv_dt
 def page_tables(
     program: Program, entry: str, tables: Tables | None = None
 ) -> dict[str, NDArray[np.int32]]:
-    """The arguments that list a text's pages: by default the first ones, in order.
+    """The arguments that list a text's pages: by default the first ones, and the first slot.
 
     A model that was exported in format 1 has one page, and takes no such argument.
     """
     inputs, found = program._signatures[entry].inputs, {}
     for name in (x for x in TABLES if x in inputs):
         found[name] = table = np.arange(inputs[name].shape[-1].lo, dtype=np.int32)
-        if tables is not None:
-            own = tables[name]
+        if own := tables[name] if tables else [0] * (name == SLOTS):
             table[: len(own)], table[len(own) :] = own, own[0]  # and never another text's
     return found
 

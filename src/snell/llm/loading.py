@@ -8,7 +8,9 @@ from snell.llm.drafting.drafters import AUTO, NONE, Drafter, require_same_tokens
 from snell.llm.engine import Engine
 from snell.llm.model import LanguageModel
 from snell.llm.sources.exported import Exported
-from snell.llm.sources.source import Folder, Source
+from snell.llm.sources.folder import Folder
+from snell.llm.sources.source import Source
+from snell.models import families
 from snell.models.files import Files, refuse_pointer
 from snell.models.step import KV_DTYPES
 from snell.models.weights import QUANTS
@@ -35,7 +37,7 @@ def find(
         )
     files, form = Files(model), (quant, context, kv_dtype, device)
     if files.single is None:
-        return Folder(files, *form)
+        return _folder(files, *form)
     refuse_pointer(path := files.shard(files.single))
     with path.open("rb") as file:
         start = file.read(64)
@@ -48,6 +50,19 @@ def find(
     raise ModelError(
         f"{model} is neither GGUF nor from `snell export`; for safetensors, give the folder"
     )
+
+
+def _folder(
+    files: Files, quant: str, context: int | None, kv_dtype: str | None, device: str | None
+) -> Folder:
+    raw, form = files.json("config.json", required=True), (quant, context, kv_dtype, device)
+    if not isinstance(kind := raw.get("model_type"), str):
+        raise ModelError(f"config.json needs a name for model_type, and has {kind!r:.80}")
+    if kind in families.FAMILIES:
+        return Folder(files, families.parse(raw), *form)
+    from snell.llm.sources.traced_folder import TracedFolder, traced
+
+    return TracedFolder(files, traced(files, raw), *form)
 
 
 def drafter(source: Source, draft: str) -> Drafter | None:

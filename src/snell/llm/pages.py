@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from snell.llm.graphs import PAGES, Tables
+from snell.llm.graphs import PAGES, Capacity, Tables
 
 Label = tuple[Hashable, ...]  # a page's tokens. A first page's come after its lineage
 
@@ -33,8 +33,9 @@ class Hold:
 
 
 class Pages:
-    def __init__(self, count: int, size: int) -> None:
-        self.count, self.size, self.root = count, size, Page(-1)
+    def __init__(self, capacity: Capacity) -> None:
+        count = capacity.pages_for(capacity.cache_tokens)
+        self.count, self.size, self.root = count, capacity.page, Page(-1)
         self.free = list(range(count))[::-1]  # the last comes first: its memory is already in use
         # The least recently held first. That puts a page before its parent.
         self.idle: OrderedDict[Page, None] = OrderedDict()
@@ -44,7 +45,22 @@ class Pages:
         return len(self.free) + len(self.idle)
 
     def hold(self, start: Sequence[int], lineage: Hashable) -> Hold:
-        """The pages that already have some of `start`."""
+        """The pages that already have some of `start`, as far as a text can go on from them."""
+        hold = self._matched(start, lineage)
+        while hold.pages and not self._can_resume(hold):
+            self._let_go(hold.pages.pop())
+            hold.listed = len(hold.pages)
+            hold.filled = hold.listed * self.size
+        self._resume(hold)
+        return hold
+
+    def _can_resume(self, hold: Hold) -> bool:
+        return True
+
+    def _resume(self, hold: Hold) -> None:
+        """It is settled where a new text starts."""
+
+    def _matched(self, start: Sequence[int], lineage: Hashable) -> Hold:
         hold, parent = Hold(lineage), self.root
         while lineage is not None and hold.filled < len(start):
             wanted = self._label(hold, start, hold.listed)
@@ -72,7 +88,11 @@ class Pages:
             self._emptied(page)
             hold.pages.append(self._held(page))
 
-    def extend(self, hold: Hold, stop: int) -> bool:
+    def chunk(self, hold: Hold, count: int) -> int:
+        """How many of its prompt's next so many tokens to read in one call."""
+        return count
+
+    def extend(self, hold: Hold, stop: int, is_draft: bool = False) -> bool:
         """For a call that writes up to the position `stop`. False if there is no room."""
         needed = -(-stop // self.size)
         if needed - len(hold.pages) > self.available:
@@ -80,9 +100,17 @@ class Pages:
         self.grow(hold, needed)
         return True
 
-    def tables(self, hold: Hold) -> Tables:
-        """Where its pages are, for the call that it was extended for."""
+    def tables(self, hold: Hold, row: int = 0) -> Tables:
+        """Where its pages are, for the call that it was extended for, or for a row of a draft."""
         return {PAGES: [page.number for page in hold.pages]}
+
+    def advance(self, hold: Hold, count: int, text: Sequence[int]) -> None:
+        """The tokens of that call now count, or the next one of a draft does."""
+        hold.filled += count
+        self.share(hold, text)
+
+    def drop_draft(self, hold: Hold) -> None:
+        """What is left of it was wrong."""
 
     def share(self, hold: Hold, text: Sequence[int], partial: bool = False) -> None:
         """Put the pages that are full into the tree. Where it has one already, that is used."""

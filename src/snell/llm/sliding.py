@@ -4,41 +4,31 @@ Those layers have a smaller cache of their own. A page has a *place* there from 
 written. Once every window has passed it, the place is taken back as soon as another page needs one.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from snell.llm.graphs import WINDOW_PAGES, Capacity, Tables
 from snell.llm.pages import Hold, Page, Pages
 
 
-def pages_of(capacity: Capacity) -> Pages:
-    count = capacity.pages_for(capacity.cache_tokens)
-    if capacity.window is None:
-        return Pages(count, capacity.page)
-    return SlidingPages(count, capacity.page, capacity.window, capacity.window_pages)
-
-
 class SlidingPages(Pages):
-    def __init__(self, count: int, size: int, window: int, places: int) -> None:
-        super().__init__(count, size)
-        self.window = window
-        self.free_places = list(range(places))[::-1]
+    def __init__(self, capacity: Capacity) -> None:
+        super().__init__(capacity)
+        self.window = capacity.window or capacity.context
+        self.free_places = list(range(capacity.window_pages))[::-1]
         self.places: dict[Page, int] = {}  # the least recently needed first
         self._holds: set[Hold] = set()
 
-    def hold(self, start: Sequence[int], lineage: Hashable) -> Hold:
-        """It reaches only as far as the last window that is still whole."""
-        hold = super().hold(start, lineage)
-        while any(page not in self.places for page in self._in_sight(hold)):
-            self._let_go(hold.pages.pop())
-            hold.listed = len(hold.pages)
-            hold.filled = hold.listed * self.size
+    def _can_resume(self, hold: Hold) -> bool:
+        """Only where the last window is still whole."""
+        return all(page in self.places for page in self._in_sight(hold))
+
+    def _resume(self, hold: Hold) -> None:
         for page in self._in_sight(hold):
             self.places[page] = self.places.pop(page)
         self._holds.add(hold)
-        return hold
 
-    def extend(self, hold: Hold, stop: int) -> bool:
-        if not super().extend(hold, stop):
+    def extend(self, hold: Hold, stop: int, is_draft: bool = False) -> bool:
+        if not super().extend(hold, stop, is_draft):
             return False
         for page in hold.pages[hold.filled // self.size : -(-stop // self.size)]:
             if page not in self.places:
@@ -47,11 +37,11 @@ class SlidingPages(Pages):
                 self.places[page] = self.free_places.pop()
         return True
 
-    def tables(self, hold: Hold) -> Tables:
+    def tables(self, hold: Hold, row: int = 0) -> Tables:
         """A page that no token sees may be any of the text's own."""
         current = self.places[hold.pages[hold.filled // self.size]]
         places = [self.places.get(page, current) for page in hold.pages]
-        return {**super().tables(hold), WINDOW_PAGES: places}
+        return {**super().tables(hold, row), WINDOW_PAGES: places}
 
     def release(self, hold: Hold, text: Sequence[int]) -> None:
         super().release(hold, text)

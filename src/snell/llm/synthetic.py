@@ -51,5 +51,5 @@ def graph(settings: dict[str, Any], quant: str) -> Graph:
     """`settings` are those of a config.json. The context is all that they allow."""
     model, kv_dtype = families.parse(settings), default_kv_dtype(quant)
     weights = _Weights(snell.Graph(), Checkpoint({}, (), str), quant)
-    context = model.ropes[0].positions
+    context = model.positions
     return traced(MAIN, model, weights, Capacity(context, context), kv_dtype)

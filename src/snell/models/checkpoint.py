@@ -1,7 +1,6 @@
 """The tensors in a model's safetensors files."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,18 +15,19 @@ from snell.models.files import Files, refuse_pointer
 from snell.models.stored import Checkpoint, StoredTensor
 
 _DTYPES = {"F64": snell.f64, "F32": snell.f32, "F16": snell.f16, "BF16": snell.bf16}
+_DTYPES |= {"I64": snell.i64, "I32": snell.i32, "I8": snell.i8, "U8": snell.u8}
+_DTYPES |= {"BOOL": snell.bool}
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
-# What the config gives anyway, and what is for pictures.
-_UNUSED = re.compile(r"rotary_emb\.inv_freq$|^(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
 @dataclass(frozen=True)
 class _Tensor(StoredTensor):
     path: Path
+    key: str  # in that file
 
     def read(self) -> NDArray[Any]:
         with _opened(self.path) as file:
-            array: NDArray[Any] = file.get_tensor(self.name)
+            array: NDArray[Any] = file.get_tensor(self.key)
             return array
 
 
@@ -41,13 +41,13 @@ def read(files: Files) -> Checkpoint:
     found, paths = {}, [files.path(name).absolute() for name in names]
     for path in paths:
         with _opened(path) as file:
-            for name in (x for x in file.keys() if not _UNUSED.search(x)):  # noqa: SIM118
+            for name in file.keys():  # noqa: SIM118
                 part = file.get_slice(name)
                 if (dtype := _DTYPES.get(part.get_dtype())) is None:
                     raise ModelError(
                         f"{name} in {path} has type {part.get_dtype()}, which isn't supported"
                     )
-                found[name] = _Tensor(name, tuple(part.get_shape()), dtype.numpy, path)
+                found[name] = _Tensor(name, tuple(part.get_shape()), dtype.numpy, path, name)
 
     def rename(name: str) -> str:
         """A model that also sees pictures keeps its text part in one of two places."""

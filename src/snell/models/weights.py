@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 import snell
 from snell import Graph, ModelError, Tensor, nn
-from snell.models.stored import Checkpoint, Half, Stack, StoredTensor
+from snell.models.stored import Checkpoint, StoredTensor, stacked
 from snell.nn.formats import FORMATS
 
 FLOATS = {"f32": snell.f32, "bf16": snell.bf16}
 QUANTS = ("auto", "none", *FLOATS, *FORMATS)
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+# What the config gives anyway, and what is for pictures.
+_UNUSED = re.compile(r"rotary_emb\.inv_freq$|^(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Weights:
     quant: str
     prefix: str = ""
     taken: set[str] = field(default_factory=set)
+    _made: dict[StoredTensor, Tensor] = field(default_factory=dict)
 
     def __truediv__(self, part: str) -> Weights:
         return replace(self, prefix=f"{self.name(part)}.")
@@ -43,18 +48,27 @@ class Weights:
         if found.shape != shape:
             source = "the file's header" if self.stored.is_gguf else "config.json"
             raise ModelError(f"{name} has shape {found.shape}, but {source} calls for {shape}")
+        if found.dtype.kind in "iub":
+            raise ModelError(f"{name} has type {found.dtype}, which isn't supported")
         self.taken.add(name)
         return found
 
     def tensor(self, part: str, *shape: int) -> Tensor:
         """In floats, whatever the format."""
-        found = self.take(self.name(part), *shape)
-        return self.graph.weight(found.name, found)
+        return self.as_stored(self.take(self.name(part), *shape))
+
+    def as_stored(self, found: StoredTensor) -> Tensor:
+        """A name is that of the first tensor to have it. Its rearrangements are numbered."""
+        if found not in self._made:
+            namesakes = sum(x.name == found.name for x in self._made)
+            name = f"{found.name} {namesakes}" if namesakes else found.name
+            self._made[found] = self.graph.weight(name, found)
+        return self._made[found]
 
     def matrix(self, part: str, rows: int, columns: int) -> Tensor | nn.Quantised:
-        return self._converted(self.take(self.name(f"{part}.weight"), rows, columns))
+        return self.converted(self.take(self.name(f"{part}.weight"), rows, columns))
 
-    def _converted(self, found: StoredTensor) -> Tensor | nn.Quantised:
+    def converted(self, found: StoredTensor) -> Tensor | nn.Quantised:
         """Rows that aren't whole blocks stay as they are stored."""
         wanted = FORMATS.get(self.quant)
         fits = wanted is not None and found.shape[-1] % (wanted.block or 1) == 0
@@ -63,11 +77,14 @@ class Weights:
             and self.quant not in FLOATS
             and (not fits or found.kind == self.quant.upper())
         ):
-            packed = nn.from_gguf(self.graph.weight(found.name, found.packed()), found.kind)
+            packed = nn.from_gguf(self.as_stored(found.packed()), found.kind)
             return replace(packed, rounds_inputs=self.quant != "none")
         dtype = FLOATS[self.quant].numpy if self.quant in FLOATS else found.dtype
-        weight = self.graph.weight(found.name, replace(found, dtype=dtype))
+        weight = self.as_stored(replace(found, dtype=dtype))
         return nn.quantise(weight, self.quant) if fits else weight
+
+    def product(self, matrix: StoredTensor, is_exact: bool = False) -> Callable[[Tensor], Tensor]:
+        return nn.Linear(self.as_stored(matrix) if is_exact else self.converted(matrix))
 
     def linear(self, part: str, outputs: int, inputs: int, bias: bool) -> nn.Linear:
         weight = self.matrix(part, outputs, inputs)
@@ -79,11 +96,12 @@ class Weights:
         if self.stored.is_gguf or self._has(name):
             found = self.take(name + ".weight" * self.stored.is_gguf, count, rows, columns)
         elif self._has(fused):
-            found = Half.of(name, self.take(fused, count, 2 * rows, columns), part == "up_proj")
+            start = rows if part == "up_proj" else 0
+            found = self.take(fused, count, 2 * rows, columns).sliced(1, start, start + rows)
         else:
             names = (self.name(f"experts.{n}.{part}.weight") for n in range(count))
-            found = Stack.of(name, tuple(self.take(x, rows, columns) for x in names))
-        return self._converted(found)
+            found = stacked([self.take(x, rows, columns) for x in names])
+        return self.converted(found if self.stored.is_gguf else found.named(name))
 
     def is_tied(self, tied: bool) -> bool:
         """A head that is stored though tied counts only if it differs, as in transformers."""
@@ -96,7 +114,7 @@ class Weights:
         return np.array_equal(head, table)
 
     def require_all_taken(self) -> None:
-        for name in self.stored.tensors.keys() - self.taken:
+        for name in (x for x in self.stored.tensors.keys() - self.taken if not _UNUSED.search(x)):
             source = "its header" if self.stored.is_gguf else "config.json"
             raise ModelError(
                 f"the checkpoint has the tensor {name}, for which {source} has no place"

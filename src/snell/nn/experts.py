@@ -15,7 +15,7 @@ FEW = 16  # tokens. So few would leave tiles nearly empty, so each gets a tile o
 
 
 class Routing:
-    """Where each token meets each of the experts that it chose, which must all differ."""
+    """Where each token meets each of the experts that it chose."""
 
     def __init__(self, chosen: Tensor, experts: int) -> None:
         tokens, each = chosen.shape
@@ -27,7 +27,8 @@ class Routing:
 
         chosen, numbers = chosen.int(), snell.arange(experts, dtype=snell.i32)
         wants = (chosen[..., None] == numbers).sum(1, dtype=snell.i32)
-        place = wants.cumsum(0, dtype=snell.i32).gather(1, chosen) - 1  # among its expert's tokens
+        repeats = (chosen[..., None] == chosen[:, None]).triu().sum(-1, dtype=snell.i32)
+        place = wants.cumsum(0, dtype=snell.i32).gather(1, chosen) - repeats  # in its expert's rows
         needed = (wants.sum(0, dtype=snell.i32) + height - 1) // height
         ends = needed.cumsum(0, dtype=snell.i32)
         self.tile, self.row = (ends - needed)[chosen] + place // height, place % height
@@ -37,11 +38,13 @@ class Routing:
         self.experts = (ends <= tile[:, None]).sum(1, dtype=snell.i32)
         token = snell.arange(tokens, dtype=snell.i32)[:, None].expand(tokens, each)
         blank = snell.zeros(tiles, rows, dtype=snell.i32)
+        choice = snell.arange(each, dtype=snell.i32).expand(tokens, each)
         self.tokens = blank.index_put((self.tile, self.row), token)
+        self.choices = blank.index_put((self.tile, self.row), choice)
 
     def spread(self, x: Tensor) -> Tensor:
-        """From (tokens, features) to (tiles, rows, features)."""
-        return x[self.tokens]
+        """From (tokens, features), or (tokens, chosen, features), to (tiles, rows, features)."""
+        return x[self.tokens] if x.ndim == 2 else x[self.tokens, self.choices]
 
     def linear(self, weights: Tensor | Quantised) -> Linear:
         """From (experts, outputs, inputs), the layer that takes each tile through its expert."""

@@ -35,7 +35,7 @@ def export(model: Any, inputs: Any, dynamic_shapes: Any, state: Collection[str])
         args, kwargs = (), dict(inputs)
     else:
         args, kwargs = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
-    program = _exported(model, args, kwargs, dynamic_shapes)
+    program = exported(model, args, kwargs, dynamic_shapes)
     control.forget_unread_numbers(program.graph)
     signature, graph, nodes = program.graph_signature, Graph(), list(program.graph.nodes)
     specs = dict(zip(nodes, signature.input_specs, strict=False))
@@ -61,16 +61,16 @@ def export(model: Any, inputs: Any, dynamic_shapes: Any, state: Collection[str])
         return sources[id(tensor)]
 
     seed = functools.cache(lambda: graph.input("seed", (), dtypes.i64))
-    translator = Translator(_dims(graph, given, dynamic_shapes), enter, seed, graph.require)
-    _assume(graph, given, translator.sizes)
+    translator = Translator(dims_of(graph, given, dynamic_shapes), enter, seed, graph.require)
+    assume(graph, given, translator.sizes)
     _refuse_ones(graph, ones.Trial(model, (args, kwargs), program), translator.sizes)
     for node in (x for x in given if isinstance(traced(x), torch.Tensor)):
         translator[node]
     for node in (x for x in nodes if x.op == "call_function"):
-        if _needs_translating(node, translator.sizes):
+        if needs_translating(node, translator.sizes):
             translator.add(node)
 
-    names = iter(_output_names(program.call_spec.out_spec))
+    names = iter(output_names(program.call_spec.out_spec))
     written = {spec.target: node for node, spec in specs.items()}
     for spec, node in results:
         value = as_pairs(translator[node]) if isinstance(node, fx.Node) else node
@@ -86,7 +86,7 @@ def export(model: Any, inputs: Any, dynamic_shapes: Any, state: Collection[str])
     return graph
 
 
-def _needs_translating(node: fx.Node, dims: Mapping[symbols.Symbol, Any]) -> bool:
+def needs_translating(node: fx.Node, dims: Mapping[symbols.Symbol, Any]) -> bool:
     """Sizes don't, nor what is asserted about them, which is among the trace's assumptions."""
     if is_check(node):
         return is_assertion(node)
@@ -96,7 +96,7 @@ def _needs_translating(node: fx.Node, dims: Mapping[symbols.Symbol, Any]) -> boo
     return True
 
 
-def _exported(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
+def exported(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
     tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     try:
         if len(set(tensors)) < len(tensors):  # PyTorch would read only one of the two arguments
@@ -118,7 +118,9 @@ def _exported(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
         raise ModelError(f"torch.export can't trace {type(model).__name__}: {error}") from error
 
 
-def _dims(graph: Graph, inputs: Mapping[fx.Node, str], requested: Any) -> dict[symbols.Symbol, Any]:
+def dims_of(
+    graph: Graph, inputs: Mapping[fx.Node, str], requested: Any
+) -> dict[symbols.Symbol, Any]:
     """Named for the first size that each one gives, as in `input_ids.1`."""
     # PyTorch traces as if sizes were 2 or more, and lets 1 pass too.
     least = 2 if any(getattr(x, "min", None) == 2 for x in pytree.tree_leaves(requested)) else 1
@@ -142,7 +144,7 @@ def _dims(graph: Graph, inputs: Mapping[fx.Node, str], requested: Any) -> dict[s
     return dims
 
 
-def _assume(graph: Graph, inputs: Iterable[fx.Node], dims: Mapping[symbols.Symbol, Any]) -> None:
+def assume(graph: Graph, inputs: Iterable[fx.Node], dims: Mapping[symbols.Symbol, Any]) -> None:
     """A call is refused if its sizes would have taken the module down another path."""
     names = {symbol: type(symbol)(str(dim)) for symbol, dim in dims.items()}
     for known in set(symbols.free([traced(node) for node in inputs]).values()):
@@ -173,7 +175,7 @@ def _input_names(model: torch.nn.Module, args: Any, kwargs: Any) -> list[str]:
     ]
 
 
-def _output_names(structure: Any) -> list[str]:
+def output_names(structure: Any) -> list[str]:
     """Likewise for each result, as in `logits` and `output.0`."""
     return [
         ".".join(map(str, steps if steps and isinstance(steps[0], str) else ["output", *steps]))

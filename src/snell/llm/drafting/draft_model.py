@@ -6,8 +6,8 @@ from snell.llm.drafting.costs import StepCosts
 from snell.llm.drafting.guesses import Odds
 from snell.llm.graphs import CHUNK, Capacity
 from snell.llm.pages import common_length
+from snell.llm.paging import pages_of
 from snell.llm.sampling import GREEDY
-from snell.llm.sliding import pages_of
 
 PRIOR = 0.85  # that a token is right. It is high, since the odds are learnt only by drafting
 
@@ -53,14 +53,14 @@ class _Follower:
         """It reads a long prompt a chunk at a time, so that other texts aren't held up."""
         hold, length = self._hold, len(self._tokens)
         stop = min(hold.filled + CHUNK, length)
-        token = self._feed(self._tokens[hold.filled : stop], hold.filled)
+        token = self._feed(self._tokens[hold.filled : stop])
         if token is None:
             return []
-        hold.filled = stop
+        self._pages.advance(hold, stop - hold.filled, self._tokens)
         drafted = []
         while token is not None and stop == length:
             drafted.append(token)
-            token = self._feed([token], length + len(drafted) - 1) if len(drafted) < count else None
+            token = self._feed([token], len(drafted) - 1) if len(drafted) < count else None
         self._drafted = drafted
         return drafted
 
@@ -78,17 +78,20 @@ class _Follower:
         for n in range(min(right + 1, len(drafted), len(came))):
             self._odds.learn(n < right)
         # The last token of the draft was never fed, and that of the text has to be.
-        hold.filled += max(min(right, len(drafted) - 1, len(came) - 1), 0)
+        for _ in range(min(right, len(drafted) - 1, len(came) - 1)):
+            self._pages.advance(hold, 1, self._tokens)
+        self._pages.drop_draft(hold)
         self._drafted = []
 
-    def _feed(self, tokens: list[int], start: int) -> int | None:
-        """The next token, or None if there is no room or no answer."""
-        model, pages = self._model, self._pages
+    def _feed(self, tokens: list[int], row: int = 0) -> int | None:
+        """The next token, or None if there is no room or no answer. `row` is of a draft."""
+        model, pages, start = self._model, self._pages, self._hold.filled + row
         is_sound = pages is model.pages
-        if not (tokens and is_sound and pages.extend(self._hold, start + len(tokens))):
+        if not (tokens and is_sound and pages.extend(self._hold, start + len(tokens), row > 0)):
             return None
         known = [min(x, model.vocabulary - 1) for x in tokens]
-        token = int(graphs.feed(model.program, known, start, GREEDY, pages.tables(self._hold)))
+        tables = pages.tables(self._hold, row)
+        token = int(graphs.feed(model.program, known, start, GREEDY, tables))
         if token < 0:
             model.clear()
             return None

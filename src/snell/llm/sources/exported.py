@@ -20,9 +20,9 @@ from snell.llm.sources.source import Source
 from snell.llm.tokenizer import Tokenizer
 from snell.models.config import Config
 
-FORMAT = 3
+FORMAT = 4
 _MODEL, _TOKENIZER = "language model", "tokenizer.json"
-_SIZES = "context", "cache_tokens", "batch", "page", "window", "window_pages"
+_SIZES = "context", "cache_tokens", "batch", "page", "window", "window_pages", "slots"
 
 
 def write(
@@ -67,7 +67,9 @@ class Exported(Source):
         sizes = {name: about.count(name, usual) for name, usual in sizes.items()}
         if window := about.count("window", 0, zero=True):
             sizes |= {"window": window, "window_pages": about.count("window_pages")}
-        self.stored = Capacity(most, **sizes)
+        self.stored = Capacity(most, **sizes, slots=about.count("slots", 0, zero=True))
+        if 0 < self.stored.slots < 2 * self.stored.batch:
+            about.refuse("slots", ": each text of a batch needs two")
         if window and self.stored.window_pages < self.stored.pages_for_windows(window, 1):
             about.refuse("window_pages", f": a window of {window} tokens needs more")
         self.draft_rows = min(self.draft_rows, self.stored.batch)

@@ -2,14 +2,17 @@
 
 from snell.llm import gguf_tokenizer
 from snell.llm.decoding.defaults import Defaults
-from snell.llm.sources.source import Traced, default_kv_dtype
+from snell.llm.sources.source import Built, default_kv_dtype
 from snell.llm.tokenizer import Tokenizer
+from snell.models.families.llama import Llama
 from snell.models.files import Files
 from snell.models.gguf import model, reader
 from snell.models.stored import Checkpoint
 
 
-class Gguf(Traced):
+class Gguf(Built):
+    model: Llama
+
     def __init__(
         self,
         files: Files,

@@ -12,13 +12,11 @@ from snell import ArgumentError, ModelError, Program
 from snell.backends import registry
 from snell.driver import building, settings
 from snell.errors import memory_size
-from snell.llm import end_tokens, graphs, tokenizer
-from snell.llm.decoding.defaults import Defaults, checkpoint_settings
+from snell.llm import graphs
+from snell.llm.decoding.defaults import Defaults
 from snell.llm.graphs import CHUNK, FEW, Capacity
 from snell.llm.tokenizer import Tokenizer
-from snell.models import checkpoint, families
-from snell.models.families.llama import Llama
-from snell.models.files import Files
+from snell.models.decoder import Decoder
 from snell.models.step import KV_DTYPES
 from snell.models.stored import Checkpoint
 from snell.models.weights import FLOATS, Weights
@@ -28,6 +26,7 @@ from snell.store.weight_cache import Origin
 LONGEST_CONTEXT = 1 << 20  # a plan with several passes keeps rows of scores for each thread
 SHARED_TOKENS = 16_384  # in a cache that several texts share, unless one may be longer
 FEWEST_WINDOWS = 2  # that the sliding layers have room for, so that two answers can take turns
+SPARE_SLOTS = 2, 8, 32  # few sizes, so that tuned kernels still fit with less free memory
 _BITS = {x: y.bits for x, y in FLOATS.items()} | {x: y.bits for x, y in FORMATS.items()}
 
 
@@ -98,13 +97,13 @@ class Source(ABC):
         return tokens
 
 
-class Traced(Source):
-    """One whose graphs are built from its family's code. `stored` is the bytes of its weights."""
+class Built(Source):
+    """One whose graphs come from a family or a trace. `stored` is the bytes of its weights."""
 
     def __init__(
         self,
         name: str,
-        model: Llama,
+        model: Decoder,
         stored: int,
         quant: str,
         context: int | None,
@@ -113,8 +112,7 @@ class Traced(Source):
     ) -> None:
         self.name, self.model, self.quant, self.kv_dtype = name, model, quant, kv_dtype
         self.device, self.vocabulary = device, model.vocabulary
-        self.short = next((x.short for x in model.ropes if x.short), None)
-        self.rereads = any(x.long is not None for x in model.ropes)
+        self.short, self.rereads = model.short, model.rereads
         weights = int(model.parameters * _BITS[quant] / 8) if quant in _BITS else stored
         least = int(model.parameters * _BITS["q4_0"] / 8)
         advice = f"; with --quant q4_0 they take {memory_size(least)}" * (least < weights * 0.9)
@@ -122,11 +120,12 @@ class Traced(Source):
             settings.resolve(device), weights, f"the weights of {name}", advice
         )
         self._weights, self._cache_room = weights, (free - weights) * 3 // 4
+        self._caches, self._state_bytes = model.caches, model.state_bytes
         context = self._context(context)
         self.capacity = self._affordable(self._sized(context, context, 1), "context")
 
     def _context(self, asked: int | None) -> int:
-        trained = min(max(x.positions for x in self.model.ropes), LONGEST_CONTEXT)
+        trained = min(self.model.positions, LONGEST_CONTEXT)
         if asked is None:
             return min(trained, self._most_tokens(1))
         if not isinstance(asked, int) or not 1 <= asked <= trained:
@@ -137,16 +136,23 @@ class Traced(Source):
 
     def _sized(self, context: int, cache_tokens: int, batch: int) -> Capacity:
         """Layers that slide get a cache of their own, if that would be smaller."""
-        plain = Capacity(context, cache_tokens, batch, rows=batch)
-        window = max(filter(None, self.model.windows), default=context)
+        plain = Capacity(context, cache_tokens, batch, rows=batch, slots=self._slots(batch))
+        window = max((x.window for x in self._caches if x.window), default=context)
         pages = plain.pages_for_windows(window, max(batch, FEWEST_WINDOWS))
         is_smaller = window < context and pages < plain.pages_for(cache_tokens)
         return replace(plain, window=window, window_pages=pages) if is_smaller else plain
 
+    def _slots(self, batch: int) -> int:
+        """The spare ones are for snapshots and drafts, and take up to a quarter of the room."""
+        if not self._state_bytes:
+            return 0
+        affordable = (n for n in SPARE_SLOTS if n * self._state_bytes <= self._cache_room / 4)
+        return 2 * batch + max(affordable, default=SPARE_SLOTS[0])
+
     def _cache_bytes(self, capacity: Capacity) -> int:
-        model, recent = self.model, capacity.window_pages * capacity.page
-        tokens = sum(recent if x and recent else capacity.cache_tokens for x in model.windows)
-        return int(2 * tokens * model.kv_heads * model.head_dim * KV_DTYPES[self.kv_dtype] / 8)
+        recent = capacity.window_pages * capacity.page or capacity.cache_tokens
+        kept = (x.elements * (recent if x.window else capacity.cache_tokens) for x in self._caches)
+        return int(sum(kept) * KV_DTYPES[self.kv_dtype] / 8) + capacity.slots * self._state_bytes
 
     def _most_tokens(self, batch: int) -> int:
         """A power of two, so that tuned kernels still fit when a little less memory is free."""
@@ -169,7 +175,16 @@ class Traced(Source):
     @abstractmethod
     def checkpoint(self) -> Checkpoint: ...
 
+    def require_whole(self, weights: Weights) -> None:
+        weights.require_all_taken()
+
     def program(self, entries: Sequence[str], budget: float | None, threads: int | None) -> Program:
+        return self.built(entries, budget, threads, keeps_weights=True)
+
+    def built(
+        self, entries: Sequence[str], budget: float | None, threads: int | None, keeps_weights: bool
+    ) -> Program:
+        """The cache keeps its repacked weights for the next start, if it `keeps_weights`."""
         chosen, stored = settings.resolve(self.device, budget, threads), self.checkpoint()
 
         def trace() -> building.Functions:
@@ -178,45 +193,14 @@ class Traced(Source):
                 weights = Weights(snell.Graph(), stored, self.quant)
                 form = self.capacity, self.kv_dtype
                 functions[entry] = graphs.traced(entry, self.model, weights, *form)._function()
-                weights.require_all_taken()
+                self.require_whole(weights)
             return functions
 
-        family, tensors = (type(self.model), self.model.config.raw), repr(stored.tensors)
-        identity = repr((*family, *entries, self.quant, self.capacity, self.kv_dtype, tensors))
-        return building.build_known(identity, trace, chosen, Origin(stored.files, self.quant))
+        form = self.quant, self.capacity, self.kv_dtype
+        identity = repr((self.model.identity, *entries, *form, stored.tensors))
+        origin = Origin(stored.files, self.quant) if keeps_weights else None
+        return building.build_known(identity, trace, chosen, origin)
 
 
 def default_kv_dtype(quant: str) -> str:
     return "f16" if quant in FORMATS else "f32"
-
-
-class Folder(Traced):
-    """A config.json, a tokenizer.json and safetensors files, which are fetched last."""
-
-    def __init__(
-        self,
-        files: Files,
-        quant: str,
-        context: int | None,
-        kv_dtype: str | None,
-        device: str | None,
-    ) -> None:
-        self.files, self.raw = files, files.json("config.json", required=True)
-        model = families.parse(self.raw)
-        width = 4 if (self.raw.get("dtype") or self.raw.get("torch_dtype")) == "float32" else 2
-        form = quant, context, kv_dtype or default_kv_dtype(quant), device
-        super().__init__(files.model, model, model.parameters * width, *form)
-
-    def read_tokenizer(self) -> Tokenizer:
-        return tokenizer.read(self.files)
-
-    def read_defaults(self) -> Defaults:
-        stored = self.files.json("generation_config.json")
-        found = (x.get("eos_token_id") for x in (stored, self.raw, self.model.config.raw))
-        settings = checkpoint_settings(stored, self.raw)
-        settings["eos_token_id"] = next((x for x in found if x is not None), [])
-        ends = end_tokens.of_tokenizer(self.tokenizer)
-        return Defaults.parse(end_tokens.added_to(settings, ends))
-
-    def checkpoint(self) -> Checkpoint:
-        return checkpoint.read(self.files)

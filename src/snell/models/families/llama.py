@@ -3,7 +3,7 @@
 A graph takes some tokens and their positions: all of one text, or each of a text of its own.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -11,6 +11,7 @@ import snell
 from snell import ModelError, Tensor, nn
 from snell.models import rope
 from snell.models.config import Config
+from snell.models.decoder import Cached, Decoder
 from snell.models.step import Step
 from snell.models.weights import Weights
 
@@ -22,7 +23,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Llama:
+class Llama(Decoder):
     # What transformers supposes for a key that config.json lacks.
     usual: ClassVar[Mapping[str, Any]] = {"max_position_embeddings": 2048}
     may_have_biases: ClassVar[tuple[str, ...]] = "attention", "mlp"
@@ -50,6 +51,8 @@ class Llama:
         self.score_cap: float | None = None
         self.windows = self.read_windows(config)  # how many keys each layer sees, if not all
         self.ropes = self.read_ropes(config)  # of each layer
+        self.short = next((x.short for x in self.ropes if x.short), None)
+        self.rereads = any(x.long is not None for x in self.ropes)
 
     def read_windows(self, config: Config) -> list[int | None]:
         return [None] * self.layers
@@ -77,8 +80,23 @@ class Llama:
         return [window if kind == "sliding_attention" else None for kind in types]
 
     @property
+    def settings(self) -> Mapping[str, Any]:
+        return self.config.raw
+
+    @property
+    def identity(self) -> str:
+        return repr((type(self), self.config.raw))
+
+    @property
+    def positions(self) -> int:
+        return max(x.positions for x in self.ropes)
+
+    @property
+    def caches(self) -> Sequence[Cached]:
+        return [Cached(2 * self.kv_heads * self.head_dim, window) for window in self.windows]
+
+    @property
     def parameters(self) -> int:
-        """In its matrices."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
         layers = sum(attention + 3 * self.width(n) for n in range(self.layers))
         return self.hidden * (layers + self.vocabulary * (1 if self.tied else 2))
@@ -132,7 +150,6 @@ class Llama:
         return table(tokens)
 
     def logits(self, weights: Weights, step: Step, every: bool) -> Tensor:
-        """Those after the last token, or after `every` one."""
         body, shape = weights / "model", (self.vocabulary, self.hidden)
         for each in dict.fromkeys(self.ropes):  # first, so that all layers are alike
             each.rotary(step.positions, step.length)

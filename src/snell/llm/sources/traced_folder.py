@@ -1,0 +1,84 @@
+"""A checkpoint whose architecture has no family, and is traced from transformers' own class."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from snell import ModelError, Program, ResourceError
+from snell.llm import graphs
+from snell.llm.sources.folder import Folder
+from snell.models import checkpoint
+from snell.models.files import Files
+from snell.models.traced import recalling
+from snell.models.traced.decoder import TracedDecoder
+from snell.models.weights import Weights
+
+CHECKED_CONTEXT = 512  # at least, for a model that takes its last key to be the token's own
+TOLERANCE = 5e-3  # of the spread of the logits. Rounding comes to a hundredth of that
+
+
+def traced(files: Files, raw: Mapping[str, Any]) -> TracedDecoder:
+    """What can be refused is refused before the weights are fetched."""
+
+    def is_causal() -> bool:
+        recalling.require_extra(f"snell traces a model of the type {raw['model_type']!r:.80}")
+        from snell.models.tracing.decoders import class_of
+
+        return bool(class_of(raw))
+
+    def trace() -> TracedDecoder:
+        is_causal()
+        from snell.models.tracing.decoders import trace_decoder
+
+        return trace_decoder(raw, stored, key)
+
+    recalling.recalled(recalling.trace_key(None, raw), is_causal)
+    stored = checkpoint.read(files)
+    key = recalling.trace_key(stored, raw)
+    return recalling.recalled(key, trace)
+
+
+class TracedFolder(Folder):
+    """Its first program is held to the logits that transformers gave when it was traced."""
+
+    model: TracedDecoder
+
+    def require_whole(self, weights: Weights) -> None:
+        """transformers has chosen its tensors."""
+
+    def program(self, entries: Sequence[str], budget: float | None, threads: int | None) -> Program:
+        key = recalling.trace_key(None, "agrees", self.model.key)
+        recalling.recalled(key, lambda: self._agrees(threads))
+        return super().program(entries, budget, threads)
+
+    def _agrees(self, threads: int | None) -> bool:
+        """With no rounding that the user asked for. A prompt is read, and then single tokens."""
+        sample = self.model.sample
+        context = min(max(self.context, CHECKED_CONTEXT), self.model.positions)
+        try:
+            exact = TracedFolder(self.files, self.model, "none", context, "f32", self.device)
+            program = exact.built([graphs.MAIN], 0, threads, keeps_weights=False)
+        except ResourceError:
+            message = f"{self.name} wasn't compared with transformers, for lack of memory"
+            warnings.warn(message, stacklevel=2)
+            return False
+        ends = range(max(len(sample.tokens) - 2, 1), len(sample.tokens) + 1)
+        for start, end in zip([0, *ends], ends, strict=False):
+            graphs.feed(program, sample.tokens[start:end], start)
+            self._require_close(graphs.last_logits(program), sample.logits[end - 1])
+        return True
+
+    def _require_close(self, ours: Any, theirs: Any) -> None:
+        is_live = theirs > np.finfo(np.float32).min / 2  # a model may rule some tokens out
+        if np.isnan(theirs).any() or not is_live.any():
+            raise ModelError(f"the logits of {self.name} aren't finite: the weights are damaged")
+        spread = np.ptp(theirs[is_live])
+        error = np.abs(ours[is_live] - theirs[is_live]).max()
+        if not error <= TOLERANCE * spread + 1e-6:
+            raise ModelError(
+                f"snell's trace of {self.raw['model_type']} disagrees with transformers: logits "
+                f"that span {spread:.3g} differ by {error:.3g}. Its step for one token, with a "
+                "cache of fixed length, isn't what it computes for a whole text"
+            )

@@ -1,0 +1,55 @@
+"""What the engine needs of a language model, whether a family describes it or a trace does."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from snell import Tensor
+from snell.models.step import Step
+from snell.models.weights import Weights
+
+
+class Cached(NamedTuple):
+    """What a layer keeps of each token."""
+
+    elements: int
+    window: int | None  # the tokens that it sees, if not all
+
+
+class Decoder(ABC):
+    vocabulary: int
+    short: int | None = None  # the length past which keys turn at other frequencies,
+    rereads: bool = False  # which are then fixed, and else depend on the length
+
+    @property
+    @abstractmethod
+    def settings(self) -> Mapping[str, Any]:
+        """Of its config, for the part that reads text."""
+
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """With the checkpoint, it settles the graphs."""
+
+    @property
+    @abstractmethod
+    def parameters(self) -> int:
+        """In its matrices."""
+
+    @property
+    @abstractmethod
+    def positions(self) -> int:
+        """The longest text that it can take."""
+
+    @property
+    @abstractmethod
+    def caches(self) -> Sequence[Cached]: ...
+
+    @property
+    def state_bytes(self) -> int:
+        """What its recurrent layers keep of a text, however long that is."""
+        return 0
+
+    @abstractmethod
+    def logits(self, weights: Weights, step: Step, every: bool) -> Tensor:
+        """Those after the last token, or after `every` one."""

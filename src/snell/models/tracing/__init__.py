@@ -1,0 +1,1 @@
+"""Traces transformers' own classes. Only this package imports PyTorch and transformers."""
