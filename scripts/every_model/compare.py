@@ -45,6 +45,8 @@ def write(kind, folder):
         spread = x.shape[-1] ** -0.5 if x.ndim > 1 else 0.2
         x.data += torch.randn(x.shape) * spread if x.is_floating_point() else 0
     model.save_pretrained(folder)
+    if type(model.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:  # it is the text's
+        config.save_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", use_kernels=False
     )

@@ -16,16 +16,16 @@ SIZES = {
         embedding_dim attention_hidden_size input_embedding_size output_embedding_size""",
     32: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
         kv_lora_rank expert_ffn_hidden_size moe_shared_expert_intermediate_size o_lora_rank
-        global_head_dim q_lora_rank""",
+        global_head_dim q_lora_rank index_n_heads indexer_n_heads""",
     16: """head_dim d_head dim_head v_head_dim qk_nope_head_dim linear_key_head_dim kv_channels
-        linear_value_head_dim linear_head_dim index_head_dim mamba_d_head mamba_head_dim
+        linear_value_head_dim linear_head_dim index_head_dim indexer_head_dim mamba_d_head mamba_head_dim
         swa_head_dim swa_v_head_dim hidden_size_per_layer_input""",
     12: "sliding_window sliding_window_size attention_chunk_size window_size attention_window_size",
     8: """qk_rope_head_dim rotary_dim num_experts num_local_experts n_routed_experts moe_num_experts
-        state_size mamba_d_state ssm_state_size mamba_n_heads mamba_num_heads chunk_size index_topk
+        state_size mamba_d_state ssm_state_size mamba_n_heads mamba_num_heads chunk_size index_topk indexer_budget
         mamba_chunk_size time_step_rank mamba_dt_rank laurel_rank""",
     4: """num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads
-        encoder_attention_heads linear_num_value_heads linear_num_heads index_n_heads
+        encoder_attention_heads linear_num_value_heads linear_num_heads
         swa_num_attention_heads""",
     2: """num_key_value_heads num_experts_per_tok moe_topk moe_k top_k_experts linear_num_key_heads
         n_group o_groups zero_expert_num swa_num_key_value_heads num_kv_shared_layers""",
@@ -34,7 +34,33 @@ SIZES = {
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
 SMALL |= dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "num_layers"), LAYERS)
 SMALL |= dict.fromkeys(("decoder_layers", "encoder_layers"), LAYERS)
-OWN: dict[str, dict] = {}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
+_CHOICES = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 1}
+_ALTERNATING = ["linear_attention", "full_attention"] * 2
+_ZAMBA = {"attention_head_dim": 32, "attention_hidden_size": 128, "n_mamba_heads": 2}
+# For those whose defaults aren't a whole model, or tie one size to another
+OWN = {
+    "bailing_hybrid": {"n_group": 2, "topk_group": 1, "num_experts": 16},
+    "bamba": _MAMBA | {"attn_layer_indices": [1, 3]},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v2": _CHOICES,
+    "dots1": _CHOICES,
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
+    "granitemoehybrid": _MAMBA | {"layer_types": _ALTERNATING},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
+    "nemotron": {"num_key_value_heads": 2},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
+    "xlstm": {"qk_dim_factor": 1.0},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": _ZAMBA,
+    "zamba2": _ZAMBA | {"mamba_headdim": 64},
+    "zaya": {"num_experts_per_tok": 1},
+}
+OWN["dbrx"]["ffn_config"] = {"hidden_size": 64, "moe_top_k": 2}
+OWN |= {name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")}
 
 
 def small(kind):
@@ -57,24 +83,13 @@ def _settings(usual, own):
             found[name] = [SMALL[name]] * LAYERS if name in SMALL else _of_each_sort(value)
     if given.get("num_key_value_heads", 0) == given.get("num_attention_heads"):
         found["num_key_value_heads"] = found.get("num_attention_heads")
-    if given.get("head_dim", 0) == given.get("qk_rope_head_dim"):
+    if "qk_rope_head_dim" in found and given.get("head_dim") == given["qk_rope_head_dim"]:
         found["head_dim"] = found["qk_rope_head_dim"]
     if "is_decoder" in given:
         found["is_decoder"] = True
-    sections = _sections(given.get("rope_parameters"), given.get("head_dim"))
-    return (
-        found
-        | sections
-        | {x: copy.deepcopy(y) for x, y in own.items() if x not in usual.sub_configs}
-    )
+    return found | {x: copy.deepcopy(y) for x, y in own.items() if x not in usual.sub_configs}
 
 
 def _of_each_sort(values):
-    """Each sort is there, even with the layers that share another's cache left out."""
-    sorts = list(dict.fromkeys(map(repr, values)))
-    kept = [next(x for x in values if repr(x) == sort) for sort in sorts]
-    return (kept * LAYERS)[:LAYERS]
-
-
-def _sections(rope, head_dim):
-    return {}
+    sorts = {repr(x): x for x in values}
+    return ([*sorts.values()] * LAYERS)[:LAYERS]

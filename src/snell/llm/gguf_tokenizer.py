@@ -57,15 +57,30 @@ def _sentence_pieces(keys: Config, vocabulary: dict[str, int]) -> tuple[tokenize
         for cut in range(len(piece) - 1, 0, -1)
         if piece[:cut] in vocabulary and piece[cut:] in vocabulary
     ]
+    return _of_pieces(vocabulary, merges, keys.flag("tokenizer.ggml.add_space_prefix", True)), True
+
+
+def _raw_pairs(keys: Config, vocabulary: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
+    """Gemma 4's: SentencePiece's pieces, with a list of their merges."""
+    listed = keys.get("tokenizer.ggml.merges", [])
+    pairs = ((x[: (cut := x.find(" ", 1))], x[cut + 1 :]) for x in listed)
+    merges = [(a, b) for a, b in pairs if all(x in vocabulary for x in (a, b, a + b))]
+    native = _of_pieces(vocabulary, merges, prefixed=False)
+    native.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+    return native, True
+
+
+def _of_pieces(
+    vocabulary: dict[str, int], merges: list[tuple[str, str]], prefixed: bool
+) -> tokenizers.Tokenizer:
     unknown = "<unk>" if "<unk>" in vocabulary else None
     model = tokenizers.models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True)
     native = tokenizers.Tokenizer(model)
-    prefixed = keys.flag("tokenizer.ggml.add_space_prefix", True)
     prefix = [normalizers.Prepend(_SPACE)] * prefixed
     native.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     native.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * prefixed)
-    return native, True
+    return native
 
 
 def _tokens(header: Header) -> list[str]:
@@ -142,7 +157,7 @@ def _whole(header: Header, vocabulary: Mapping[str, int], templates: str) -> lis
 
 def tokenizer(header: Header) -> Tokenizer:
     keys, tokens = Config(header.metadata, str(header.path)), _tokens(header)
-    models = {"gpt2": _byte_pairs, "llama": _sentence_pieces}
+    models = {"gpt2": _byte_pairs, "llama": _sentence_pieces, "gemma4": _raw_pairs}
     build, templates = keys.choice("tokenizer.ggml.model", "gpt2", models), _templates(header)
     ids = {name: _special_id(header, key) for name, key in _NAMED.items()}
     known = {name: (tokens[n], n) for name, n in ids.items() if n is not None}

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 import snell
 from snell import Graph, Program, nn
 from snell.compiler.buckets import CUTS
+from snell.ir.symbolic import Size, as_expr
 from snell.llm import sampling
 from snell.models.decoder import Decoder
-from snell.models.step import Pool, Slots, Step
+from snell.models.step import SPAN_STEP, Pool, Slots, Step
 from snell.models.weights import Weights
 
 CHUNK = 512  # tokens of a prompt in one call
@@ -22,6 +23,7 @@ FEW = CUTS[0][-1]  # tokens. All calls of two up to so many run the same kernels
 MANY = FEW + 1  # and so do all calls of so many or more
 # The inputs that list a text's pages, and the slots that its state is read from and written to
 TABLES = PAGES, WINDOW_PAGES, SLOTS = "pages", "window_pages", "slots"
+SPAN = "span"
 
 Tables = Mapping[str, Sequence[int]]
 
@@ -74,16 +76,22 @@ def traced(
     texts = (count,) if entry == BATCH else ()
     tokens, positions = (graph.input(x, (count,), snell.i32) for x in ("tokens", "positions"))
     length = graph.input("length", texts, snell.i32)
-    listed = *texts, capacity.pages_for(capacity.context)
-    table = nn.PageTable(graph.input(PAGES, listed, snell.i32), positions, capacity.page)
-    pool = window_pool = Pool(capacity.pages_for(capacity.cache_tokens), table)
+    span: Size = capacity.context
+    if spans := model.spans:
+        longest = min(max(_rounded(capacity.context), spans.start), spans.stop - 1)
+        span = graph.dim(SPAN, min=spans.start, max=longest)
+    listed = *texts, capacity.pages_for(as_expr(span).hi)
+    pages, pooled = graph.input(PAGES, listed, snell.i32), capacity.pages_for(capacity.cache_tokens)
+    if listed[-1] > pooled:  # a span may be longer than any text
+        pages = pages.clamp(max=pooled - 1)
+    pool = window_pool = Pool(pooled, nn.PageTable(pages, positions, capacity.page))
     if capacity.window:  # a text that takes the pages in order goes round and round this cache
         places = graph.input(WINDOW_PAGES, listed, snell.i32) % capacity.window_pages
         window_pool = Pool(capacity.window_pages, nn.PageTable(places, positions, capacity.page))
     slots = None
     if capacity.slots:
         slots = Slots(capacity.slots, *graph.input(SLOTS, (*texts, 2), snell.i32).unbind(-1))
-    step = Step(tokens, positions, length, pool, window_pool, kv_dtype, capacity.context, slots)
+    step = Step(tokens, positions, length, pool, window_pool, kv_dtype, span, slots)
     logits = model.logits(weights, step, every=entry != MAIN)
     if entry == SCORE:
         targets = graph.input("targets", (count,), snell.i32)
@@ -112,6 +120,16 @@ def page_tables(
     return found
 
 
+def spanning(program: Program, entry: str, length: int) -> dict[str, int]:
+    """The argument that says how much of the cache a call has to look at, if it takes one."""
+    dim = program._signatures[entry].dims.get(SPAN)
+    return {SPAN: min(max(_rounded(length), dim.lo), dim.hi)} if dim else {}
+
+
+def _rounded(length: int) -> int:
+    return -(-length // SPAN_STEP) * SPAN_STEP
+
+
 def feed(
     program: Program,
     tokens: Sequence[int],
@@ -119,17 +137,19 @@ def feed(
     draw: NDArray[np.float32] = sampling.GREEDY,
     tables: Tables | None = None,
     length: int | None = None,
+    span: int = 0,
 ) -> NDArray[np.int32]:
     """Put tokens into the KV cache from position `start` on, and give the next.
 
-    `length` is that of the whole text, if it goes on after them.
+    `length` is that of the whole text, if it goes on after them. `span` is the least to look at.
     """
     run, whole = program[MAIN], np.array(length or start + len(tokens), np.int32)
     listed = page_tables(program, MAIN, tables)
     for first in range(0, len(tokens), CHUNK):
         chunk = np.array(tokens[first : first + CHUNK], np.int32)
         positions = np.arange(start + first, start + first + len(chunk), dtype=np.int32)
-        result = run(tokens=chunk, positions=positions, length=whole, draw=draw, **listed)
+        dims = spanning(program, MAIN, max(start + first + len(chunk), span))
+        result = run(tokens=chunk, positions=positions, length=whole, draw=draw, **listed, **dims)
     return result["token"]
 
 
@@ -148,6 +168,7 @@ def feed_each(
         length=positions + 1,
         draw=np.array([row.draw for row in rows]),
         **{name: np.array([own[name] for own in tables]) for name in tables[0]},
+        **spanning(program, BATCH, int(positions.max()) + 1),
     )
     return found["token"], found["logits"]
 
@@ -166,5 +187,6 @@ def losses(program: Program, window: Sequence[int]) -> NDArray[np.float32]:
         length=np.array(len(window), np.int32),
         targets=np.roll(tokens, -1),
         **page_tables(program, SCORE),
+        **spanning(program, SCORE, len(tokens)),
     )
     return found["losses"][: len(window) - 1]

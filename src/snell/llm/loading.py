@@ -11,6 +11,7 @@ from snell.llm.sources.exported import Exported
 from snell.llm.sources.folder import Folder
 from snell.llm.sources.source import Source
 from snell.models import families
+from snell.models.config import SettingError
 from snell.models.files import Files, refuse_pointer
 from snell.models.step import KV_DTYPES
 from snell.models.weights import QUANTS
@@ -58,11 +59,17 @@ def _folder(
     raw, form = files.json("config.json", required=True), (quant, context, kv_dtype, device)
     if not isinstance(kind := raw.get("model_type"), str):
         raise ModelError(f"config.json needs a name for model_type, and has {kind!r:.80}")
-    if kind in families.FAMILIES:
-        return Folder(files, families.parse(raw), *form)
+    why = f"the model_type {kind!r:.80} has no family"
+    if family := families.FAMILIES.get(kind):
+        try:
+            return Folder(files, families.parse(raw), *form)
+        except SettingError as error:
+            if not family.may_be_traced:
+                raise
+            why = str(error)
     from snell.llm.sources.traced_folder import TracedFolder, traced
 
-    return TracedFolder(files, traced(files, raw), *form)
+    return TracedFolder(files, traced(files, raw, why), *form)
 
 
 def drafter(source: Source, draft: str) -> Drafter | None:

@@ -13,7 +13,7 @@ from snell.llm.asking import Options
 from snell.llm.chat import Chat
 from snell.llm.engine import Engine
 from snell.llm.generation import Generation
-from snell.llm.graphs import CHUNK, MAIN, SCORE, page_tables
+from snell.llm.graphs import CHUNK, MAIN, SCORE, page_tables, spanning
 from snell.llm.sources import exported
 from snell.llm.sources.source import Source
 
@@ -87,7 +87,8 @@ class LanguageModel:
         for name, count in phase_tokens(self.context, prompt_tokens, depth, phase).items():
             positions = np.arange(depth, depth + count, dtype=np.int32)
             summary = f"{count} token{'s' * (count != 1)} at depth {depth}"
-            given = {"positions": positions} | page_tables(program, MAIN)
+            given: dict[str, object] = {"positions": positions, **page_tables(program, MAIN)}
+            given |= spanning(program, MAIN, depth + count)
             cases.append(Case(name, MAIN, given, summary))
         return program._explain(cases, "language model")
 

@@ -1,34 +1,43 @@
 """The tensors in a model's safetensors files."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
-import snell
 from snell import ModelError
+from snell.models import prequantised
 from snell.models.files import Files, refuse_pointer
 from snell.models.stored import Checkpoint, StoredTensor
 
-_DTYPES = {"F64": snell.f64, "F32": snell.f32, "F16": snell.f16, "BF16": snell.bf16}
-_DTYPES |= {"I64": snell.i64, "I32": snell.i32, "I8": snell.i8, "U8": snell.u8}
-_DTYPES |= {"BOOL": snell.bool}
+_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_DTYPES |= {"I64": "int64", "I32": "int32", "I8": "int8", "U8": "uint8", "BOOL": "bool"}
+_DTYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 
 
 @dataclass(frozen=True)
 class _Tensor(StoredTensor):
     path: Path
-    key: str  # in that file
+    offset: int
+    element: np.dtype[Any]  # of the file
 
     def read(self) -> NDArray[Any]:
-        with _opened(self.path) as file:
-            array: NDArray[Any] = file.get_tensor(self.key)
-            return array
+        """Read, not mapped: mapped pages would count as the process's memory."""
+        count = math.prod(self.shape)
+        try:
+            data = np.fromfile(self.path, self.element, count, offset=self.offset)
+        except OSError as error:
+            raise ModelError(f"{self.path} can't be read: {error}") from None
+        if len(data) < count:
+            raise ModelError(f"{self.path} was truncated while it was being read")
+        return data.reshape(self.shape)
 
 
 def read(files: Files) -> Checkpoint:
@@ -38,28 +47,41 @@ def read(files: Files) -> Checkpoint:
         if not (shards and isinstance(shards, dict)):
             raise ModelError(f"weight_map in {_INDEX} of {files.model} must be an object")
         names = sorted(set(map(str, shards.values())))
-    found, paths = {}, [files.path(name).absolute() for name in names]
-    for path in paths:
-        with _opened(path) as file:
-            for name in file.keys():  # noqa: SIM118
-                part = file.get_slice(name)
-                if (dtype := _DTYPES.get(part.get_dtype())) is None:
-                    raise ModelError(
-                        f"{name} in {path} has type {part.get_dtype()}, which isn't supported"
-                    )
-                found[name] = _Tensor(name, tuple(part.get_shape()), dtype.numpy, path, name)
+    paths = [files.path(name).absolute() for name in names]
+    found = {name: x for path in paths for name, x in tensors_in(path).items()}
+    if method := prequantised.method_of(files.json("config.json")):
+        found = prequantised.merged(found, method)
 
     def rename(name: str) -> str:
-        """A model that also sees pictures keeps its text part in one of two places."""
-        nested = f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
+        """A model that also sees pictures keeps its text part in one of three places."""
+        inner = (name.replace("model.", f"model.{x}_model.", 1) for x in ("language", "text"))
+        nested = f"language_model.{name}", *inner
         return next((x for x in nested if x in found), name)
 
     return Checkpoint(found, tuple(paths), rename)
 
 
+def tensors_in(path: Path) -> dict[str, StoredTensor]:
+    """The library gives NumPy no floats of eight bits. It has checked that the tensors lie end to
+    end up to the end of the file, which says where each starts."""
+    found: dict[str, StoredTensor] = {}
+    with _opened(path) as file:
+        offset = path.stat().st_size
+        for name in reversed(file.offset_keys()):
+            part = file.get_slice(name)
+            if part.get_dtype() not in _DTYPES:
+                raise ModelError(
+                    f"{name} in {path} has type {part.get_dtype()}, which isn't supported"
+                )
+            shape, dtype = tuple(part.get_shape()), np.dtype(_DTYPES[part.get_dtype()])
+            offset -= math.prod(shape) * dtype.itemsize
+            found[name] = _Tensor(name, shape, dtype, path, offset, dtype)
+    return dict(sorted(found.items()))
+
+
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    try:  # read, not mapped: mapped pages would count as the process's memory
+    try:
         with safetensors.safe_open(path, "numpy", backend="pread") as file:
             yield file
     except OSError as error:

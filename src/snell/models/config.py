@@ -24,6 +24,10 @@ _IDLE: dict[str, tuple[object, ...]] = {
 }
 
 
+class SettingError(ModelError):
+    """A setting that makes sense, and that the family doesn't have."""
+
+
 class Config:
     def __init__(self, raw: Mapping[str, Any], where: str = "config.json") -> None:
         self.raw, self.where, self.read = raw, where, set[str]()
@@ -33,7 +37,7 @@ class Config:
         return default if self.raw.get(key) is None else self.raw[key]
 
     def refuse(self, key: str, advice: str = "") -> NoReturn:
-        raise ModelError(
+        raise SettingError(
             f"{self.where} sets {key} to {self.raw[key]!r:.80}, which isn't supported{advice}"
         )
 

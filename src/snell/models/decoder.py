@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from snell import Tensor
 from snell.models.step import Step
+from snell.models.stored import Checkpoint
 from snell.models.weights import Weights
 
 
@@ -46,9 +47,22 @@ class Decoder(ABC):
     def caches(self) -> Sequence[Cached]: ...
 
     @property
+    def spans(self) -> range | None:
+        """What the span of a call may be, unless the compiler is sure to skip what masks hide."""
+        return None
+
+    @property
     def state_bytes(self) -> int:
         """What its recurrent layers keep of a text, however long that is."""
         return 0
+
+    def respelled(self, stored: Checkpoint) -> Checkpoint:
+        """With the names and the layouts by which the model asks for its tensors."""
+        return stored
+
+    @abstractmethod
+    def require_whole(self, weights: Weights) -> None:
+        """Raises if a graph has left out a tensor that should count."""
 
     @abstractmethod
     def logits(self, weights: Weights, step: Step, every: bool) -> Tensor:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 import snell
 from snell import Tensor, nn
 from snell.models.config import Config
+from snell.models.step import Step
 
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -19,7 +20,7 @@ _ORIGINAL = "original_max_position_embeddings"
 _FAMILIAR = {"type", _ORIGINAL, "factor", "attention_factor", "low_freq_factor", "high_freq_factor"}
 _FAMILIAR |= {"beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"}
 _FAMILIAR |= {"short_factor", "long_factor", "attn_factor", "extrapolation_factor", "finetuned"}
-_FAMILIAR |= {"max_position_embeddings"}
+_FAMILIAR |= {"max_position_embeddings", "mrope_section", "mrope_interleaved"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +33,34 @@ class Rope:
     short: int | None = None
     long: NDArray[np.float32] | None = None
     growth: float | None = None
+    is_interleaved: bool = False  # whether the features that turn together are neighbours
+    axes: tuple[int, ...] = ()  # of a picture, along which each pair turns: time, rows or columns
 
-    def rotary(self, positions: Tensor, length: Tensor) -> nn.Rotary:
-        """`length` counts all of the text, which a call may hold only part of. Each position may
-        have its own."""
+    def rotary(self, step: Step) -> Callable[[Tensor], Tensor]:
+        """It turns as many of a head's first features as it has frequencies for."""
+        if not (width := 2 * len(self.frequencies)):
+            return lambda x: x
+        turn = self._rotary(step)
+
+        def rotate(x: Tensor) -> Tensor:
+            turned = x[..., :width]
+            if self.is_interleaved:  # no score changes if queries and keys are reordered alike
+                turned = turned.unflatten(-1, (-1, 2)).mT.flatten(-2)
+            if width == x.shape[-1]:
+                return turn(turned)
+            return snell.cat([turn(turned), x[..., width:]], -1)
+
+        return rotate
+
+    def switched_off(self) -> "Rope":
+        return Rope(self.theta, self.frequencies[:0], self.positions)
+
+    def _rotary(self, step: Step) -> nn.Rotary:
+        """A step's length counts all of the text, which a call may hold only part of. Each position
+        may have its own."""
+        positions, length = step.positions, step.length
+        if self.axes and step.coordinates is not None:
+            positions = step.coordinates[:, np.array(self.axes)]
         length = length[:, None, None] if length.ndim else length
         frequencies = Tensor._tensor(self.frequencies)
         if self.long is not None:
@@ -126,6 +151,14 @@ SCALINGS: dict[str, Callable[[Rope, Config], Rope]] = {
 }
 
 
+def with_axes(rope: Rope, given: Config, usual: list[int]) -> Rope:
+    """The pairs take turns among the three axes, until rows and columns have had their shares."""
+    shares, pairs = given.numbers("mrope_section") or usual, range(len(rope.frequencies))
+    if len(shares) < 3:
+        given.refuse("mrope_section")
+    return replace(rope, axes=tuple(n % 3 if n < 3 * shares[n % 3] else 0 for n in pairs))
+
+
 def parse(config: Config, given: Config, theta: float, head_dim: int, positions: int) -> Rope:
     """`given` is the part of the config that describes it, and `theta` the default."""
     if original := config.get(_ORIGINAL):  # it wins in transformers too
@@ -137,11 +170,12 @@ def parse(config: Config, given: Config, theta: float, head_dim: int, positions:
     key = "rope_type" if given.get("rope_type") else "type"
     rope: Rope = given.choice(key, "default", SCALINGS)(plain, given)
     given.read |= _FAMILIAR
+    factors = given if given.get("rope_freqs") else config
     given.refuse_unread(every=bool(config.get("auto_map")))  # its own code may read any key
     if unknown := given.unknown():
         message = f"{given.where} sets {', '.join(unknown):.200}, which has no effect"
         warnings.warn(f"{message}, here or in transformers", stacklevel=2)
     # A GGUF file has Llama 3's scaling worked out, as a factor for each pair.
-    if config.get("rope_freqs"):
-        rope = rope.slowed(config.numbers("rope_freqs", head_dim // 2))
+    if factors.get("rope_freqs"):
+        rope = rope.slowed(factors.numbers("rope_freqs", head_dim // 2))
     return replace(rope, magnitude=rope.magnitude * config.number("rope_magnitude", 1))

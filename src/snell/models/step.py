@@ -8,11 +8,16 @@ import numpy as np
 
 import snell
 from snell import Graph, Tensor, nn
+from snell.ir.symbolic import Size
 from snell.nn.formats import FORMATS
 
 _FLOATS = {"f32": snell.f32, "f16": snell.f16, "bf16": snell.bf16}
 # The bits of an element, in each format that a KV cache may have.
 KV_DTYPES = {name: float(x.bits) for name, x in _FLOATS.items()} | {"q8_0": FORMATS["q8_0"].bits}
+
+
+SPAN_STEP = 64  # a span is a multiple of this, unless it is the largest
+HIDDEN = "hidden"  # the cache of what the head reads, from which further tokens are drafted
 
 
 class Pool(NamedTuple):
@@ -30,6 +35,14 @@ class Slots(NamedTuple):
     target: Tensor
 
 
+class Pictures(NamedTuple):
+    """What each token has of a picture."""
+
+    is_part: Tensor
+    features: Tensor  # (tokens, depth, hidden): its embedding, and what follows the first layers
+    span: Tensor | None  # the first and last positions that it sees, whatever the mask says
+
+
 # From a state and a token's inputs, to the next state and that token's results
 Recurrence = Callable[[Tensor, Sequence[Tensor]], tuple[Tensor, Sequence[Tensor]]]
 
@@ -42,8 +55,11 @@ class Step:
     pool: Pool
     window_pool: Pool  # for layers that see only a window. It may be the same
     kv_dtype: str
-    context: int  # the most tokens in a text
+    span: Size  # positions of the cache, which are at least those that its texts have filled
     slots: Slots | None = None
+    keeps_hidden: bool = False
+    pictures: Pictures | None = None
+    coordinates: Tensor | None = None  # (tokens, 3), by which RoPE turns after a picture
 
     @property
     def is_batch(self) -> bool:
@@ -51,12 +67,58 @@ class Step:
 
     def cached(self, graph: Graph, name: str, new: Tensor, slides: bool) -> Tensor:
         """Write a layer's new keys or values, and give those of the whole text, or of each."""
-        pages, table = self.window_pool if slides else self.pool
         heads, _, features = new.shape
-        shape = heads, pages, table.size, features
+        pool = self.window_pool if slides else self.pool
+        return self._cache(graph, name, (heads, pool.pages, pool.table.size, features))(
+            new, pool.table
+        )
+
+    def recalled(self, graph: Graph, name: str, features: int) -> Tensor:
+        """What an earlier call cached for these tokens' positions, as one head."""
+        pages, table = self.pool
+        whole = self._cache(graph, name, (1, pages, table.size, features)).read(table)
+        return whole[0].index_select(0, self.positions)
+
+    def _cache(
+        self, graph: Graph, name: str, shape: tuple[int, ...]
+    ) -> nn.PagedKVCache | nn.QuantisedKVCache:
         if self.kv_dtype in _FLOATS:
-            return nn.PagedKVCache(graph, name, shape, _FLOATS[self.kv_dtype])(new, table)
-        return nn.QuantisedKVCache(graph, name, shape)(new, table)
+            return nn.PagedKVCache(graph, name, shape, _FLOATS[self.kv_dtype])
+        return nn.QuantisedKVCache(graph, name, shape)
+
+    def attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        window: int | None,
+        scale: float,
+        cap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Of (heads, tokens, features) to what `cached` gave. The result has a row for a token."""
+        here, context = self.positions[:, None], keys.shape[-2]
+        if self.is_batch:
+            queries, here = queries.transpose(0, 1)[:, :, None], here[:, None, None, None]
+        places = snell.arange(context, dtype=snell.i32)
+        span = self.pictures and self.pictures.span
+        visible = places <= (here if span is None else span[:, 1:])
+        if window and window < context:
+            hidden = here - window if span is None else (here - window).minimum(span[:, :1] - 1)
+            visible &= places > hidden
+        mixed = nn.attention(queries, keys, values, visible, scale, cap, sinks)
+        return (mixed if self.is_batch else mixed.transpose(0, 1)).flatten(1)
+
+    def with_pictures(self, embedded: Tensor) -> Tensor:
+        if self.pictures is None:
+            return embedded
+        return snell.where(self.pictures.is_part[:, None], self.pictures.features[:, 0], embedded)
+
+    def after_layer(self, x: Tensor, layer: int) -> Tensor:
+        """A picture may have features to add after the first few. Other tokens have zeros."""
+        if self.pictures is None or layer + 1 >= self.pictures.features.shape[1]:
+            return x
+        return x + self.pictures.features[:, layer + 1]
 
     def scan(
         self,

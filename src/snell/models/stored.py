@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -135,9 +135,24 @@ class _Joined(StoredTensor):
         return joined([x.packed() for x in self.parts], self.dim)
 
 
+class LowRank(NamedTuple):
+    """An adapter's change to a matrix, which is `scale * up @ down`."""
+
+    down: StoredTensor
+    up: StoredTensor
+    scale: float
+
+
+def adapter_key(name: str) -> str:
+    """A tensor's name, without the parts that say how its model is wrapped."""
+    wrappers = "base_model", "model", "language_model", "text_model", "transformer"
+    return ".".join(x for x in name.split(".") if x not in wrappers)
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     tensors: Mapping[str, StoredTensor]
     files: tuple[Path, ...]
     rename: Callable[[str], str]  # from the name that transformers uses
     is_gguf: bool = False
+    adapters: Mapping[str, LowRank] = field(default_factory=dict)  # by `adapter_key`

@@ -23,20 +23,32 @@ def attention(
     visible: Tensor,
     scale: float | None = None,
     cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """`visible` says which keys each query sees. Neighbouring heads may share keys and values."""
+    """`visible` says which keys each query sees. Neighbouring heads may share keys and values.
+
+    A head's sink is one more score, of a key whose value is zero.
+    """
     groups = queries.unflatten(-3, (keys.shape[-3], -1))
     scale = 1 / math.sqrt(queries.shape[-1]) if scale is None else scale
     scores = soft_cap(groups @ keys.unsqueeze(-3).mT * scale, cap)
-    weights = snell.where(visible, scores, -math.inf).softmax(-1)
-    return (weights @ values.unsqueeze(-3)).flatten(-4, -3)
+    scores = snell.where(visible, scores, -math.inf)
+    if sinks is None:
+        return (scores.softmax(-1) @ values.unsqueeze(-3)).flatten(-4, -3)
+    top = scores.amax(-1, keepdim=True)
+    weights, sunk = (scores - top).exp(), (sinks.reshape(keys.shape[-3], -1, 1, 1) - top).exp()
+    total = weights.sum(-1, keepdim=True) + sunk
+    return (weights @ values.unsqueeze(-3) / total).flatten(-4, -3)
 
 
 class Rotary:
-    """Turns feature i of a head together with feature i + half, by an angle for each position."""
+    """Turns feature i of a head together with feature i + half, by an angle for each position.
+
+    A position may be a row, with a number for each frequency.
+    """
 
     def __init__(self, positions: Tensor, frequencies: Tensor, magnitude: float = 1) -> None:
-        angles = positions.float()[:, None, None] * frequencies
+        angles = positions.float().reshape(positions.shape[0], 1, -1) * frequencies
         self.cos, self.sin = angles.cos(), angles.sin()
         if magnitude != 1:
             self.cos, self.sin = self.cos * magnitude, self.sin * magnitude
@@ -87,8 +99,16 @@ class PagedKVCache:
         places = snell.arange(heads)[:, None, None], table.page[:, None], table.slot[:, None]
         whole = self.state.scatter_nd((*places, snell.arange(features)), new.to(self.state.dtype))
         self.graph.update(self.state, whole)
-        pages = whole.index_select(1, table.pages.flatten()).unflatten(1, table.pages.shape)
-        return pages.movedim(0, -4).flatten(-3, -2).float()
+        return _in_order(whole, table)
+
+    def read(self, table: PageTable) -> Tensor:
+        """The same, as it was before the call."""
+        return _in_order(self.state, table)
+
+
+def _in_order(cache: Tensor, table: PageTable) -> Tensor:
+    pages = cache.index_select(1, table.pages.flatten()).unflatten(1, table.pages.shape)
+    return pages.movedim(0, -4).flatten(-3, -2).float()
 
 
 class QuantisedKVCache:
@@ -103,5 +123,11 @@ class QuantisedKVCache:
 
     def __call__(self, new: Tensor, table: PageTable) -> Tensor:
         packed = FORMATS["q8_0"].encode(new.float().unflatten(-1, (self.blocks, -1)))
-        codes = self.codes(packed.codes.flatten(-2), table).unflatten(-1, (self.blocks, -1))
-        return (codes * self.scales(packed.scales, table)[..., None]).flatten(-2)
+        codes = self.codes(packed.codes.flatten(-2), table)
+        return self._decoded(codes, self.scales(packed.scales, table))
+
+    def read(self, table: PageTable) -> Tensor:
+        return self._decoded(self.codes.read(table), self.scales.read(table))
+
+    def _decoded(self, codes: Tensor, scales: Tensor) -> Tensor:
+        return (codes.unflatten(-1, (self.blocks, -1)) * scales[..., None]).flatten(-2)

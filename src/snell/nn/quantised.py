@@ -58,7 +58,7 @@ class Quantised:
         def for_each_row(part: Tensor, dims: int) -> Tensor:
             return part.unsqueeze(-dims - 2) if part.ndim > dims + 1 else part
 
-        blocks = x.float().unflatten(-1, (self.scales.shape[-1], -1))
+        blocks = x.float().unflatten(-1, (self.factors.shape[-1], -1))
         if not self.rounds_inputs:
             return (blocks[..., None, :, :] * for_each_row(self._elements(), 2)).sum((-2, -1))
         codes, scales = symmetric(blocks, Tensor.round)

@@ -4,7 +4,7 @@ from snell.llm import end_tokens, tokenizer
 from snell.llm.decoding.defaults import Defaults, checkpoint_settings
 from snell.llm.sources.source import Built, default_kv_dtype
 from snell.llm.tokenizer import Tokenizer
-from snell.models import checkpoint
+from snell.models import checkpoint, prequantised
 from snell.models.decoder import Decoder
 from snell.models.files import Files
 from snell.models.stored import Checkpoint
@@ -24,8 +24,10 @@ class Folder(Built):
     ) -> None:
         self.files, self.raw = files, files.json("config.json", required=True)
         width = 4 if (self.raw.get("dtype") or self.raw.get("torch_dtype")) == "float32" else 2
-        form = quant, context, kv_dtype or default_kv_dtype(quant), device
-        super().__init__(files.model, model, model.parameters * width, *form)
+        method = prequantised.method_of(self.raw)
+        stored = model.parameters * (method.bits + 1) // 8 if method else model.parameters * width
+        usual = "f16" if method and quant == "auto" else default_kv_dtype(quant)
+        super().__init__(files.model, model, stored, quant, context, kv_dtype or usual, device)
 
     def read_tokenizer(self) -> Tokenizer:
         return tokenizer.read(self.files)

@@ -175,8 +175,8 @@ class Built(Source):
     @abstractmethod
     def checkpoint(self) -> Checkpoint: ...
 
-    def require_whole(self, weights: Weights) -> None:
-        weights.require_all_taken()
+    def stored(self) -> Checkpoint:
+        return self.model.respelled(self.checkpoint())
 
     def program(self, entries: Sequence[str], budget: float | None, threads: int | None) -> Program:
         return self.built(entries, budget, threads, keeps_weights=True)
@@ -185,7 +185,7 @@ class Built(Source):
         self, entries: Sequence[str], budget: float | None, threads: int | None, keeps_weights: bool
     ) -> Program:
         """The cache keeps its repacked weights for the next start, if it `keeps_weights`."""
-        chosen, stored = settings.resolve(self.device, budget, threads), self.checkpoint()
+        chosen, stored = settings.resolve(self.device, budget, threads), self.stored()
 
         def trace() -> building.Functions:
             functions = {}
@@ -193,7 +193,7 @@ class Built(Source):
                 weights = Weights(snell.Graph(), stored, self.quant)
                 form = self.capacity, self.kv_dtype
                 functions[entry] = graphs.traced(entry, self.model, weights, *form)._function()
-                self.require_whole(weights)
+                self.model.require_whole(weights)
             return functions
 
         form = self.quant, self.capacity, self.kv_dtype

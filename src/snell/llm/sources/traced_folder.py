@@ -6,24 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from snell import ModelError, Program, ResourceError
+from snell import CheckError, ModelError, OutOfRangeError, Program, ResourceError
 from snell.llm import graphs
 from snell.llm.sources.folder import Folder
 from snell.models import checkpoint
 from snell.models.files import Files
 from snell.models.traced import recalling
 from snell.models.traced.decoder import TracedDecoder
-from snell.models.weights import Weights
 
-CHECKED_CONTEXT = 512  # at least, for a model that takes its last key to be the token's own
+CHECKED_SPAN = 4096  # far past the tokens, for a model that takes its last key for the token's
 TOLERANCE = 5e-3  # of the spread of the logits. Rounding comes to a hundredth of that
 
 
-def traced(files: Files, raw: Mapping[str, Any]) -> TracedDecoder:
+def traced(files: Files, raw: Mapping[str, Any], why: str) -> TracedDecoder:
     """What can be refused is refused before the weights are fetched."""
 
     def is_causal() -> bool:
-        recalling.require_extra(f"snell traces a model of the type {raw['model_type']!r:.80}")
+        recalling.require_extra(f"{why}, so snell traces the model")
         from snell.models.tracing.decoders import class_of
 
         return bool(class_of(raw))
@@ -45,9 +44,6 @@ class TracedFolder(Folder):
 
     model: TracedDecoder
 
-    def require_whole(self, weights: Weights) -> None:
-        """transformers has chosen its tensors."""
-
     def program(self, entries: Sequence[str], budget: float | None, threads: int | None) -> Program:
         key = recalling.trace_key(None, "agrees", self.model.key)
         recalling.recalled(key, lambda: self._agrees(threads))
@@ -56,7 +52,7 @@ class TracedFolder(Folder):
     def _agrees(self, threads: int | None) -> bool:
         """With no rounding that the user asked for. A prompt is read, and then single tokens."""
         sample = self.model.sample
-        context = min(max(self.context, CHECKED_CONTEXT), self.model.positions)
+        context = max(self.context, len(sample.tokens))
         try:
             exact = TracedFolder(self.files, self.model, "none", context, "f32", self.device)
             program = exact.built([graphs.MAIN], 0, threads, keeps_weights=False)
@@ -66,7 +62,10 @@ class TracedFolder(Folder):
             return False
         ends = range(max(len(sample.tokens) - 2, 1), len(sample.tokens) + 1)
         for start, end in zip([0, *ends], ends, strict=False):
-            graphs.feed(program, sample.tokens[start:end], start)
+            try:
+                graphs.feed(program, sample.tokens[start:end], start, span=CHECKED_SPAN)
+            except (OutOfRangeError, CheckError) as error:
+                raise ModelError(f"snell's trace of {self.name} fails: {error}") from None
             self._require_close(graphs.last_logits(program), sample.logits[end - 1])
         return True
 

@@ -2,8 +2,9 @@
 
 from typing import ClassVar
 
-from snell import ModelError, Tensor, nn
+from snell import Tensor
 from snell.models.config import Config
+from snell.models.families.experts import Experts
 from snell.models.families.llama import Llama
 from snell.models.weights import Weights
 
@@ -49,41 +50,27 @@ class Qwen3(_Qwen):
 class Qwen3Moe(Qwen3):
     """A router sends each token through a few of many small feed-forward networks."""
 
-    usual: ClassVar = _USUAL | {"num_key_value_heads": 4}
+    usual: ClassVar = _USUAL | {"num_key_value_heads": 4, "num_experts_per_tok": 8}
+    usual |= {"moe_intermediate_size": 768}
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.experts = config.count("num_experts", config.count("num_local_experts", 128))
-        self.active = config.count("num_experts_per_tok", 8)
-        if self.active > self.experts:
-            raise ModelError(
-                f"{config.where} has num_experts_per_tok {self.active}, of {self.experts} experts"
-            )
-        self.expert_inner = config.count("moe_intermediate_size", 768)
-        self.renormalises = config.flag("norm_topk_prob")
-        step, dense = config.count("decoder_sparse_step", 1), config.numbers("mlp_only_layers")
-        self.sparse = {n for n in range(self.layers) if n not in dense and (n + 1) % step == 0}
+        count = config.count("num_experts", config.count("num_local_experts", 128))
+        self.experts = Experts.read(config, count, renormalises=config.flag("norm_topk_prob"))
+        self.sparse = sparse_layers(config, self.layers)
 
     def first_sliding_layer(self, config: Config) -> int:
         return 0
 
     def width(self, layer: int) -> int:
-        return self.experts * self.expert_inner if layer in self.sparse else self.inner
+        return self.experts.width if layer in self.sparse else self.inner
 
     def feed_forward(self, weights: Weights, x: Tensor, layer: int) -> Tensor:
         if layer not in self.sparse:
             return super().feed_forward(weights, x, layer)
-        router = nn.Linear(weights.tensor("gate.weight", self.experts, self.hidden))
-        shares, chosen = router(x).softmax(-1).topk(self.active)
-        if self.renormalises:
-            shares = shares / shares.sum(-1, keepdim=True)
-        routing = nn.Routing(chosen, self.experts)
+        return self.experts(weights, x, self.activation)
 
-        def expert(name: str, outputs: int, tiles: Tensor) -> Tensor:
-            stacked = weights.experts(name, self.experts, outputs, tiles.shape[-1])
-            return routing.linear(stacked)(tiles)
 
-        tiles, inner = routing.spread(x), self.expert_inner
-        mixed = self.activation(expert("gate_proj", inner, tiles)) * expert("up_proj", inner, tiles)
-        answers = routing.collect(expert("down_proj", self.hidden, mixed))
-        return answers.mul(shares[..., None]).sum(1)
+def sparse_layers(config: Config, layers: int) -> set[int]:
+    step, dense = config.count("decoder_sparse_step", 1), config.numbers("mlp_only_layers")
+    return {n for n in range(layers) if n not in dense and (n + 1) % step == 0}

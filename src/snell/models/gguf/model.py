@@ -2,22 +2,22 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import gguf
 import numpy as np
 
 from snell import ModelError
-from snell.models import families
+from snell.models import adapters, families
 from snell.models.config import Config
-from snell.models.families.gemma import Gemma2
 from snell.models.families.llama import Llama
-from snell.models.gguf.reader import Header, Tensor
+from snell.models.files import Files
+from snell.models.gguf import names
+from snell.models.gguf.architectures import ARCHITECTURES, Architecture
+from snell.models.gguf.reader import Header, Tensor, read
 from snell.models.stored import Checkpoint
 
-_TYPES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
-_TYPES |= {"gemma2": "gemma2", "gemma3": "gemma3_text"}
 _COUNTS = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
@@ -34,7 +34,6 @@ _OPTIONAL = {
     "final_logit_softcapping": "final_logit_softcapping",
     "rope.freq_base": "rope_theta",
     "rope.freq_base_swa": "rope_local_base_freq",
-    "expert_count": "num_experts",
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
 }
@@ -49,57 +48,31 @@ _HEAD_WIDTHS = ["attention.value_length", "rope.dimension_count", "rope.dimensio
 _HEAD_WIDTHS += ["attention.key_length_swa", "attention.value_length_swa"]
 _PER_LAYER = "feed_forward_length", "attention.head_count", "attention.head_count_kv"
 _ROPE_TENSORS = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
-_GEMMA2 = "sliding_window", "attn_logit_softcapping", "final_logit_softcapping"
 _FOR_PICTURES = "vision.", "v.", "mm."  # how the names of such keys and tensors start
-_LARGEST_GEMMAS = {"gemma2": 46, "gemma3": 62}  # layers
 
 
-def _architecture(header: Header) -> str:
-    if (name := str(header.metadata.get("general.architecture"))) not in _TYPES:
+def _architecture(header: Header) -> tuple[str, Architecture]:
+    if (name := str(header.metadata.get("general.architecture"))) not in ARCHITECTURES:
         raise ModelError(
-            f"{header.path} has the architecture {name!r:.80}, which isn't supported; "
-            f"snell runs {', '.join(_TYPES)}"
+            f"{header.path} has the architecture {name!r:.80}, which isn't supported in GGUF; "
+            f"snell runs {', '.join(ARCHITECTURES)}, and others from their checkpoints"
         )
-    return name
+    return name, ARCHITECTURES[name]
 
 
 def family(header: Header) -> Llama:
-    name, tensors = _architecture(header), header.tensors
+    (name, architecture), tensors = _architecture(header), header.tensors
     keys = _own_keys(header, name)
     if "token_embd.weight" not in tensors:
         raise ModelError(f"{header.path} lacks the tensor token_embd.weight")
-    raw: dict[str, Any] = {ours: keys.count(key) for key, ours in _COUNTS.items()}
-    raw |= {ours: keys.number(key, 0, zero=True) or None for key, ours in _OPTIONAL.items()}
-    raw |= {
-        "model_type": _TYPES[name],
-        "vocab_size": tensors["token_embd.weight"].shape[0],
-        "tie_word_embeddings": "output.weight" not in tensors,
-        "rope_scaling": _scaling(keys, header),
-        "rope_freqs": _factors(header, _ROPE_TENSORS[0]),
-        "rope_magnitude": keys.number("rope.scaling.attn_factor", 0, zero=True) or None,
-        "rope_theta": raw["rope_theta"] or 10_000,
-    }
-    width = raw["hidden_size"] // raw["num_attention_heads"]
-    if name != "qwen3moe" and raw["num_experts"]:
-        keys.refuse("expert_count", f" for {name}")
-    if name == "llama" and raw["sliding_window"]:
-        raw["model_type"] = "mistral"
-    if name == "gemma2":  # early files lack some of these
-        raw |= {key: x for key, x in Gemma2.usual.items() if key in _GEMMA2 and not raw[key]}
-    if name == "qwen3moe":  # all of its layers have experts
-        raw |= {"norm_topk_prob": True, "intermediate_size": raw["intermediate_size"] or 1}
-        share = raw["intermediate_size"] // (raw["num_experts_per_tok"] or 1)
-        raw["moe_intermediate_size"] = raw["moe_intermediate_size"] or share
-    if name in _LARGEST_GEMMAS:  # no key holds this, so llama.cpp goes by the model's size too
-        is_largest = raw["num_hidden_layers"] == _LARGEST_GEMMAS[name]
-        raw["query_pre_attn_scalar"] = width if is_largest else raw["head_dim"] or width
-        raw |= _window_pattern(keys)
+    raw = _common_settings(header, keys) | {"model_type": architecture.model_type}
+    raw |= architecture.settings(raw, keys, tensors)
     model = families.parse(raw, str(header.path))
     # No key says which layers have biases: llama.cpp uses those that it finds.
-    model.qkv_bias = "blk.0.attn_q.bias" in tensors or "blk.0.attn_qkv.bias" in tensors
-    model.out_bias = "blk.0.attn_output.bias" in tensors
-    model.mlp_bias = "blk.0.ffn_up.bias" in tensors
-    for key in _HEAD_WIDTHS:
+    biased = {x[1] for name in tensors if (x := re.fullmatch(r"blk\.\d+\.(\w+)\.bias", name))}
+    model.qkv_bias = not biased.isdisjoint(("attn_q", "attn_qkv"))
+    model.out_bias, model.mlp_bias = "attn_output" in biased, "ffn_up" in biased
+    for key in (x for x in _HEAD_WIDTHS if x not in keys.read):
         if keys.count(key, model.head_dim) != model.head_dim:
             keys.refuse(key, f": a head has {model.head_dim} features")
     if not keys.flag("attention.causal", True):
@@ -115,6 +88,24 @@ def family(header: Header) -> Llama:
     return model
 
 
+def _common_settings(header: Header, keys: Config) -> dict[str, Any]:
+    """A size that differs from layer to layer is left to the architecture."""
+    raw: dict[str, Any] = {ours: keys.count(key) for key, ours in _COUNTS.items()}
+    for key, ours in _OPTIONAL.items():
+        is_listed = key in _PER_LAYER and isinstance(keys.raw.get(key), list)
+        raw[ours] = None if is_listed else keys.number(key, 0, zero=True) or None
+    blocks = keys.count("block_count", most=1 << 12)
+    return raw | {
+        "num_hidden_layers": blocks - keys.count("nextn_predict_layers", 0, blocks, zero=True),
+        "vocab_size": header.tensors["token_embd.weight"].shape[0],
+        "tie_word_embeddings": "output.weight" not in header.tensors,
+        "rope_scaling": _scaling(keys, header),
+        "rope_freqs": _factors(header, _ROPE_TENSORS[0]),
+        "rope_magnitude": keys.number("rope.scaling.attn_factor", 0, zero=True) or None,
+        "rope_theta": raw["rope_theta"] or 10_000,
+    }
+
+
 def _own_keys(header: Header, name: str) -> Config:
     """Those of the architecture. A size that is listed alike for each layer becomes one number."""
     own = (x for x in header.metadata.items() if x[0].startswith(f"{name}."))
@@ -123,17 +114,6 @@ def _own_keys(header: Header, name: str) -> Config:
         if isinstance(sizes := found.get(key), list) and len(set(sizes)) == 1:
             found[key] = sizes[0]
     return Config(found, str(header.path))
-
-
-def _window_pattern(keys: Config) -> dict[str, Any]:
-    """A period, or a flag for each layer."""
-    key, kinds = "attention.sliding_window_pattern", ("full_attention", "sliding_attention")
-    if isinstance(pattern := keys.get(key), list):
-        return {"layer_types": [kinds[bool(x)] for x in pattern]}
-    if pattern is None:
-        return {}
-    period, layers = keys.count(key), keys.count("block_count", most=1 << 12)
-    return {"layer_types": [kinds[(n + 1) % period != 0] for n in range(layers)]}
 
 
 def _factors(header: Header, name: str) -> list[float] | None:
@@ -171,20 +151,38 @@ def _unfused(fused: Tensor, model: Llama) -> dict[str, Tensor]:
     return parts
 
 
+def _in_halves(tensors: Mapping[str, Tensor], model: Llama) -> dict[str, Tensor]:
+    """With the rows of queries and keys in transformers' order, and those of their adapters."""
+    turned = re.compile(r"blk\.\d+\.attn_[qk]\.\w+(\.lora_b)?")
+    return {
+        name: replace(x, paired=model.head_dim) if turned.fullmatch(name) else x
+        for name, x in tensors.items()
+    }
+
+
 def checkpoint(header: Header, model: Llama) -> Checkpoint:
-    name = _architecture(header)
+    _, architecture = _architecture(header)
     unused = *_ROPE_TENSORS, *_FOR_PICTURES
     tensors = {key: x for key, x in header.tensors.items() if not key.startswith(unused)}
-    for key in [x for x in tensors if re.fullmatch(r"blk\.\d+\.attn_qkv\.\w+", x)]:
-        tensors |= _unfused(tensors.pop(key), model)
-    for key in tensors if name == "llama" else ():
-        if re.fullmatch(r"blk\.\d+\.attn_[qk]\.\w+", key):
-            tensors[key] = replace(tensors[key], paired=model.head_dim)
-    (code,) = (code for code, text in gguf.MODEL_ARCH_NAMES.items() if text == name)
-    names = gguf.get_tensor_name_map(code, model.layers)
-
-    def rename(name: str) -> str:
-        return names.get_name(name, try_suffixes=(".weight", ".bias")) or name
-
+    if architecture.is_paired:
+        for key in [x for x in tensors if re.fullmatch(r"blk\.\d+\.attn_qkv\.\w+", x)]:
+            tensors |= _unfused(tensors.pop(key), model)
+        tensors = _in_halves(tensors, model)
     shards = tuple(dict.fromkeys(x.path for x in header.tensors.values()))
-    return Checkpoint(tensors, shards, rename, is_gguf=True)
+    return Checkpoint(tensors, shards, names.renamer(architecture.names), is_gguf=True)
+
+
+def adapted(stored: Checkpoint, header: Header, model: Llama, files: Files) -> Checkpoint:
+    """With the adapter that is the single file of `files`."""
+    (name, architecture), own = _architecture(header), read(str(files.single), files.shard)
+    keys = Config(own.metadata, str(own.path))
+    if keys.get("general.type") != "adapter" or keys.get("adapter.type") != "lora":
+        raise ModelError(f"{own.path} isn't a LoRA adapter")
+    if (meant := keys.get("general.architecture")) != name:
+        raise ModelError(f"{own.path} is an adapter for {meant!r:.80}, and the model is {name!r}")
+    if keys.get("adapter.alora.invocation_tokens"):
+        keys.refuse("adapter.alora.invocation_tokens")
+    tensors = _in_halves(own.tensors, model) if architecture.is_paired else own.tensors
+    return adapters.from_gguf(
+        stored, tensors, keys.number("adapter.lora.alpha", 0, zero=True), files
+    )

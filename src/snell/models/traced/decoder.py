@@ -41,6 +41,7 @@ class TracedDecoder(Decoder):
     trace: Trace  # its one dim is the positions that a cache has room for
     key: str
     config: Mapping[str, Any]
+    cache_spans: range
     longest: int
     vocabulary: int
     sample: Sample
@@ -62,6 +63,10 @@ class TracedDecoder(Decoder):
         return self.longest
 
     @property
+    def spans(self) -> range:
+        return self.cache_spans
+
+    @property
     def caches(self) -> Sequence[Cached]:
         holes = ((node, hole_of(node)) for node in self.trace.function.nodes)
         histories = ((node, hole) for node, hole in holes if isinstance(hole, History))
@@ -77,6 +82,10 @@ class TracedDecoder(Decoder):
     def state_bytes(self) -> int:
         return sum(math.ceil(x.bits / 8) for x in self.states)
 
+    def require_whole(self, weights: Weights) -> None:
+        """transformers has chosen among the checkpoint's."""
+        weights.require_adapters_used()
+
     def logits(self, weights: Weights, step: Step, every: bool) -> Tensor:
         return _Tokens(self, weights, step, every).logits()
 
@@ -86,7 +95,8 @@ class _Tokens(Replay):
 
     def __init__(self, model: TracedDecoder, weights: Weights, step: Step, every: bool) -> None:
         self.function = function = model.trace.function
-        super().__init__(model.trace, weights, dict.fromkeys(function.dims, step.context))
+        super().__init__(model.trace, weights, dict.fromkeys(function.dims, step.span))
+        weights.graph._guards.clear()  # they hold for every span that a call is given
         self.step, self.every = step, every
         self.batching = Batching([], step.tokens.shape[0])
         given = {TOKEN: step.tokens, POSITION: step.positions}
@@ -143,7 +153,7 @@ class _Tokens(Replay):
             return super().filled(hole, args)
         new = args[0].squeeze(-2).transpose(0, 1)
         whole = self.step.cached(self.weights.graph, hole.name, new, bool(hole.window))
-        return whole.narrow(-2, 0, self.step.context)
+        return whole.narrow(-2, 0, self.step.span)
 
     def scan(self, recurrence: Recurrence) -> None:
         if recurrence in self.started:

@@ -9,6 +9,7 @@ import torch
 from transformers import cache_utils
 
 from snell import ModelError
+from snell.models.tracing.positions import Positions
 
 
 @torch.library.custom_op("snell::history", mutates_args=())
@@ -26,8 +27,9 @@ class _Paged:
     """It stands before a layer's own class. Like a static layer, it leaves the rest to a mask."""
 
     is_compileable = True
-    position: torch.Tensor
+    positions: Positions
     places: torch.Tensor
+    compression_tails: dict[str, torch.Tensor]
     written = 0
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
@@ -39,11 +41,24 @@ class _Paged:
         return self.keys, self.values
 
     def update_compressed_states(
-        self, states: torch.Tensor, _: Any, __: int, group_size: int = 1, *___: Any
+        self,
+        states: torch.Tensor,
+        counts: torch.Tensor,
+        _: int,
+        group_size: int = 1,
+        name: str = "indexer",
+        tail: torch.Tensor | None = None,
+        groups: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        if group_size != 1:
-            raise ModelError(f"its cache compresses groups of {group_size} tokens")
-        return self._history(states, 0)
+        """Each token of a group writes the group's state, and what its last one wrote counts."""
+        if tail is not None:
+            self.compression_tails[name] = tail
+        written = self._history(states, 0)
+        if group_size == 1:
+            return written
+        room = (counts.shape[1] + group_size - 2) // group_size
+        ends = torch.arange(room) * group_size + (group_size - 1)
+        return written.index_select(-2, ends.clamp(max=written.shape[-2] - 1))
 
     def _history(self, new: torch.Tensor, window: int) -> torch.Tensor:
         if new.shape[-2] != 1:
@@ -52,7 +67,7 @@ class _Paged:
         return whole.unflatten(0, new.shape[:-2])  # type: ignore[no-untyped-call,no-any-return]
 
     def get_seq_length(self) -> torch.Tensor:
-        return self.position + self.written
+        return self.positions.length(self.written)
 
     def get_mask_sizes(self, _: int) -> tuple[int, int]:
         return self.places.shape[0], 0
@@ -69,21 +84,21 @@ def states(cache: Any) -> dict[str, torch.Tensor]:
     return {path: x for path, x, _ in _tensors(cache, "") if x.is_floating_point()}
 
 
-def like(used: Any, position: torch.Tensor, places: torch.Tensor, given: Any) -> Any:
+def like(used: Any, positions: Positions, places: torch.Tensor, given: Any) -> Any:
     """A cache like one that has been `used`, for the token at a position, with the given states."""
     cache = _copied(used)
     for path, tensor, put in list(_tensors(cache, "")):
         if tensor.is_floating_point():
             put(given[path].clone())
         elif tensor.numel() == 1:  # a count of the tokens
-            put(position.to(tensor.dtype, copy=True).reshape(tensor.shape))
+            put(positions.position.to(tensor.dtype, copy=True).reshape(tensor.shape))
         else:
             raise ModelError(f"its cache holds integers, in {path}")
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", [])
     for n, layer in enumerate(layers):
         if isinstance(layer, cache_utils.CacheLayerMixin):
             layers[n] = object.__new__(_paged(type(layer)))
-            vars(layers[n]).update(vars(layer), position=position, places=places)
+            vars(layers[n]).update(vars(layer), positions=positions, places=places)
     return cache
 
 
@@ -105,7 +120,7 @@ def _parts(holder: Any) -> Any:
 
 def _keys(holder: Any, parts: Any) -> list[Any]:
     keys = range(len(parts)) if isinstance(parts, list) else parts
-    skipped = (*_HISTORIES, "position", "places")
+    skipped = (*_HISTORIES, "positions", "places")
     is_layer = isinstance(holder, cache_utils.CacheLayerMixin)
     return [key for key in keys if not (is_layer and key in skipped)]
 

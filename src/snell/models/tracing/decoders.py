@@ -9,10 +9,12 @@ import torch
 import transformers
 
 from snell import ModelError
+from snell.models.step import SPAN_STEP
 from snell.models.stored import Checkpoint
 from snell.models.traced.decoder import LOGITS, POSITION, STATE, TOKEN, Sample, TracedDecoder
-from snell.models.tracing import caches, loading
+from snell.models.tracing import caches, limits, loading
 from snell.models.tracing.histories import StepRecorder
+from snell.models.tracing.positions import Positions
 from snell.models.tracing.recording import record
 
 SAMPLE_TOKENS = 7
@@ -45,14 +47,19 @@ def trace_decoder(raw: Mapping[str, Any], stored: Checkpoint, key: str) -> Trace
         result = model(input_ids=torch.tensor([tokens]), use_cache=True)
         step = _Step(model, result)
         inputs = {TOKEN: torch.tensor([tokens[:1]]), POSITION: torch.tensor(1)}
-        inputs["places"] = torch.empty(min(longest, 37))
+        inputs["places"] = torch.empty(
+            example := (longest - 1) // SPAN_STEP * SPAN_STEP or longest - 1
+        )
         inputs |= {STATE + path: x.clone() for path, x in caches.states(step.used).items()}
         dims = {"places": {0: torch.export.Dim.DYNAMIC(max=longest)}}
         trace = record(step, inputs, dims, StepRecorder)
-    longest = min([longest, *(dim.hi for dim in trace.function.dims)])
+    spans = limits.spans(trace, example, longest)
+    longest = limits.positions(trace, tokens[0], spans.stop - 1)
     logits = result.logits[0].numpy()
     settings = raw.get("text_config") or raw
-    return TracedDecoder(trace, key, settings, longest, logits.shape[-1], Sample(tokens, logits))
+    return TracedDecoder(
+        trace, key, settings, spans, longest, logits.shape[-1], Sample(tokens, logits)
+    )
 
 
 class _Step(torch.nn.Module):
@@ -68,8 +75,9 @@ class _Step(torch.nn.Module):
 
     def forward(self, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         given = {x.removeprefix(STATE): y for x, y in inputs.items() if x.startswith(STATE)}
-        cache = caches.like(self.used, inputs[POSITION], inputs["places"], given)
-        result = self.model(input_ids=inputs[TOKEN], use_cache=True, **{self.argument: cache})
+        with Positions(inputs[POSITION], inputs["places"].shape[0]) as positions:
+            cache = caches.like(self.used, positions, inputs["places"], given)
+            result = self.model(input_ids=inputs[TOKEN], use_cache=True, **{self.argument: cache})
         after = caches.states(next(result[x] for x in _CACHE_NAMES if result.get(x) is not None))
         for path, old in given.items():
             if after[path].shape != old.shape:

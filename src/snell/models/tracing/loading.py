@@ -5,10 +5,14 @@ operator needs its values. So a model of any size can run a few tokens.
 """
 
 import contextlib
+import io
+import json
+import logging
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -72,8 +76,9 @@ def config_of(raw: Mapping[str, Any]) -> Any:
             f"the model_type {kind!r:.80} isn't in transformers {transformers.__version__}, and "
             "snell never runs code from a model's repository; a newer transformers may have it"
         )
-    with blamed(f"transformers refuses this config of {kind}"):
-        return transformers.CONFIG_MAPPING[kind].from_dict(_without_code(raw))
+    with TemporaryDirectory() as folder, blamed(f"transformers refuses this config of {kind}"):
+        Path(folder, "config.json").write_text(json.dumps(_without_code(raw)))
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def _without_code(raw: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,12 +115,12 @@ def load(kind: Any, config: Any, stored: Checkpoint) -> Any:
 @contextlib.contextmanager
 def blamed(problem: str) -> Iterator[None]:
     """Quietens transformers, and turns whatever it raises into an error that names its line."""
-    logging: Any = transformers.logging
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity(logging.CRITICAL)
-    logging.disable_progress_bar()
-    try:
-        with warnings.catch_warnings(), torch.no_grad():
+    bars: Any = transformers.logging
+    level, had_bars = logging.root.manager.disable, bars.is_progress_bar_enabled()
+    logging.disable(logging.ERROR)
+    bars.disable_progress_bar()
+    try:  # PyTorch prints what it has of a graph that it can't finish
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()), torch.no_grad():
             warnings.simplefilter("ignore")
             yield
     except MemoryError:
@@ -127,9 +132,9 @@ def blamed(problem: str) -> Iterator[None]:
             text = text.partition("\n")[0][:400] + _line(cause)
         raise ModelError(f"{problem}: {text}") from error
     finally:
-        logging.set_verbosity(verbosity)
+        logging.disable(level)
         if had_bars:
-            logging.enable_progress_bar()
+            bars.enable_progress_bar()
 
 
 def _line(error: BaseException) -> str:
