@@ -7,9 +7,11 @@ import pytest
 import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import templates
 
 from snell.llm import thoughts
-from snell.llm.thoughts import Tags, ThoughtReader
+from snell.llm.thought_forms import Tags
+from snell.llm.thoughts import ThoughtReader
 from snell.llm.tokenizer import Tokenizer
 
 TAGS = Tags("<think>", "</think>")
@@ -28,6 +30,9 @@ def tokenizer_with(template, special=()):
     native.decoder = tokenizers.decoders.ByteLevel()
     native.add_special_tokens(list(special))
     return Tokenizer("m", native, template, {})
+
+
+HARMONY = tokenizer_with(templates.HARMONY)
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)
@@ -57,3 +62,14 @@ def test_the_prompt_tells_whether_a_thought_is_open(special, prompt, begun, expe
 
 def test_a_model_whose_template_has_no_tags_doesnt_think():
     assert thoughts.reader(tokenizer_with("{{ messages }}", TAGS), [1]) is None
+
+
+@settings(max_examples=50)
+@given(st.lists(st.integers(0, 120)))
+def test_a_form_that_only_its_template_shows_is_read_however_it_is_cut(cuts):
+    text = (
+        "<|channel|>analysis<|message|>Hm <|end|><|start|>assistant"
+        "<|channel|>final<|message|>So <|channel|> it is"
+    )
+    pieces = [text[a:b] for a, b in pairwise([0, *sorted(cuts), None])]
+    assert parted(thoughts.reader(HARMONY, [1]), pieces) == ("Hm", "So <|channel|> it is")

@@ -4,6 +4,7 @@ import pytest
 from support.scripted import HI, Reply, Scripted, call, tool
 from support.tiny_llama import TEMPLATE
 
+from snell.serve.answering import Answers
 from snell.serve.openai.answers import ChatWriter
 
 TAGS = "<think>", "</think>"
@@ -79,7 +80,7 @@ def test_a_client_gets_the_thought_as_reasoning_content(tiny):
     model = Scripted(tiny, OPENS, added=TAGS)
     choice = model.choice()
     deltas = [choice.take(x) for x in model.source.tokenizer.tokens("a</think>b", special=False)]
-    writer = ChatWriter(model, [choice], None, 1)
+    writer = ChatWriter(Answers(model, [choice], None, 1))
     message = writer.fields(0, deltas, streaming=False)["message"]
     assert (message["reasoning_content"], message["content"]) == ("a", "b")
     streamed = [writer.fields(0, [x], streaming=True)["delta"] for x in deltas]

@@ -43,7 +43,7 @@ def allowed(mode, *names):
         (f"Wait.\n{FIRST}\n{SECOND}", {}, called("Wait.", 2)),
         (f"{FIRST} Done.", {"stop": "}}x"}, called("Done.")),
         (FIRST + SECOND, {"parallel_tool_calls": False}, called()),
-        (FIRST[11:] + SECOND, {"tool_choice": "required"}, called(count=2)),
+        (FIRST + SECOND, {"tool_choice": "required"}, called(count=2)),
         ("Hello", {"tool_choice": "required"}, None),
         (FIRST.replace("add", "other"), {}, None),
         (FIRST.replace("12", '"12"'), {}, None),

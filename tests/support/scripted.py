@@ -6,7 +6,7 @@ import numpy as np
 
 from snell.llm import loading
 from snell.llm.sampling import GREEDY
-from snell.serve.grammars import Vocabulary
+from snell.serve.batcher import Batcher
 from snell.serve.openai import prompts, requests
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -30,7 +30,8 @@ class Scripted:
         self.source.tokenizer.native.add_tokens(list(added))
         if template:
             self.source.tokenizer = replace(self.source.tokenizer, template=template)
-        self.vocabulary = Vocabulary(self.source)
+        self.source.vocabulary = max(264, self.source.tokenizer.native.get_vocab_size())
+        self.vocabulary = Batcher.vocabulary.func(self)
 
     def choice(self, **changes):
         body = {"messages": HI, "temperature": 0} | self.asked | changes
@@ -48,13 +49,13 @@ class Scripted:
         choice, deltas = self.choice(**changes), []
         tokens = [x for text in texts for x in self.source.tokenizer.tokens(text, special=False)]
         for token in [*tokens, END]:
-            logits = np.eye(264, dtype=np.float32)[token]
+            logits = np.eye(1, self.source.vocabulary, token, np.float32)[0]
             if choice.sampler.needs_logits and choice.sampler.pick(logits, [], GREEDY) != token:
                 return None
             deltas.append(choice.take(token))
             if choice.finish_reason:
                 break
-        calls = tuple((x.call.name, x.call.arguments) for x in deltas if x.call)
+        calls = tuple((call.name, call.arguments) for x in deltas for call in x.calls)
         words, thought = "".join(x.text for x in deltas), "".join(x.thought for x in deltas)
         return Reply(words, calls, thought, choice.finish_reason)
 

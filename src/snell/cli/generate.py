@@ -15,6 +15,7 @@ from snell.cli import reading
 from snell.cli.conversation import Conversation, stream, unlimited
 from snell.cli.options import (
     Budget,
+    ChatTemplate,
     Context,
     Device,
     Draft,
@@ -33,6 +34,7 @@ from snell.llm.decoding.settings import Sampling
 from snell.llm.loading import find
 from snell.llm.sampling import Sampler
 from snell.llm.sources.source import Source
+from snell.llm.text import small_files
 
 USUAL_MAX_TOKENS = 512  # of `generate`, for a model that sets no limit
 
@@ -73,6 +75,27 @@ Think = Annotated[
     bool | None,
     typer.Option("--think/--no-think", help=f"Whether a reasoning model thinks first. {_OWN}"),
 ]
+JsonSchema = Annotated[
+    str | None,
+    typer.Option(
+        "--json-schema",
+        "--json-schema-file",
+        metavar="JSON|FILE",
+        help="Hold the answer to this JSON schema.",
+    ),
+]
+Regex = Annotated[
+    str | None, typer.Option(metavar="PATTERN", help="Hold the answer to this regular expression.")
+]
+GrammarFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--grammar",
+        "--grammar-file",
+        metavar="FILE",
+        help="Hold the answer to this grammar, in GBNF or Lark.",
+    ),
+]
 
 
 def _options(given: dict[str, Any]) -> Options:
@@ -80,6 +103,11 @@ def _options(given: dict[str, Any]) -> Options:
     options = {x: given[x] for x in Options.__annotations__ if given[x] not in (None, [])}
     sampling = {name: x for name, x in options.items() if hasattr(Sampling, name)}
     Sampler(Sampling(**sampling), given["seed"])
+    # A file is read once, since it may be a pipe.
+    if "grammar" in options:
+        options["grammar"] = small_files.read(options["grammar"], "the grammar")
+    if not options.get("json_schema", "{").lstrip().startswith("{"):
+        options["json_schema"] = small_files.read(options["json_schema"], "the schema")
     return cast(Options, options | {"max_tokens": unlimited(given["max_tokens"])})
 
 
@@ -160,6 +188,10 @@ def generate(
     stop: Stop = None,
     seed: Seed = None,
     think: Think = None,
+    json_schema: JsonSchema = None,
+    regex: Regex = None,
+    grammar: GrammarFile = None,
+    chat_template: ChatTemplate = None,
     ignore_settings: IgnoreSettings = None,
     quant: Quant = "auto",
     context: Context = None,
@@ -192,7 +224,7 @@ def generate(
     if not (has_prompt or may_be_piped or prompt_file):
         raise no_prompt
 
-    source = find(model, quant, context, kv_dtype, device)
+    source = find(model, quant, context, kv_dtype, device, chat_template)
     settings = asking.sampler_for(source, options).settings
     if max_tokens is None and settings.max_new_tokens is None and settings.max_length is None:
         options["max_tokens"] = USUAL_MAX_TOKENS
@@ -229,6 +261,10 @@ def chat(
     stop: Stop = None,
     seed: Seed = None,
     think: Think = None,
+    json_schema: JsonSchema = None,
+    regex: Regex = None,
+    grammar: GrammarFile = None,
+    chat_template: ChatTemplate = None,
     ignore_settings: IgnoreSettings = None,
     quant: Quant = "auto",
     context: Context = None,
@@ -241,11 +277,12 @@ def chat(
 ) -> None:
     """Talk with the model. Each line, typed or piped, is a message or a command such as /help."""
     options, system_pieces = _options(locals()), _file(system, system_file, "system")
-    source = find(model, quant, context, kv_dtype, device)
+    source = find(model, quant, context, kv_dtype, device, chat_template)
     if system_pieces is not None:
         system = _text(source, system_pieces, system_file, "the system prompt")
     # What can be refused is refused before the weights are loaded.
     asking.sampler_for(source, options)
+    asking.grammar_for(source, options)
     asking.opening(source, system)
     conversation = load(source, budget, threads, draft).chat(system)
     warnings.filterwarnings("always", "the chat outgrew")

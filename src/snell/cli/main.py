@@ -21,6 +21,7 @@ from snell.cli.generate import chat, generate
 from snell.cli.options import (
     Budget,
     CacheTokens,
+    ChatTemplate,
     Context,
     Device,
     Json,
@@ -159,6 +160,7 @@ def export(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A .snell file.")],
     cache_tokens: CacheTokens = None,
     max_batch: MaxBatch = None,
+    chat_template: ChatTemplate = None,
     quant: Quant = "auto",
     context: Context = None,
     kv_dtype: KvDtype = None,
@@ -169,7 +171,8 @@ def export(
 ) -> None:
     """Write the graphs, weights, tuning and tokenizer as one file, which any command takes."""
     require_writable(output)
-    source = find(model, quant, context, kv_dtype, device).shared(cache_tokens, max_batch)
+    found = find(model, quant, context, kv_dtype, device, chat_template)
+    source = found.shared(cache_tokens, max_batch)
     with compiling(budget):
         exported.write(source, output, budget, threads)
     size = output.stat().st_size

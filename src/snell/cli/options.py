@@ -39,6 +39,15 @@ KvDtype = Annotated[
     str | None,
     typer.Option(metavar="|".join(KV_DTYPES), help="By default f16 if quantised, else f32."),
 ]
+ChatTemplate = Annotated[
+    Path | None,
+    typer.Option(
+        "--chat-template",
+        "--chat-template-file",
+        metavar="FILE",
+        help="A Jinja file, in place of the model's own chat template.",
+    ),
+]
 Draft = Annotated[
     str,
     typer.Option(

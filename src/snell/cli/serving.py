@@ -14,6 +14,7 @@ from snell import ArgumentError
 from snell.cli.options import (
     Budget,
     CacheTokens,
+    ChatTemplate,
     Context,
     Device,
     Draft,
@@ -25,6 +26,7 @@ from snell.cli.options import (
     Threads,
     compiling,
 )
+from snell.llm.text.chat_template import given_template
 from snell.serve.options import Options, Scaling
 
 
@@ -75,6 +77,10 @@ def serve(
         ),
     ] = None,
     upload_key: UploadKey = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ORIGIN", help="A site whose pages may call it. It may be repeated."),
+    ] = None,
     store: Annotated[
         str | None, typer.Option(metavar="FOLDER", help="Where uploads and meters are kept.")
     ] = None,
@@ -83,6 +89,9 @@ def serve(
     max_graph_memory: Annotated[
         int, _limit("MIB", "Of a graph, at its largest dims.", 1)
     ] = Options.max_graph_memory,
+    max_stored: Annotated[
+        int, _limit("MIB", "Of the responses that /v1/responses keeps. 0 keeps none.")
+    ] = Options.max_stored,
     max_queue: Annotated[int, _limit("N", "Requests that wait for a model.")] = Options.max_queue,
     max_batch: MaxBatch = None,
     cache_tokens: CacheTokens = None,
@@ -117,6 +126,7 @@ def serve(
     quant: Quant = "auto",
     context: Context = None,
     kv_dtype: KvDtype = None,
+    chat_template: ChatTemplate = None,
     draft: Draft = Options.draft,
     ignore_settings: IgnoreSettings = None,
     device: Device = None,
@@ -124,9 +134,11 @@ def serve(
     budget: Budget = None,
     as_json: Json = False,
 ) -> None:
-    """Serve language models with OpenAI's API, and any graph with KServe's."""
+    """Serve language models with OpenAI's and Anthropic's APIs, and any graph with KServe's."""
     given: dict[str, Any] = dict(locals())
-    given |= {x: tuple(given[x] or ()) for x in ("models", "names", "api_key", "ignore_settings")}
+    repeated = "models", "names", "api_key", "allow_origin", "ignore_settings"
+    given |= {x: tuple(given[x] or ()) for x in repeated}
+    given["chat_template"] = chat_template and given_template(chat_template)  # for every replica
     options = Options(**{x.name: given[x.name] for x in fields(Options)}).listening_on(host)
     scaling = Scaling(min_replicas, max_replicas, scale_down_after)
     if ray is None and scaling != Scaling():

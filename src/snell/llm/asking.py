@@ -3,17 +3,23 @@
 Nothing here needs the weights, so whatever is wrong can be refused before they are loaded.
 """
 
-from collections.abc import Sequence
-from typing import Any, TypedDict
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from snell import ArgumentError, ModelError
 from snell.llm import room, thoughts
+from snell.llm.constraints.sampler import ConstrainedSampler
 from snell.llm.engine import Text
 from snell.llm.generation import Answer, Reply
-from snell.llm.sampling import Sampler
+from snell.llm.probes import SWITCHES
 from snell.llm.sources.source import Source
 from snell.llm.text.chat_template import Message
+from snell.llm.thoughts import ThoughtReader
 from snell.llm.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from snell.llm.constraints.grammars import Grammar
 
 
 class Options(TypedDict, total=False):
@@ -29,14 +35,21 @@ class Options(TypedDict, total=False):
     seed: int | None
     think: bool | None  # whether a reasoning model thinks before it answers
     ignore_settings: Sequence[str] | None  # names of the model's own settings
+    # The answer is held to one of these. A path names a file that has the text.
+    json_schema: Mapping[str, Any] | str | os.PathLike[str] | None
+    regex: str | None
+    grammar: str | os.PathLike[str] | None  # in GBNF or Lark
 
 
-def sampler_for(source: Source, options: Options) -> Sampler:
+CONSTRAINTS = "json_schema", "regex", "grammar"
+
+
+def sampler_for(source: Source, options: Options) -> ConstrainedSampler:
     for name in options.keys() - Options.__optional_keys__:
         raise ArgumentError(
             f"there is no option {name!r}, only {', '.join(Options.__annotations__)}"
         )
-    asked: dict[str, Any] = dict(options)
+    asked: dict[str, Any] = {name: x for name, x in options.items() if name not in CONSTRAINTS}
     max_tokens, think = asked.pop("max_tokens", None), asked.pop("think", None)
     if max_tokens is not None and not (isinstance(max_tokens, int) and max_tokens >= 0):
         raise ArgumentError(f"max_tokens must be a whole number from zero, not {max_tokens!r}")
@@ -44,7 +57,21 @@ def sampler_for(source: Source, options: Options) -> Sampler:
         raise ArgumentError(f"think must be True or False, not {think!r:.80}")
     seed, ignored = asked.pop("seed", None), asked.pop("ignore_settings", None)
     defaults = source.defaults.without(ignored) if ignored else source.defaults
-    return Sampler(defaults.sampling(**asked), seed)
+    return ConstrainedSampler(defaults.sampling(**asked), seed)
+
+
+def grammar_for(
+    source: Source, options: Options, reader: ThoughtReader | None = None
+) -> "Grammar | None":
+    given: Mapping[str, Any] = options
+    asked = [name for name in CONSTRAINTS if given.get(name) is not None]
+    if not asked:
+        return None
+    if len(asked) > 1:
+        raise ArgumentError(f"{asked[0]} and {asked[1]} each ask for a format: give only one")
+    from snell.llm.constraints import options as constraints  # only now is llguidance imported
+
+    return constraints.grammar(source, asked[0], given[asked[0]], reader)
 
 
 def said(source: Source, role: str, content: str, what: str) -> Message:
@@ -76,7 +103,7 @@ def chat_tokens(
 ) -> list[int]:
     if think is None:
         return tokenizer.encode_chat(messages, advice)
-    text = tokenizer.render(messages, advice, variables=dict.fromkeys(thoughts.SWITCHES, think))
+    text = tokenizer.render(messages, advice, variables=dict.fromkeys(SWITCHES, think))
     return tokenizer.encode_rendered(text if think else thoughts.switched_off(tokenizer, text))
 
 
@@ -90,18 +117,21 @@ def reply_to_prompt(
     message = said(source, "user", prompt, "the prompt")
     if raw or (tokenizer.template is None and system is None):
         text = Text(tokenizer.encode(prompt, raw=True), sampler, shares=False)
-        return reply(source, text, options.get("max_tokens"), is_chat=False)
+        return reply(source, text, options, is_chat=False)
     messages = [message] if system is None else [*opening(source, system), message]
     tokens = chat_tokens(tokenizer, messages, think, "; --raw does without one")
-    return reply(
-        source, Text(tokens, sampler, shares=False), options.get("max_tokens"), is_chat=True
-    )
+    return reply(source, Text(tokens, sampler, shares=False), options, is_chat=True)
 
 
-def reply(source: Source, text: Text, max_tokens: int | None, is_chat: bool) -> Reply:
+def reply(source: Source, text: Text, options: Options, is_chat: bool) -> Reply:
+    max_tokens = options.get("max_tokens")
     room.require_room(len(source.vetted(text.tokens)), source.context, max_tokens)
     decoder = source.tokenizer.decoder(continues=not is_chat)
     reader = thoughts.reader(source.tokenizer, text.tokens) if is_chat else None
-    decoder.spell(reader.tags if reader else ())
+    decoder.spell(source.tokenizer.tokens_within(reader.markup) if reader else ())
+    grammar = grammar_for(source, options, reader)
+    if grammar:
+        assert isinstance(text.sampler, ConstrainedSampler)
+        text.sampler.grammar = grammar
     answer = Answer(text, decoder, source.defaults.stop_tokens, max_tokens, source.context)
-    return Reply(answer, reader)
+    return Reply(answer, reader, grammar)

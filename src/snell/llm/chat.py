@@ -86,7 +86,7 @@ class Chat:
             if len(tokens) + room <= context:
                 break
         require_room(len(tokens), source.context, max_tokens, "the message, in its template,")
-        reply = asking.reply(source, Text(tokens, sampler, shares=True), max_tokens, is_chat=True)
+        reply = asking.reply(source, Text(tokens, sampler, shares=True), options, is_chat=True)
         if dropped:
             _warn_of(turns[:dropped], context)
         answer = Generation(self._engine, reply)

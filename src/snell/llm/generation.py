@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from snell import ArgumentError
 from snell.llm.decoding.processors import Bounds
@@ -10,6 +11,9 @@ from snell.llm.engine import Engine, Text
 from snell.llm.text.decoder import Decoder
 from snell.llm.text.stops import Stops
 from snell.llm.thoughts import Parts, ThoughtReader
+
+if TYPE_CHECKING:
+    from snell.llm.constraints.grammars import Grammar
 
 
 def own_max_tokens(settings: Sampling, prompt_tokens: int) -> int | None:
@@ -81,15 +85,22 @@ class Answer:
 
 
 class Reply:
-    """An answer, parted into its words and the thought that a reasoning model starts with."""
+    """An answer, parted into its words and the thought that a reasoning model starts with.
 
-    def __init__(self, answer: Answer, reader: ThoughtReader | None) -> None:
-        self.answer, self._reader = answer, reader
+    It ends once the `grammar` that its sampler follows allows nothing more.
+    """
+
+    def __init__(
+        self, answer: Answer, reader: ThoughtReader | None, grammar: "Grammar | None"
+    ) -> None:
+        self.answer, self._reader, self._grammar = answer, reader, grammar
         self.words = self.thought = ""
 
     def take(self, token: int) -> str:
         """The words that are now certain."""
         piece, reader = self.answer.take(token), self._reader
+        if self._grammar and self._grammar.is_complete:
+            piece += self.answer.end("stop")
         parts = [reader.take(piece) if reader else Parts(words=piece)]
         if reader and self.answer.finish_reason:
             parts.append(reader.flush())

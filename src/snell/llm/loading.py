@@ -1,6 +1,7 @@
 """From a model's name to a compiled model, refusing as early as it can what won't work."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from snell import ArgumentError, ModelError
@@ -9,6 +10,7 @@ from snell.llm.engine import Engine
 from snell.llm.model import LanguageModel
 from snell.llm.sources.exported import Exported
 from snell.llm.sources.source import Folder, Source
+from snell.llm.text.chat_template import given_template
 from snell.models.files import Files, refuse_pointer
 from snell.models.step import KV_DTYPES
 from snell.models.weights import QUANTS
@@ -26,6 +28,17 @@ def find(
     context: int | None = None,
     kv_dtype: str | None = None,
     device: str | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+) -> Source:
+    template = None if chat_template is None else given_template(chat_template)
+    source = _source(model, quant, context, kv_dtype, device)
+    if template is not None:
+        source.tokenizer = replace(source.tokenizer, template=template)
+    return source
+
+
+def _source(
+    model: str, quant: str, context: int | None, kv_dtype: str | None, device: str | None
 ) -> Source:
     if quant not in QUANTS:
         raise ArgumentError(f"quant is one of {', '.join(QUANTS)}, not {quant!r}")
@@ -92,6 +105,7 @@ def load(
     quant: str = "auto",
     context: int | None = None,
     kv_dtype: str | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
     draft: str | os.PathLike[str] = AUTO,
     device: str | None = None,
     budget: float | None = None,
@@ -100,5 +114,5 @@ def load(
     """`model` and the options are those of `snell generate`."""
     if not isinstance(draft, str | os.PathLike):
         raise ArgumentError(f"draft is {AUTO!r}, {NONE!r} or a model, not {draft!r}")
-    source = find(os.fspath(model), quant, context, kv_dtype, device)
+    source = find(os.fspath(model), quant, context, kv_dtype, device, chat_template)
     return compiled(source, budget, threads, os.fspath(draft))

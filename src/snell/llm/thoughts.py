@@ -1,7 +1,7 @@
 """Parts the thought that a reasoning model starts with from its answer, as the text comes.
 
-A model thinks if its chat template mentions a pair of tags. A thought opens only at the start of an
-answer, or at the end of the prompt, so an answer may quote the tags.
+A thought opens only at the start of an answer, or at the end of the prompt, so an answer may quote
+the tags.
 """
 
 from collections.abc import Sequence
@@ -10,25 +10,10 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from snell.llm.text.authorship import own
+from snell.llm.thought_forms import Tags, thought_form
 from snell.llm.tokenizer import Tokenizer
 
 PROMPT_TAIL = 64  # tokens, which hold a tag and the white space after it even if each is a byte
-SWITCHES = "enable_thinking", "thinking"  # the variables by which templates turn thinking on or off
-
-
-class Tags(NamedTuple):
-    opening: str
-    closing: str
-
-
-_KNOWN = (
-    Tags("<think>", "</think>"),
-    Tags("[THINK]", "[/THINK]"),
-    Tags("<thought>", "</thought>"),
-    Tags("<seed:think>", "</seed:think>"),
-    Tags("<|START_THINKING|>", "<|END_THINKING|>"),
-    Tags("◁think▷", "◁/think▷"),
-)
 
 
 class Place(Enum):
@@ -42,28 +27,22 @@ class Parts(NamedTuple):
     words: str = ""
 
 
-def tags_of(tokenizer: Tokenizer) -> Tags | None:
-    """None for a model that doesn't think."""
-    template = str(tokenizer.template)
-    return next((x for x in _KNOWN if x.opening in template or x.closing in template), None)
-
-
 def switched_off(tokenizer: Tokenizer, prompt: str) -> str:
     """A prompt that was rendered with the switches off. If none of them worked, it gets an empty
     thought, so that the model goes straight to its answer."""
-    if (tags := tags_of(tokenizer)) is None:
+    if (form := thought_form(tokenizer)) is None:
         return prompt
-    ending = prompt.rstrip()
-    if ending.endswith(tags.opening):
-        return prompt + own(f"\n{tags.closing}\n\n")
-    if ending.endswith(tags.closing) or "enable_thinking" in str(tokenizer.template):
+    (opening, closing), gap, ending = form.tags, form.gap, prompt.rstrip()
+    if ending.endswith(opening):
+        return prompt + own(gap + closing + 2 * gap)
+    if ending.endswith(closing) or form.has_switch:
         return prompt
-    return prompt + own(f"{tags.opening}\n\n{tags.closing}\n\n")
+    return prompt + own(opening + 2 * gap + closing + 2 * gap)
 
 
 @dataclass
 class ThoughtReader:
-    """It drops the tags and the white space next to them.
+    """It drops the tags, the white space next to them, and any `wrappers` of the words.
 
     It reads text, so where a tag is a special token, the decoder has to spell that out.
     """
@@ -72,7 +51,16 @@ class ThoughtReader:
     place: Place = Place.BEFORE
     follows_tag: bool = False  # with nothing but white space since
     was_skipped: bool = False  # the prompt has closed a thought, so the model shouldn't open one
+    wrappers: tuple[str, ...] = ()
     held: str = ""
+
+    @property
+    def markup(self) -> tuple[str, ...]:
+        return (*self.tags, *self.wrappers)
+
+    @property
+    def may_think(self) -> bool:
+        return self.place is not Place.AFTER and not self.was_skipped
 
     def take(self, piece: str) -> Parts:
         """What is now certain."""
@@ -107,7 +95,12 @@ class ThoughtReader:
 
     def _read_words(self) -> str:
         self._skip_space()
-        words, self.held = self.held, ""
+        words = ""
+        while found := [x for x in self.wrappers if x in self.held]:
+            before, _, self.held = self.held.partition(min(found, key=self.held.find))
+            words += before
+        certain = len(self.held) - max((_begun(self.held, x) for x in self.wrappers), default=0)
+        words, self.held = words + self.held[:certain], self.held[certain:]
         return words
 
     def _pass_tag(self, place: Place, rest: str) -> None:
@@ -121,8 +114,12 @@ class ThoughtReader:
 
 def before_tag(text: str, tag: str) -> str:
     """The text, less an end that may yet turn out to be white space and then the tag."""
-    begun = next(tag[:n] for n in range(len(tag), -1, -1) if text.endswith(tag[:n]))
-    return text.removesuffix(begun).rstrip()
+    return text[: len(text) - _begun(text, tag)].rstrip()
+
+
+def _begun(text: str, tag: str) -> int:
+    """How many of the tag's first characters the text ends with."""
+    return next(n for n in range(len(tag), -1, -1) if text.endswith(tag[:n]))
 
 
 def reader(tokenizer: Tokenizer, prompt: Sequence[int], begun: str = "") -> ThoughtReader | None:
@@ -130,12 +127,13 @@ def reader(tokenizer: Tokenizer, prompt: Sequence[int], begun: str = "") -> Thou
 
     If the prompt ends with the start of that answer, `begun` is this start.
     """
-    if (tags := tags_of(tokenizer)) is None:
+    if (form := thought_form(tokenizer)) is None:
         return None
+    tags = form.tags
     tail = tokenizer.native.decode(list(prompt[-PROMPT_TAIL:]), skip_special_tokens=False).rstrip()
     if tail.endswith(tags.opening):
-        return ThoughtReader(tags, Place.INSIDE, follows_tag=True)
+        return ThoughtReader(tags, Place.INSIDE, follows_tag=True, wrappers=form.wrappers)
     earlier = ThoughtReader(tags)
     earlier.take(begun)
     was_skipped = tail.endswith(tags.closing)
-    return ThoughtReader(tags, earlier.place, earlier.follows_tag, was_skipped)
+    return ThoughtReader(tags, earlier.place, earlier.follows_tag, was_skipped, form.wrappers)

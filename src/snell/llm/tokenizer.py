@@ -115,6 +115,15 @@ class Tokenizer:
         """In characters."""
         return max(map(len, self.native.get_vocab()))
 
+    def tokens_within(self, markup: Sequence[str]) -> list[str]:
+        """The spellings of the added tokens that these texts have."""
+        text = "\0".join(markup)
+        return [x for x in self._added if x in text]
+
+    @cached_property
+    def _added(self) -> list[str]:
+        return [x.content for x in self.native.get_added_tokens_decoder().values()]
+
     def decoder(self, continues: bool) -> Decoder:
         """If the text `continues` a prompt, a space at its start is kept."""
         return Decoder(

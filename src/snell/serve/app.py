@@ -6,15 +6,20 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 import snell
+from snell.serve import tokens
+from snell.serve.anthropic import routes as anthropic_routes
 from snell.serve.graphs.protocol import Inference
 from snell.serve.guard import Guard
 from snell.serve.kserve import routes as graph_routes
 from snell.serve.models import Models
 from snell.serve.openai import routes as openai_routes
-from snell.serve.options import Options
+from snell.serve.options import MIB, Options
 from snell.serve.replies import error_reply, reply
+from snell.serve.responses import routes as responses_routes
+from snell.serve.responses.store import Store
 
 
 class _Application(FastAPI):
@@ -38,9 +43,19 @@ def application(options: Options) -> FastAPI:
         redoc_url=None,
     )
     app.state.models = models
+    app.state.responses = Store(options.max_stored * MIB // max(len(options.api_key), 1))
     app.add_middleware(Guard, options, models.metrics, models.device.working)
-    app.include_router(openai_routes.router)
-    app.include_router(graph_routes.router)
+    if options.origins:  # outside the guard: a preflight has no key, and a page reads a refusal too
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.origins,
+            allow_methods=["GET", "HEAD", "POST", "PUT", "DELETE"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["Retry-After", "Inference-Header-Content-Length"],
+        )
+    for routes in (openai_routes, responses_routes, anthropic_routes, tokens, graph_routes):
+        app.include_router(routes.router)
 
     @app.exception_handler(RequestValidationError)
     @app.exception_handler(HTTPException)

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 
 from snell.llm import LanguageModel
+from snell.llm.constraints.grammars import Vocabulary
 from snell.llm.engine import Progress
+from snell.serve.calls import dialects
 from snell.serve.choice import Choice, Delta
 from snell.serve.device import Device
-from snell.serve.grammars import Vocabulary
 from snell.serve.metrics import Rate
 from snell.serve.replies import busy
 
@@ -33,7 +34,7 @@ class Batcher:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         """It takes a second to make, and few requests need it."""
-        return Vocabulary(self.source)
+        return Vocabulary(self.source, dialects.with_tools(self.source.tokenizer).markup)
 
     @contextlib.contextmanager
     def places(self, count: int) -> Iterator[None]:

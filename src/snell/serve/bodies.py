@@ -22,3 +22,9 @@ class Closed(BaseModel):
         if len(body) > MOST_FIELDS:
             raise ValueError(f"it has over {MOST_FIELDS} fields")
         return {name: x for name, x in body.items() if x is not None}
+
+
+class Echoed(Closed):
+    """Clients send a message back with whatever else they have noted on it."""
+
+    model_config = ConfigDict(extra="ignore")

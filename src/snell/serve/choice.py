@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from snell.llm.constraints.sampler import ConstrainedSampler
 from snell.llm.decoding.settings import Sampling
 from snell.llm.generation import Answer
-from snell.llm.sampling import Sampler
 from snell.llm.text.decoder import Decoder
-from snell.serve.calls import Call
-from snell.serve.grammars import Grammar
+from snell.serve.calls.reader import Call
 from snell.serve.reading import Reader
 from snell.serve.replies import RefusedError
 
@@ -35,27 +34,22 @@ class Logprobs:
     best: list[tuple[int, float]]
 
 
-class SteeredSampler(Sampler):
+class SteeredSampler(ConstrainedSampler):
     def __init__(self, settings: Sampling, seed: int | None, steering: Steering) -> None:
         super().__init__(settings, seed)
         self.steering = steering
-        self.grammar: Grammar | None = None
         self.logprobs: Logprobs | None = None  # of the last token
 
     @property
     def needs_logits(self) -> bool:
-        return super().needs_logits or self.grammar is not None or self.steering != Steering()
+        return super().needs_logits or self.steering != Steering()
 
     def pick(self, logits: Floats, seen: Sequence[int], draw: Floats) -> int:
         steering, steered = self.steering, logits.copy()
         steered[list(steering.bias)] += np.array(list(steering.bias.values()), np.float32)
-        if self.grammar:
-            steered[~self.grammar.allowed(len(logits))] = -np.inf
         if steered.max() == -np.inf:
-            raise RefusedError(400, "the schema and logit_bias allow none of the model's tokens")
+            raise RefusedError(400, "logit_bias allows none of the model's tokens")
         token = super().pick(steered, seen, draw)
-        if self.grammar:
-            self.grammar.take(token)
         if steering.top_logprobs is not None:
             self.logprobs = _logprobs(logits, token, min(steering.top_logprobs, len(logits)))
         return token
@@ -74,7 +68,7 @@ class Delta:
     index: int
     text: str = ""
     thought: str = ""
-    call: Call | None = None
+    calls: tuple[Call, ...] = ()
     logprobs: Logprobs | None = None
     finish_reason: str | None = None
 
@@ -94,7 +88,7 @@ class Choice:
         answer, sampler, reader = self.answer, self.sampler, self.reader
         was_thinking, silent = reader.is_thinking, self.decoder.silent(token)
         piece = answer.take(token)
-        (thought, text, call), sampler.grammar = reader.take(piece, silent, sampler.grammar)
+        (thought, text, calls), sampler.grammar = reader.take(piece, silent, sampler.grammar)
         self.thought_tokens += was_thinking or reader.is_thinking
         if reader.is_done or (sampler.grammar and sampler.grammar.is_complete):
             answer.end("stop")
@@ -103,7 +97,7 @@ class Choice:
             thought, text = thought + rest.thought, text + rest.words
             self.finish_reason = self._finish_reason()
         logprobs = None if token in answer.stop_tokens else sampler.logprobs
-        return Delta(self.index, text, thought, call, logprobs, self.finish_reason)
+        return Delta(self.index, text, thought, calls, logprobs, self.finish_reason)
 
     def _finish_reason(self) -> str:
         if self.answer.finish_reason != "stop" and not self.reader.is_done:

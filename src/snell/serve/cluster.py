@@ -42,8 +42,9 @@ def application(args: Mapping[str, Any]) -> Any:
         raise ArgumentError(f"there is no option {name!r}")
     keys = {x: os.environ.get(f"SNELL_{x.upper()}") or None for x in ("api_key", "upload_key")}
     given: dict[str, Any] = keys | {name: x for name, x in args.items() if name not in scales}
-    several = given["api_key"] or ()
-    given["api_key"] = tuple(several.split() if isinstance(several, str) else several)
+    for name in ("api_key", "allow_origin"):
+        several = given.get(name) or ()
+        given[name] = tuple(several.split() if isinstance(several, str) else several)
     scaling = Scaling(**{name: args[name] for name in scales & args.keys()})
     return _bound(Options(**given).listening_on("a Ray cluster"), scaling)
 

@@ -109,7 +109,8 @@ class Guard:
             elif is_events and not is_whole:
                 with suppress(TimeoutError):  # the client has stopped reading
                     async with asyncio.timeout(LAST_WORDS):
-                        await noting({"type": "http.response.body", "body": error_event(late)})
+                        last = error_event(late, path)
+                        await noting({"type": "http.response.body", "body": last})
 
         try:
             if path not in OPEN:
@@ -144,12 +145,17 @@ class Guard:
             raise RefusedError(403, "this server takes no uploads: start it with --upload-key")
         keys = (upload_key,) if uploads and upload_key is not None else self.options.api_key
         if not keys:  # any page that a browser shows can reach loopback
-            if not _OWN_PAGE.fullmatch(request.headers.get("origin", "http://localhost")):
-                raise RefusedError(403, "a server with no API key doesn't answer other sites")
+            origin = request.headers.get("origin", "http://localhost")
+            if not (_OWN_PAGE.fullmatch(origin) or origin in self.options.origins):
+                problem = "a server with no API key answers only the sites in --allow-origin"
+                raise RefusedError(403, problem)
             return ""
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        matches = [hmac.compare_digest(given.encode(), key.encode()) for key in keys]
-        if not any(matches) or scheme.lower() != "bearer":
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        given = bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+        matches = [
+            any(hmac.compare_digest(x.encode(), key.encode()) for x in given) for key in keys
+        ]
+        if not any(matches):
             which = "upload" if uploads else "API"
             message = f"this needs the server's {which} key, as 'Authorization: Bearer KEY'"
             raise RefusedError(401, message, "invalid_api_key")

@@ -55,9 +55,8 @@ class Models:
 
     def _add_language(self, name: str, model: str) -> None:
         options = self.options
-        found = loading.find(
-            model, options.quant, options.context, options.kv_dtype, options.device
-        )
+        form = options.quant, options.context, options.kv_dtype, options.device
+        found = loading.find(model, *form, options.chat_template)
         source = found.shared(options.cache_tokens, options.max_batch)
         source.defaults = source.defaults.without(options.ignore_settings)
         source.defaults.require_supported()
@@ -91,7 +90,11 @@ class Models:
         stored = {x.name: x.created or self.started for x in self.deployments()}
         return dict.fromkeys(self.options.ids, self.started) | stored
 
-    def language(self, name: str) -> Batcher:
+    def language(self, name: str | None) -> Batcher:
+        """A request needn't name the only one."""
+        if name is None and len(self.languages) != 1:
+            raise invalid("model", "model is needed, unless the server has just one language model")
+        name = next(iter(self.languages)) if name is None else name
         if name in self.languages:
             return self.languages[name]
         if name in self.endpoints or self.store.find(name):

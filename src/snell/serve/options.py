@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import os
+import re
 import secrets
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,6 +14,8 @@ from snell import ArgumentError
 from snell.store.cache import replacing
 
 MIB = 1 << 20
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d+)?")
+_USUAL_PORT = re.compile(r"(http://.*):80|(https://.*):443")
 
 
 @dataclass(frozen=True)
@@ -21,11 +24,13 @@ class Options:
     names: tuple[str, ...] = ()  # of each model, if not what it was started with
     api_key: tuple[str, ...] = field(default=(), repr=False)  # one for each client
     upload_key: str | None = field(default=None, repr=False)  # with none, nothing is taken
+    allow_origin: tuple[str, ...] = ()  # the sites whose pages may call it
     store: str | None = None
 
-    max_body: int = 16  # MiB, as the next two are
+    max_body: int = 16  # MiB, as the next three are
     max_upload: int = 4096
     max_graph_memory: int = 4096
+    max_stored: int = 256
     max_queue: int = 256
     max_batch: int | None = None
     cache_tokens: int | None = None
@@ -43,6 +48,7 @@ class Options:
     quant: str = "auto"
     context: int | None = None
     kv_dtype: str | None = None
+    chat_template: str | None = None  # a file, or the Jinja itself
     draft: str = "auto"
     ignore_settings: tuple[str, ...] = ()
     device: str | None = None
@@ -62,6 +68,12 @@ class Options:
             require_key(key)
         if self.upload_key in self.api_key:
             raise ArgumentError("the upload key must differ from every API key")
+        if "*" in self.origins and not self.api_key:
+            raise ArgumentError("--allow-origin '*' lets any site call the server: give --api-key")
+
+    @property
+    def origins(self) -> tuple[str, ...]:
+        return tuple(map(_origin, self.allow_origin))
 
     @property
     def ids(self) -> tuple[str, ...]:
@@ -94,6 +106,18 @@ class Scaling:
     def __post_init__(self) -> None:
         if not 0 <= self.min_replicas <= self.max_replicas or not self.max_replicas:
             raise ArgumentError("--max-replicas must be at least 1, and at least --min-replicas")
+
+
+def _origin(given: str) -> str:
+    """As a browser writes it."""
+    origin = given.lower().removesuffix("/")
+    if origin != "*" and not _ORIGIN.fullmatch(origin):
+        raise ArgumentError(
+            f"--allow-origin takes a scheme, a host and any port, as in https://example.com, "
+            f"and not {given!r}"
+        )
+    usual = _USUAL_PORT.fullmatch(origin)
+    return usual[1] or usual[2] if usual else origin
 
 
 def require_key(key: str | None) -> None:

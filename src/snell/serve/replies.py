@@ -2,11 +2,12 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from fastapi import Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import StreamingResponse
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
@@ -23,6 +24,12 @@ _CLIENTS_FAULT = (
 )
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_ANTHROPICS_TYPES = _TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    504: "timeout_error",
+}
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"  # whose errors have other shapes
 LONGEST_MESSAGE = 2000  # characters: it may quote a request
 
 
@@ -54,6 +61,16 @@ def encoded(value: object) -> bytes:
 
 def reply(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(encoded(value), status, headers, "application/json")
+
+
+def event_stream(events: AsyncIterator[bytes]) -> Response:
+    unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(events, headers=unbuffered, media_type="text/event-stream")
+
+
+def named_event(event: Mapping[str, Any]) -> bytes:
+    """Under the name of its `type`."""
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encoded(event))
 
 
 def refusal(error: Exception) -> RefusedError:
@@ -97,13 +114,31 @@ def described(error: RefusedError) -> dict[str, Any]:
     return {"error": fields | {"param": error.param, "code": error.code}}
 
 
-def error_event(error: Exception) -> bytes:
+def _for_anthropic(error: RefusedError) -> dict[str, Any]:
+    usual = "api_error" if error.status >= 500 else "invalid_request_error"
+    # Its clients know a prompt that is too long by these words.
+    start = "prompt is too long: " if error.code == "context_length_exceeded" else ""
+    fields = {"type": _ANTHROPICS_TYPES.get(error.status, usual), "message": f"{start}{error}"}
+    return {"type": "error", "error": fields}
+
+
+def error_event(cause: Exception, path: str = "") -> bytes:
     """The end of a stream, whose status has gone out already."""
-    return b"data: %b\n\n" % encoded(described(refusal(error)))
+    error = refusal(cause)
+    if path.startswith(MESSAGES):
+        return named_event(_for_anthropic(error))
+    body = described(error)
+    if path.startswith(
+        RESPONSES
+    ):  # its reference has the fields, and OpenAI's client reads `error`
+        return named_event(body["error"] | body | {"type": "error"})
+    return b"data: %b\n\n" % encoded(body)
 
 
 def error_reply(path: str, cause: Exception) -> Response:
     error = refusal(cause)
     headers = getattr(cause, "headers", None) or _HEADERS.get(error.status)
-    body = {"error": str(error)} if path.startswith("/v2") else described(error)
+    if path.startswith("/v2"):
+        return reply({"error": str(error)}, error.status, headers)
+    body = _for_anthropic(error) if path.startswith(MESSAGES) else described(error)
     return reply(body, error.status, headers)

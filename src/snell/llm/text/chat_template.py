@@ -1,9 +1,12 @@
 """A model's chat templates: from messages and tools to the text of a prompt."""
 
+import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from snell import ArgumentError, ModelError
+from snell.llm.text import small_files
 from snell.llm.text.authorship import own
 
 if TYPE_CHECKING:
@@ -29,6 +32,33 @@ def as_stored(named: Mapping[str, Any]) -> object:
     """The reverse, for templates of which some may be missing."""
     found = {name: source for name, source in named.items() if source}
     return found["default"] if found.keys() == {"default"} else found or None
+
+
+def given_template(given: str | os.PathLike[str]) -> str:
+    """One to use in place of a model's own: a file, or the Jinja itself."""
+    from jinja2 import TemplateSyntaxError
+
+    from snell.llm.text import template_sandbox
+
+    if not isinstance(given, str | os.PathLike):
+        raise ArgumentError(f"chat_template is a file or Jinja text, not {type(given).__name__}")
+    if isinstance(given, str) and _is_jinja(given):
+        source, named = given, "the chat template"
+    else:
+        source, named = small_files.read(given, "the chat template"), f"the chat template {given}"
+    if not _is_jinja(source) or "messages" not in source:
+        raise ArgumentError(f"{named} isn't Jinja that reads `messages`")
+    if re.match(r'\s*\{\s*"', source):
+        raise ArgumentError(f"{named} is JSON: save its chat_template as a file of its own")
+    try:
+        template_sandbox.compiled(source)
+    except TemplateSyntaxError as error:
+        raise ArgumentError(f"{named} is invalid at line {error.lineno}: {error.message}") from None
+    return source
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
 
 
 class ChatTemplates:

@@ -8,11 +8,17 @@ import tokenizers
 MARGIN = 1024  # characters. What follows a text is taken not to change its tokens before these
 
 
-def tokens(native: tokenizers.Tokenizer, pieces: Iterable[str]) -> Iterator[list[int]]:
-    """In runs, the tokens of the whole text, with the tokenizer's own special ones around them."""
+def surrounding(native: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The special tokens that it puts before any text, and after it."""
     sample = native.encode("a")
     inside = [n for n, x in enumerate(sample.sequence_ids) if x is not None] or [len(sample) - 1]
-    yield sample.ids[: inside[0]]
+    return sample.ids[: inside[0]], sample.ids[inside[-1] + 1 :]
+
+
+def tokens(native: tokenizers.Tokenizer, pieces: Iterable[str]) -> Iterator[list[int]]:
+    """In runs, the tokens of the whole text, with the tokenizer's own special ones around them."""
+    before, after = surrounding(native)
+    yield before
     text, given, enough = "", 0, 4 * MARGIN  # `given` counts the text's tokens that were yielded
     for piece in pieces:
         text += piece
@@ -32,4 +38,4 @@ def tokens(native: tokenizers.Tokenizer, pieces: Iterable[str]) -> Iterator[list
         else:
             given, enough = settled, 2 * len(text)
     yield native.encode(text, add_special_tokens=False).ids[given:]
-    yield sample.ids[inside[-1] + 1 :]
+    yield after

@@ -13,6 +13,7 @@ class Stops:
 
     def __init__(self, strings: Sequence[str]) -> None:
         self.strings, self.met = strings, False
+        self.which: str | None = None  # was met
         self._spelled, self._is_shown = "", list[bool]()  # what is held, character by character
 
     @property
@@ -29,19 +30,20 @@ class Stops:
         self._is_shown += [True] * len(piece) + [False] * len(silent)
         spelled, shown = self._spelled, self.held
         places = [*compress(range(len(spelled)), self._is_shown), len(spelled)]
-        found = self._whole(spelled) + [places[n] for n in self._whole(shown)]
+        found = self._whole(spelled) + [(places[n], x) for n, x in self._whole(shown)]
         if not found:
             return self._release(min(self._begun(spelled), places[self._begun(shown)]))
-        text, self.met = self._release(min(found)), True
+        start, self.which = min(found)
+        text, self.met = self._release(start), True
         self.flush()
         return text
 
     def flush(self) -> str:
         return self._release(len(self._spelled))
 
-    def _whole(self, text: str) -> list[int]:
-        """Where each stop string that the text has first starts."""
-        return [text.find(x) for x in self.strings if x in text]
+    def _whole(self, text: str) -> list[tuple[int, str]]:
+        """Each stop string that the text has, after the place where it first starts."""
+        return [(text.find(x), x) for x in self.strings if x in text]
 
     def _begun(self, text: str) -> int:
         """Where an unfinished stop string may start, or else the text's length."""

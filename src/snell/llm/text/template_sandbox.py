@@ -16,6 +16,8 @@ from markupsafe import Markup, escape
 
 from snell.llm.text.authorship import Written, followed, joined, own, written
 
+_OWN_LIST = "own_list"  # the filter that makes one
+
 
 def compiled(source: str) -> jinja2.Template:
     # This tag only marks the assistant's words for training.
@@ -23,6 +25,10 @@ def compiled(source: str) -> jinja2.Template:
     sandbox = _Sandbox()
     tree = _Literals(sandbox.literals).visit(sandbox.parse(source))
     return sandbox.from_string(tree.set_environment(sandbox))
+
+
+class _OwnList(list[Any]):
+    """One that a template has made, and so may change, as templates in GGUF files do."""
 
 
 class _Literals(NodeTransformer):
@@ -38,6 +44,9 @@ class _Literals(NodeTransformer):
                 index = nodes.Const(len(self.literals) - 1)
                 found = nodes.Getitem(nodes.EnvironmentAttribute("literals"), index, "load")
                 return found.set_lineno(node.lineno)
+            case nodes.List():
+                items = self.generic_visit(node)
+                return nodes.Filter(items, _OWN_LIST, [], [], None, None).set_lineno(node.lineno)
             case nodes.Concat():
                 parts = nodes.List([self.visit(x) for x in node.nodes])
                 return nodes.Filter(parts, "join", [], [], None, None).set_lineno(node.lineno)
@@ -53,6 +62,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.literals: list[Written] = []
         self.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
         self.filters |= {"tojson": _to_json, "join": self._join, "replace": _replace, "safe": _Safe}
+        self.filters[_OWN_LIST] = _OwnList
         for name in ("indent", "title", "center", "tojson"):
             self.filters[name] = partial(_filtered, self.filters[name])
 
@@ -60,6 +70,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if attribute is not None:
             value = map(filters.make_attrgetter(self, attribute), value)
         return written(str(d)).join(map(str, value))
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        is_own_change = isinstance(obj, _OwnList) and attr in ("append", "pop")
+        return is_own_change or super().is_safe_attribute(obj, attr, value)
 
     def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
         sandboxed = super().wrap_str_format

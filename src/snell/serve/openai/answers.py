@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 from fastapi import Response
 
 from snell.serve import results
-from snell.serve.batcher import Batcher, Events
-from snell.serve.choice import Choice, Delta, Logprobs
+from snell.serve.answering import Answers
+from snell.serve.choice import Delta, Logprobs
 from snell.serve.replies import encoded, error_event, reply
 
 Json = dict[str, Any]
@@ -22,10 +22,10 @@ class Writer(ABC):
     prefix: ClassVar[str]
     objects: ClassVar[tuple[str, str]]  # the kind of a whole answer, and of an event
 
-    def __init__(self, model: Batcher, choices: Sequence[Choice], events: Events, n: int) -> None:
-        self.model, self.choices, self.events, self.n = model, choices, events, n
+    def __init__(self, answers: Answers) -> None:
+        self.answers, self.model, self.choices = answers, answers.model, answers.choices
         name = f"{self.prefix}-{uuid.uuid4().hex}"
-        self.head = {"id": name, "created": int(time.time()), "model": model.name}
+        self.head = {"id": name, "created": int(time.time()), "model": self.model.name}
 
     @abstractmethod
     def fields(self, index: int, deltas: Sequence[Delta], streaming: bool) -> Json:
@@ -37,7 +37,7 @@ class Writer(ABC):
 
     async def whole(self) -> Response:
         deltas: list[list[Delta]] = [[] for _ in self.choices]
-        async for delta in self._deltas():
+        async for delta in self.answers.deltas():
             deltas[delta.index].append(delta)
         logprobs = sum(1 + len(x.logprobs.best) for own in deltas for x in own if x.logprobs)
         if logprobs <= results.NUMBERS:
@@ -55,7 +55,7 @@ class Writer(ABC):
 
         unopened = set(range(len(self.choices)))
         try:
-            async for delta in self._deltas():
+            async for delta in self.answers.deltas():
                 if delta.index in unopened and (first := self.opening(delta.index)):
                     yield event({"index": delta.index, "finish_reason": None} | first)
                 unopened.discard(delta.index)
@@ -68,25 +68,13 @@ class Writer(ABC):
             yield event(usage=self._usage())
         yield b"data: [DONE]\n\n"
 
-    async def _deltas(self) -> AsyncIterator[Delta]:
-        unfinished = len(self.choices)
-        while unfinished:
-            if isinstance(event := await self.events.get(), Exception):
-                raise event
-            unfinished -= event.finish_reason is not None
-            yield event
-
     def _choice(self, deltas: Sequence[Delta], streaming: bool) -> Json:
         last = deltas[-1]
         ending = {"index": last.index, "finish_reason": last.finish_reason}
         return ending | self.fields(last.index, deltas, streaming)
 
     def _usage(self) -> Json:
-        firsts = [x.answer for x in self.choices[:: self.n]]
-        read = sum(len(x.prompt_token_ids) for x in firsts)
-        written = sum(len(x.answer.token_ids) for x in self.choices)
-        cached = sum(x.source.reused or 0 for x in firsts)
-        thought = sum(x.thought_tokens for x in self.choices)
+        read, cached, written, thought = self.answers.usage()
         return {
             "prompt_tokens": read,
             "completion_tokens": written,
@@ -103,15 +91,8 @@ class Writer(ABC):
 class ChatWriter(Writer):
     prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
-    def __init__(
-        self,
-        model: Batcher,
-        choices: Sequence[Choice],
-        events: Events,
-        n: int,
-        with_thoughts: bool = True,
-    ) -> None:
-        super().__init__(model, choices, events, n)
+    def __init__(self, answers: Answers, with_thoughts: bool = True) -> None:
+        super().__init__(answers)
         self.with_thoughts = with_thoughts
 
     def opening(self, index: int) -> Json:
@@ -119,7 +100,7 @@ class ChatWriter(Writer):
 
     def fields(self, index: int, deltas: Sequence[Delta], streaming: bool) -> Json:
         text, calls = "".join(x.text for x in deltas), []
-        for call in (x.call for x in deltas if x.call):
+        for call in (call for x in deltas for call in x.calls):
             function = {"name": call.name, "arguments": call.arguments}
             place = {"index": call.number} if streaming else {}
             calls.append({**place, "id": call.id, "type": "function", "function": function})
@@ -146,15 +127,9 @@ class ChatWriter(Writer):
 class CompletionWriter(Writer):
     prefix, objects = "cmpl", ("text_completion", "text_completion")
 
-    def __init__(
-        self,
-        model: Batcher,
-        choices: Sequence[Choice],
-        events: Events,
-        prompts: Sequence[str],
-        echo: bool,
-    ) -> None:
-        super().__init__(model, choices, events, n := len(choices) // len(prompts))
+    def __init__(self, answers: Answers, prompts: Sequence[str], echo: bool) -> None:
+        super().__init__(answers)
+        n = answers.n
         self.echoes = [x * echo for x in prompts for _ in range(n)]
         self.offsets = [_Offset(len(x)) for x in prompts for _ in range(n)]
 

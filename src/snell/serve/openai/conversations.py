@@ -8,11 +8,13 @@ from typing import Any
 
 from snell import ArgumentError, ModelError
 from snell.llm import thoughts
+from snell.llm.probes import SWITCHES, THOUGHT_FIELDS
 from snell.llm.text.authorship import own
 from snell.llm.text.chat_template import Message
 from snell.llm.tokenizer import Tokenizer
-from snell.serve import tools
-from snell.serve.calls import Tool
+from snell.serve.calls import dialects, history
+from snell.serve.calls.dialects import Dialect, Listing
+from snell.serve.calls.forms import Tool
 from snell.serve.openai import requests
 from snell.serve.replies import invalid
 
@@ -41,7 +43,7 @@ class Conversation:
             text = self._rendered()
         except (ModelError, ArgumentError) as error:
             raise invalid("messages", str(error)) from None
-        is_off = any(self.variables.get(x) is False for x in thoughts.SWITCHES)
+        is_off = any(self.variables.get(x) is False for x in SWITCHES)
         return (
             thoughts.switched_off(self.tokenizer, text) if is_off and not self.continues else text
         )
@@ -52,30 +54,58 @@ class Conversation:
         has_calls = any("tool_calls" in x or x["role"] == "tool" for x in self.messages)
         if not (self.tools or has_calls or notes):
             return self._render(self.messages)
-        if tools.knows_calls(self.tokenizer, with_tools=bool(self.tools)):
-            with contextlib.suppress(ModelError):  # it may insist on a tool's description, say
-                return self._render(_with_system(self.messages, notes), self.tools)
-        notes += [tools.instructions(self.tools)] if self.tools else []
-        said = _alternating(_with_system(tools.in_words(self.messages), notes))
-        if not self._shows_system(said):
-            as_user = (x | {"role": "user"} if x["role"] == "system" else x for x in said)
-            said = _alternating(list(as_user))
-        return self._render(said)
+        dialect = (dialects.with_tools if self.tools else dialects.without_tools)(self.tokenizer)
+        if dialect.is_native:
+            for tools in (self.tools, [history.completed(x) for x in self.tools]):
+                with contextlib.suppress(ModelError):
+                    return self._natively(dialect, notes, tools)
+        return self._in_words(dialect, notes)
+
+    def _natively(self, dialect: Dialect, notes: list[str], tools: Sequence[Tool]) -> str:
+        """The template tells all that it can."""
+        form, said = dialect.forms[0], self.messages
+        if dialect.style is None:
+            said = [history.calls_in_words(x, form) for x in said]
+        else:
+            said = [history.with_object_arguments(x) for x in said] if form.keyed else said
+            said = dialect.style.presented(said)
+        said = said if dialect.takes_results else history.results_in_words(said)
+        if tools and dialect.listing is Listing.WORDS:
+            notes = [*notes, history.instructions(tools, form)]
+        if tools and dialect.listing is Listing.FIELD:
+            first, *rest = _with_system(said, [*notes, ""])
+            return self._render([first | {"tools": json.dumps(tools, ensure_ascii=False)}, *rest])
+        return self._render(self._system_shown(_with_system(said, notes), tools), tools)
+
+    def _in_words(self, dialect: Dialect, notes: list[str]) -> str:
+        """For a template that knows only system, user and assistant, or refuses this chat."""
+        form = dialect.forms[0]
+        notes = [*notes, history.instructions(self.tools, form)] if self.tools else notes
+        said = history.results_in_words([history.calls_in_words(x, form) for x in self.messages])
+        return self._render(self._system_shown(_alternating(_with_system(said, notes))))
+
+    def _system_shown(self, said: list[Message], listed: Sequence[Tool] = ()) -> list[Message]:
+        """The user says what the template won't take as a system prompt: a later one, or any."""
+        for kept in (len(said), 1):
+            found = _as_user(said, kept)
+            if self._shows_system(found, listed):
+                return found
+        return _as_user(said, 0)
 
     def _render(self, messages: Sequence[Message], listed: Sequence[Tool] = ()) -> str:
         return self.tokenizer.render(
             messages,
-            tools=tools.wrapped(listed),
+            tools=history.wrapped(listed),
             variables=self.variables,
             continues=self.continues,
         )
 
-    def _shows_system(self, messages: Sequence[Message]) -> bool:
+    def _shows_system(self, messages: Sequence[Message], listed: Sequence[Tool]) -> bool:
         """Some templates refuse a system prompt, and some drop it, if only in some places."""
         count = sum(x["role"] == "system" for x in messages)
         probed = [x | {"content": _PROBE} if x["role"] == "system" else x for x in messages]
         try:
-            return not count or self._render(probed).count(_PROBE) >= count
+            return not count or self._render(probed, listed).count(_PROBE) >= count
         except ModelError:
             return False
 
@@ -85,7 +115,7 @@ def _variables(body: requests.Chat) -> dict[str, Any]:
         raise invalid("chat_template_kwargs", f"chat_template_kwargs can't set {name}")
     found: dict[str, Any] = {} if body.documents is None else {"documents": body.documents}
     if (effort := body.reasoning_effort) is not None:
-        found |= {"reasoning_effort": effort} | dict.fromkeys(thoughts.SWITCHES, effort != "none")
+        found |= {"reasoning_effort": effort} | dict.fromkeys(SWITCHES, effort != "none")
     return found | body.chat_template_kwargs
 
 
@@ -110,14 +140,24 @@ def _message(message: requests.Message) -> Message:
         raise invalid("messages", f"a message of the role {message.role} needs content")
     found = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
     found["role"] = "system" if message.role == "developer" else message.role
-    text = "\n".join(x.text for x in content) if isinstance(content, list) else content
+    text = _content(content) if isinstance(content, list) else content
     found["content"] = text or message.refusal or ""
     if thought := message.reasoning_content or message.reasoning:
-        found |= {"reasoning_content": thought, "thinking": thought}  # templates read either
+        found |= dict.fromkeys(THOUGHT_FIELDS, thought)
     for call in message.tool_calls:
         function = {"name": call.function.name, "arguments": _parsed(call.function.arguments)}
         found.setdefault("tool_calls", []).append(call.model_dump() | {"function": function})
     return found
+
+
+def _content(parts: Sequence[requests.Part]) -> str:
+    """The images of every API arrive here."""
+    texts = []
+    for part in parts:
+        if isinstance(part, requests.ImagePart):
+            raise invalid("messages", "this model takes no images: send only text")
+        texts.append(part.text)
+    return "\n".join(texts)
 
 
 def _parsed(arguments: str | dict[str, Any]) -> Any:
@@ -135,6 +175,19 @@ def _with_system(messages: Sequence[Message], notes: Sequence[str]) -> list[Mess
     if first["role"] == "system":
         return [_merged([first, *added]), *rest]
     return [*_alternating(added), *messages]
+
+
+def _as_user(messages: Sequence[Message], kept: int) -> list[Message]:
+    """Each system message after the first `kept` messages joins the user's turn."""
+    later = messages[kept:]
+    if all(x["role"] != "system" for x in later):
+        return list(messages)
+    said = [
+        *messages[:kept],
+        *(x | {"role": "user"} if x["role"] == "system" else x for x in later),
+    ]
+    runs = groupby(said, lambda x: x["role"] == "user")
+    return [x for is_user, run in runs for x in ([_merged(list(run))] if is_user else run)]
 
 
 def _alternating(messages: Sequence[Message]) -> list[Message]:

@@ -43,7 +43,6 @@ _OFF: dict[str, tuple[object, ...]] = {
     # llama.cpp's
     "dry_multiplier": (0,),
     "dynatemp_range": (0,),
-    "grammar": ("",),
     "lora": ([],),
     "min_keep": (0, 1),
     "n_cmpl": (1,),

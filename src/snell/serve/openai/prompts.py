@@ -14,13 +14,11 @@ from snell.llm import room, thoughts
 from snell.llm.engine import Text
 from snell.llm.generation import Answer
 from snell.llm.sources.source import Source
-from snell.llm.thoughts import ThoughtReader
 from snell.llm.tokenizer import require_text
 from snell.serve.batcher import Batcher
-from snell.serve.calls import OPENING_RULE, CallReader, Tool, call_rules
 from snell.serve.choice import Choice, SteeredSampler, Steering
-from snell.serve.grammars import OPENING, Grammar
-from snell.serve.openai import formats, requests, settings
+from snell.serve.openai import constraints, requests, settings
+from snell.serve.openai.constraints import Constraints
 from snell.serve.openai.conversations import Conversation
 from snell.serve.reading import Reader
 from snell.serve.replies import RefusedError, invalid
@@ -35,9 +33,7 @@ class _Plan:
     max_tokens: int | None
     top_logprobs: int | None
     continues: bool  # the prompt's text, so that a space at its start is kept
-    grammar: Grammar | None = None
-    thoughts: ThoughtReader | None = None
-    calls: CallReader | None = None
+    constraints: Constraints
 
 
 def for_completion(
@@ -50,10 +46,7 @@ def for_completion(
     encode = partial(model.source.tokenizer.tokens, special=body.add_special_tokens)
     texts = [_tokens(model.source, x, "prompt", encode) for x in prompts]
     most = _first(body.n_predict, body.max_tokens, COMPLETION_TOKENS)
-    plan = _Plan(most, body.logprobs, continues=True)
-    if wanted := formats.asked(body):
-        rules = formats.answer_rules([wanted.rule], None)
-        plan.grammar = model.vocabulary.grammar(rules, wanted.param)
+    plan = _Plan(most, body.logprobs, True, constraints.for_completion(model, body))
     return _choices(model, body, texts, plan, client)
 
 
@@ -65,58 +58,11 @@ def for_chat(model: Batcher, body: requests.Chat, client: str = "") -> list[Choi
     tokens = _tokens(source, conversation.prompt(), "messages", tokenizer.encode_rendered)
     most = _first(body.n_predict, body.max_completion_tokens, body.max_tokens)
     top = (body.top_logprobs or 0) if body.logprobs else None
-    plan = _Plan(most, top, conversation.continues)
-    plan.thoughts = thoughts.reader(tokenizer, tokens, conversation.begun)
-    _constrain(plan, model, body, conversation.begun)
-    if plan.calls and plan.calls.is_open:
-        opening = model.vocabulary.tokenizer.tokenize_str(OPENING)
-        tokens = _checked(source, tokens + opening, "messages")
-    return _choices(model, body, [tokens], plan, client)
-
-
-def _constrain(plan: _Plan, model: Batcher, body: requests.Chat, begun: str) -> None:
-    """Give it a reader of calls, and the grammar that its answers start under."""
-    wanted, (tools, must_call) = formats.asked(body), _callable(body)
-    if tools:
-        grammar = model.vocabulary.grammar(call_rules(tools), "tools")
-        is_open = must_call and not formats.may_think(plan.thoughts)  # the prompt then opens it
-        # A format wouldn't hold after a call, and a call that is named is made once.
-        is_single = (wanted and not must_call) or isinstance(body.tool_choice, requests.Tool)
-        plan.calls = CallReader(grammar, is_open, body.parallel_tool_calls and not is_single)
-        if is_open:
-            plan.grammar, plan.thoughts = grammar, None
-            return
-    if must_call:
-        rules = formats.answer_rules([OPENING_RULE], plan.thoughts)
-        plan.grammar = model.vocabulary.grammar(rules, "tool_choice")
-    elif wanted:
-        options = [wanted.rule, OPENING_RULE] if tools else [wanted.rule]
-        rules = formats.answer_rules(options, plan.thoughts)
-        plan.grammar = model.vocabulary.grammar(rules, wanted.param)
-        if not formats.may_think(plan.thoughts):
-            _resume(plan, plan.grammar, begun)
-
-
-def _resume(plan: _Plan, grammar: Grammar, begun: str) -> None:
-    """If the answer has begun in its format, it goes on from there."""
-    words = begun.rpartition(plan.thoughts.tags.closing)[2] if plan.thoughts else begun
-    if words.strip() and (later := grammar.after(words.lstrip())):
-        plan.grammar, plan.thoughts, plan.calls = later, None, None
-
-
-def _callable(body: requests.Chat) -> tuple[list[Tool], bool]:
-    """The tools that may be called, and whether one must be."""
-    offered = {x.function.name: x.function.model_dump(exclude_none=True) for x in body.tools}
-    match body.tool_choice:
-        case requests.Tool() as tool:
-            names, mode = [tool.function.name], "required"
-        case requests.AllowedTools(allowed_tools=allowed):
-            names, mode = [x.function.name for x in allowed.tools], allowed.mode
-        case str() as mode:
-            names = [] if mode == "none" else list(offered)
-    if not set(names) <= offered.keys() or (mode == "required" and not names):
-        raise invalid("tool_choice", "tool_choice asks for a call, and tools has no such tool")
-    return [offered[x] for x in dict.fromkeys(names)], mode == "required"
+    reader = thoughts.reader(tokenizer, tokens, conversation.begun)
+    held_to = constraints.for_chat(model, body, reader, conversation.begun)
+    return _choices(
+        model, body, [tokens], _Plan(most, top, conversation.continues, held_to), client
+    )
 
 
 def _first(*counts: int | None) -> int | None:
@@ -168,9 +114,10 @@ def _spelled(model: Batcher, body: requests.Generating, plan: _Plan) -> Collecti
     if not body.skip_special_tokens:
         added = model.source.tokenizer.native.get_added_tokens_decoder()
         return [x.content for x in added.values()]
-    if plan.grammar or plan.calls:
+    grammar, reader, calls = plan.constraints
+    if grammar or calls:
         return model.vocabulary.tags
-    return plan.thoughts.tags if plan.thoughts else ()
+    return model.source.tokenizer.tokens_within(reader.markup) if reader else ()
 
 
 def _choices(
@@ -192,13 +139,14 @@ def _choices(
     )
     max_tokens = source.context if plan.max_tokens == -1 else plan.max_tokens
     spelled, choices = _spelled(model, body, plan), list[Choice]()
+    grammar, thought_reader, call_reader = plan.constraints
     for prompt, number in product(prompts, range(body.n)):
         sampler = SteeredSampler(sampling, settings.seed(body, number), steering)
-        sampler.grammar = plan.grammar and plan.grammar.copy()
+        sampler.grammar = grammar and grammar.copy()
         decoder = source.tokenizer.decoder(plan.continues)
         decoder.spell(spelled)
         text = Text(list(prompt), sampler, shares=body.cache_prompt, scope=scope)
         answer = Answer(text, decoder, ends, max_tokens, source.context, stop=())
-        reader = Reader(sampling.stop, copy(plan.thoughts), copy(plan.calls))
+        reader = Reader(sampling.stop, copy(thought_reader), copy(call_reader))
         choices.append(Choice(len(choices), answer, sampler, decoder, reader))
     return choices

@@ -5,9 +5,9 @@ Any other parameter is refused, unless it is null or can't change an answer.
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
-from snell.serve.bodies import MOST_FIELDS, Closed, Items
+from snell.serve.bodies import MOST_FIELDS, Closed, Echoed, Items
 from snell.serve.openai.idle import is_idle
 from snell.serve.replies import invalid
 
@@ -15,28 +15,26 @@ MOST_CHOICES = 128  # in one request: its prompts, times n
 MOST_TEXTS = 2048  # to embed
 MOST_MESSAGES = 8192
 MOST_TOOLS = 128
-_Stop = Annotated[str, Field(min_length=1, max_length=1000)]
-_Token = Annotated[int, Field(ge=0)]
+LONGEST_GRAMMAR = 1 << 18  # characters
+Stop = Annotated[str, Field(min_length=1, max_length=1000)]
+Token = Annotated[int, Field(ge=0)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-_Share = Annotated[float, Field(ge=0, le=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
 _Id = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 _Top = Annotated[int, Field(ge=0, le=20)]
-_Count = Annotated[int, Field(ge=0, lt=2**31)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
 _Limit = Annotated[int, Field(ge=-1, lt=2**31)]  # -1 is none
 _Factor = Annotated[float, Field(ge=1e-6, le=1e6)]
-_Amount = Annotated[float, Field(ge=0, le=1e30)]
-_Biased = Annotated[tuple[_Token, _Bias | Literal[False]], Field(strict=False)]
+Amount = Annotated[float, Field(ge=0, le=1e30)]
+_Biased = Annotated[tuple[Token, _Bias | Literal[False]], Field(strict=False)]
 _Texts = Annotated[Items[str], Field(min_length=1)]
-_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_Grammar = Annotated[str, Field(max_length=LONGEST_GRAMMAR)]
 _Json = dict[str, Any]
-Prompts = str | Items[str] | Items[_Token] | Items[Items[_Token]]
-
-
-class _Echoed(Closed):
-    """Clients send a message back with whatever else they have noted on it."""
-
-    model_config = ConfigDict(extra="ignore")
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+Stops = Annotated[Items[Stop], Field(max_length=16)]
+Prompts = str | Items[str] | Items[Token] | Items[Items[Token]]
 
 
 class StreamOptions(Closed):
@@ -48,7 +46,7 @@ class StreamOptions(Closed):
 class JsonSchema(Closed):
     name: str = ""
     description: str = ""
-    schema_: _Json = Field({}, alias="schema")
+    schema_: _Json = Field(default={}, alias="schema")
     strict: bool = False
 
 
@@ -64,6 +62,7 @@ class StructuredOutputs(Closed):
     json_: _Json | str | None = Field(default=None, alias="json")
     regex: str | None = None
     choice: _Texts | None = None
+    grammar: _Grammar | None = None
     json_object: bool = False
 
 
@@ -73,10 +72,10 @@ class Generating(Closed):
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    stop: _Stop | Annotated[Items[_Stop], Field(max_length=16)] | None = None
+    stop: Stop | Stops | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    temperature: _Amount | None = None
-    top_p: _Share | None = None
+    temperature: Amount | None = None
+    top_p: Share | None = None
     frequency_penalty: _Penalty | None = None
     presence_penalty: _Penalty | None = None
     logit_bias: Annotated[dict[_Id, _Bias], Field(fail_fast=True)] | Items[_Biased] = Field({})
@@ -88,30 +87,32 @@ class Generating(Closed):
     cache_salt: str = ""
     # Both llama.cpp's and vLLM's
     top_k: _Limit | None = None
-    min_p: _Share | None = None
+    min_p: Share | None = None
     ignore_eos: bool = False
     # llama.cpp's
     cache_prompt: bool = True
     n_predict: _Limit | None = None
     repeat_penalty: _Factor | None = None
     repeat_last_n: _Limit | None = None
-    typical_p: _Share | None = None
-    xtc_probability: _Share | None = None
-    xtc_threshold: _Share | None = None
+    typical_p: Share | None = None
+    xtc_probability: Share | None = None
+    xtc_threshold: Share | None = None
     mirostat: Literal[0, 1, 2] | None = None
-    mirostat_tau: _Amount | None = None
-    mirostat_eta: _Amount | None = None
+    mirostat_tau: Amount | None = None
+    mirostat_eta: Amount | None = None
     samplers: Annotated[Items[str], Field(max_length=16)] | None = None
     json_schema: _Json | None = None
+    grammar: _Grammar | None = None
     # vLLM's
     repetition_penalty: _Factor | None = None
-    min_tokens: _Count | None = None
-    stop_token_ids: Items[_Token] = Field([])
+    min_tokens: Count | None = None
+    stop_token_ids: Items[Token] = Field([])
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: _Json | str | None = None
     guided_regex: str | None = None
     guided_choice: _Texts | None = None
+    guided_grammar: _Grammar | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -131,25 +132,38 @@ class Completion(Generating):
     add_special_tokens: bool = True  # vLLM's
 
 
-class TextPart(_Echoed):
+class TextPart(Echoed):
     type: Literal["text", "refusal"]
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-class Called(_Echoed):
+class ImageUrl(Echoed):
+    url: str  # or a data: URL that holds the image
+    detail: str = "auto"
+
+
+class ImagePart(Echoed):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
+Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
+
+
+class Called(Echoed):
     name: str
     arguments: str | _Json = ""
 
 
-class ToolCall(_Echoed):
+class ToolCall(Echoed):
     id: str = ""
     type: Literal["function"] = "function"
     function: Called
 
 
-class Message(_Echoed):
+class Message(Echoed):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[TextPart] | None = None
+    content: str | Items[Part] | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # as vLLM names it
@@ -161,7 +175,7 @@ class Message(_Echoed):
 
 
 class Function(Closed):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+    name: ToolName
     description: str | None = None
     parameters: _Json | None = None
     strict: bool | None = None
@@ -191,7 +205,7 @@ class Chat(Generating):
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     modalities: Items[Literal["text"]] = Field([])
-    reasoning_effort: _Effort | None = None
+    reasoning_effort: Effort | None = None
     # llama.cpp's and vLLM's
     chat_template_kwargs: _Json = Field({})
     documents: Items[_Json] | None = None

@@ -1,37 +1,19 @@
-"""Which tokens a grammar, such as a JSON schema, allows next. llguidance does the work."""
+"""Which tokens a grammar allows next."""
 
 import json
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from snell.llm import thoughts
+from snell import ArgumentError
+from snell.llm.constraints.rules import GIVEN
 from snell.llm.sources.source import Source
-from snell.serve import schemas
-from snell.serve.replies import RefusedError, invalid
+from snell.llm.thought_forms import thought_form
 
-OPENING, CLOSING = "<tool_call>", "</tool_call>"
-# On one line: a small model can otherwise write white space for ever.
-_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _SPECIAL = b"\xff"  # llguidance takes any token that starts with this byte for a special one
-
-
-def json_rule(schema: Mapping[str, Any], strict: bool) -> str:
-    """In llguidance's Lark. Unless it is `strict`, what can't be enforced is passed over."""
-    enforced = schema if strict else schemas.loosened(schema)
-    return "%json " + json.dumps({**enforced, "x-guidance": _STYLE | {"lenient": not strict}})
-
-
-def literal(text: str) -> str:
-    return json.dumps(text)
-
-
-def pattern(regex: str) -> str:
-    return f"/{regex_to_lark(regex, '')}/"
 
 
 class Grammar:
@@ -63,7 +45,7 @@ class Grammar:
 
     def _require_health(self) -> None:
         if self.matcher.is_error():
-            raise RefusedError(400, f"the schema can't be followed: {self.matcher.get_error()}")
+            raise ArgumentError(f"the grammar can't be followed: {self.matcher.get_error()}")
 
 
 class _Tokens:
@@ -96,22 +78,32 @@ class _Tokens:
 
 
 class Vocabulary:
-    """A grammar takes the `tags` of calls and thoughts as text, so a decoder must spell them."""
+    """A grammar takes the `tags` as text, so a decoder must spell them.
 
-    def __init__(self, source: Source) -> None:
-        self.tags = (OPENING, CLOSING, *(thoughts.tags_of(source.tokenizer) or ()))
+    They are the special tokens of a thought's markup, and of any further `markup`.
+    """
+
+    def __init__(self, source: Source, markup: Sequence[str] = ()) -> None:
+        form = thought_form(source.tokenizer)
+        self.tags = source.tokenizer.tokens_within([*markup, *(form.markup if form else ())])
         try:
             tokens = _Tokens(source, self.tags)
             self.tokenizer = LLTokenizer(TokenizerWrapper(tokens), eos_token=tokens.ends or None)
         except ValueError as error:
-            message = f"this model's tokenizer allows no schema, tools or logprobs: {error}"
-            raise invalid("model", message) from None
+            problem = "this model's tokenizer allows no grammar, schema, tools or logprobs"
+            raise ArgumentError(f"{problem}: {error}") from None
         self.spellings = tokens.tokens
 
-    def grammar(self, lark: str, param: str) -> Grammar:
+    def grammar(self, lark: str, what: str, given: str | None = None) -> Grammar:
+        """The rules may refer to a caller's own grammar, which is `given` apart from them."""
+        # Where two tags start alike, llguidance would force that start as ordinary tokens.
+        options = '%llguidance {"no_forcing": true}\n' if self.tags else ""
+        parts = [{"lark_grammar": options + lark}]
+        parts += [] if given is None else [{"name": GIVEN, "lark_grammar": given}]
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self.tokenizer, lark, log_level=0, limits=limits)
+        whole = json.dumps({"grammars": parts})
+        matcher = LLMatcher(self.tokenizer, whole, log_level=0, limits=limits)
         if matcher.is_error():
             cause = re.split(r"\n +\d+ \| ", matcher.get_error())[0]  # then it quotes the grammar
-            raise invalid(param, f"the schema in {param} can't be enforced: {cause}")
+            raise ArgumentError(f"{what} can't be enforced: {cause}")
         return Grammar(matcher, self.tokenizer)

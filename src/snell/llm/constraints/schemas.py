@@ -1,4 +1,4 @@
-"""Changes to a client's JSON schema, before a grammar is made of it."""
+"""Changes to a caller's JSON schema, before a grammar is made of it."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -32,11 +32,11 @@ def closed(parameters: Mapping[str, Any]) -> Schema:
     """
     root = _copied(parameters)
     # llguidance takes no keyword beside a reference to a recursive schema.
-    for typed in _target(root, root) or [root]:
+    for typed in target(root, root) or [root]:
         typed.setdefault("type", "object")
-    schemas = _bounded(_within(root))
+    schemas = bounded(_within(root))
     wholes = [x for x in schemas if _is_combined(x)]
-    pairs = _bounded((whole, part) for whole in wholes for part in _parts(whole, root))
+    pairs = bounded((whole, part) for whole in wholes for part in _parts(whole, root))
     parts = {id(x): [x] for x in schemas}
     for whole, part in pairs:
         parts[id(whole)].append(part)
@@ -74,14 +74,14 @@ def _parts(whole: Schema, root: Schema) -> Iterator[Schema]:
     """The other schemas that hold for the same value."""
     seen, waiting = {id(whole)}, [whole]
     for schema in waiting:
-        for part in (*_target(schema, root), *_under(schema, *_IN_PLACE)):
+        for part in (*target(schema, root), *_under(schema, *_IN_PLACE)):
             if id(part) not in seen:
                 seen.add(id(part))
                 waiting.append(part)
                 yield part
 
 
-def _target(schema: Schema, root: Schema) -> list[Schema]:
+def target(schema: Schema, root: Schema) -> list[Schema]:
     """What its `$ref` points to, if that is in the same document."""
     reference = schema.get("$ref")
     if not isinstance(reference, str) or not reference.startswith("#"):
@@ -99,14 +99,26 @@ def _target(schema: Schema, root: Schema) -> list[Schema]:
 def loosened(schema: Mapping[str, Any]) -> Schema:
     """Without the keywords that llguidance can't enforce with the values that they have."""
     root = _copied(schema)
-    for each in _bounded(_within(root)):
+    for each in bounded(_within(root)):
         for keyword, value in list(each.items()):
             is_unset = value is None and keyword != "const"
             if is_unset or _is_note(keyword) or not _is_enforceable(keyword, value):
                 del each[keyword]
-        if any(x.get("type") == each.get("type") for x in _target(each, root)):
+        if any(x.get("type") == each.get("type") for x in target(each, root)):
             each.pop("type", None)  # it adds nothing, and the reference may be recursive
     return root
+
+
+def standing_alone(part: Schema, root: Schema) -> Schema:
+    """A part of a schema, with the whole beside it if it has references to follow."""
+    if '"$ref"' not in json.dumps(part):
+        return part
+    moved = _copied({**part, "$defs": {"whole": root}})
+    for each in bounded(_within(moved)):
+        each.pop("$id", None)
+        if isinstance(reference := each.get("$ref"), str) and reference.startswith("#"):
+            each["$ref"] = f"#/$defs/whole{reference[1:]}"
+    return moved
 
 
 def _is_note(keyword: str) -> bool:
@@ -145,7 +157,7 @@ def _under(schema: Schema, *keywords: str) -> list[Schema]:
     return [x for x in found if isinstance(x, dict)]
 
 
-def _bounded(items: Iterator[_T]) -> list[_T]:
+def bounded(items: Iterator[_T]) -> list[_T]:
     found = list(islice(items, MOST_SCHEMAS + 1))
     if len(found) > MOST_SCHEMAS:
         raise ArgumentError(f"a schema has over {MOST_SCHEMAS} parts")

@@ -1,0 +1,1 @@
+"""Holds an answer to a schema, a regex or a grammar. llguidance does the work."""
