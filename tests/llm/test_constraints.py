@@ -64,6 +64,8 @@ def test_gbnf_means_what_it_does_in_llama_cpp(tiny, grammar, fits, unfit):
         ({"regex": "("}, "the regex can't be enforced"),
         ({"regex": "a", "grammar": "b"}, "give only one"),
         ({"grammar": "root ::= other"}, "Rule 'other' not found"),
+        ({"grammar": "root ::= " + "[" * 100_000}, "never closed"),
+        ({"grammar": "a ::= b\n" * 2001}, "over 2000 rules"),
         ({"grammar": "start: other"}, "the grammar can't be enforced"),
         ({"json_schema": "[1"}, "the schema isn't valid"),
         ({"json_schema": {"type": "thing"}}, "thing"),

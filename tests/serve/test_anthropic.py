@@ -7,6 +7,7 @@ from anthropic.types import Message, RawMessageStreamEvent
 from support.scripted_server import ARGUMENTS, CALL, PARAMETERS
 
 from snell import ModelError
+from snell.serve import answering
 
 CACHED = {"cache_control": {"type": "ephemeral"}}
 ADD = {"name": "add", "input_schema": PARAMETERS} | CACHED
@@ -21,7 +22,8 @@ def streamed(actor, **changes):
         return stream.get_final_message()
 
 
-def test_the_client_finishes_a_streamed_tool_loop(actor):
+def test_the_client_finishes_a_streamed_tool_loop(actor, monkeypatch):
+    monkeypatch.setattr(answering, "LONGEST_SILENCE", 0)  # so that there are pings
     actor.will_say(FIRST, "It is 46.")
     system = [{"type": "text", "text": "Be brief"} | CACHED]
     asked = {"tools": [ADD], "system": system, "metadata": {"user_id": "u"}} | THINKS

@@ -3,11 +3,12 @@
 import functools
 import json
 import re
+from dataclasses import replace
 
 import jsonschema
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support import templates
 from support.scripted import END, HI, Reply, Scripted, tool
@@ -25,6 +26,7 @@ PARAMETERS = {
         "flag": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
         "mode": {"enum": ["12", "true"]},
         "ratios": {"type": "array", "items": {"type": "number"}, "maxItems": 2},
+        "share": {"type": "number", "minimum": 0.25, "maximum": 0.75},
         "text": {"type": "string"},
     },
     "required": ["count"],
@@ -44,6 +46,7 @@ ARGUMENTS = st.fixed_dictionaries(
         "flag": st.sampled_from([True, False, None]),
         "mode": st.sampled_from(["12", "true"]),
         "ratios": st.lists(st.sampled_from([1, -2.5]), max_size=2),
+        "share": st.just(0.5),
         "text": TEXTS,
     },
 ).map(lambda x: dict(sorted(x.items())))
@@ -55,7 +58,9 @@ def models(tiny):
     @functools.cache
     def model(form):
         special = sorted(set(re.findall(r"<\|\w+\|?>|<\w+\|>|\[[A-Z_]+\]", FORMS[form])))
-        return Scripted(tiny, FORMS[form], special=special, tools=TOOLS)
+        found = Scripted(tiny, FORMS[form], special=special, tools=TOOLS)
+        found.source.capacity = replace(found.source.capacity, context=4096)
+        return found
 
     return model
 
@@ -83,7 +88,7 @@ def read(reply):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@settings(max_examples=8)
+@settings(max_examples=8, phases=[Phase.generate])
 @given(arguments=ARGUMENTS, mode=st.sampled_from(["auto", "required"]), cut=st.integers(0, 60))
 def test_a_call_reads_back_with_its_schemas_types(models, form, arguments, mode, cut):
     calls = [("edit", arguments), ("edit_now", {})][: 1 if form in SINGLE else 2]
@@ -220,6 +225,12 @@ OBJECT = {"response_format": {"type": "json_object"}}
 )
 def test_what_models_write_and_templates_do_not_show(models, form, text, asked, expected):
     assert models(form).wishing(text, **asked) == expected
+
+
+def test_a_prompt_can_skip_a_thought_whose_closing_starts_every_turn(models):
+    model, asked = models("harmony"), {"reasoning_effort": "none"}
+    assert model.prompt(**asked).endswith("assistant" + THINKING.replace("Hm", ""))
+    assert model.wishing(f"{THINKING}{FINAL}{{}}", **asked, **OBJECT) is None
 
 
 IN_FIELD = "{% if messages[0].tools %}<|tool|>{{ messages[0].tools }}<|/tool|>{% endif %}"

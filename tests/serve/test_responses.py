@@ -9,6 +9,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from support.scripted_server import ARGUMENTS, CALL, PARAMETERS
 
 from snell import ModelError
+from snell.serve import answering
 from snell.serve.replies import RefusedError
 from snell.serve.responses.store import Store
 
@@ -63,13 +64,15 @@ def test_the_responses_client_finishes_a_streamed_tool_loop(actor, memory):
     assert "Be brief" not in actor.prompts[-1]  # instructions aren't carried over
 
 
-def test_every_event_and_a_whole_response_have_the_clients_types(actor):
+def test_every_event_and_a_whole_response_have_the_clients_types(actor, monkeypatch):
+    monkeypatch.setattr(answering, "LONGEST_SILENCE", 0)
     actor.will_say(FIRST, FIRST)
     body = {"input": "Add", "tools": [ADD], "metadata": {"a": "b"}}
     text = actor.http.post("/v1/responses", json=body | {"stream": True}).text
     adapter = pydantic.TypeAdapter(ResponseStreamEvent)
     events = [adapter.validate_json(x[6:]) for x in text.splitlines() if x.startswith("data: ")]
     assert [x.sequence_number for x in events] == list(range(len(events)))
+    assert sum(x.type == "response.in_progress" for x in events) > len(CALL)
     whole = Response.model_validate(actor.http.post("/v1/responses", json=body).json())
     assert [x.type for x in whole.output] == [x.type for x in events[-1].response.output]
     count = actor.openai.responses.input_tokens.count(input="Add", tools=[ADD]).input_tokens
@@ -92,8 +95,9 @@ def test_a_stored_response_is_only_its_own_keys_until_it_is_deleted(actor):
     responses, others = actor.openai.responses, actor.openai.copy(api_key="second").responses
     made = responses.create(model="m", input="Hi")
     assert responses.retrieve(made.id) == made
-    with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+    with pytest.raises(openai.BadRequestError, match="no stored response") as refused:
         others.create(model="m", input="Hi", previous_response_id=made.id)
+    assert refused.value.code == "previous_response_not_found"
     with pytest.raises(openai.NotFoundError):
         others.create(model="m", input=[{"id": made.output[0].id}])
     for attempt in (others.retrieve, others.delete):

@@ -20,10 +20,16 @@ class ThoughtForm:
     wrappers: tuple[str, ...] = ()  # markup around the words, which is no part of them
     gap: str = ""  # the white space that goes with the tags
     has_switch: bool = False  # whether the template can turn thinking off
+    closing_starts_turn: bool = False  # so that any prompt ends with it
 
     @property
     def markup(self) -> tuple[str, ...]:
         return (*self.tags, *self.wrappers)
+
+    def is_closed_by(self, prompt: str) -> bool:
+        """Whether the prompt ends with a whole thought, so that the answer needs none."""
+        ending = "".join(self.tags) if self.closing_starts_turn else self.tags.closing
+        return prompt.rstrip().endswith(ending)
 
 
 # Many templates write no earlier thought, and mention its tags only to cut it out.
@@ -64,7 +70,8 @@ def thought_form(tokenizer: Tokenizer) -> ThoughtForm | None:
     wrappers = tuple(x for x in found if TAG.search(x))
     wrappers += _HARMONY_WRAPPERS if tags == HARMONY else ()
     has_switch = "enable_thinking" in template or prompts[0] != prompts[1]
-    return ThoughtForm(tags, wrappers, "\n" if usual else "", has_switch)
+    starts_turn = not usual and prompts[0].rstrip().endswith(tags.closing)
+    return ThoughtForm(tags, wrappers, "\n" if usual else "", has_switch, starts_turn)
 
 
 def _derived(probe: Probe, start: str, before_words: str) -> Tags | None:

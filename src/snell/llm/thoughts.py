@@ -35,7 +35,7 @@ def switched_off(tokenizer: Tokenizer, prompt: str) -> str:
     (opening, closing), gap, ending = form.tags, form.gap, prompt.rstrip()
     if ending.endswith(opening):
         return prompt + own(gap + closing + 2 * gap)
-    if ending.endswith(closing) or form.has_switch:
+    if form.is_closed_by(prompt) or form.has_switch:
         return prompt
     return prompt + own(opening + 2 * gap + closing + 2 * gap)
 
@@ -135,5 +135,5 @@ def reader(tokenizer: Tokenizer, prompt: Sequence[int], begun: str = "") -> Thou
         return ThoughtReader(tags, Place.INSIDE, follows_tag=True, wrappers=form.wrappers)
     earlier = ThoughtReader(tags)
     earlier.take(begun)
-    was_skipped = tail.endswith(tags.closing)
+    was_skipped = form.is_closed_by(tail)
     return ThoughtReader(tags, earlier.place, earlier.follows_tag, was_skipped, form.wrappers)

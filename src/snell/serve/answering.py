@@ -1,5 +1,6 @@
 """The answers to one request while they are under way, whichever API it came through."""
 
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from fastapi import Depends, Request
 from snell.serve.batcher import Batcher, Events
 from snell.serve.calls.reader import Call
 from snell.serve.choice import Choice, Delta
+
+LONGEST_SILENCE = 10  # seconds, while a call is being written. Clients give up on a silent stream
 
 
 async def _until_sent() -> AsyncIterator[ExitStack]:
@@ -58,9 +61,13 @@ class Answers:
             unfinished -= event.finish_reason is not None
             yield event
 
-    async def pieces(self) -> AsyncIterator[Thought | Words | Call]:
-        """Of a single answer, in their order."""
+    async def pieces(self) -> AsyncIterator[Thought | Words | Call | None]:
+        """Of a single answer, in their order. None only shows that tokens are still coming."""
+        last = time.monotonic()
         async for delta in self.deltas():
+            if time.monotonic() - last >= LONGEST_SILENCE:
+                last = time.monotonic()
+                yield None
             if delta.thought:
                 yield Thought(delta.thought)
             if delta.text:

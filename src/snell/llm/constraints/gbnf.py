@@ -4,8 +4,10 @@ import re
 
 from llguidance import gbnf_to_lark as converter
 
-_RULE = re.compile(r"^\s*[\w-]+\s*::=", re.MULTILINE)
-_PIECE = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|#[^\n]*|[\w-]+|\.', re.DOTALL)
+MOST_RULES = 2000  # the converter's time grows with their square
+_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
+_LITERAL, _CLASS = r'"(?:\\.|[^"\\])*(")?', r"\[(?:\\.|[^\]\\])*(\])?"
+_PIECE = re.compile(rf"{_LITERAL}|{_CLASS}|#[^\n]*|[\w-]+|\.", re.DOTALL)
 _CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|.", re.DOTALL)
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 _ANY = "[\\x00-\U0010ffff]"  # a dot matches a line break too
@@ -18,7 +20,9 @@ def is_gbnf(text: str) -> bool:
 def as_lark(text: str) -> str:
     """A rule with no recursion becomes one lexeme, and llguidance's lexer never backtracks. So the
     root gets a rule of its own, which makes a grammar with no recursion exact."""
-    respelled = _PIECE.sub(_respelled, text.removeprefix("\ufeff"))
+    if len(_RULE.findall(text)) > MOST_RULES:
+        raise ValueError(f"it has over {MOST_RULES} rules")
+    respelled = _PIECE.sub(_respelled, text)
     try:
         return converter.gbnf_to_lark(f"{respelled}\nroot ::= gbnf-root\n")
     except Exception as error:  # the converter raises nothing narrower
@@ -32,6 +36,8 @@ def _respelled(found: re.Match[str]) -> str:
             return ""
         case ".":
             return _ANY
+        case '"' | "[" if found.lastindex is None:
+            raise ValueError(f"{piece!r:.40} is never closed")
         case '"' | "[":
             characters = (_character(x, piece[0] == "[") for x in _CHARACTER.findall(piece[1:-1]))
             return piece[0] + "".join(characters) + piece[-1]

@@ -62,6 +62,7 @@ def of_choices(choices: Sequence[str]) -> Format:
 
 def of_grammar(text: str) -> Format:
     """In GBNF or in Lark."""
+    text = text.removeprefix("\ufeff")
     return Format(f"@{GIVEN}", gbnf.as_lark(text) if gbnf.is_gbnf(text) else text)
 
 

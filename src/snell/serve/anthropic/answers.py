@@ -34,7 +34,9 @@ class MessageWriter:
     async def _events(self) -> AsyncIterator[Json]:
         yield {"type": "message_start", "message": self._message()}
         async for piece in self.answers.pieces():
-            if self.with_thoughts or not isinstance(piece, Thought):
+            if piece is None:
+                yield {"type": "ping"}
+            elif self.with_thoughts or not isinstance(piece, Thought):
                 for event in self._called(piece) if isinstance(piece, Call) else self._said(piece):
                     yield event
         for event in self._closed():

@@ -51,8 +51,7 @@ class KeyedRules:
         self._is_strict = False
 
     def arguments(self, schema: Schema, strict: bool) -> str:
-        self._root = schema if strict else schemas.loosened(schema)
-        self._is_strict, self._values = strict, {}
+        self._root, self._is_strict, self._values = schema, strict, {}
         leads = markup_rule(self.keyed.first), markup_rule(self.keyed.next)
         try:
             objects = [x for x in self._alternatives(self._root) if x["type"] == "object"]
@@ -231,7 +230,7 @@ def _is_any_string(schema: Schema) -> bool:
 def _searching(regex: str) -> str:
     """A schema's pattern may match anywhere in a string, unless it is anchored."""
     branches, depth, start = [], 0, 0
-    for found in re.finditer(r"\\.|\[(?:\\.|[^\]\\])*\]|[()|]", regex):
+    for found in re.finditer(r"\\.|\[(?:\\.|[^\]\\])*\]?|[()|]", regex):
         depth += (found[0] == "(") - (found[0] == ")")
         if found[0] == "|" and not depth:
             branches.append(regex[start : found.start()])

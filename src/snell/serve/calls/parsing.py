@@ -75,7 +75,7 @@ class _Section:
                 self.require(escaped(before))
                 value, self.at = keyed.notation.read(self.text, self.at)
                 self.require(regex(after))
-                if kind_of(value) == kind or (kind == "integer" and _is_whole(value)):
+                if _is_of(kind, value):
                     return value
             self.at = start
         if not keyed.has_bare_strings:
@@ -92,5 +92,8 @@ class _Section:
         return text
 
 
-def _is_whole(value: object) -> bool:
-    return isinstance(value, float) and value.is_integer()
+def _is_of(kind: str, value: object) -> bool:
+    """A schema counts 1 as a number, and 1.0 as an integer."""
+    if kind == "integer" and isinstance(value, float):
+        return value.is_integer()
+    return kind_of(value) == kind or (kind, kind_of(value)) == ("number", "integer")

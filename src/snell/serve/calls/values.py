@@ -83,8 +83,10 @@ def _types(schema: Schema) -> list[str]:
 
 
 def _by_type(schema: Schema) -> Iterator[Schema]:
-    for kind in _types(schema):
+    kinds = _types(schema)
+    for kind in kinds:
         if "enum" not in schema:
-            yield schema | {"type": kind}
+            is_covered = kind == "integer" and "number" in kinds
+            yield from [] if is_covered else [schema | {"type": kind}]
         elif values := [x for x in listed(schema, "enum") if kind_of(x) == kind]:
             yield {"type": kind, "enum": values}

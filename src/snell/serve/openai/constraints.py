@@ -64,7 +64,7 @@ def for_chat(
 def _blaming(param: str) -> Iterator[None]:
     try:
         yield
-    except ArgumentError as error:
+    except (ArgumentError, UnicodeEncodeError) as error:
         raise invalid(param, str(error)) from None
 
 
@@ -89,6 +89,8 @@ def _calls(
     forms = dialects.with_tools(model.source.tokenizer).forms
     closed = {x["name"]: schemas.closed(x.get("parameters", {})) for x in tools}
     strict = {x["name"] for x in tools if x.get("strict")}
+    if forms[0].keyed:  # snell reads these schemas itself, and not only llguidance
+        closed = {name: x if name in strict else schemas.loosened(x) for name, x in closed.items()}
     section = section_rules(forms, closed, strict, several)
     grammar = model.vocabulary.grammar(f"start: {SECTION}\n{section}", "the schema in tools")
     triggers = Triggers(forms, list(closed), thoughts.markup if thoughts else ())

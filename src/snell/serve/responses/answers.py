@@ -66,6 +66,9 @@ class ResponseWriter:
         yield {"type": "response.created", "response": begun}
         yield {"type": "response.in_progress", "response": begun}
         async for piece in self.answers.pieces():
+            if piece is None:
+                yield {"type": "response.in_progress", "response": begun}
+                continue
             for event in self._called(piece) if isinstance(piece, Call) else self._said(piece):
                 yield event
         is_cut = self.answers.choices[0].finish_reason == "length"
