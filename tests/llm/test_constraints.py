@@ -13,6 +13,7 @@ from snell import ArgumentError
 SMALL = {"device": "reference", "context": 96, "draft": "none"}
 SCHEMA = {"properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False}
 SCHEMA["type"] = "object"
+CHAIN = range(5000)  # of references, which would overflow llguidance's stack
 TEMPLATE = "{% for m in messages %}Q: {{ m.content }}\r\n{% endfor %}A:\r\n"
 
 
@@ -65,7 +66,9 @@ def test_gbnf_means_what_it_does_in_llama_cpp(tiny, grammar, fits, unfit):
         ({"regex": "a", "grammar": "b"}, "give only one"),
         ({"grammar": "root ::= other"}, "Rule 'other' not found"),
         ({"grammar": "root ::= " + "[" * 100_000}, "never closed"),
-        ({"grammar": "a ::= b\n" * 2001}, "over 2000 rules"),
+        ({"grammar": "a ::= b\n" * 1501}, "over 1500 rules"),
+        ({"grammar": "".join(f"a{n}: a{n + 1}\n" for n in CHAIN)}, "over 1500 rules"),
+        ({"json_schema": {"$defs": {n: {"$ref": f"#/$defs/{n + 1}"} for n in CHAIN}}}, "over 1500"),
         ({"grammar": "start: other"}, "the grammar can't be enforced"),
         ({"json_schema": "[1"}, "the schema isn't valid"),
         ({"json_schema": {"type": "thing"}}, "thing"),

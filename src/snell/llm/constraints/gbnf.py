@@ -4,7 +4,7 @@ import re
 
 from llguidance import gbnf_to_lark as converter
 
-MOST_RULES = 2000  # the converter's time grows with their square
+MOST_RULES = 1500  # the converter's time grows with their square
 _RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 _LITERAL, _CLASS = r'"(?:\\.|[^"\\])*(")?', r"\[(?:\\.|[^\]\\])*(\])?"
 _PIECE = re.compile(rf"{_LITERAL}|{_CLASS}|#[^\n]*|[\w-]+|\.", re.DOTALL)

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
 
+from snell import ArgumentError
 from snell.llm.constraints import gbnf, schemas
 from snell.llm.thoughts import Place, ThoughtReader
 
 GIVEN = "given"  # the name by which rules refer to a caller's own grammar
 ANYTHING = "(?s:.*)"
+# llguidance follows references by recursion, and a chain of some thousands overflows its stack.
+MOST_LINKS = 1500
 # On one line: a small model can otherwise write white space for ever.
 _SPACED = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _EITHER = _SPACED | {"item_separator": ", ?", "key_separator": ": ?"}
@@ -22,8 +25,14 @@ class Format(NamedTuple):
     given: str | None = None  # the grammar that the rule refers to
 
 
+def require_few_links(schema: Mapping[str, Any]) -> None:
+    if schemas.links(schema) > MOST_LINKS:
+        raise ArgumentError(f"a schema has over {MOST_LINKS} parts that hold a $ref")
+
+
 def json_rule(schema: Mapping[str, Any], strict: bool, may_be_compact: bool = False) -> str:
     """Unless it is `strict`, what can't be enforced is passed over."""
+    require_few_links(schema)
     enforced = schema if strict else schemas.loosened(schema)
     style = _EITHER if may_be_compact else _SPACED
     return "%json " + json.dumps({**enforced, "x-guidance": style | {"lenient": not strict}})
@@ -63,7 +72,10 @@ def of_choices(choices: Sequence[str]) -> Format:
 def of_grammar(text: str) -> Format:
     """In GBNF or in Lark."""
     text = text.removeprefix("\ufeff")
-    return Format(f"@{GIVEN}", gbnf.as_lark(text) if gbnf.is_gbnf(text) else text)
+    lark = gbnf.as_lark(text) if gbnf.is_gbnf(text) else text
+    if sum(map(lark.count, ":([")) > MOST_LINKS:
+        raise ValueError(f"it has over {MOST_LINKS} rules and brackets")
+    return Format(f"@{GIVEN}", lark)
 
 
 def answer_rules(options: Sequence[str], reader: ThoughtReader | None) -> str:

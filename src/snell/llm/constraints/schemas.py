@@ -109,6 +109,23 @@ def loosened(schema: Mapping[str, Any]) -> Schema:
     return root
 
 
+def links(schema: Mapping[str, Any]) -> int:
+    """How many of its objects have a `$ref` in or under them. No chain of references is longer."""
+    holders: set[int] = set()
+    parents: dict[int, Any] = {}
+    waiting: list[Any] = [_copied(schema)]  # in which no part is in two places
+    for value in waiting:
+        is_object = isinstance(value, Mapping)
+        inner = [x for x in (value.values() if is_object else value) if isinstance(x, dict | list)]
+        parents |= dict.fromkeys(map(id, inner), value)
+        waiting += inner
+        holder = value if is_object and "$ref" in value else None
+        while holder is not None and id(holder) not in holders:
+            holders.add(id(holder))
+            holder = parents.get(id(holder))
+    return sum(isinstance(x, Mapping) and id(x) in holders for x in waiting)
+
+
 def standing_alone(part: Schema, root: Schema) -> Schema:
     """A part of a schema, with the whole beside it if it has references to follow."""
     if '"$ref"' not in json.dumps(part):

@@ -11,7 +11,14 @@ from typing import Any
 
 from snell import ArgumentError
 from snell.llm.constraints import schemas
-from snell.llm.constraints.rules import ANYTHING, escaped, json_rule, literal, pattern
+from snell.llm.constraints.rules import (
+    ANYTHING,
+    escaped,
+    json_rule,
+    literal,
+    pattern,
+    require_few_links,
+)
 from snell.llm.constraints.schemas import MOST_SCHEMAS, Schema
 from snell.serve.calls import values
 from snell.serve.calls.forms import Keyed, regex
@@ -51,6 +58,7 @@ class KeyedRules:
         self._is_strict = False
 
     def arguments(self, schema: Schema, strict: bool) -> str:
+        require_few_links(schema)
         self._root, self._is_strict, self._values = schema, strict, {}
         leads = markup_rule(self.keyed.first), markup_rule(self.keyed.next)
         try:
