@@ -26,6 +26,7 @@ def model(tiny):
     ("option", "expected"),
     [
         ({"regex": r"[0-9]{2}/é"}, r"[0-9]{2}/é"),
+        ({"regex": r"^(yes|no)$"}, "yes|no"),
         ({"json_schema": SCHEMA}, r'\{"a": [12]\}'),
         ({"json_schema": json.dumps(SCHEMA)}, r'\{"a": [12]\}'),
         ({"grammar": 'root ::= "<" ("a" | "b"){2} ">"'}, "<[ab]{2}>"),
@@ -97,6 +98,12 @@ def test_the_commands_take_files_as_windows_saves_them(tiny, tmp_path):
         assert (
             Scripted(tiny).source.tokenizer.native.decode(answer["prompt_token_ids"]) == "Q: Hi\nA:"
         )
+
+
+def test_every_answer_of_a_chat_command_fits_its_grammar(tiny, tmp_path):
+    (grammar := tmp_path / "g.gbnf").write_bytes('root ::= "é" [0-9]\r\n'.encode("utf-8-sig"))
+    words = "--grammar", grammar, "--device", "reference", "--draft", "none"
+    assert re.fullmatch(r"(é\d\n){2}", commands.run("chat", tiny, *words, given=b"a\nb\n").stdout)
 
 
 @pytest.mark.parametrize(

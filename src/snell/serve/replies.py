@@ -122,8 +122,8 @@ def _for_anthropic(error: RefusedError) -> dict[str, Any]:
     return {"type": "error", "error": fields}
 
 
-def error_event(cause: Exception, path: str = "") -> bytes:
-    """The end of a stream, whose status has gone out already."""
+def error_event(cause: Exception, path: str = "", place: int = 0) -> bytes:
+    """The end of a stream, whose status has gone out already. `place` counts its events."""
     error = refusal(cause)
     if path.startswith(MESSAGES):
         return named_event(_for_anthropic(error))
@@ -131,7 +131,7 @@ def error_event(cause: Exception, path: str = "") -> bytes:
     if path.startswith(
         RESPONSES
     ):  # its reference has the fields, and OpenAI's client reads `error`
-        return named_event(body["error"] | body | {"type": "error"})
+        return named_event(body["error"] | body | {"type": "error", "sequence_number": place})
     return b"data: %b\n\n" % encoded(body)
 
 

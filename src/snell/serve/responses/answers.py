@@ -59,7 +59,7 @@ class ResponseWriter:
                 yield named_event(event | {"sequence_number": number})
                 number += 1
         except Exception as error:
-            yield error_event(error, RESPONSES)
+            yield error_event(error, RESPONSES, number)
 
     async def _events(self) -> AsyncIterator[Json]:
         begun = self._begun()
