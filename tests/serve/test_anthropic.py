@@ -26,6 +26,7 @@ def test_the_client_finishes_a_streamed_tool_loop(actor, monkeypatch):
     monkeypatch.setattr(answering, "LONGEST_SILENCE", 0)  # so that there are pings
     actor.will_say(FIRST, "It is 46.")
     system = [{"type": "text", "text": "Be brief"} | CACHED]
+    system.insert(0, {"type": "text", "text": "x-anthropic-billing-header: cch=1f2e3;"})
     asked = {"tools": [ADD], "system": system, "metadata": {"user_id": "u"}} | THINKS
     first = streamed(actor, **asked)
     thought, words, call = first.content

@@ -233,6 +233,15 @@ def test_a_prompt_can_skip_a_thought_whose_closing_starts_every_turn(models):
     assert model.wishing(f"{THINKING}{FINAL}{{}}", **asked, **OBJECT) is None
 
 
+def test_words_that_a_template_would_put_after_the_results_join_the_thought(tiny):
+    words_of = "{{ loop.previtem.content if m.role == 'tool' }}<|im_end|>"
+    template = templates.CHANNEL.replace("m.content or ''", "m.content if not m.tool_calls")
+    model = Scripted(tiny, template.replace("<|im_end|>", words_of))
+    said = [*HI, message([("f", {})]) | {"content": "Wait"}, {"role": "tool", "content": "1"}]
+    assert "thought\nWait\n<channel|><|tool_call>" in model.prompt(messages=said)
+    assert "<|tool|>1Wait" in model.prompt(messages=said + HI)  # that turn is over
+
+
 IN_FIELD = "{% if messages[0].tools %}<|tool|>{{ messages[0].tools }}<|/tool|>{% endif %}"
 
 

@@ -10,6 +10,9 @@ from snell.serve.bodies import Closed, Echoed, Items
 from snell.serve.openai import chats, requests
 from snell.serve.openai.chats import Json
 
+# Claude Code starts its system prompt with this block. It changes, and would defeat the cache.
+_BILLING = "x-anthropic-billing-header:"
+
 
 class Text(Echoed):
     type: Literal["text"]
@@ -141,7 +144,8 @@ class Counting(Closed):
         return requests.Chat.model_validate(self._chat_fields())
 
     def _chat_fields(self) -> Json:
-        system = [{"role": "system", "content": _parts(self.system)}] if self.system else []
+        told = _parts(self.system if isinstance(self.system, str) else _instructions(self.system))
+        system = [{"role": "system", "content": told}] if self.system and told else []
         said = (x for message in self.messages for x in _messages(message))
         variables: Json = dict.fromkeys(SWITCHES, self.thinks)
         if effort := self.output_config.effort:
@@ -172,6 +176,10 @@ class Creating(Counting):
     def _chat_fields(self) -> Json:
         same = self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"})
         return super()._chat_fields() | same | {"stop": self.stop_sequences or None}
+
+
+def _instructions(blocks: Sequence[Text]) -> list[Text]:
+    return [x for x in blocks if not x.text.startswith(_BILLING)]
 
 
 def _messages(message: Message) -> Iterator[Json]:

@@ -47,6 +47,11 @@ def calling(calls: Sequence[Called]) -> dict[str, Any]:
     return {"role": "assistant", "content": "", "tool_calls": made}
 
 
+def result_of(message: dict[str, Any], content: str) -> dict[str, Any]:
+    """Of its first call."""
+    return {"role": "tool", "content": content, "tool_call_id": message["tool_calls"][0]["id"]}
+
+
 def _split(text: str, *marks: str) -> list[str]:
     """The text around these marks, which must come in this order."""
     parts = []
@@ -84,8 +89,10 @@ class _Deriver:
         self._verify(form)
         both = calling([(NAMES[0], {})]) | {"content": WORDS}
         both |= dict.fromkeys(probes.THOUGHT_FIELDS, probes.THOUGHT)
-        refuses_both = self.probe.answer(self.style.presented([both])[0]) is None
-        return Derived(form, replace(style, words_or_thought=refuses_both))
+        text = self.probe.answer(self.style.presented([both])[0])
+        answered = self.probe.answer(*self.style.presented([both, result_of(both, _TEXTS[0])]))
+        is_late = WORDS in (answered or "").partition(_TEXTS[0])[2]
+        return Derived(form, replace(style, words_or_thought=text is None, late_words=is_late))
 
     def _written(self, calls: Sequence[Called]) -> tuple[str, str]:
         """What comes before the first name, and after it, with placeholders for what varies."""

@@ -105,6 +105,6 @@ def _listing(probe: Probe) -> Listing:
 
 def _takes_results(probe: Probe, style: Style | None) -> bool:
     call = deriving.calling([(probes.NAMES[0], {})])
-    result = {"role": "tool", "content": probes.WORDS, "tool_call_id": call["tool_calls"][0]["id"]}
+    result = deriving.result_of(call, probes.WORDS)
     said = style.presented([call, result]) if style else [{"content": "?"}, result]
     return probes.WORDS in (probe.answer(*said) or "")

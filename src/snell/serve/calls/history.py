@@ -35,18 +35,20 @@ class Style:
     no_content: bool = False  # a message of calls needs None for its content
     one_call: bool = False  # in each message
     words_or_thought: bool = False  # a message of calls can't have both
+    late_words: bool = False  # the template puts its words after the results, and ends the turn
 
     def presented(self, messages: Sequence[Message]) -> list[Message]:
         said: list[Message] = []
         made: dict[str, Message] = {}  # each call as it is presented, by the id that it came with
         count = 0
-        for message in messages:
+        asked = max((n for n, x in enumerate(messages) if x["role"] == "user"), default=-1)
+        for place, message in enumerate(messages):
             if "tool_calls" in message:
                 given = message["tool_calls"]
                 calls = [self._call(x, count + n) for n, x in enumerate(given)]
                 made |= {x["id"]: call for x, call in zip(given, calls, strict=True)}
                 count += len(calls)
-                said += self._with_calls(message, calls)
+                said += self._with_calls(message, calls, is_current=place > asked)
             elif message["role"] == "tool" and (call := made.get(message.get("tool_call_id", ""))):
                 named = {"name": call["function"]["name"]} | message
                 said.append(named | {"tool_call_id": call["id"]})
@@ -63,9 +65,14 @@ class Style:
         function = {"name": name, "arguments": arguments}
         return call | {"id": ids.get(self.ids, call["id"]), "function": function}
 
-    def _with_calls(self, message: Message, calls: list[Message]) -> list[Message]:
+    def _with_calls(
+        self, message: Message, calls: list[Message], is_current: bool
+    ) -> list[Message]:
+        """Words that can't stay where they are join the thought. A turn `is_current` if the
+        answer goes on with it."""
         found, words = message | {"tool_calls": calls}, message["content"]
-        if self.words_or_thought and words and (thought := message.get(THOUGHT_FIELDS[0])):
+        thought = message.get(THOUGHT_FIELDS[0], "")
+        if words and ((self.words_or_thought and thought) or (self.late_words and is_current)):
             found |= dict.fromkeys(THOUGHT_FIELDS, _lines(thought, words)) | {"content": ""}
         if not self.no_content:
             return [found]
