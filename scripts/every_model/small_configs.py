@@ -18,11 +18,13 @@ SIZES = {
         kv_lora_rank expert_ffn_hidden_size moe_shared_expert_intermediate_size o_lora_rank
         global_head_dim q_lora_rank index_n_heads indexer_n_heads""",
     16: """head_dim d_head dim_head v_head_dim qk_nope_head_dim linear_key_head_dim kv_channels
-        linear_value_head_dim linear_head_dim index_head_dim indexer_head_dim mamba_d_head mamba_head_dim
+        linear_value_head_dim linear_head_dim index_head_dim
+        indexer_head_dim mamba_d_head mamba_head_dim
         swa_head_dim swa_v_head_dim hidden_size_per_layer_input""",
     12: "sliding_window sliding_window_size attention_chunk_size window_size attention_window_size",
     8: """qk_rope_head_dim rotary_dim num_experts num_local_experts n_routed_experts moe_num_experts
-        state_size mamba_d_state ssm_state_size mamba_n_heads mamba_num_heads chunk_size index_topk indexer_budget
+        state_size mamba_d_state ssm_state_size mamba_n_heads mamba_num_heads chunk_size
+        index_topk indexer_budget
         mamba_chunk_size time_step_rank mamba_dt_rank laurel_rank""",
     4: """num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads
         encoder_attention_heads linear_num_value_heads linear_num_heads

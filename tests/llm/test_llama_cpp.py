@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import pytest
 import tokenizers
-from support import gguf_files, tiny_llama
+from support import gguf_files, made_up_gguf, tiny_llama
 from support.tiny_llama import AWKWARD, TOKENS, logits_in_steps
 
 import snell.llm
@@ -48,6 +48,16 @@ def test_each_family_has_its_logits(llama_cpp, family, tmp_path):
     peer.eval(TOKENS[:30])
     (got,) = logits_in_steps(snell.llm.load(path, device="reference", context=64), [30])
     assert np.linalg.norm(got - peer.scores[29]) / np.linalg.norm(got) < 2e-3  # its GELU is in f16
+
+
+@pytest.mark.parametrize("case", made_up_gguf.CASES)
+def test_each_newer_family_has_its_logits(llama_cpp, case, tmp_path):
+    path = made_up_gguf.write(case, tmp_path / "model.gguf")
+    peer = llama_cpp.Llama(str(path), n_ctx=64, logits_all=True, type_k=0, type_v=0, verbose=False)
+    peer.eval(TOKENS[:31])
+    got = logits_in_steps(snell.llm.load(path, device="reference", context=64), [30, 31])
+    error = np.linalg.norm(got - peer.scores[29:31]) / np.linalg.norm(got)
+    assert error < (2e-3 if case.startswith("gemma") else 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ from snell.llm.graphs import CHUNK, MANY, Capacity, Row
 from snell.llm.pages import Hold
 from snell.llm.paging import pages_of
 from snell.llm.sampling import GREEDY, Sampler, drawn
-from snell.runtime import cancellation, forks
+from snell.runtime import forks
 
 BUSY_CHUNK = 128  # tokens of prompts in a step, while other texts wait for their next
 Floats = NDArray[np.float32]
@@ -93,8 +93,7 @@ class Engine:
     def step(self, texts: Sequence[Text]) -> Progress:
         """The most urgent text comes first. One that isn't here waits, and may lose its pages."""
         progress = Progress()
-        # A call that is cancelled has only written keys past those that count as filled.
-        with self._lock, cancellation.without_rollback():
+        with self._lock:
             while self._finished:
                 self._release(self._finished.popleft())
             try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,10 +15,11 @@ from snell.llm import sampling
 from snell.models.decoder import Decoder
 from snell.models.step import SPAN_STEP, Pool, Slots, Step
 from snell.models.weights import Weights
+from snell.runtime import cancellation
 
 CHUNK = 512  # tokens of a prompt in one call
 PAGE = 64  # tokens
-MAIN, BATCH, SCORE = "main", "batch", "score"
+MAIN, ONE, BATCH, SCORE = "main", "one", "batch", "score"
 FEW = CUTS[0][-1]  # tokens. All calls of two up to so many run the same kernels,
 MANY = FEW + 1  # and so do all calls of so many or more
 # The inputs that list a text's pages, and the slots that its state is read from and written to
@@ -44,7 +45,12 @@ class Capacity:
     @property
     def entries(self) -> list[str]:
         """Those that the engine calls."""
-        return [MAIN, BATCH] if self.rows > 1 else [MAIN]
+        return [*self.text_entries, BATCH] if self.rows > 1 else self.text_entries
+
+    @property
+    def text_entries(self) -> list[str]:
+        """Those that `feed` calls. A recurrent model takes one token with no loop."""
+        return [MAIN, ONE] if self.slots else [MAIN]
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page)
@@ -67,12 +73,13 @@ def traced(
     entry: str, model: Decoder, weights: Weights, capacity: Capacity, kv_dtype: str
 ) -> Graph:
     """MAIN takes tokens of one text and gives the next, and keeps its logits as state, which costs
-    nothing to ignore. BATCH takes tokens that each list their own pages, and gives each one's
+    nothing to ignore. So does ONE. BATCH takes tokens that each list their own pages, and gives each one's
     next. SCORE gives each target's loss.
     """
     graph, most = weights.graph, capacity.rows if entry == BATCH else min(CHUNK, capacity.context)
     # What SCORE has fewer of is padded, which spares compiling for it.
-    count = graph.dim("count", min=min({MAIN: 1, BATCH: 2, SCORE: MANY}[entry], most), max=most)
+    fewest = {MAIN: len(capacity.text_entries), BATCH: 2, SCORE: MANY}
+    count = 1 if entry == ONE else graph.dim("count", min=min(fewest[entry], most), max=most)
     texts = (count,) if entry == BATCH else ()
     tokens, positions = (graph.input(x, (count,), snell.i32) for x in ("tokens", "positions"))
     length = graph.input("length", texts, snell.i32)
@@ -92,7 +99,7 @@ def traced(
     if capacity.slots:
         slots = Slots(capacity.slots, *graph.input(SLOTS, (*texts, 2), snell.i32).unbind(-1))
     step = Step(tokens, positions, length, pool, window_pool, kv_dtype, span, slots)
-    logits = model.logits(weights, step, every=entry != MAIN)
+    logits = model.logits(weights, step, every=entry not in (MAIN, ONE))
     if entry == SCORE:
         targets = graph.input("targets", (count,), snell.i32)
         graph.output("losses", logits.cross_entropy(targets, reduction="none"))
@@ -130,6 +137,16 @@ def _rounded(length: int) -> int:
     return -(-length // SPAN_STEP) * SPAN_STEP
 
 
+def text_entry(program: Program, count: int) -> str:
+    return ONE if count == 1 and ONE in program._signatures else MAIN
+
+
+def _call(program: Program, entry: str, **arguments: object) -> dict[str, NDArray[Any]]:
+    """One that is cancelled has only written pages and slots that don't count as filled."""
+    with cancellation.without_rollback():
+        return program[entry](**arguments)
+
+
 def feed(
     program: Program,
     tokens: Sequence[int],
@@ -143,13 +160,15 @@ def feed(
 
     `length` is that of the whole text, if it goes on after them. `span` is the least to look at.
     """
-    run, whole = program[MAIN], np.array(length or start + len(tokens), np.int32)
+    whole = np.array(length or start + len(tokens), np.int32)
     listed = page_tables(program, MAIN, tables)
     for first in range(0, len(tokens), CHUNK):
         chunk = np.array(tokens[first : first + CHUNK], np.int32)
         positions = np.arange(start + first, start + first + len(chunk), dtype=np.int32)
-        dims = spanning(program, MAIN, max(start + first + len(chunk), span))
-        result = run(tokens=chunk, positions=positions, length=whole, draw=draw, **listed, **dims)
+        entry = text_entry(program, len(chunk))
+        dims = spanning(program, entry, max(start + first + len(chunk), span))
+        given = {"tokens": chunk, "positions": positions, "length": whole, "draw": draw}
+        result = _call(program, entry, **given, **listed, **dims)
     return result["token"]
 
 
@@ -162,7 +181,9 @@ def feed_each(
     """
     positions = np.array([row.position for row in rows], np.int32)
     tables = [page_tables(program, BATCH, row.tables) for row in rows]
-    found = program[BATCH](
+    found = _call(
+        program,
+        BATCH,
         tokens=np.array([row.token for row in rows], np.int32),
         positions=positions,
         length=positions + 1,
@@ -181,7 +202,9 @@ def losses(program: Program, window: Sequence[int]) -> NDArray[np.float32]:
     """Of each token but the first, given those before it."""
     fewest = program._signatures[SCORE].inputs["tokens"].shape[0].lo
     tokens = np.pad(np.array(window, np.int32), (0, max(fewest - len(window), 0)))
-    found = program[SCORE](
+    found = _call(
+        program,
+        SCORE,
         tokens=tokens,
         positions=np.arange(len(tokens), dtype=np.int32),
         length=np.array(len(window), np.int32),

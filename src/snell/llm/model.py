@@ -13,7 +13,7 @@ from snell.llm.asking import Options
 from snell.llm.chat import Chat
 from snell.llm.engine import Engine
 from snell.llm.generation import Generation
-from snell.llm.graphs import CHUNK, MAIN, SCORE, page_tables, spanning
+from snell.llm.graphs import CHUNK, MAIN, SCORE, page_tables, spanning, text_entry
 from snell.llm.sources import exported
 from snell.llm.sources.source import Source
 
@@ -89,7 +89,7 @@ class LanguageModel:
             summary = f"{count} token{'s' * (count != 1)} at depth {depth}"
             given: dict[str, object] = {"positions": positions, **page_tables(program, MAIN)}
             given |= spanning(program, MAIN, depth + count)
-            cases.append(Case(name, MAIN, given, summary))
+            cases.append(Case(name, text_entry(program, count), given, summary))
         return program._explain(cases, "language model")
 
     @cached_property

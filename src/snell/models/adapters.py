@@ -28,7 +28,7 @@ def from_peft(stored: Checkpoint, files: Files) -> Checkpoint:
     """An adapter's other tensors, such as a head that was trained whole, replace the model's."""
     if stored.is_gguf:
         raise ModelError(
-            f"{files.model} is a PEFT adapter, and a GGUF model needs one that llama.cpp has converted"
+            f"{files.model} is a PEFT adapter, and a GGUF model needs one that is in GGUF too"
         )
     config = Config(files.json(CONFIG, required=True), f"{CONFIG} of {files.model}")
     config.choice("peft_type", "LORA", {"LORA": None})

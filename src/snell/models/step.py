@@ -133,26 +133,59 @@ class Step:
         A text's state starts as zeros. In a batch, a token reads the slot that the one before it
         writes if it is of the same text, and each token's state is kept.
         """
-        assert self.slots
-        count, source, target = self.slots
-        states = graph.state(name, np.broadcast_to(np.float32(0), (count, *shape)))
+        states = _States(graph, name, shape, self.slots)
+        if self.is_batch:
+            return self._scan_rows(states, advance, xs)
+        first, count = states.stored(states.source, self.positions[0]), self.tokens.shape[0]
+        if count == 1:
+            last, own = advance(first, [x[0] for x in xs])
+            ys = [y[None] for y in own]
+        else:
+            last, ys = snell.scan(advance, first, list(xs), count)
+        states.write(last[None])
+        return list(ys)
 
-        def stored(slot: Tensor, position: Tensor) -> Tensor:
-            return snell.where(position == 0, 0.0, states.index_select(0, slot[None])[0])
-
-        if not self.is_batch:
-            first = stored(source, self.positions[0])
-            last, ys = snell.scan(advance, first, list(xs), self.tokens.shape[0])
-            graph.update(states, states.index_copy(0, target[None], last[None]))
-            return list(ys)
-
+    def _scan_rows(
+        self, states: "_States", advance: Recurrence, xs: Sequence[Tensor]
+    ) -> list[Tensor]:
         def row(before: Tensor, given: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
             goes_on, slot, position, *own = given
-            after, ys = advance(snell.where(goes_on, before, stored(slot, position)), own)
+            after, ys = advance(snell.where(goes_on, before, states.stored(slot, position)), own)
             return after, [after, *ys]
 
-        goes_on = source == target[:-1].pad((1, 0), value=-1)
-        rows = [goes_on, source, self.positions, *xs]
-        _, (each, *ys) = snell.scan(row, snell.zeros(*shape), rows)
-        graph.update(states, states.index_copy(0, target, each))
+        goes_on = states.source == states.target[:-1].pad((1, 0), value=-1)
+        rows = [goes_on, states.source, self.positions, *xs]
+        _, (each, *ys) = snell.scan(row, snell.zeros(*states.pool.shape[1:]), rows)
+        states.write(each)
         return list(ys)
+
+    def recent(self, graph: Graph, name: str, x: Tensor, count: int) -> Tensor:
+        """For each token, the `x` of so many before it and then its own, along a new second dim."""
+        shape = count, *x.shape[1:]
+        if self.is_batch:
+
+            def shift(before: Tensor, own: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+                window = snell.cat([before, own[0][None]])
+                return window[1:], [window]
+
+            return self.scan(graph, name, shape, shift, [x])[0]
+        states = _States(graph, name, shape, self.slots)
+        whole = snell.cat([states.stored(states.source, self.positions[0]), x])
+        states.write(whole.narrow(0, x.shape[0], count)[None])
+        return whole.unfold(0, count + 1, 1).movedim(-1, 1)
+
+
+class _States:
+    """Those of one layer, in every slot."""
+
+    def __init__(self, graph: Graph, name: str, shape: Sequence[int], slots: Slots | None) -> None:
+        assert slots
+        count, self.source, self.target = slots
+        self.graph = graph
+        self.pool = graph.state(name, np.broadcast_to(np.float32(0), (count, *shape)))
+
+    def stored(self, slot: Tensor, position: Tensor) -> Tensor:
+        return snell.where(position == 0, 0.0, self.pool.index_select(0, slot[None])[0])
+
+    def write(self, each: Tensor) -> None:
+        self.graph.update(self.pool, self.pool.index_copy(0, self.target.reshape(-1), each))

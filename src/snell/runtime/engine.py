@@ -28,6 +28,10 @@ class Engine(ABC):
     def run(self, entry: str, inputs: Mapping[str, Any], dims: Sequence[int]) -> dict[str, Any]:
         """Updates the state, and gives new arrays. `dims` are in the order of the entry's."""
 
+    def exposed_states(self, entry: str) -> set[str]:
+        """Those that a call may have written when it is stopped between the steps of a loop."""
+        return set()
+
     @abstractmethod
     def read(self, state: str) -> Array:
         """A copy of a state's value."""
@@ -49,6 +53,11 @@ class CompiledEngine(Engine):
     executable: Executable
     code: Mapping[Kernel, Any]  # what its builder made of each kernel
     swaps = False  # whether it leaves out the calls that `can_swap`
+
+    def exposed_states(self, entry: str) -> set[str]:
+        looping = (x for x in self.executable.entries[entry].assemblies if x.loops)
+        ends = ((x, max(loop.span.stop for loop in x.loops)) for x in looping)
+        return {state.name for assembly, end in ends for state in assembly.states_written(end)}
 
     def launches(self, assembly: Assembly) -> int | None:
         """How many kernels a GPU is given, if some of them do the work of several."""

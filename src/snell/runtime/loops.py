@@ -64,8 +64,8 @@ def drive(
     """Runs the loops from the host. `start` queues some stretches, given their numbers. The device
     is waited for only by `is_set`, which reads a slot's flag, and after a long queue.
 
-    `sizes` are those of the entry's dims. The state is whole if this raises, since only the last
-    stretch changes it.
+    `sizes` are those of the entry's dims. If this raises, only the states that are updated before
+    the last stretch have changed, and the program puts those back.
     """
     at, queue, left = 0, [0], dict[int, int]()
     while loop := route[at].loop:

@@ -13,7 +13,7 @@ import numpy as np
 from snell.errors import ArgumentError, ShapeError
 from snell.ir.dtypes import Array
 from snell.ir.graph import Function, Op
-from snell.runtime import forks
+from snell.runtime import cancellation, forks
 from snell.runtime.engine import Engine, named
 from snell.runtime.signature import Signature, checked
 
@@ -26,6 +26,7 @@ class LoadedProgram:
         self._signatures = {name: Signature(function) for name, function in functions.items()}
         self._states = named(functions, Op.STATE)
         self._engine, self._lock = engine, self._new_lock()
+        self._exposed = {name: engine.exposed_states(name) for name in functions if self._states}
         self.reset()
 
     def _new_lock(self) -> threading.Lock:
@@ -56,7 +57,20 @@ class LoadedProgram:
         if self._states:
             forks.give_way()
         with self._lock:
+            if self._exposed.get(entry) and cancellation.keeps_state():
+                return self._run_or_restore(entry, inputs, dims)
             return self._engine.run(entry, inputs, dims)
+
+    def _run_or_restore(
+        self, entry: str, inputs: Mapping[str, Any], dims: Sequence[int]
+    ) -> dict[str, Array]:
+        before = {name: self._engine.read(name) for name in self._exposed[entry]}
+        try:
+            return self._engine.run(entry, inputs, dims)
+        except BaseException:
+            for name, value in before.items():
+                self._engine.write(name, value)
+            raise
 
     @property
     def state(self) -> State:

@@ -193,8 +193,4 @@ class BoundCall:
 
     @functools.cached_property
     def updated(self) -> set[Named]:
-        """The states that it writes."""
-        # What a kernel writes comes first among its buffers.
-        written = {n for x in self.assembly.calls for n in x.slots[: len(set(x.kernel.writes))]}
-        slots = (self.assembly.slots[n] for n in written)
-        return {slot for slot in slots if isinstance(slot, Named) and slot.kind is Op.STATE}
+        return self.assembly.states_written()

@@ -18,6 +18,7 @@ SKIPPED_CONTRACTIONS = 2  # as in a residual block. A value that waits so long i
 LARGEST_FOLDED_GATHER = 1 << 20  # bytes, as of a table of biases for each pair of positions
 OVERSIZED_BYTES = 64 << 20  # more than any cache,
 OVERSIZED_RATIO = 16  # and so many times its sources, which are then cheaper to keep
+EARLY_UPDATE_BYTES = 1 << 20  # of values that are better scattered than kept through a loop
 
 # Rematerialisation
 OPERATIONS_PER_BYTE = 4  # that take as long as writing a byte and reading it back from memory

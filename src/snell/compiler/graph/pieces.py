@@ -3,7 +3,7 @@
 The pieces run in order, and a `Loop` says which of them repeat. Values pass between them in
 *locals*, which last for one call. A carry is a state that the body updates, so it is overwritten in
 place and laid out as its readers like. Other locals are one piece's outputs and another's inputs.
-Only the last piece updates the program's own state.
+The last piece updates the program's own state, but for what `landings.py` finds.
 """
 
 import math
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from snell.compiler.estimates import TYPICAL_TRIPS, typical_size
 from snell.compiler.graph import heuristics
+from snell.compiler.graph.landings import Landing, landings
 from snell.compiler.graph.regions import Partition, Region, partition
 from snell.ir import dtypes
 from snell.ir.bodies import results
@@ -81,8 +82,9 @@ def cut(function: Function, salt: str = "", cuts: str = heuristics.CUTS[0]) -> P
     if not any(node.op in CONTROL for node in function.nodes):
         return Pieces(function, [partition(function, cuts)], (), {})
     cutter = _Cutter(digest(f"{salt} {list(function.outputs)}"))
-    new = cutter.inline(function, ())
-    updates = {new[state]: new[node] for state, node in function.updates.items()}
+    new = cutter.inline(function, (), early := landings(function))
+    landed = {x.state for own in early.values() for x in own}
+    updates = {new[state]: new[x] for state, x in function.updates.items() if state not in landed}
     cutter.end_piece({name: new[x] for name, x in function.outputs.items()}, updates)
     parts = [partition(piece.function(function), cuts) for piece in cutter.pieces]
     return Pieces(function, parts, cutter.loops, cutter.aliases)
@@ -99,6 +101,7 @@ class _Cutter:
         self.stored: dict[Node, Node] = {}  # the local of each that a later piece reads
         self.movable: set[Node] = set()  # locals that an output of the present scope may take over
         self.aliases: dict[str, str] = {}
+        self.landing: list[Landing] = []  # in the piece that ends next
 
     def add(self, node: Node) -> Node:
         self.nodes.append(node)
@@ -108,7 +111,9 @@ class _Cutter:
         name = f"{self.prefix} {len(self.nodes)}"
         return self.add(Node(op, (), like.shape, like.dtype, (name, _LOCAL)))
 
-    def inline(self, function: Function, args: Sequence[Node]) -> dict[Node, Node]:
+    def inline(
+        self, function: Function, args: Sequence[Node], early: Mapping[Node, list[Landing]] = {}
+    ) -> dict[Node, Node]:
         new = dict(zip(function.sources(Op.INPUT), args, strict=False))
         given: dict[Node, list[Node]] = {}  # by each loop and branch
         unstored, checks = heuristics.unstored(function.nodes), set(function.checks)
@@ -117,6 +122,8 @@ class _Cutter:
             if node.op is Op.RESULT:
                 new[node] = given[node.args[0]][node.attrs[0]]
             elif node.op in CONTROL:
+                for state, update, readers in early.get(node, ()):
+                    self.landing.append(Landing(new[state], new[update], [new[x] for x in readers]))
                 given[node] = self.branch(own) if node.op is Op.COND else self.loop(own)
                 self.movable.update(x for x in given[node] if x.op is Op.INPUT)
             elif node not in new:
@@ -135,6 +142,9 @@ class _Cutter:
         self, outputs: Mapping[str, Node], updates: Mapping[Node, Node], ready: Iterable[Node] = ()
     ) -> None:
         """It also computes what must be `ready` for the pieces of an inner scope."""
+        landing, self.landing = self.landing, []
+        updates = {**updates, **{x.state: x.update for x in landing}}
+        ready = [*ready, *(x for own in landing for x in own.readers if not self.homes.get(x))]
         piece = _Piece(
             {}, {name: x for name, x in outputs.items() if not self.move(x, name)}, updates
         )
@@ -148,6 +158,7 @@ class _Cutter:
                 self.homes[node] = earlier.get(node, piece)
             own = self.stored.get(node)
             piece.nodes[node] = own or node.taking(tuple(piece.nodes[x] for x in node.args))
+        self.stored |= {x.update: x.state for x in landing}
         self.checks.clear()
         self.pieces.append(piece)
 

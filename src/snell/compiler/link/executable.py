@@ -69,6 +69,13 @@ class Assembly:
                 found[call.kernel] += trips(self.loops, number, size)
         return found
 
+    def states_written(self, waves: int | None = None) -> set[Named]:
+        """In so many of its first waves, or in all."""
+        calls = (call for wave in self.waves[:waves] for call in wave)
+        # What a kernel writes comes first among its buffers.
+        slots = (self.slots[n] for x in calls for n in x.slots[: len(set(x.kernel.writes))])
+        return {slot for slot in slots if isinstance(slot, Named) and slot.kind is Op.STATE}
+
     @property
     def transients(self) -> dict[int, Transient]:
         return {n: slot for n, slot in enumerate(self.slots) if isinstance(slot, Transient)}

@@ -8,7 +8,6 @@ from snell.llm.drafting.costs import step_costs
 from snell.llm.drafting.draft_model import DraftModel
 from snell.llm.drafting.lookup import Lookup
 from snell.llm.drafting.policy import Drafting
-from snell.llm.graphs import MAIN
 from snell.llm.sources.source import Source
 from snell.llm.tokenizer import UNUSED
 
@@ -30,7 +29,7 @@ class Drafter:
         costs = step_costs(program, capacity.rows, capacity.context, source.vocabulary)
         if self.model is None:
             return Drafting(Lookup, costs)
-        own = self.model.program([MAIN], 0, threads)
+        own = self.model.program(self.model.capacity.text_entries, 0, threads)
         own_costs = step_costs(own, 1, self.model.context, self.model.vocabulary)
         vocabulary = min(source.vocabulary, self.model.vocabulary)
         return Drafting(DraftModel(own, self.model.capacity, vocabulary, own_costs).follow, costs)

@@ -55,7 +55,7 @@ class TracedFolder(Folder):
         context = max(self.context, len(sample.tokens))
         try:
             exact = TracedFolder(self.files, self.model, "none", context, "f32", self.device)
-            program = exact.built([graphs.MAIN], 0, threads, keeps_weights=False)
+            program = exact.built(exact.capacity.text_entries, 0, threads, keeps_weights=False)
         except ResourceError:
             message = f"{self.name} wasn't compared with transformers, for lack of memory"
             warnings.warn(message, stacklevel=2)

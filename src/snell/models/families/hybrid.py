@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-import snell
 from snell import Tensor
 from snell.models.decoder import Cached
 from snell.models.families.llama import Llama
@@ -42,12 +41,7 @@ def convolved(weights: Weights, x: Tensor, step: Step, taps: int, bias: bool = F
     """Each channel's filter runs over its last few tokens."""
     channels = x.shape[-1]
     filters = weights.tensor("weight", channels, taps).float().T
-
-    def advance(before: Tensor, token: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        window = snell.cat([before, token[0][None]])
-        return window[1:], [(window * filters).sum(0)]
-
-    (y,) = step.scan(weights.graph, weights.name("inputs"), (taps - 1, channels), advance, [x])
+    y = (step.recent(weights.graph, weights.name("inputs"), x, taps - 1) * filters).sum(1)
     return y + weights.tensor("bias", channels).float() if bias else y
 
 

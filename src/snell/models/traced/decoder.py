@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+import snell
 from snell import ModelError, Tensor
 from snell.ir.graph import Node, Op
 from snell.ir.symbolic import product
@@ -19,6 +20,7 @@ from snell.models.decoder import Cached, Decoder
 from snell.models.step import Step
 from snell.models.traced.recurrences import Recurrence, recurrences
 from snell.models.traced.replay import Replay
+from snell.models.traced.shifts import Shift, shift_of
 from snell.models.traced.trace import History, Hole, Product, Trace, hole_of
 from snell.models.weights import Weights
 from snell.tensor.batching import Batching
@@ -104,7 +106,10 @@ class _Tokens(Replay):
             if name in given:
                 own = given[name].to(node.dtype).reshape(-1, *node.shape)
                 self.values[node] = self.member(own)
-        found = recurrences(function, model.states)
+        shifts = (shift_of(function, *pair) for pair in model.states.items())
+        self.shifts = {x.old: x for x in shifts if x}
+        others = {old: new for old, new in model.states.items() if old not in self.shifts}
+        found = recurrences(function, others)
         self.inside = {node for x in found for node in (x.old, *x.body)}
         self.waiting = {node: x for x in found for node in (x.old, *x.results)}
         self.started: set[Recurrence] = set()
@@ -112,7 +117,9 @@ class _Tokens(Replay):
         self.head = None if every else next(reversed(list(products)), None)
 
     def logits(self) -> Tensor:
-        for node in (x for x in self.function.nodes if x not in self.inside):
+        for node in (
+            x for x in self.function.nodes if x not in self.inside and x not in self.shifts
+        ):
             self.value(node)
         for recurrence in dict.fromkeys(self.waiting.values()):
             if recurrence not in self.started:
@@ -132,7 +139,9 @@ class _Tokens(Replay):
         return one
 
     def value(self, node: Node) -> Tensor:
-        if node not in self.values and node in self.waiting:
+        if node not in self.values and node in self.shifts:
+            self.values[node] = self.member(self.windows(self.shifts[node]))
+        elif node not in self.values and node in self.waiting:
             self.scan(self.waiting[node])
         return super().value(node)
 
@@ -154,6 +163,17 @@ class _Tokens(Replay):
         new = args[0].squeeze(-2).transpose(0, 1)
         whole = self.step.cached(self.weights.graph, hole.name, new, bool(hole.window))
         return whole.narrow(-2, 0, self.step.span)
+
+    def windows(self, shift: Shift) -> Tensor:
+        """The state that each token finds."""
+        own = {shift.old: snell.zeros(*shift.old.shape)}
+        for node in shift.path:
+            args = [own[arg] if arg in own else self.value(arg) for arg in node.args]
+            own[node] = self.made(node, args)
+        inputs = self.batching(own[shift.path[-1]].select(shift.dim, -1))
+        size = shift.old.shape[shift.dim].lo
+        recent = self.step.recent(self.weights.graph, shift.old.name, inputs, size)
+        return recent[:, :size].movedim(1, shift.dim + 1)
 
     def scan(self, recurrence: Recurrence) -> None:
         if recurrence in self.started:

@@ -34,7 +34,7 @@ def recurrences(function: Function, updates: Mapping[Node, Node]) -> list[Recurr
     found: list[Recurrence] = []
     claimed: set[Node] = set()
     for old, new in updates.items():
-        dependent = _dependents(function.nodes, old)
+        dependent = dependents(function.nodes, old)
         cycle = dependent.intersection(needed(function.nodes, [new])) | {old}
         _require_plain(cycle, claimed, old)
         inside = _with_large_results(function.nodes, cycle, dependent - claimed, dependent, old)
@@ -55,7 +55,7 @@ def recurrences(function: Function, updates: Mapping[Node, Node]) -> list[Recurr
     return found
 
 
-def _dependents(nodes: Sequence[Node], source: Node) -> set[Node]:
+def dependents(nodes: Sequence[Node], source: Node) -> set[Node]:
     found = {source}
     for node in nodes:
         if not found.isdisjoint(node.args):
