@@ -92,7 +92,7 @@ class CpuRecipe(Recipe[CpuSchedule]):
             ahead = self.decide("prefetch", stage, distances, memory.LISTED_DISTANCES)
         elif memory.is_streamed(work, stage, load, tile):  # all of a stage's streams keep pace
             is_fetched = parts > 1 and tile.rows[0].extent.is_constant  # fewer rows skip parts
-            near = [0] if is_fetched else memory.prefetch_distances(work, load, tile)
+            near = [0] if is_fetched else memory.prefetch_distances(work, stage, load, tile)
             ahead = self.decide("prefetch", stage, distances, near)
         else:
             ahead = self.decide(f"prefetch of {operand}", stage, distances, [0])

@@ -38,7 +38,7 @@ LONG_ROW = 256  # elements between a vector operand's steps, which no prefetcher
 FEW_STREAMS, MANY_STREAMS = 8, 32  # such rows to read side by side, with little reuse and with more
 
 PREFETCH_DISTANCES = 1024, 0, 512, 2048, 4096  # bytes. The first is about the memory's latency
-PANEL_DISTANCES = 2048, 0, 1024, 4096, 8192  # where one panel is all that is in flight
+PANEL_DISTANCES = 2048, 0, 1024, 4096, 8192  # where one panel or row is all that is in flight
 PLAIN_DISTANCES = 0, 8192, 512, 2048  # where the hardware's own prefetcher may well keep up
 LISTED_DISTANCES = 4096, 2048, 8192, 0  # bytes of rows, each of which waits for its page's address
 LEAST_STREAM = 4000  # cycles of traffic. Less is over before prefetching helps
@@ -140,9 +140,20 @@ def is_weight_in_panels(load: Load) -> bool:
     return load.buffer.role is Role.WEIGHT and load.buffer.layout.is_split
 
 
+def is_read_by_rows(work: CpuWorkload, stage: Stage, load: Load, tile: Tile) -> bool:
+    """Whether it is a matrix that a sum goes through once, along its long rows."""
+    axis = tile.vector_axis
+    if axis is None or axis not in stage.reduced or tile.depth or load.children:
+        return False
+    is_along = stride(load, axis) == 1 and work.sizes[axis] >= LONG_ROW
+    return is_along and work.reuse(stage, load) == 1 and is_streamed(work, stage, load, tile)
+
+
 def stream_width(work: CpuWorkload, stage: Stage, tile: Tile, is_brief: bool) -> int | None:
     """The columns of a tile that only waits for its weights. Memory is fastest for a single stream,
-    so that is one panel, unless each accumulator's latency would then hold it up."""
+    so that is one row or one panel, unless each accumulator's latency would then hold it up."""
+    if any(is_read_by_rows(work, stage, x, tile) for x in stage.loads):
+        return 1
     weights = [x for x in stage.loads if is_weight_in_panels(x) and tile.vector_axis in x.free]
     hardware = work.hardware
     if not any(is_streamed(work, stage, x, tile) for x in weights):
@@ -161,12 +172,13 @@ def plain_streams(work: CpuWorkload, stage: Stage) -> list[Load]:
     return [x for x in operands if work.traffic(x) > LEAST_STREAM]
 
 
-def prefetch_distances(work: CpuWorkload, load: Load, tile: Tile) -> Sequence[int]:
+def prefetch_distances(work: CpuWorkload, stage: Stage, load: Load, tile: Tile) -> Sequence[int]:
     """For an operand that is streamed."""
     width = tile.sizes[tile.vector_axis] if tile.vector_axis else 1
     if width >= BUSY_PANELS * work.hardware.panel:
         return sorted(PREFETCH_DISTANCES)
-    return PANEL_DISTANCES if is_weight_in_panels(load) else PREFETCH_DISTANCES
+    is_one_stream = is_weight_in_panels(load) or is_read_by_rows(work, stage, load, tile)
+    return PANEL_DISTANCES if is_one_stream else PREFETCH_DISTANCES
 
 
 def outgrows_the_caches(kernel: Kernel) -> bool:
