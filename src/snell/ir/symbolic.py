@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, reduce
 from numbers import Integral
+from typing import cast
 
 from snell.errors import ShapeError
 
@@ -168,7 +169,14 @@ class Expr:
         return Expr(result)
 
     def evaluate(self, values: Mapping[Var, int]) -> int:
-        return self.substitute(values).lo if self.leaves else self.lo
+        if not self.leaves:
+            return self.lo
+        if self.compounds or not all(leaf in values for leaf in self.leaves):
+            return self.substitute(values).lo
+        # A call at a new size evaluates many, so this makes no new expressions.
+        atoms = cast("Mapping[Atom, int]", values)
+        products = (scale * math.prod(atoms[x] for x in m) for m, scale in self.terms.items())
+        return int(sum(products))
 
     def format(self, name: Callable[[Atom], str]) -> str:
         text = ""

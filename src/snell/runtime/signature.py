@@ -10,7 +10,7 @@ import numpy as np
 from snell.errors import ArgumentError, DTypeError, ShapeError
 from snell.ir.dtypes import Array, u64
 from snell.ir.graph import Function, Node, Op
-from snell.ir.symbolic import Var
+from snell.ir.symbolic import Shape, Var
 from snell.runtime import arrays
 from snell.runtime.dlpack import Borrowed
 
@@ -43,6 +43,8 @@ class Signature:
         self.inputs = {node.name: node for node in function.sources(Op.INPUT)}
         self.dims = {dim.name: dim for dim in function.dims}
         self._dtypes = [(name, node.dtype.numpy) for name, node in self.inputs.items()]
+        forms: dict[Shape, int] = {}  # a model has hundreds of inputs, and few shapes
+        self._forms = [forms.setdefault(x.shape, len(forms)) for x in self.inputs.values()]
         self._solve = lru_cache(maxsize=1024)(self._sizes)
 
     def bind(
@@ -51,8 +53,13 @@ class Signature:
         adopt: Callable[[Any, str], Borrowed | None] = lambda *_: None,
     ) -> tuple[dict[str, Any], tuple[int, ...]]:
         """Inputs become NumPy arrays, but for those that a device can `adopt` where they are."""
-        if (shapes := self._shapes(arguments)) is not None:
-            return dict(arguments), self._solve(shapes, ())
+        named = [name for name in self.dims if name in arguments]
+        is_complete = len(arguments) == len(self.inputs) + len(named)
+        if is_complete and (shapes := self._shapes(arguments)) is not None:
+            ready = dict(arguments)
+            for name in named:
+                del ready[name]
+            return ready, self._solve(shapes, self._given(arguments, named))
         named = [name for name in arguments if name not in self.inputs]
         for name in (name for name in named if name not in self.dims):
             raise ArgumentError(f"there is no input {name!r}; the inputs are {list(self.inputs)}")
@@ -64,27 +71,34 @@ class Signature:
             inputs[name] = found = adopt(value, what) or checked(value, node, what)
             if found.dtype != node.dtype.numpy:
                 raise DTypeError(f"{what} must be {node.dtype}, and got {found.dtype}")
+        shapes = tuple(array.shape for array in inputs.values())
+        return inputs, self._solve(shapes, self._given(arguments, named))
+
+    def _given(self, arguments: Mapping[str, Any], named: list[str]) -> tuple[tuple[Var, int], ...]:
         try:
-            given = tuple((self.dims[name], operator.index(arguments[name])) for name in named)
+            return tuple((self.dims[name], operator.index(arguments[name])) for name in named)
         except TypeError:
             raise ArgumentError(f"dims are whole numbers: check {', '.join(named)}") from None
-        return inputs, self._solve(tuple(array.shape for array in inputs.values()), given)
 
     def _shapes(self, arguments: Mapping[str, Any]) -> tuple[tuple[int, ...], ...] | None:
-        """Theirs, if the arguments are just the inputs, as arrays that kernels can read."""
+        """Those of the inputs, if all are arrays that kernels can read."""
         shapes = []
         for name, dtype in self._dtypes:
             x = arguments.get(name)
             if type(x) is not np.ndarray or x.dtype != dtype or not x.flags.c_contiguous:
                 return None
             shapes.append(x.shape)
-        return tuple(shapes) if len(arguments) == len(shapes) else None
+        return tuple(shapes)
 
     def _sizes(
         self, shapes: tuple[tuple[int, ...], ...], given: tuple[tuple[Var, int], ...]
     ) -> tuple[int, ...]:
-        sizes, pairs = dict(given), list(zip(self.inputs.values(), shapes, strict=True))
-        for _ in self.dims:  # each pass finds the dims that are the only unknown in some size
+        distinct: dict[tuple[int, tuple[int, ...]], tuple[Node, tuple[int, ...]]] = {}
+        for form, node, shape in zip(self._forms, self.inputs.values(), shapes, strict=True):
+            distinct.setdefault((form, shape), (node, shape))
+        sizes, pairs = dict(given), distinct.values()
+        # Each pass finds the dims that are the only unknown in some size.
+        for _ in range(len(self.dims) - len(sizes)):
             for size, actual in (
                 x for node, shape in pairs for x in zip(node.shape, shape, strict=False)
             ):
@@ -92,6 +106,8 @@ class Signature:
                 if len(rest.leaves) == 1 and (stride := rest.stride(dim := min(rest.leaves))):
                     sizes[dim] = (actual - rest.evaluate({dim: 0})) // stride
         for node, shape in pairs:
+            if node.shape == shape:
+                continue
             expected = [size.substitute(sizes) for size in node.shape]
             if len(shape) != len(expected) or any(
                 x.is_constant and x != n for x, n in zip(expected, shape, strict=True)
