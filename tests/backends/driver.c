@@ -42,7 +42,8 @@ int main(int argc, char **argv) {
       .scratch = malloc(scratch * THREADS + 1),
       .scratch_bytes = scratch,
   };
-  if (pool_run(pool_start(calloc(1, pool_bytes(THREADS)), THREADS, &system), &job)) return 1;
+  Pool *pool = pool_start(calloc(1, pool_bytes(THREADS)), THREADS, &system, 0);
+  if (pool_run(pool, &job)) return 1;
   for (i64 n = 1; n < count; n++) fwrite(parts[n], 1, lengths[n], stdout);
   return 0;
 }

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from snell.backends.cpu.pace import Pace
-from snell.backends.cpu.pool import Binary, Job, Pool, Route
+from snell.backends.cpu.pool import Binary, Job, Pool, Route, Team
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.link.executable import Assembly, Entry, Executable, Named
 from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op
+from snell.ir.symbolic import Shape
 from snell.runtime import calls, cancellation, forks, layouts, loops, memory
 from snell.runtime.arrays import is_zero
 from snell.runtime.engine import CompiledEngine
@@ -24,6 +25,8 @@ from snell.store.cache import Cache
 from snell.store.weight_cache import Origin
 
 MOST_READY = 1024
+# Operations in a call that borrows a team. It then has to wait for every member to turn up.
+WORTH_A_TEAM = 1 << 22
 
 
 class CpuEngine(CompiledEngine):
@@ -34,10 +37,11 @@ class CpuEngine(CompiledEngine):
     ) -> None:
         self.executable, self.buffers, self.code = executable, executable.buffers, code
         self.pool, self.threads = pool, threads
+        self.team: Team | None = None  # to borrow, if it has as many threads
         self.stored: dict[Named, Array] = {}
         self.blank: set[Named] = set()  # states that are known to be all zeros
         self._forget_calls()
-        forks.in_child(self, CpuEngine._forget_calls)  # another thread may have been changing them
+        forks.in_child(self, CpuEngine._after_fork)
 
     def load_weights(
         self, weights: Mapping[str, Data], origin: Origin | None, cache: Cache, compiler: str
@@ -51,6 +55,10 @@ class CpuEngine(CompiledEngine):
         self.calls: dict[int, BoundCall] = {}
         self.ready: dict[tuple[int, tuple[int, ...]], _Ready] = {}
         self.arena = self.scratch = np.empty(0, np.uint8)
+
+    def _after_fork(self) -> None:
+        self._forget_calls()  # another thread may have been changing them
+        self.team = None  # OpenMP would wait for threads that the child doesn't have
 
     def _pack(self, weights: Mapping[str, Data], into: Mapping[str, Array]) -> None:
         def keep(name: str, array: Array) -> None:
@@ -78,14 +86,15 @@ class CpuEngine(CompiledEngine):
     ) -> dict[str, Array]:
         ready = self.ready.get((id(entry), dims)) or self._prepare(entry, dims)
         job, outputs = ready.call.job, {}
-        for name, slot in ready.inputs:
+        for name, slot in ready.call.inputs:
             job.memory[slot] = memory.address(inputs[name])
         for name, place, shape, dtype, nbytes in ready.outputs:
             outputs[name], address = memory.new_array(shape, dtype, nbytes)
             if place is not None:
                 job.memory[place] = address
         job.dims[:], job.native.route = dims, ready.route.address
-        pool = Pool.shared(self.pool, self.threads)
+        team = self.team if ready.route.operations >= WORTH_A_TEAM else None
+        pool = Pool.shared(self.pool, self.threads, team)
         if ready.is_brief:
             fault = pool.run(job, ready.scratch, cancellation.check)
         else:
@@ -112,16 +121,16 @@ class CpuEngine(CompiledEngine):
         for number, address in call.arena.moved(memory.address(self.arena)).items():
             job.memory[number] = address
         sizes, outputs = dict(zip(entry.dims, dims, strict=True)), []
-        slots = {named: number for number, named in call.passed}
+        shapes: dict[Shape, tuple[int, ...]] = {}  # few of them differ
         for name, (symbolic, dtype) in entry.outputs.items():
-            shape = tuple(size.evaluate(sizes) for size in symbolic)
+            if (shape := shapes.get(symbolic)) is None:
+                shape = shapes[symbolic] = tuple(size.evaluate(sizes) for size in symbolic)
             nbytes = math.prod(shape) * dtype.itemsize
-            outputs.append((name, slots.get(Named(None, name)), shape, dtype.numpy, nbytes))
-        passed = [(named.name, number) for named, number in slots.items() if named.kind]
+            outputs.append((name, call.outputs.get(name), shape, dtype.numpy, nbytes))
         route, scratch = job.route(assembly, sizes), memory.address(self.scratch)
         is_brief = Pace.is_brief(route.operations)
         updated = [] if is_brief else [self.stored[x] for x in call.updated]
-        ready = _Ready(call, passed, outputs, scratch, route, is_brief, updated)
+        ready = _Ready(call, outputs, scratch, route, is_brief, updated)
         return self.ready.setdefault((id(entry), dims), ready)
 
     def read(self, state: str) -> Array:
@@ -155,7 +164,7 @@ class CpuEngine(CompiledEngine):
         }
         twin.blank = set(self.blank)
         twin._forget_calls()
-        return forks.in_child(twin, CpuEngine._forget_calls)
+        return forks.in_child(twin, CpuEngine._after_fork)
 
     def _copy(self, key: Named) -> Array:
         data = self.stored[key]
@@ -166,7 +175,6 @@ class _Ready(NamedTuple):
     """All that is the same for each call of an entry at some dims."""
 
     call: BoundCall
-    inputs: list[tuple[str, int]]  # and their slots
     outputs: list[tuple[str, int | None, tuple[int, ...], np.dtype[Any], int]]  # last, the bytes
     scratch: int
     route: Route
@@ -190,6 +198,8 @@ class BoundCall:
                 self.job.memory[number] = memory.address(stored[slot])
             elif isinstance(slot, Named):
                 self.passed.append((number, slot))
+        self.inputs = [(x.name, number) for number, x in self.passed if x.kind]
+        self.outputs = {x.name: number for number, x in self.passed if not x.kind}
 
     @functools.cached_property
     def updated(self) -> set[Named]:

@@ -93,6 +93,8 @@ class Job:
             x: (_address(x.function("tasks")), _address(x.function("run")))
             for x in set(self._binaries)
         }
+        self._distinct = {binary: n for n, binary in enumerate(entries)}
+        self._kernels = [self._distinct[x] for x in self._binaries]  # of each launch
         self._slots = [(c_int32 * len(own))(*own) for _, own, _ in flat]
         self._launches = (_Launch * len(flat))()
         for n, ((binary, _, last), own) in enumerate(zip(flat, self._slots, strict=True)):
@@ -118,18 +120,23 @@ class Job:
         self._launches[0].tasks = _address(self._count)
         return float(taken / each)
 
+    @cached_property
+    def _counters(self) -> list[Any]:
+        """For each distinct kernel, the function that counts its operations at some dims."""
+        counters = [binary.function("operations") for binary in self._distinct]
+        for counter in counters:
+            counter.restype = c_double
+        return counters
+
     def route(self, assembly: Assembly, sizes: Mapping[Var, int]) -> "Route":
         """The job has the assembly's calls, but for those that can swap. `sizes` are those of the
         entry's dims, in their order."""
-        dims, each = (c_int64 * len(sizes))(*sizes.values()), {}
-        for binary in set(self._binaries):
-            count = binary.function("operations")
-            count.restype = c_double
-            each[binary] = count(dims)
+        dims = (c_int64 * len(sizes))(*sizes.values())
+        each = [count(dims) + LAUNCH_OPERATIONS for count in self._counters]
         rows, total = [], 0.0
         for waves, loop, enters, again, done in loops.stretches(assembly):
             first, stop = self._firsts[waves.start], self._firsts[waves.stop]
-            work = sum(each[x] + LAUNCH_OPERATIONS for x in self._binaries[first:stop])
+            work = sum(map(each.__getitem__, self._kernels[first:stop]))
             total += work * trips(assembly.loops, waves.start, lambda x: x.evaluate(sizes))
             is_alone = bool(assembly.loops) and work < SHARED_OPERATIONS
             row = _Stretch(first, stop, int(min(work, 2.0**60)) + 1, is_alone, again, done)
@@ -152,12 +159,30 @@ class Route(NamedTuple):
     operations: float  # roughly how many scalar ones a call makes
 
 
+class Team(NamedTuple):
+    """Another library's OpenMP threads. After each of its operations they spin for milliseconds,
+    on the cores that ours would need. So a call between such operations runs on them."""
+
+    parallel: int  # the address of `GOMP_parallel`,
+    thread_number: int  # and of `omp_get_thread_num`
+
+    @classmethod
+    def of(cls, library: str) -> "Team | None":
+        """That of a library which is loaded, if it has one."""
+        try:
+            native = ctypes.CDLL(library)
+            functions = native.GOMP_parallel, native.omp_get_thread_num
+        except (OSError, AttributeError):
+            return None
+        return cls(*(_address(x) or 0 for x in functions))
+
+
 class Pool:
     """Threads belong to the process, so programs share them, in turns: see `Pool.shared`."""
 
-    _shared: dict[int, "Pool"] = {}  # noqa: RUF012
+    _shared: dict[tuple[int, Team | None], "Pool"] = {}  # noqa: RUF012
 
-    def __init__(self, library: Blob, threads: int) -> None:
+    def __init__(self, library: Blob, threads: int, team: Team | None = None) -> None:
         ask_for_tiles()  # a worker's process is handed kernels that another one chose
         native, python = library.load(), ctypes.pythonapi
         native.pool_bytes.restype = native.pool_try.restype = c_int64
@@ -176,12 +201,14 @@ class Pool:
             allocate(1, native.pool_bytes(c_int64(threads)))
         )  # outlives the interpreter
         system = (c_void_p * len(calls))(*map(_address, calls))
-        self.address: int = native.pool_start(memory, c_int64(threads), system)
+        borrowed = (c_void_p * len(team))(*team) if team else None
+        self.address: int = native.pool_start(memory, c_int64(threads), system, borrowed)
         self._run = native.pool_try
 
     @classmethod
-    def shared(cls, library: Blob, threads: int) -> "Pool":
-        return cls._shared.get(threads) or cls._shared.setdefault(threads, cls(library, threads))
+    def shared(cls, library: Blob, threads: int, team: Team | None = None) -> "Pool":
+        key = threads, team
+        return cls._shared.get(key) or cls._shared.setdefault(key, cls(library, *key))
 
     def run(
         self, job: Job, scratch: int, waiting: Callable[[], None] = lambda: None

@@ -5,7 +5,8 @@
 // helps with the others' shares. A wave ends when its tasks are done, not when every thread has
 // turned up: so a thread that is asleep or has lost its core delays nobody.
 //
-// Threads, locks and yielding are passed in, so this is portable.
+// Threads, locks and yielding are passed in, so this is portable. A pool may also do without
+// threads of its own, and borrow an OpenMP team for each call.
 
 #include "base.h"
 
@@ -65,6 +66,11 @@ typedef struct {
   int (*acquire_within)(void *lock, long long microseconds, int interruptible);
 } System;
 
+typedef struct {
+  void (*parallel)(void (*body)(void *), void *argument, unsigned threads, unsigned flags);
+  int (*thread_number)(void);
+} Team;
+
 typedef struct OWN_LINE {
   struct Pool *pool;
   void *alarm;  // held, except to wake this thread
@@ -79,11 +85,13 @@ typedef struct Pool {
     i64 start, limit;  // the wave's tickets
     Job *job;
     Launch *wave;
+    i64 is_dismissed;  // a team's call is over
   };
   OWN_LINE i64 done;
   OWN_LINE i64 sleepers;
   i64 count;
   System system;
+  Team team;
   void *turn;  // held by the caller whose job is running, be it Python or another library
   Thread threads[];
 } Pool;
@@ -147,28 +155,37 @@ static void serve(void *argument) {
   Thread *thread = argument;
   Pool *pool = thread->pool;
   for (;;) {
-    for (i64 spins = 0; spins < SPINS * YIELDS; spins = work(pool, thread) ? 0 : spins + 1)
+    for (i64 spins = 0; spins < SPINS * YIELDS; spins = work(pool, thread) ? 0 : spins + 1) {
+      if (READ(pool->is_dismissed)) return;
       relax(pool, spins);
+    }
     ADD(pool->sleepers, 1);
     WRITE(thread->asleep, 1);
     // Work may have come meanwhile. Whoever clears the flag first decides if the alarm rings.
-    if (READ(pool->limit) == thread->seen || !SWAP(thread->asleep, 0))
-      pool->system.acquire(thread->alarm, 1);
+    int is_idle = READ(pool->limit) == thread->seen && !READ(pool->is_dismissed);
+    if (is_idle || !SWAP(thread->asleep, 0)) pool->system.acquire(thread->alarm, 1);
     ADD(pool->sleepers, -1);
   }
 }
 
+static void wake(Pool *pool) {
+  for (i64 n = 1; n < pool->count && READ(pool->sleepers); n++)
+    if (SWAP(pool->threads[n].asleep, 0)) pool->system.release(pool->threads[n].alarm);
+}
+
 EXPORT i64 pool_bytes(i64 count) { return sizeof(Pool) + count * sizeof(Thread) + _Alignof(Pool); }
 
-// `memory` is zeroed, and is never freed. The caller of `pool_run` is thread 0.
-EXPORT Pool *pool_start(char *memory, i64 count, const System *system) {
+// `memory` is zeroed, and is never freed. The caller of `pool_run` is thread 0. With no `team`, the
+// others are started here.
+EXPORT Pool *pool_start(char *memory, i64 count, const System *system, const Team *team) {
   Pool *pool = (Pool *)(memory + -(u64)memory % _Alignof(Pool));
   pool->count = count, pool->system = *system, pool->turn = system->new_lock();
+  if (team) pool->team = *team;
   for (i64 n = 0; n < count; n++) {
     Thread *thread = &pool->threads[n];
     thread->pool = pool, thread->number = n, thread->alarm = system->new_lock();
     system->acquire(thread->alarm, 1);
-    if (n) system->start_thread(serve, thread);
+    if (n && !team) system->start_thread(serve, thread);
   }
   return pool;
 }
@@ -187,8 +204,7 @@ static void run_waves(Pool *pool, Job *job, const Stretch *stretch) {
       pool->job = job, pool->wave = wave;
       WRITE(pool->start, wave->start);
       WRITE(pool->limit, ticket);
-      for (i64 n = 1; n < pool->count && READ(pool->sleepers); n++)
-        if (SWAP(pool->threads[n].asleep, 0)) pool->system.release(pool->threads[n].alarm);
+      wake(pool);
       work(pool, pool->threads);
       for (i64 spins = 0; READ(pool->done) < ticket; spins++) relax(pool, spins);
     }
@@ -216,9 +232,36 @@ static i64 run_stretches(Pool *pool, Job *job) {
   }
 }
 
+typedef struct {
+  Pool *pool;
+  Job *job;
+  i64 outcome;
+} TeamCall;
+
+// Each member of the team runs this. The first is the caller.
+static void take_part(void *argument) {
+  TeamCall *call = argument;
+  Pool *pool = call->pool;
+  int number = pool->team.thread_number();
+  if (number) {
+    serve(&pool->threads[number]);
+    return;
+  }
+  call->outcome = run_stretches(pool, call->job);
+  WRITE(pool->is_dismissed, 1);
+  wake(pool);
+}
+
+static i64 run_with_team(Pool *pool, Job *job) {
+  TeamCall call = {pool, job};
+  WRITE(pool->is_dismissed, 0);
+  pool->team.parallel(take_part, &call, pool->count, 0);
+  return call.outcome;
+}
+
 // The caller has the pool's turn, and this gives it up.
 static i64 take_turn(Pool *pool, Job *job) {
-  i64 outcome = run_stretches(pool, job);
+  i64 outcome = pool->team.parallel ? run_with_team(pool, job) : run_stretches(pool, job);
   pool->system.release(pool->turn);
   return outcome;
 }
