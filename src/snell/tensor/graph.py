@@ -117,6 +117,19 @@ class Graph:
             fail(f"state {old.name!r} is {old.dtype}, and its update is {new.dtype}", DTypeError)
         self._updates[old] = new
 
+    def _overwrite(self, given: Tensor, value: Tensor) -> bool:
+        """Has each call write a value to an input's own memory, if that spares it a copy: that is,
+        if the value only replaces some of the input's elements. Only the device `cpu` can."""
+        old, new = self._own(given), self._own(value)
+        base = new
+        while base.op is Op.SCATTER:
+            base = base.args[0]
+        is_partial = base is old is not new and old.op is Op.INPUT
+        if not is_partial or old.dtype == dtypes.boolean:  # a caller's true may be any byte
+            return False
+        self._updates[old] = new
+        return True
+
     def output(self, name: str, value: Tensor) -> None:
         _require_outermost("an output can't be named")
         if not isinstance(name, str) or name in self._outputs:

@@ -11,7 +11,7 @@ from snell.backends.cpu.values import Values, c_type, combine, has_mask, literal
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Index, Store
-from snell.compiler.roles import Role
+from snell.compiler.roles import IN_PLACE
 from snell.ir.graph import Combiner
 from snell.schedulers.cpu import nest
 from snell.schedulers.cpu.access import unclamped
@@ -60,7 +60,7 @@ def source(code: Nest, suffix: str = "", earlier: str = "") -> str:
 
 def _parameters(code: Nest) -> Iterator[tuple[str, str]]:
     kernel = code.schedule.kernel
-    in_place = kernel.overwritable and kernel.writes[0].role is Role.STATE
+    in_place = kernel.overwritable and kernel.writes[0].role in IN_PLACE
     yield "const i64 *dims", "frame->dims"
     for number, buffer in enumerate(kernel.buffers):
         shared = in_place and buffer in (*kernel.overwritable, *kernel.writes)

@@ -11,7 +11,7 @@ import numpy as np
 
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.terms import Apply, Const, Index, Load, Loaded, Reduce, Term
-from snell.compiler.roles import Role
+from snell.compiler.roles import CALLERS, Role
 from snell.ir import dtypes
 from snell.ir.dtypes import DType, Scalar
 from snell.ir.graph import Combiner, Op
@@ -310,7 +310,7 @@ class Values:
 
     def _vector_load(self, load: Load, lanes: Lanes) -> str | None:
         (offset,), buffer, kind = load.index, load.buffer, c_type(load.dtype, width_of(lanes))
-        if self.is_dense(offset, lanes) and not (lanes.is_partial and buffer.role is Role.INPUT):
+        if self.is_dense(offset, lanes) and not (lanes.is_partial and buffer.role in CALLERS):
             return f"UNALIGNED({kind}, &{buffer.name}[{self.first_lane(offset, lanes)}])"
         at, width = offset.atom, width_of(lanes)
         if self.is_dense(offset, lanes) and has_mask(lanes):

@@ -26,7 +26,7 @@ from snell.compiler.kernel import terms
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer
 from snell.compiler.kernel.terms import Apply, Axis, Const, Load, Reduce, Term, binary, cast
-from snell.compiler.roles import Role
+from snell.compiler.roles import IN_PLACE
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Expr, Var, as_expr, ceil_div, maximum, minimum
 
@@ -62,7 +62,7 @@ def _triangles(kernel: Kernel, form: Form) -> Iterator[Triangle]:
         return
     scattered = {x.writes[0] for x in form if not x.is_definition}
     definitions = {x.writes[0]: x for x in form if x.writes[0] not in scattered}
-    definitions = {buffer: x for buffer, x in definitions.items() if buffer.role is not Role.STATE}
+    definitions = {buffer: x for buffer, x in definitions.items() if buffer.role not in IN_PLACE}
     (step,) = total.axes
     for row in kernel.axes if step.extent.lo > 0 else ():
         separation = Separation(row, step, definitions)

@@ -10,7 +10,7 @@ from snell.ir.digest import digest, signature
 from snell.ir.graph import SOURCES, Function, Node, Op, needed
 from snell.ir.symbolic import Expr, Var
 
-_SOURCE_ROLES = {Op.INPUT: Role.INPUT, Op.WEIGHT: Role.WEIGHT, Op.STATE: Role.STATE}
+_SOURCE_ROLES = {Op.INPUT: Role.INPUT, Op.WEIGHT: Role.WEIGHT}
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Region:
 class Partition:
     function: Function  # each of its results now has a buffer of its own
     regions: tuple[Region, ...]
-    states: Mapping[Node, Node]  # for each version of a state, that state
+    states: Mapping[Node, Node]  # for each version of a state or an updated input, the first
 
 
 def buffer_name(position: int) -> str:
@@ -57,9 +57,15 @@ def partition(function: Function, cuts: str = heuristics.CUTS[0]) -> Partition:
     stored = {*function.results, *(node for node in working if node.op is Op.SCATTER)}
     for inside in members:
         stored.update(arg for node in inside for arg in node.args if arg not in inside)
-    roles = {x: Role.STATE if x in states else _SOURCE_ROLES.get(x.op, Role.SHARED) for x in stored}
+    roles = {x: _role(x, states) for x in stored}
     regions = (_region(group, inside, roles) for group, inside in zip(groups, members, strict=True))
     return Partition(function, tuple(regions), states)
+
+
+def _role(node: Node, states: Mapping[Node, Node]) -> Role:
+    if node in states:
+        return Role.STATE if states[node].op is Op.STATE else Role.LENT
+    return _SOURCE_ROLES.get(node.op, Role.SHARED)
 
 
 def _region(working: list[Node], inside: set[Node], all_roles: Mapping[Node, Role]) -> Region:
@@ -77,7 +83,7 @@ def _region(working: list[Node], inside: set[Node], all_roles: Mapping[Node, Rol
 
 def _own_results(function: Function, cheap: set[Node]) -> tuple[Function, dict[Node, Node]]:
     """Copy each result that isn't a stored value, or is already some other result."""
-    states = {node: node for node in function.sources(Op.STATE)}
+    states = {node: node for node in (*function.sources(Op.STATE), *function.updates)}
     for node in function.nodes:
         if node.op is Op.SCATTER and node.args[0] in states:
             states[node] = states[node.args[0]]

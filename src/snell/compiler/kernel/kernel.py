@@ -16,7 +16,13 @@ from snell.errors import CompilerError
 from snell.ir.digest import digest
 from snell.ir.symbolic import Size, Var
 
-_LETTERS = {Role.INPUT: "x", Role.WEIGHT: "w", Role.STATE: "state", Role.SHARED: "v"}
+_LETTERS = {
+    Role.INPUT: "x",
+    Role.LENT: "lent",
+    Role.WEIGHT: "w",
+    Role.STATE: "state",
+    Role.SHARED: "v",
+}
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from snell.compiler.graph.regions import Partition
 from snell.compiler.kernel import terms
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer
-from snell.compiler.link.launches import Launch, Value, is_state
+from snell.compiler.link.launches import Launch, Value
 from snell.compiler.roles import Role
 from snell.ir import dtypes
 from snell.ir.graph import SOURCES, Node
@@ -69,7 +69,9 @@ class _Aliases:
         """A state is only overwritten on the way to its update."""
         updates = self.parts.function.updates
         for new, old in list(self.overwrites.items()):
-            if isinstance(old, Node) and is_state(old) and self.home(updates.get(old)) is not old:
+            if not isinstance(old, Node) or self.parts.states.get(old) is not old:
+                continue
+            if self.home(updates.get(old)) is not old:
                 del self.overwrites[new]
 
     def land_updates(self) -> list[Launch]:

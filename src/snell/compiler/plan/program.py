@@ -17,7 +17,7 @@ from snell.compiler.kernel.lower import lower
 from snell.compiler.link.executable import Named
 from snell.compiler.plan.layouts import LayoutItems, division_free
 from snell.compiler.plan.planner import Plan, plan
-from snell.compiler.roles import Role
+from snell.compiler.roles import IN_PLACE, Role
 from snell.compiler.scheduler import Layouts, Scheduler
 from snell.compiler.search.records import Records
 from snell.ir.digest import digest
@@ -65,7 +65,7 @@ class RegionPlans:
         self, kernels: tuple[Kernel, ...], given: LayoutItems, fixed: LayoutItems
     ) -> list[FinishedKernel]:
         arranged, requests = self.arranged(kernels, given)
-        written = [b.name for x in kernels for b in x.writes if b.role is not Role.STATE]
+        written = [b.name for x in kernels for b in x.writes if b.role not in IN_PLACE]
         layouts = {name: requests[name] for name in written if name in requests} | dict(fixed)
         laid_out = [self.scheduler.follow_layouts(x.laid_out(layouts)) for x in arranged]
         return [FinishedKernel(*kernel.canonical()) for kernel in laid_out]

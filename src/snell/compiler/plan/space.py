@@ -12,7 +12,7 @@ from snell.compiler.kernel.joins import at_margin, by_parts
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.terms import Load
 from snell.compiler.plan.ties import is_tied
-from snell.compiler.roles import RESIDENT, Role
+from snell.compiler.roles import IN_PLACE, RESIDENT, Role
 
 
 class Action(StrEnum):
@@ -42,7 +42,7 @@ def fusions(kernels: list[Kernel], position: int) -> Fusions:
     if buffer.role is Role.TEMPORARY and not needs_one_copy:
         found[Action.INLINE] = before + [x.inlining(source) if x in readers else x for x in after]
     is_needed_elsewhere = len(readers) > 1 or buffer.role is Role.SHARED
-    if readers and is_needed_elsewhere and buffer.role is not Role.STATE:
+    if readers and is_needed_elsewhere and buffer.role not in IN_PLACE:
         merged = _merge(source, readers[0])
         if merged:
             found[Action.MERGE] = before + [merged if x is readers[0] else x for x in after]
@@ -52,7 +52,7 @@ def fusions(kernels: list[Kernel], position: int) -> Fusions:
 def _margins_and_interior(source: Kernel) -> list[Kernel]:
     """Of a padding, in that order: the margins wait for nothing."""
     is_plain = len(source.stores) == 1 and not source.reductions and not source.can_fail
-    if not is_plain or source.writes[0].role is Role.STATE or not at_margin(source):
+    if not is_plain or source.writes[0].role in IN_PLACE or not at_margin(source):
         return []
     parts = (replace(x, rules=source.rules) for x in by_parts(source, at_margin))
     return sorted(parts, key=lambda x: bool(x.reads))

@@ -21,7 +21,7 @@ from snell.compiler.kernel.terms import (
     binary,
     index_value,
 )
-from snell.compiler.roles import Role
+from snell.compiler.roles import IN_PLACE
 from snell.ir import dtypes
 from snell.ir.graph import Combiner, Op
 from snell.ir.symbolic import Expr, as_expr, ceil_div, maximum, minimum, product
@@ -106,7 +106,7 @@ class _Emitter(Statements):
     def checks(self, scope: Scope) -> Code:
         """State is written in place, so all its indices are checked before any is used."""
         main, code = self.schedule.kernel.stores[0], Code()
-        for index in terms.leaves(main) if main.buffer.role is Role.STATE else ():
+        for index in terms.leaves(main) if main.buffer.role in IN_PLACE else ():
             if isinstance(index, Loaded) and not any(
                 isinstance(x, Reduce) for x in self.walk(index.value)
             ):

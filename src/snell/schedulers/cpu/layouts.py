@@ -14,7 +14,7 @@ from snell.compiler.kernel.kernel import Kernel, as_stores
 from snell.compiler.kernel.layout import Layout
 from snell.compiler.kernel.terms import Axis, Load, Loaded, Reduce, Term
 from snell.compiler.plan.layouts import division_free
-from snell.compiler.roles import RESIDENT, Role
+from snell.compiler.roles import IN_PLACE, RESIDENT, Role
 from snell.compiler.scheduler import Layouts
 from snell.ir.symbolic import Expr, product
 from snell.schedulers.cpu.access import is_one_vector, stride
@@ -71,7 +71,7 @@ def _as_written(tiler: Tiler) -> Layouts:
     layouts = {}
     for store in as_stores(tiler.work.stages[-1].values):
         is_settled = store.buffer.layout != Layout.plain(store.buffer.shape)
-        is_free = store.buffer.role is not Role.STATE and not is_settled
+        is_free = store.buffer.role not in IN_PLACE and not is_settled
         follows = [axis in at.leaves for at in store.index]
         if is_free and any(follows):
             order = sorted(range(len(follows)), key=follows.__getitem__)
@@ -128,7 +128,7 @@ def follow_layouts(kernel: Kernel, hardware: Cpu) -> Kernel:
         slowest_first = sorted(kernel.axes, key=lambda axis: -stride(out.read, axis))
         return replace(kernel, axes=tuple(slowest_first))
     is_plain = kernel.is_definition and not others and not out.buffer.layout.is_split
-    if not is_plain or out.buffer.role is Role.STATE:
+    if not is_plain or out.buffer.role in IN_PLACE:
         return kernel
     atoms = (out.index[dim].atom for dim, _ in out.buffer.layout.digits)
     in_memory = [atom for atom in atoms if isinstance(atom, Axis)]

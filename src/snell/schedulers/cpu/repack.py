@@ -13,7 +13,7 @@ from snell.compiler.kernel.joins import by_parts
 from snell.compiler.kernel.kernel import Kernel
 from snell.compiler.kernel.layout import Buffer, Layout
 from snell.compiler.kernel.terms import Axis, Load, Loaded, Term
-from snell.compiler.roles import RESIDENT, Role
+from snell.compiler.roles import IN_PLACE, RESIDENT, Role
 from snell.ir.symbolic import as_expr, product
 from snell.schedulers.cpu.hardware import CACHE_LINE, SET_STRIDE
 from snell.schedulers.cpu.heuristics.memory import (
@@ -61,7 +61,7 @@ def _parts(work: CpuWorkload) -> dict[str, list[Kernel]]:
     """A large concatenation is best copied a part at a time, if the parts aren't slivers."""
     kernel = work.kernel
     is_plain = kernel.is_definition and len(kernel.stores) == 1 and not kernel.reductions
-    if not is_plain or kernel.writes[0].role is Role.STATE or work.serial < WORTH_PARTS:
+    if not is_plain or kernel.writes[0].role in IN_PLACE or work.serial < WORTH_PARTS:
         return {}
     parts = by_parts(kernel)
     cut = {axis for part in parts for axis in part.axes}.difference(kernel.axes)
@@ -75,7 +75,7 @@ def _turned(work: CpuWorkload) -> dict[str, list[Kernel]]:
     """A gather that takes the same places from many planes, as from an image's channels, reads an
     element at a time. From a copy in which the planes come last, it reads whole vectors."""
     kernel, (out, *others) = work.kernel, work.kernel.stores
-    if others or not kernel.is_definition or kernel.reductions or out.buffer.role is Role.STATE:
+    if others or not kernel.is_definition or kernel.reductions or out.buffer.role in IN_PLACE:
         return {}
     for source in (x for x in kernel.reads if x.role not in RESIDENT):
         reads = kernel.loads_of(source)
