@@ -8,6 +8,8 @@ import pytest
 from support import tiny_llama
 from support.devices import CUDA, WEBGPU, on_webgpu
 
+from snell.tensor.graph import Graph
+
 hypothesis.settings.register_profile(
     "snell",
     derandomize=True,
@@ -38,6 +40,14 @@ def cache(tmp_path, monkeypatch):
     """An empty cache of the test's own."""
     monkeypatch.setenv("SNELL_CACHE_DIR", str(folder := tmp_path / "cache"))
     return folder
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """The graphs that are compiled during the test."""
+    graphs, real = [], Graph.compile
+    monkeypatch.setattr(Graph, "compile", lambda x, **named: graphs.append(x) or real(x, **named))
+    return graphs
 
 
 @pytest.fixture(

@@ -18,20 +18,12 @@ from torch.testing import assert_close
 
 import snell
 from snell.runtime import program as programs
-from snell.tensor.graph import Graph
 
 
 @pytest.fixture(autouse=True)
 def _afresh():
     torch._dynamo.reset()
     torch.manual_seed(0)
-
-
-@pytest.fixture
-def compilations(monkeypatch):
-    graphs, real = [], Graph.compile
-    monkeypatch.setattr(Graph, "compile", lambda x, **named: graphs.append(x) or real(x, **named))
-    return graphs
 
 
 def compiled(f, dynamic=None, **options):
@@ -161,14 +153,14 @@ def test_sizes_far_beyond_the_first_and_sizes_that_must_be_fixed(compilations):
         *[(torch.randn(n),) for n in (6, 900, 50_000, 8)],
         dynamic=True,
     )
-    assert len(compilations) == 2
+    assert len(compilations) == 1
     shapes = (2, 7), (5, 7), (3, 11)
     agree(
         lambda x: functional.adaptive_avg_pool1d(x, 4),
         *[(torch.randn(x),) for x in shapes],
         dynamic=True,
     )
-    assert len(compilations) == 4
+    assert len(compilations) == 3
 
 
 def test_python_numbers_that_change():

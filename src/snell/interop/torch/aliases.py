@@ -17,6 +17,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from snell.interop.torch import symbols
 from snell.interop.torch.translate import RefusalError
 
+_STORAGE = torch._C._storage_address  # type: ignore[attr-defined]
+
 
 def guarded(
     compiled: Callable[..., Any],
@@ -29,8 +31,12 @@ def guarded(
     if not written:
         return compiled
     known = _overlaps(examples, written)
+    places = [n for n, x in enumerate(examples) if _is_plain(x)]
 
     def call(*arguments: Any) -> Any:
+        storages = set(map(_STORAGE, map(arguments.__getitem__, places)))
+        if len(storages) == len(places) and not known:  # as is usual, and much quicker to tell
+            return compiled(*arguments)
         for n, other, *_ in sorted(_overlaps(arguments, written) ^ known):
             cause = f"how it shares its memory with {nodes[other].name} has changed"
             refused(RefusalError(nodes[n], f"it is written, and {cause}"))
@@ -63,11 +69,7 @@ def _written(module: fx.GraphModule, examples: Sequence[Any]) -> list[int]:
 
 def _overlaps(arguments: Sequence[Any], written: Sequence[int]) -> set[tuple[int, ...]]:
     """Each pair, with where the two lie, and the size of their memory."""
-    memory = {
-        n: x.untyped_storage()._cdata
-        for n, x in enumerate(arguments)
-        if type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
-    }
+    memory = {n: _STORAGE(x) for n, x in enumerate(arguments) if _is_plain(x)}
     sharers = defaultdict[int, list[int]](list)
     for n, storage in memory.items():
         sharers[storage].append(n)
@@ -77,6 +79,10 @@ def _overlaps(arguments: Sequence[Any], written: Sequence[int]) -> set[tuple[int
         for other in sharers[memory.get(n, 0)]
         if other != n and _meet(a := arguments[n], b := arguments[other])
     }
+
+
+def _is_plain(x: Any) -> bool:
+    return type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
 
 
 def _meet(a: torch.Tensor, b: torch.Tensor) -> bool:

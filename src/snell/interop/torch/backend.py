@@ -12,10 +12,11 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import SkipFrame
 
 from snell.errors import ArgumentError, FallbackWarning
-from snell.interop.torch import tables, tracing
+from snell.interop.torch import placeholders, steps, tables, tracing
 from snell.interop.torch.aliases import guarded
 from snell.interop.torch.options import Options
 from snell.interop.torch.partition import partition
+from snell.interop.torch.placeholders import Placeholders
 from snell.interop.torch.saved import partition_joint
 from snell.interop.torch.translate import RefusalError
 
@@ -44,12 +45,16 @@ def snell(
                     f"quant={chosen.quant!r} is for inference, not training: this call needs "
                     "gradients, so make it under torch.no_grad()"
                 )
-            frozen = set(graph.graph.find_nodes(op="get_attr"))
-            frozen |= _parameters(graph) if is_inference and chosen.freeze else set()
-            return make_boxed_func(partition(graph, chosen, frozen, refused).forward)
+            if is_inference:
+                known = Placeholders.in_inference(graph.graph, passed, chosen.freeze)
+            else:
+                known = Placeholders.in_training(graph.graph)
+            return make_boxed_func(partition(graph, chosen, known, refused).forward)
 
         return compile_graph
 
+    steps.retrace_for_any_size(module)
+    passed = placeholders.passed(module)
     tracing.rewrite(module)
     as_in_eager = tracing.AsInEager(chosen.fallback)
     with as_in_eager:
@@ -75,11 +80,3 @@ def _stride_reader(module: fx.GraphModule) -> fx.Node | None:
     parts = (x for x in module.modules() if isinstance(x, fx.GraphModule))
     calls = (node for part in parts for node in part.graph.nodes if node.op.startswith("call"))
     return next((x for x in calls if "as_strided" in str(x.target)), None)
-
-
-def _parameters(graph: fx.GraphModule) -> set[fx.Node]:
-    """And buffers, but for those that the graph itself writes."""
-    known = torch._guards.TracingContext.get().fw_metadata
-    assert known is not None
-    places = set(known.static_input_indices).difference(known.mutated_inp_runtime_indices)
-    return {x for n, x in enumerate(graph.graph.find_nodes(op="placeholder")) if n in places}

@@ -5,19 +5,23 @@ made by PyTorch from the tensor that it shows, so that it has eager's strides an
 """
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
 from snell.errors import UnsupportedError
 from snell.interop.torch import symbols
+from snell.interop.torch.dims import symbols_of
 from snell.interop.torch.kinds import blank
 from snell.interop.torch.loops import control
 from snell.interop.torch.options import Options
-from snell.interop.torch.segment import Segment, symbols_of
+from snell.interop.torch.placeholders import Placeholders
+from snell.interop.torch.segment import Segment
 from snell.interop.torch.translate import (
     RefusalError,
     Translator,
@@ -43,14 +47,14 @@ class Kind(Enum):
 def partition(
     module: fx.GraphModule,
     options: Options,
-    frozen: set[fx.Node],
+    placeholders: Placeholders,
     refused: Callable[[RefusalError], None],
 ) -> fx.GraphModule:
     control.forget_unread_numbers(module.graph)
     plan = _Plan(refused, options.fallback)
     for node in module.graph.nodes:
         plan.place(node)
-    return fx.GraphModule(module, _Stitcher(plan, options, frozen).graph)
+    return fx.GraphModule(module, _Stitcher(plan, options, placeholders).graph)
 
 
 class _Examples(dict[symbols.Symbol, Any]):
@@ -131,6 +135,32 @@ class _Plan:
             node = node.all_input_nodes[0]
         return node
 
+    def readers(self, node: fx.Node) -> Iterator[fx.Node]:
+        """Of its elements, through any views."""
+        for user in node.users:
+            if self.kinds[user] is Kind.VIEW:
+                yield from self.readers(user)
+            elif self.kinds[user] is not Kind.NUMBER:
+                yield user
+
+    def in_place(self, written: Mapping[fx.Node, fx.Node]) -> dict[fx.Node, fx.Node]:
+        """The arguments whose memory their new values may take. No later stage reads the old
+        value, and PyTorch makes no alias of either."""
+        if any(map(is_assertion, self.kinds)):  # a call that one refuses must write nothing
+            return {}
+
+        def is_safe(new: fx.Node, old: fx.Node) -> bool:
+            output = new.graph.output_node()
+            results = [x for x in tree_leaves(output.args) if isinstance(x, fx.Node)]
+            before, after = set(self.readers(old)), set(self.readers(new)) - {output}
+            return (
+                all(self.kinds[x] is Kind.COMPILED for x in (new, *before, *after))
+                and all(self.stages[x] <= self.stages[new] for x in before)
+                and list(map(self.base, results)).count(new) == 1
+            )
+
+        return {new: old for new, old in written.items() if is_safe(new, old)}
+
     def needs(self, node: fx.Node) -> list[fx.Node]:
         """Its arguments, and what gives its symbols their values."""
         if (kind := self.kinds[node]) is Kind.EAGER:
@@ -174,10 +204,11 @@ def _reader(place: int, scale: int, offset: int) -> Callable[[Any], Any]:
 class _Stitcher:
     """Writes the graph that PyTorch runs, in which each segment is one call."""
 
-    def __init__(self, plan: _Plan, options: Options, frozen: set[fx.Node]) -> None:
-        self.plan, self.options, self.frozen = plan, options, frozen
+    def __init__(self, plan: _Plan, options: Options, placeholders: Placeholders) -> None:
+        self.plan, self.options, self.placeholders = plan, options, placeholders
         self.graph, self.new = fx.Graph(), dict[Any, fx.Node]()
         self.order = {node: n for n, node in enumerate(plan.kinds)}
+        self.in_place = plan.in_place(placeholders.written)
         self.shared = {
             base
             for node, kind in plan.kinds.items()
@@ -226,7 +257,11 @@ class _Stitcher:
                 elif not symbols.is_number(traced(x)) and not control.is_graph(x):
                     inputs.add(x)
         nodes, given = (sorted(x, key=self.order.__getitem__) for x in (inside, inputs))
-        segment = Segment(nodes, given, outputs, self.frozen, self.options)
+        written = {
+            new: old for new, old in self.in_place.items() if new in outputs and old in inputs
+        }
+        known = replace(self.placeholders, written=written)
+        segment = Segment(nodes, given, outputs, known, self.options)
 
         def program(*arguments: Any) -> list[torch.Tensor]:
             return segment(*arguments)

@@ -1,11 +1,12 @@
 """Turns a program's output into the tensor that eager would have given, with its strides.
 
 A call comes back to cold caches, in which each question to a traced tensor takes microseconds. So
-all that the sizes settle is worked out once.
+all that the sizes settle is worked out once, and for all the outputs of one form.
 """
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from torch import fx
 
 from snell.interop.torch import symbols
+from snell.interop.torch.dims import Dims
 from snell.interop.torch.translate import memory_order, traced
 from snell.runtime import arrays
 
@@ -26,12 +28,45 @@ def geometry(
     return shape, strides, symbols.value(x.storage_offset(), values)
 
 
+class Outputs:
+    """Those of one program."""
+
+    def __init__(self, nodes: Sequence[fx.Node], dims: Dims) -> None:
+        firsts, leaders = dict[Hashable, fx.Node](), dims.leaders
+        self._examples = {node: firsts.setdefault(_form(node, leaders), node) for node in nodes}
+        self._symbols = list(dims.values)
+        self._results = functools.lru_cache(maxsize=256)(self._results_at)
+        orders = {x: memory_order(*geometry(x, dims.values)[:2])[0] for x in firsts.values()}
+        self.orders = {node: orders[x] for node, x in self._examples.items()}  # to write dims in
+
+    def tensors(
+        self, outputs: Mapping[str, Any], sizes: Sequence[Any]
+    ) -> dict[fx.Node, torch.Tensor]:
+        """From what the program gave, in a call with these values of the symbols."""
+        results = self._results(tuple(sizes))
+        return {node: results[x].tensor(outputs[node.name]) for node, x in self._examples.items()}
+
+    def _results_at(self, sizes: tuple[Any, ...]) -> dict[fx.Node, "Result"]:
+        values = dict(zip(self._symbols, sizes, strict=True))
+        return {x: Result(x, self.orders[x], values) for x in set(self._examples.values())}
+
+
+def _form(node: fx.Node, leaders: Mapping[symbols.Symbol, symbols.Symbol]) -> Hashable:
+    """The same for nodes that one `Result` serves. `leaders` has one symbol for each tie."""
+    x = traced(node)
+    numbers = (*x.shape, *x.stride(), x.storage_offset())
+    tied = (
+        n.node.expr.xreplace(leaders) if isinstance(n, symbols.SYMBOLIC) else n for n in numbers
+    )
+    return x.dtype, x.device, *tied
+
+
 class Result:
     def __init__(
         self, node: fx.Node, order: Sequence[int], values: Mapping[symbols.Symbol, Any]
     ) -> None:
         """The program writes its dims in this `order`."""
-        self.name, self.order, self.example = node.name, list(order), traced(node)
+        self.order, self.example = list(order), traced(node)
         self.device, self.is_complex = self.example.device, self.example.is_complex()
         self.shape, self.strides, self.offset = shape, strides, offset = geometry(node, values)
         own, is_dense = memory_order([shape[n] for n in order], [strides[n] for n in order])

@@ -1,71 +1,39 @@
 """A part of a traced graph that runs as one program, on PyTorch's own memory.
 
 It is compiled when it is first called, for a wide range of sizes, and again only for a call that
-no earlier program covers: larger sizes, another layout, or other frozen tensors.
+no earlier program covers: sizes outside its dims, another layout, or other frozen tensors.
 """
 
 import functools
+import gc
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from snell.interop.torch import symbols
+from snell.driver import settings
+from snell.errors import ShapeError
+from snell.interop.torch import dims, symbols, threads
+from snell.interop.torch.arguments import Arguments, is_plain
+from snell.interop.torch.dims import Dims, symbols_of
 from snell.interop.torch.draws import LARGEST_SEED
 from snell.interop.torch.frozen import Frozen
 from snell.interop.torch.kinds import held, resident
 from snell.interop.torch.options import Options
-from snell.interop.torch.results import Result, geometry
-from snell.interop.torch.translate import RefusalError, Translator, memory_order, traced
+from snell.interop.torch.placeholders import Placeholders
+from snell.interop.torch.results import Outputs
+from snell.interop.torch.translate import RefusalError, Translator, traced
 from snell.ir import dtypes
 from snell.quantisation import quantise_products
-from snell.runtime import arrays, forks
+from snell.runtime import forks
 from snell.tensor.complex_numbers import as_pairs
 from snell.tensor.graph import Graph
-from snell.tensor.tensor import Tensor
 
-HEADROOM, LEAST_LIMIT = 8, 1024  # a dim reaches so many times its first size, and at least so far
-LARGEST_SIZE = 1 << 36  # a larger number is a constant of the program
 MOST_PROGRAMS = 32
-
-
-@dataclass(frozen=True)
-class Strided:
-    """How a tensor that isn't contiguous is passed as one that is, on the same memory."""
-
-    order: tuple[int, ...] = ()
-    repeated: tuple[int, ...] = ()  # dims with a stride of zero
-    strides: tuple[int, ...] | None = None  # if it has gaps or overlaps
-
-    @classmethod
-    def of(cls, x: torch.Tensor, is_fixed: bool) -> "Strided | None":
-        if x.is_contiguous():
-            return None
-        sizes = [n if step else 1 for n, step in zip(x.shape, x.stride(), strict=True)]
-        order, is_dense = memory_order(sizes, x.stride())
-        if not is_dense and is_fixed:
-            return cls(strides=x.stride())
-        return cls(tuple(order), tuple(n for n, step in enumerate(x.stride()) if not step))
-
-    def pack(self, x: torch.Tensor) -> torch.Tensor:
-        if self.strides:
-            return x.as_strided(self.shape(x.shape), (1,))
-        for dim in self.repeated:
-            x = x.narrow(dim, 0, 1)
-        return x.permute(self.order)
-
-    def shape(self, sizes: Sequence[Any]) -> list[Any]:
-        if self.strides:
-            return [1 + sum((n - 1) * step for n, step in zip(sizes, self.strides, strict=True))]
-        return [1 if dim in self.repeated else sizes[dim] for dim in self.order]
-
-    def unpack(self, x: Tensor, sizes: Sequence[Any]) -> Tensor:
-        if self.strides:
-            return x.as_strided(sizes, self.strides)
-        return x.permute([self.order.index(dim) for dim in range(x.ndim)]).expand(sizes)
+# Nodes. Tracing so many leaves a full collection of garbage due, which would stall some later call.
+WORTH_COLLECTING = 1000
 
 
 class Segment:
@@ -76,13 +44,14 @@ class Segment:
         nodes: Sequence[fx.Node],
         inputs: Sequence[fx.Node],
         outputs: Sequence[fx.Node],
-        frozen: set[fx.Node],
+        placeholders: Placeholders,
         options: Options,
     ) -> None:
         self.nodes, self.inputs, self.outputs, self.options = nodes, inputs, outputs, options
-        self.symbols = symbols_of(nodes)
-        self.frozen = {n for n, node in enumerate(inputs) if node in frozen}
+        self.symbols, self.placeholders = symbols_of(nodes), placeholders
+        self.frozen = {n for n, node in enumerate(inputs) if node in placeholders.frozen}
         self.is_fixed = [not symbols.free(traced(node)) for node in inputs]
+        self.calls: list[dims.Values] = []  # that it has been compiled for
         self.variants: list[_Variant] = []
         self.lock = forks.renewed(threading.Lock())
 
@@ -93,6 +62,8 @@ class Segment:
             if found is None:
                 self._forget(tensors)
                 self.variants.insert(0, found := self._compile(tensors, sizes))
+                if len(self.nodes) >= WORTH_COLLECTING:
+                    gc.collect()
         return found.run(tensors, sizes)
 
     def _forget(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -106,112 +77,80 @@ class Segment:
         ]
 
     def _compile(self, tensors: Sequence[torch.Tensor], sizes: Sequence[Any]) -> "_Variant":
-        """Where an operation needs a fixed size, one symbol after another becomes a constant."""
-        values = dict(zip(self.symbols, sizes, strict=True))
-        ranges = {
-            x: _range(values[x], *symbols.bounds(x, known)) for x, known in self.symbols.items()
-        }
+        placed = zip(
+            [*self.inputs, *self.outputs], [*tensors, *map(traced, self.outputs)], strict=True
+        )
+        named = self.options.device_for({node.name: x.device for node, x in placed})
+        device = settings.resolve(named).device
+        self.calls.append(dict(zip(self.symbols, sizes, strict=True)))
+        reach = dims.reach(device, self.placeholders.is_inference)
+        chosen = Dims.of(self.symbols, self.inputs, self.calls, reach)
         while True:
             try:
-                return _Variant(self, tensors, values, ranges)
+                return _Variant(self, tensors, chosen, device)
             except RefusalError as refusal:
-                loose = [x for x in symbols_of([refusal.node]) if ranges[x][0] != ranges[x][1]]
-                if not loose:
+                if (narrower := chosen.narrowed_for(refusal.node)) is None:
                     raise
-                ranges[loose[-1]] = values[loose[-1]], values[loose[-1]]
-
-
-def symbols_of(nodes: Sequence[fx.Node]) -> dict[symbols.Symbol, Any]:
-    near = dict.fromkeys(x for node in nodes for x in (*node.all_input_nodes, node))
-    return symbols.free([traced(node) for node in near])
-
-
-def _range(value: Any, low: float, high: float) -> tuple[Any, Any]:
-    if not isinstance(value, int) or not 0 <= value <= LARGEST_SIZE:
-        return value, value
-    limit = max(HEADROOM << (value - 1).bit_length(), LEAST_LIMIT)
-    return int(min(max(low, 0), value)), int(min(high, limit))
+            except ShapeError:  # a value of snell's own may have too many elements to count
+                if (narrower := chosen.shortened()) is None:
+                    raise
+            chosen = narrower
 
 
 class _Variant:
     def __init__(
-        self,
-        segment: Segment,
-        tensors: Sequence[torch.Tensor],
-        values: Mapping[symbols.Symbol, Any],
-        ranges: Mapping[symbols.Symbol, tuple[Any, Any]],
+        self, segment: Segment, tensors: Sequence[torch.Tensor], chosen: Dims, device: str
     ) -> None:
-        self.segment, self.ranges = segment, list(ranges.values())
-        self.weights = Frozen()
-        self.passed: dict[int, str] = {}
-        self.layouts: dict[int, Strided | None] = {}
-        self.results = functools.lru_cache(maxsize=256)(self._results)
+        self.segment, self.sizes = segment, dims.Cover(chosen)
+        self.weights, self.arguments = Frozen(), Arguments()
         graph, places = Graph(), {node: n for n, node in enumerate(segment.inputs)}
-        sizes = {
-            symbol: graph.dim(f"size{n}", min=low, max=high) if low < high else low
-            for n, (symbol, (low, high)) in enumerate(ranges.items())
-        }
 
         def enter(node: fx.Node) -> Any:
             n, shape = places[node], translator.shape(traced(node))
             if n in segment.frozen and segment.is_fixed[n]:
                 self.weights.add(n, tensors[n])
                 return resident(functools.partial(graph.weight, node.name), tensors[n])
-            self.passed[n] = node.name
-            self.layouts[n] = layout = Strided.of(tensors[n], segment.is_fixed[n])
+            is_parameter = node in segment.placeholders.parameters
+            layout = self.arguments.add(n, node.name, tensors[n], segment.is_fixed[n], is_parameter)
             packed = layout.shape(shape) if layout else shape
             x = held(functools.partial(graph.input, node.name), packed, tensors[n])
             return layout.unpack(x, shape) if layout else x
 
         seed = functools.cache(lambda: graph.input("the seed", (), dtypes.i64))
-        translator = Translator(sizes, enter, seed, graph.require)
+        translator = Translator(chosen.declare(graph), enter, seed, graph.require)
         for node in segment.nodes:
             translator.add(node)
-        self.orders = [memory_order(*geometry(x, values)[:2])[0] for x in segment.outputs]
-        for node, order in zip(segment.outputs, self.orders, strict=True):
+
+        self.overwritten: dict[fx.Node, int] = {}  # the place of the tensor that an output is
+        for new, old in segment.placeholders.written.items():
+            can_lend = device == "cpu" and is_plain(tensors[places[old]])
+            if can_lend and graph._overwrite(translator[old], translator[new]):
+                self.overwritten[new] = places[old]
+        self.outputs = Outputs([x for x in segment.outputs if x not in self.overwritten], chosen)
+        for node, order in self.outputs.orders.items():
             graph.output(node.name, as_pairs(translator[node].permute(order)))
+
         if segment.options.quant:
             quantise_products(graph, segment.options.quant)
-        placed = zip(
-            [*segment.inputs, *segment.outputs],
-            [*tensors, *map(traced, segment.outputs)],
-            strict=True,
-        )
-        device = segment.options.device_for({node.name: x.device for node, x in placed})
         self.program = graph.compile(
             device=device, budget=segment.options.budget, threads=segment.options.threads
         )
+        threads.share(self.program)
         self.is_random, used = translator.draws > 0, self.program._signatures["main"].dims
-        self.dims = {n: f"size{n}" for n in range(len(ranges)) if f"size{n}" in used}
+        self.dims = {name: place for name, place in self.sizes.places.items() if name in used}
 
     def covers(self, tensors: Sequence[torch.Tensor], sizes: Sequence[Any]) -> bool:
-        is_fixed = self.segment.is_fixed
         return (
-            all(Strided.of(tensors[n], is_fixed[n]) == x for n, x in self.layouts.items())
-            and all(map(_within, sizes, self.ranges))
+            self.sizes.holds(sizes)
+            and self.arguments.fit(tensors)
             and self.weights.are_among(tensors)
         )
 
     def run(self, tensors: Sequence[torch.Tensor], sizes: Sequence[Any]) -> list[torch.Tensor]:
-        arguments: dict[str, Any] = {name: sizes[n] for n, name in self.dims.items()}
-        for n, name in self.passed.items():
-            x = layout.pack(tensors[n]) if (layout := self.layouts[n]) else tensors[n]
-            x = arrays.to_pairs(x) if x.is_complex() else x
-            arguments[name] = arrays.to_numpy(x, name) if x.is_cpu else x  # which binds sooner
+        arguments = self.arguments.by_name(tensors)
+        arguments |= {name: sizes[place] for name, place in self.dims.items()}
         if self.is_random:
             arguments["the seed"] = torch.randint(LARGEST_SEED, (), device="cpu")
-        outputs = self.program(**arguments)
-        return [x.tensor(outputs[x.name]) for x in self.results(tuple(sizes))]
-
-    def _results(self, sizes: tuple[Any, ...]) -> list[Result]:
-        values = dict(zip(self.segment.symbols, sizes, strict=True))
-        pairs = zip(self.segment.outputs, self.orders, strict=True)
-        return [Result(node, order, values) for node, order in pairs]
-
-
-def _within(value: Any, bounds: tuple[Any, Any]) -> bool:
-    return (
-        repr(value) == repr(bounds[0])
-        if isinstance(value, float)
-        else bounds[0] <= value <= bounds[1]
-    )
+        found = self.outputs.tensors(self.program(**arguments), sizes)
+        found |= {node: tensors[place] for node, place in self.overwritten.items()}
+        return [found[node] for node in self.segment.outputs]

@@ -1,6 +1,7 @@
 """PyTorch's symbolic sizes: their values in a call, and the same sizes in a graph's dims."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -100,6 +101,10 @@ def _value(expression: Any, given: Mapping[Symbol, Any]) -> Any:
     own = {symbol: given[symbol] for symbol in expression.free_symbols}
     if expression.is_Symbol:
         return own[expression]
+    if expression.is_Add or expression.is_Mul:  # SymPy takes 0.1 ms over each new integer
+        terms = [_value(x, given) for x in expression.args]
+        if all(type(x) is int for x in terms):
+            return sum(terms) if expression.is_Add else math.prod(terms)
     if not any(isinstance(x, symbolic.Expr) for x in own.values()):
         return _evaluated(expression, *own.items())
     operands, name = [_value(x, given) for x in expression.args], type(expression).__name__
