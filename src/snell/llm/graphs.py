@@ -73,8 +73,8 @@ def traced(
     entry: str, model: Decoder, weights: Weights, capacity: Capacity, kv_dtype: str
 ) -> Graph:
     """MAIN takes tokens of one text and gives the next, and keeps its logits as state, which costs
-    nothing to ignore. So does ONE. BATCH takes tokens that each list their own pages, and gives each one's
-    next. SCORE gives each target's loss.
+    nothing to ignore. So does ONE. BATCH takes tokens that each list their own pages, and gives
+    each one's next. SCORE gives each target's loss.
     """
     graph, most = weights.graph, capacity.rows if entry == BATCH else min(CHUNK, capacity.context)
     # What SCORE has fewer of is padded, which spares compiling for it.

@@ -107,6 +107,13 @@ def skip_connections(working: Sequence[Node]) -> set[Node]:
     return {node for node, x in ages.items() if max(x) - min(x) >= SKIPPED_CONTRACTIONS}
 
 
+def read_before_overwritten(working: Sequence[Node], states: Collection[Node]) -> set[Node]:
+    """Rows of a state that a scatter then writes to. Stored, they spare a copy of all of it."""
+    overwritten = {x.args[0] for x in working if x.op is Op.SCATTER and x in states}
+    gathers = ((x, base(x.args[0])) for x in working if x.op is Op.GATHER)
+    return {rows for rows, whole in gathers if whole in overwritten and rows.bits < whole.bits}
+
+
 def _chain_links(working: list[Node], skips: set[Node], unstored: set[Node]) -> set[Node]:
     """Where to cut a value that is normalised again and again, as by a chain of softmaxes. Fusing
     all of it gains little, and each step would add to the work of compiling all that follow."""

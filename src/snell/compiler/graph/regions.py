@@ -55,6 +55,7 @@ def partition(function: Function, cuts: str = heuristics.CUTS[0]) -> Partition:
     members = [_with_cheap(group, cheap) for group in groups]
 
     stored = {*function.results, *(node for node in working if node.op is Op.SCATTER)}
+    stored |= heuristics.read_before_overwritten(working, states)
     for inside in members:
         stored.update(arg for node in inside for arg in node.args if arg not in inside)
     roles = {x: _role(x, states) for x in stored}

@@ -14,12 +14,11 @@ from snell.compiler.kernel.layout import Buffer
 from snell.compiler.link.launches import Launch, Value
 from snell.compiler.roles import Role
 from snell.ir import dtypes
-from snell.ir.graph import SOURCES, Node, Op
+from snell.ir.graph import SOURCES, Node
 
 
 def in_place(parts: Partition, launches: Sequence[Launch]) -> list[Launch]:
     """The launches that are still needed, with each value as the one whose memory it takes."""
-    launches = _scatters_last(parts, launches)
     aliases = _Aliases(parts, launches)
     for number, launch in enumerate(launches):
         aliases.overwrite_an_argument(number, launch)
@@ -32,22 +31,6 @@ def in_place(parts: Partition, launches: Sequence[Launch]) -> list[Launch]:
         if not copies_onto_itself:
             needed.append(replace(launch, values=homes))
     return needed + [replace(x, values=tuple(map(aliases.home, x.values))) for x in copies]
-
-
-def _scatters_last(parts: Partition, launches: Sequence[Launch]) -> list[Launch]:
-    """A scatter into a state waits for the readers of the old value, if none waits for it."""
-    ordered = list(launches)
-    for copy in (x for x in reversed(launches) if x.kernel.is_copy):
-        new, old = copy.values
-        if not (isinstance(new, Node) and new.op is Op.SCATTER and new in parts.states):
-            continue
-        start = next(n for n, x in enumerate(ordered) if x is copy)
-        stop = max(n for n, x in enumerate(ordered) if old in x.reads) + 1
-        writers = [x for x in ordered[start:stop] if new in x.writes]
-        others = [x for x in ordered[start:stop] if new not in x.writes]
-        if not any(new in x.reads for x in others):
-            ordered[start:stop] = others + writers
-    return ordered
 
 
 class _Aliases:
