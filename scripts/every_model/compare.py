@@ -60,7 +60,7 @@ def write(kind, folder):
 def snells(folder, device):
     """The logits after some of the tokens, by their places."""
     source = loading.find(str(folder), context=128, device=device).shared(256, 2).with_drafts()
-    program, pages = source.program(source.capacity.entries, 0, 1), pages_of(source.capacity)
+    program, pages = source.program(source.entries, 0, 1), pages_of(source.capacity)
     found, holds = [], [pages.hold([], None), pages.hold([], None)]
     for hold, end in [*((holds[0], end) for end in ENDS), (holds[1], 20)]:
         pages.extend(hold, end)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 from support import tiny_llama
-from support.engines import engine_of, grow, require_greedy, text
+from support.engines import FREE, drafting_from, engine_of, grow, require_greedy, text, totals
 from support.scripted import Scripted, formatted
 from support.tiny_llama import TOKENS
 
@@ -22,35 +22,7 @@ from snell.llm.drafting.policy import Drafting, Prospect
 from snell.llm.engine import Text
 from snell.llm.sampling import Sampler
 
-FREE = StepCosts(COUNTS, (1.0,) * len(COUNTS), 0)  # further tokens in a step cost nothing
 SLOPED = StepCosts(COUNTS, tuple(0.8 + 0.2 * n for n in COUNTS), 0)
-
-
-class Prophet:
-    """It drafts the tokens of a script, by their places."""
-
-    def __init__(self, script, tokens):
-        self.script, self.tokens = script, tokens
-
-    def chances(self, most):
-        return [1.0] * min(most, 5)
-
-    def token_seconds(self):
-        return 0
-
-    def draft(self, count):
-        return self.script[len(self.tokens) :][:count]
-
-    def close(self):
-        pass
-
-
-def drafting_from(script):
-    return Drafting(lambda tokens: Prophet(script, tokens), FREE)
-
-
-def totals(steps):
-    return sum(x.drafted for x in steps), sum(x.accepted for x in steps)
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +51,7 @@ def test_a_lookup_goes_on_into_its_own_draft():
 def drafted_along(start, rest):
     """How many tokens would be drafted before each of the rest."""
     tokens, counts = list(start), []
-    lookup, drafting = Lookup(tokens), Drafting(Lookup, SLOPED)
+    lookup, drafting = Lookup(tokens), Drafting(Lookup.follow, SLOPED)
     for token in rest:
         counts += drafting.counts([Prospect(len(tokens), lookup.chances(15))])
         tokens.append(token)
@@ -96,13 +68,17 @@ def test_a_lookup_stops_while_it_does_not_pay_and_starts_again_when_it_would():
 def test_the_number_drafted_follows_what_a_step_costs():
     sure, unsure = Prospect(10, [0.9**n for n in range(1, 16)]), Prospect(10, [0.1, 0.01])
     linear = StepCosts(COUNTS, tuple(map(float, COUNTS)), 0)
-    assert [Drafting(Lookup, x).counts([sure]) for x in (FREE, SLOPED, linear)] == [[15], [7], [0]]
-    assert Drafting(Lookup, SLOPED).counts([unsure, sure]) == [0, 6]
-    assert Drafting(Lookup, FREE).counts([sure] * 16) == [0] * 16
-    assert Drafting(Lookup, FREE).counts([sure._replace(token_seconds=1)]) == [0]
-    assert Drafting(Lookup, replace(FREE, per_key=1e-3)).counts([sure._replace(length=10**5)]) == [
-        0
+    assert [Drafting(Lookup.follow, x).counts([sure]) for x in (FREE, SLOPED, linear)] == [
+        [15],
+        [7],
+        [0],
     ]
+    assert Drafting(Lookup.follow, SLOPED).counts([unsure, sure]) == [0, 6]
+    assert Drafting(Lookup.follow, FREE).counts([sure] * 16) == [0] * 16
+    assert Drafting(Lookup.follow, FREE).counts([sure._replace(token_seconds=1)]) == [0]
+    assert Drafting(Lookup.follow, replace(FREE, per_key=1e-3)).counts(
+        [sure._replace(length=10**5)]
+    ) == [0]
 
 
 @pytest.mark.parametrize(
@@ -170,7 +146,7 @@ def test_a_grammar_and_logprobs_see_each_token_as_if_none_were_drafted(engine, t
 
 def test_texts_draft_side_by_side_in_a_cache_with_no_page_to_spare(tiny):
     engine = engine_of(tiny, context=128, cache_tokens=320, batch=16)
-    engine.drafting = Drafting(Lookup, FREE)
+    engine.drafting = Drafting(Lookup.follow, FREE)
     texts = [text(TOKENS[n : n + 58]) for n in (0, 100, 200, 300)]
     steps = grow(engine, texts, 24)
     assert totals(steps)[0] and sum(x.preempted for x in steps)
@@ -206,8 +182,8 @@ def test_a_smaller_model_drafts_what_it_would_say_itself(tiny, scratch_model):
     engine = snell.llm.load(tiny, draft=scratch_model, device="reference", context=128)._engine
     follow, drafts = engine.drafting.follow, []
 
-    def spied(tokens):
-        guesser = follow(tokens)
+    def spied(followed):
+        guesser, tokens = follow(followed), followed.tokens
         draft, guesser.token_seconds = guesser.draft, lambda: 0.1
         guesser.draft = lambda n: drafts.append((list(tokens), draft(n))) or drafts[-1][1]
         return guesser

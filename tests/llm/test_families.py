@@ -10,6 +10,7 @@ from support.devices import CUDA
 from support.tiny_llama import AWKWARD, TOKENS, logits_in_steps
 
 import snell.llm
+from snell.llm.sources.folder import Folder
 
 SLOW = pytest.mark.slow
 SHORT = {"original_max_position_embeddings": 16, "rope_theta": 500.0}
@@ -80,6 +81,13 @@ def test_rarer_settings_agree_too(family, settings, tmp_path):
 )
 def test_every_rope_scaling_agrees(rope, tmp_path):
     agree(tiny_llama.write(tmp_path, rope_parameters=rope))
+
+
+@pytest.mark.parametrize("device", ["reference", pytest.param("cpu", marks=SLOW)])
+@pytest.mark.parametrize("family", tiny_llama.NEWER)
+def test_each_newer_family_agrees(family, device, tmp_path):
+    folder = tiny_llama.write(tmp_path, family=family, **tiny_llama.NEWER[family])
+    assert type(agree(folder, device)._source) is Folder
 
 
 def test_dynamic_scaling_follows_the_length_of_the_text(tmp_path):

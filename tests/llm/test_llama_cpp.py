@@ -60,6 +60,22 @@ def test_each_newer_family_has_its_logits(llama_cpp, case, tmp_path):
     assert error < (2e-3 if case.startswith("gemma") else 1e-4)
 
 
+def test_an_adapter_gives_its_logits(llama_cpp, tmp_path):
+    path, rng = made_up_gguf.write("smollm3", tmp_path / "model.gguf"), np.random.default_rng(0)
+    writer = gguf.GGUFWriter(adapter := tmp_path / "lora.gguf", "smollm3")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 3)
+    for x in (x for x in gguf.GGUFReader(path).tensors[1:] if len(x.shape) == 2):
+        writer.add_tensor(f"{x.name}.lora_a", rng.normal(0, 0.2, (4, x.shape[0])).astype("f4"))
+        writer.add_tensor(f"{x.name}.lora_b", rng.normal(0, 0.2, (x.shape[1], 4)).astype("f4"))
+    options = {"n_ctx": 64, "logits_all": True, "type_k": 0, "type_v": 0, "verbose": False}
+    peer = llama_cpp.Llama(str(path), lora_path=str(gguf_files.finish(writer)), **options)
+    peer.eval(TOKENS[:31])
+    model = snell.llm.load(path, lora=adapter, device="reference", context=64)
+    np.testing.assert_allclose(logits_in_steps(model, [30, 31]), peer.scores[29:31], atol=1e-3)
+
+
 @pytest.mark.parametrize(
     "splitting", {x: name for name, x in reversed(SPLITTINGS.items())}.values()
 )

@@ -59,7 +59,7 @@ LONG = np.random.default_rng(1).integers(0, 256, 1500).tolist()
 
 def test_layers_that_slide_keep_little_more_than_their_windows(sliding):
     engine = engine_of(sliding, "cpu", context=2048, cache_tokens=8192, batch=2)
-    engine.drafting = Drafting(Lookup, StepCosts(COUNTS[:2], (1, 1), 0))
+    engine.drafting = Drafting(Lookup.follow, StepCosts(COUNTS[:2], (1, 1), 0))
     states = engine.program._states
     assert [states[f"model.layers.{n}.self_attn.keys"].shape[1] for n in range(3)] == [16, 16, 128]
     grow(engine, texts := [text(LONG), text(LONG[300:])], 80)

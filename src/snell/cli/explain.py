@@ -13,6 +13,7 @@ from snell.cli.options import (
     Device,
     Json,
     KvDtype,
+    Lora,
     Model,
     Quant,
     Threads,
@@ -39,6 +40,7 @@ def explain(
         int | None, typer.Option(help=f"Tokens to prefill in one call. By default {CHUNK}.")
     ] = None,
     depth: Annotated[int, typer.Option(min=0, help="Tokens of context before each phase.")] = 0,
+    lora: Lora = None,
     quant: Quant = "auto",
     context: Context = None,
     kv_dtype: KvDtype = None,
@@ -53,7 +55,7 @@ def explain(
     require_kernels(settings.resolve(device, budget, threads).device)
     if html:
         require_writable(html)
-    chosen = find(model, quant, context, kv_dtype, device)
+    chosen = find(model, quant, context, kv_dtype, device, lora=lora)
     phase_tokens(chosen.context, prompt_tokens, depth, phase)  # refuse before the weights load
     report = load(chosen, budget, threads, NONE).explain(
         prompt_tokens=prompt_tokens, depth=depth, phase=phase

@@ -22,6 +22,7 @@ from snell.cli.options import (
     IgnoreSettings,
     Json,
     KvDtype,
+    Lora,
     Model,
     Quant,
     Threads,
@@ -178,6 +179,10 @@ def generate(
     ] = None,
     system: System = None,
     system_file: SystemFile = None,
+    images: Annotated[
+        list[Path] | None,
+        typer.Option("--image", metavar="FILE", help="An image to show first. It may be repeated."),
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
@@ -193,6 +198,7 @@ def generate(
     grammar: GrammarFile = None,
     chat_template: ChatTemplate = None,
     ignore_settings: IgnoreSettings = None,
+    lora: Lora = None,
     quant: Quant = "auto",
     context: Context = None,
     kv_dtype: KvDtype = None,
@@ -224,7 +230,7 @@ def generate(
     if not (has_prompt or may_be_piped or prompt_file):
         raise no_prompt
 
-    source = find(model, quant, context, kv_dtype, device, chat_template)
+    source = find(model, quant, context, kv_dtype, device, chat_template, lora)
     settings = asking.sampler_for(source, options).settings
     if max_tokens is None and settings.max_new_tokens is None and settings.max_length is None:
         options["max_tokens"] = USUAL_MAX_TOKENS
@@ -238,7 +244,7 @@ def generate(
         raise no_prompt
     prompt = "\n\n".join(x for x in (piped, prompt) if x)
 
-    reply = asking.reply_to_prompt(source, prompt, raw, system, options)
+    reply = asking.reply_to_prompt(source, prompt, raw, system, options, images or ())
     answer = Generation(load(source, budget, threads, draft)._engine, reply)
     if as_json:
         print(_as_json(answer))
@@ -266,6 +272,7 @@ def chat(
     grammar: GrammarFile = None,
     chat_template: ChatTemplate = None,
     ignore_settings: IgnoreSettings = None,
+    lora: Lora = None,
     quant: Quant = "auto",
     context: Context = None,
     kv_dtype: KvDtype = None,
@@ -277,7 +284,7 @@ def chat(
 ) -> None:
     """Talk with the model. Each line, typed or piped, is a message or a command such as /help."""
     options, system_pieces = _options(locals()), _file(system, system_file, "system")
-    source = find(model, quant, context, kv_dtype, device, chat_template)
+    source = find(model, quant, context, kv_dtype, device, chat_template, lora)
     if system_pieces is not None:
         system = _text(source, system_pieces, system_file, "the system prompt")
     # What can be refused is refused before the weights are loaded.

@@ -26,6 +26,7 @@ from snell.cli.options import (
     Device,
     Json,
     KvDtype,
+    Lora,
     MaxBatch,
     Model,
     Quant,
@@ -87,6 +88,7 @@ def bench(
     gen_tokens: Annotated[int, typer.Option(min=1, help="Tokens to decode, one at a time.")] = 128,
     depth: Annotated[int, typer.Option(min=0, help="Tokens of context before each phase.")] = 0,
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each phase; the median counts.")] = 3,
+    lora: Lora = None,
     quant: Quant = "auto",
     context: Context = None,
     kv_dtype: KvDtype = None,
@@ -96,7 +98,7 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure tokens a second, for prefill and for decoding."""
-    source = find(model, quant, context, kv_dtype, device)
+    source = find(model, quant, context, kv_dtype, device, lora=lora)
     if (needed := depth + max(prompt_tokens, gen_tokens)) > source.context:
         raise snell.ArgumentError(
             f"this benchmark takes {needed} tokens, and the context holds {source.context}"
@@ -110,6 +112,7 @@ def bench(
 @app.command()
 def tune(
     model: Model,
+    lora: Lora = None,
     quant: Quant = "auto",
     context: Context = None,
     kv_dtype: KvDtype = None,
@@ -122,7 +125,7 @@ def tune(
 ) -> None:
     """Search for this machine's fastest kernels. Later commands use what is found."""
     start = time.monotonic()
-    load(find(model, quant, context, kv_dtype, device), budget, threads, AUTO)
+    load(find(model, quant, context, kv_dtype, device, lora=lora), budget, threads, AUTO)
     seconds = round(time.monotonic() - start, 1)
     print(json.dumps({"seconds": seconds}) if as_json else f"Tuned in {seconds:.0f} s.")
 
@@ -133,6 +136,7 @@ def perplexity(
     file: Annotated[
         Path, typer.Option(metavar="TEXT", help="UTF-8 text, or - for standard input.")
     ],
+    lora: Lora = None,
     quant: Quant = "auto",
     context: Context = None,
     kv_dtype: KvDtype = None,
@@ -142,7 +146,7 @@ def perplexity(
     as_json: Json = False,
 ) -> None:
     """Measure how well the model predicts a text, in windows of 512 tokens. Lower is better."""
-    text, source = reading.pieces(file), find(model, quant, context, kv_dtype, device)
+    text, source = reading.pieces(file), find(model, quant, context, kv_dtype, device, lora=lora)
     windows = scoring.windows(source, text)
     with compiling(budget):
         program = source.program([SCORE], budget, threads)
@@ -161,6 +165,7 @@ def export(
     cache_tokens: CacheTokens = None,
     max_batch: MaxBatch = None,
     chat_template: ChatTemplate = None,
+    lora: Lora = None,
     quant: Quant = "auto",
     context: Context = None,
     kv_dtype: KvDtype = None,
@@ -171,7 +176,7 @@ def export(
 ) -> None:
     """Write the graphs, weights, tuning and tokenizer as one file, which any command takes."""
     require_writable(output)
-    found = find(model, quant, context, kv_dtype, device, chat_template)
+    found = find(model, quant, context, kv_dtype, device, chat_template, lora)
     source = found.shared(cache_tokens, max_batch)
     with compiling(budget):
         exported.write(source, output, budget, threads)

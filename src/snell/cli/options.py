@@ -48,12 +48,18 @@ ChatTemplate = Annotated[
         help="A Jinja file, in place of the model's own chat template.",
     ),
 ]
+Lora = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADAPTER", help="A LoRA adapter: PEFT's folder or Hub id, or a GGUF file."
+    ),
+]
 Draft = Annotated[
     str,
     typer.Option(
         metavar="auto|none|MODEL",
-        help="What guesses the next tokens, so that one step can try several: the text so far, "
-        "nothing, or a smaller model.",
+        help="What guesses the next tokens, so that one step can try several: the text so far "
+        "and any head of the model's own, nothing, or a smaller model.",
     ),
 ]
 Device = Annotated[

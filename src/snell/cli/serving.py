@@ -21,6 +21,7 @@ from snell.cli.options import (
     IgnoreSettings,
     Json,
     KvDtype,
+    Lora,
     MaxBatch,
     Quant,
     Threads,
@@ -123,6 +124,7 @@ def serve(
     scale_down_after: Annotated[
         float, _limit("SECONDS", "Of low load, after which Ray stops a replica.")
     ] = Scaling.scale_down_after,
+    lora: Lora = None,
     quant: Quant = "auto",
     context: Context = None,
     kv_dtype: KvDtype = None,

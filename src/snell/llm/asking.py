@@ -12,11 +12,14 @@ from snell.llm import room, thoughts
 from snell.llm.constraints.sampler import ConstrainedSampler
 from snell.llm.engine import Text
 from snell.llm.generation import Answer, Reply
+from snell.llm.pictures.images import Given
+from snell.llm.pictures.sight import Sight
 from snell.llm.probes import SWITCHES
 from snell.llm.sources.source import Source
-from snell.llm.text.chat_template import Message
+from snell.llm.text.chat_template import IMAGE, Message
 from snell.llm.thoughts import ThoughtReader
 from snell.llm.tokenizer import Tokenizer
+from snell.models.towers.tower import Picture
 
 if TYPE_CHECKING:
     from snell.llm.constraints.grammars import Grammar
@@ -74,9 +77,29 @@ def grammar_for(
     return constraints.grammar(source, asked[0], given[asked[0]], reader)
 
 
-def said(source: Source, role: str, content: str, what: str) -> Message:
+def said(source: Source, role: str, content: str, what: str, images: int = 0) -> Message:
     room.require_short(source.tokenizer, content, source.context, what)
-    return {"role": role, "content": content}
+    return message(role, content, images)
+
+
+def message(role: str, content: str, images: int) -> Message:
+    return {"role": role, "content": IMAGE * images + content if images else content}
+
+
+def pictures_of(source: Source, images: Sequence[Given]) -> list[Picture]:
+    if not isinstance(images, list | tuple):
+        raise ArgumentError(f"images must be a list, not {type(images).__name__}")
+    return source.eyes.pictures(images, source.context) if images else []
+
+
+def encoded(
+    source: Source, rendered: str, pictures: Sequence[Picture]
+) -> tuple[list[int], Sight | None]:
+    """The tokens of what a chat template wrote, and where they have these pictures."""
+    if not pictures:
+        return source.tokenizer.encode_rendered(rendered), None
+    tokens = source.tokenizer.encode_rendered(source.eyes.expanded(rendered, pictures))
+    return tokens, source.eyes.sight(pictures, tokens)
 
 
 def opening(source: Source, system: str | None, advice: str = "") -> list[Message]:
@@ -85,8 +108,8 @@ def opening(source: Source, system: str | None, advice: str = "") -> list[Messag
     plain = tokenizer.render([greeting], advice)
     if system is None:
         return []
-    message = said(source, "system", system, "the system prompt")
-    text = tokenizer.render([message, greeting])
+    first = said(source, "system", system, "the system prompt")
+    text = tokenizer.render([first, greeting])
     marked = {"role": "system", "content": f"{system}!"}
     if text == plain == tokenizer.render([marked, greeting]):
         raise ModelError(
@@ -95,32 +118,39 @@ def opening(source: Source, system: str | None, advice: str = "") -> list[Messag
         )
     tokens = len(tokenizer.encode_rendered(text))
     room.require_room(tokens, source.context, what="the system prompt, in its template,")
-    return [message]
+    return [first]
 
 
-def chat_tokens(
+def chat_prompt(
     tokenizer: Tokenizer, messages: Sequence[Message], think: bool | None, advice: str = ""
-) -> list[int]:
+) -> str:
     if think is None:
-        return tokenizer.encode_chat(messages, advice)
+        return tokenizer.render(messages, advice)
     text = tokenizer.render(messages, advice, variables=dict.fromkeys(SWITCHES, think))
-    return tokenizer.encode_rendered(text if think else thoughts.switched_off(tokenizer, text))
+    return text if think else thoughts.switched_off(tokenizer, text)
 
 
 def reply_to_prompt(
-    source: Source, prompt: str, raw: bool, system: str | None, options: Options
+    source: Source,
+    prompt: str,
+    raw: bool,
+    system: str | None,
+    options: Options,
+    images: Sequence[Given] = (),
 ) -> Reply:
     tokenizer, sampler, think = source.tokenizer, sampler_for(source, options), options.get("think")
-    if raw and (system is not None or think is not None):
-        what = "think" if system is None else "a system prompt"
+    pictures = pictures_of(source, images)
+    for_chat = {"a system prompt": system, "think": think, "an image": pictures or None}
+    for what in (x for x in for_chat if raw and for_chat[x] is not None):
         raise ArgumentError(f"{what} needs the chat template, which raw skips")
-    message = said(source, "user", prompt, "the prompt")
-    if raw or (tokenizer.template is None and system is None):
+    question = said(source, "user", prompt, "the prompt", len(pictures))
+    if raw or (tokenizer.template is None and system is None and not pictures):
         text = Text(tokenizer.encode(prompt, raw=True), sampler, shares=False)
         return reply(source, text, options, is_chat=False)
-    messages = [message] if system is None else [*opening(source, system), message]
-    tokens = chat_tokens(tokenizer, messages, think, "; --raw does without one")
-    return reply(source, Text(tokens, sampler, shares=False), options, is_chat=True)
+    messages = [question] if system is None else [*opening(source, system), question]
+    rendered = chat_prompt(tokenizer, messages, think, "; --raw does without one")
+    tokens, sight = encoded(source, rendered, pictures)
+    return reply(source, Text(tokens, sampler, shares=False, sight=sight), options, is_chat=True)
 
 
 def reply(source: Source, text: Text, options: Options, is_chat: bool) -> Reply:

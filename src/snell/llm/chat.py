@@ -9,21 +9,24 @@ from snell.llm import asking
 from snell.llm.asking import Options
 from snell.llm.engine import Engine, Text
 from snell.llm.generation import Generation
+from snell.llm.pictures.images import Given
 from snell.llm.room import require_room
 from snell.llm.sources.source import Source
 from snell.llm.text.chat_template import Message
+from snell.models.towers.tower import Picture
 
 
 class _Turn(NamedTuple):
     question: str
     answer: Generation
+    pictures: Sequence[Picture]
 
     @property
     def messages(self) -> list[Message]:
         answer = {"role": "assistant", "content": self.answer.text}
         if self.answer.reasoning_content:
             answer["reasoning_content"] = self.answer.reasoning_content
-        return [{"role": "user", "content": self.question}, answer]
+        return [asking.message("user", self.question, len(self.pictures)), answer]
 
 
 class Chat:
@@ -46,18 +49,21 @@ class Chat:
         """Those that the model still sees. An unfinished answer counts as far as it got."""
         return self._messages(self._turns)
 
-    def send(self, message: str, **options: Unpack[Options]) -> Generation:
+    def send(
+        self, message: str, *, images: Sequence[Given] = (), **options: Unpack[Options]
+    ) -> Generation:
         """Iterate over the result to get the answer. The options are those of `generate`.
 
         The oldest turns are dropped, with a warning, until the answer has a quarter of the context.
         """
-        return self._answer(self._turns, message, options)
+        return self._answer(self._turns, message, asking.pictures_of(self._source, images), options)
 
     def regenerate(self, **options: Unpack[Options]) -> Generation:
         """Another answer to the last message, in place of the one that it has."""
         if not self._turns:
             raise ArgumentError("there is no answer to regenerate yet")
-        return self._answer(self._turns[:-1], self._turns[-1].question, options)
+        *earlier, last = self._turns
+        return self._answer(earlier, last.question, last.pictures, options)
 
     def clear(self) -> None:
         """Forget every turn. The system prompt stays."""
@@ -71,10 +77,12 @@ class Chat:
             self._turns[-1].answer.close()
         self._turns = turns
 
-    def _answer(self, turns: Sequence[_Turn], question: str, options: Options) -> Generation:
+    def _answer(
+        self, turns: Sequence[_Turn], question: str, pictures: Sequence[Picture], options: Options
+    ) -> Generation:
         source, max_tokens = self._source, options.get("max_tokens")
         sampler = asking.sampler_for(source, options)
-        message = asking.said(source, "user", question, "the message")
+        message = asking.said(source, "user", question, "the message", len(pictures))
         wanted = sampler.settings.max_new_tokens if max_tokens is None else max_tokens
         context = source.context
         if wanted is None:
@@ -82,20 +90,23 @@ class Chat:
         room = min(wanted, max(context // 4, 1))
         for dropped in range(len(turns) + 1):
             messages = [*self._messages(turns[dropped:]), message]
-            tokens = asking.chat_tokens(source.tokenizer, messages, options.get("think"))
+            shown = [*(x for turn in turns[dropped:] for x in turn.pictures), *pictures]
+            rendered = asking.chat_prompt(source.tokenizer, messages, options.get("think"))
+            tokens, sight = asking.encoded(source, rendered, shown)
             if len(tokens) + room <= context:
                 break
         require_room(len(tokens), source.context, max_tokens, "the message, in its template,")
-        reply = asking.reply(source, Text(tokens, sampler, shares=True), options, is_chat=True)
+        text = Text(tokens, sampler, shares=True, sight=sight)
+        reply = asking.reply(source, text, options, is_chat=True)
         if dropped:
             _warn_of(turns[:dropped], context)
         answer = Generation(self._engine, reply)
-        self._go_on_with([*turns[dropped:], _Turn(question, answer)])
+        self._go_on_with([*turns[dropped:], _Turn(question, answer, pictures)])
         return answer
 
 
 def _warn_of(dropped: Sequence[_Turn], context: int) -> None:
-    openings = ", ".join(f"{x[:40]!r}{'…' * (len(x) > 40)}" for x, _ in dropped)
+    openings = ", ".join(f"{x[:40]!r}{'…' * (len(x) > 40)}" for x, *_ in dropped)
     which = "the oldest turn" if len(dropped) == 1 else f"the {len(dropped)} oldest turns"
     problem = f"the chat outgrew its context of {context} tokens"
     warnings.warn(f"{problem}, so it dropped {which}: {openings}", stacklevel=4)

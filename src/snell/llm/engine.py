@@ -21,11 +21,12 @@ from numpy.typing import NDArray
 
 from snell import ModelError, Program
 from snell.llm import graphs
-from snell.llm.drafting.guesses import Guesser
+from snell.llm.drafting.guesses import Followed, Guesser
 from snell.llm.drafting.policy import Drafting, Prospect
 from snell.llm.graphs import CHUNK, MANY, Capacity, Row
 from snell.llm.pages import Hold
 from snell.llm.paging import pages_of
+from snell.llm.pictures.sight import Sight
 from snell.llm.sampling import GREEDY, Sampler, drawn
 from snell.runtime import forks
 
@@ -43,6 +44,9 @@ class Text:
     scope: bytes = b""  # it shares only with texts of the same scope, and can't tell of others
     reused: int | None = None  # tokens of the prompt that were there already
     may_draft: bool = True
+    sight: Sight | None = None  # of the pictures in its prompt
+    # It is given each place in the prompt but the first, and the logits that the model had for it.
+    review: Callable[[int, Floats], None] | None = None
 
 
 @dataclass
@@ -153,7 +157,10 @@ class Engine:
     def _rows(self, text: Text, draft: list[int]) -> list[Row]:
         tokens, hold = [text.tokens[-1], *draft], self.holds[text]
         draws, tables = text.sampler.upcoming(len(tokens)), partial(self.pages.tables, hold)
-        return [Row(x, hold.filled + n, draws[n], tables(n)) for n, x in enumerate(tokens)]
+        return [
+            Row(x, hold.filled + n, draws[n], tables(n), sight=text.sight)
+            for n, x in enumerate(tokens)
+        ]
 
     def _take_outcome(self, text: Text, progress: Progress) -> None:
         outcomes = self._ahead.pop(text)
@@ -172,7 +179,9 @@ class Engine:
         if not self.drafting or not spare:
             return drafts
         for text in (x for x in batch if x not in self._guessers):
-            self._guessers[text] = self.drafting.follow(text.tokens)
+            tables = partial(self.pages.tables, self.holds[text])
+            followed = Followed(text.tokens, text.reused or 0, tables)
+            self._guessers[text] = self.drafting.follow(followed)
         counts = self.drafting.counts([self._prospect(text, spare) for text in batch])
         for text, count in zip(batch, counts, strict=True):
             if count and self._has_room_to_draft(text, count, len(batch)):
@@ -212,15 +221,38 @@ class Engine:
                 return
             if text not in self.holds and (is_full := is_full or not self._admit(text, texts)):
                 continue  # and no later text jumps the queue
-            left = len(text.tokens) - self.holds[text].filled
-            count = left if left <= most else min(most, left - MANY)
-            count = self.pages.chunk(self.holds[text], count)
-            if not self._make_room(text, self.holds[text].filled + count, texts, progress):
+            start = self.holds[text].filled
+            left, count = len(text.tokens) - start, self._chunk(text, most)
+            if not self._make_room(text, start + count, texts, progress):
                 return
-            self._read(text, count, progress)
+            if text.review and left > 1:
+                self._review(text, count, progress)
+            else:
+                self._read(text, count, progress)
             progress.read += count
             if count < left:
                 return
+
+    def _chunk(self, text: Text, most: int) -> int:
+        """The tokens of a prompt to read in one call. One under review is read as drafts are."""
+        hold = self.holds[text]
+        left = len(text.tokens) - hold.filled
+        if text.review:
+            counts = range(min(self.capacity.rows, left - 1), 1, -1)
+            return next((n for n in counts if self.pages.extend(hold, hold.filled + n, True)), 1)
+        count = self.pages.chunk(hold, left if left <= most else min(most, left - MANY))
+        return text.sight.chunk(hold.filled, count) if text.sight else count
+
+    def _review(self, text: Text, count: int, progress: Progress) -> None:
+        hold, tokens = self.holds[text], text.tokens
+        places, tables = range(hold.filled, hold.filled + count), partial(self.pages.tables, hold)
+        rows = [Row(tokens[at], at, GREEDY, tables(n), len(tokens)) for n, at in enumerate(places)]
+        assert text.review
+        for at, picked, logits in zip(places, *graphs.feed_each(self.program, rows), strict=True):
+            if picked < 0:
+                return self._append(text, picked, logits.copy, GREEDY, progress)
+            self.pages.advance(hold, 1, tokens)
+            text.review(at + 1, logits)
 
     def _admit(self, text: Text, texts: Sequence[Text]) -> bool:
         """If the batch has a place, and each text in it would still have a page to grow into.
@@ -232,7 +264,8 @@ class Engine:
         if running >= self.capacity.batch:
             return False
         needed = self.capacity.pages_for(length)
-        lineage = (text.scope, self.variant(length)) if text.shares else None
+        pictures = text.sight and text.sight.digest
+        lineage = (text.scope, self.variant(length), pictures) if text.shares else None
         hold = self.pages.hold(text.tokens[:-MANY], lineage)
         while needed - len(hold.pages) + running > self.pages.available:
             if (absent := next((x for x in self.holds if x not in texts), None)) is None:
@@ -249,7 +282,7 @@ class Engine:
         tokens, is_last = text.tokens[start : start + count], start + count == length
         draw = text.sampler.draw() if is_last else GREEDY
         tables = self.pages.tables(self.holds[text])
-        token = graphs.feed(self.program, tokens, start, draw, tables, length)
+        token = graphs.feed(self.program, tokens, start, draw, tables, length, sight=text.sight)
         self.pages.advance(self.holds[text], count, text.tokens)
         if is_last or token < 0:
             self._append(text, token, partial(graphs.last_logits, self.program), draw, progress)

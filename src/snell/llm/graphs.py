@@ -1,30 +1,33 @@
 """The graphs of a language model, and how each is called."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 import snell
-from snell import Graph, Program, nn
+from snell import Graph, Program, Tensor, nn
 from snell.compiler.buckets import CUTS
 from snell.ir.symbolic import Size, as_expr
 from snell.llm import sampling
-from snell.models.decoder import Decoder
-from snell.models.step import SPAN_STEP, Pool, Slots, Step
+from snell.llm.pictures.sight import FEATURES, IS_PART, REACH, Sight
+from snell.llm.sampling import GREEDY
+from snell.models.decoder import Decoder, FurtherHead
+from snell.models.step import SPAN_STEP, Pictures, Pool, Slots, Step
+from snell.models.towers.tower import Tower
 from snell.models.weights import Weights
 from snell.runtime import cancellation
 
 CHUNK = 512  # tokens of a prompt in one call
 PAGE = 64  # tokens
-MAIN, ONE, BATCH, SCORE = "main", "one", "batch", "score"
+MAIN, ONE, BATCH, SCORE, SEE, FURTHER = "main", "one", "batch", "score", "see", "further"
 FEW = CUTS[0][-1]  # tokens. All calls of two up to so many run the same kernels,
 MANY = FEW + 1  # and so do all calls of so many or more
 # The inputs that list a text's pages, and the slots that its state is read from and written to
 TABLES = PAGES, WINDOW_PAGES, SLOTS = "pages", "window_pages", "slots"
-SPAN = "span"
+SPAN, COORDINATES = "span", "coordinates"
 
 Tables = Mapping[str, Sequence[int]]
 
@@ -41,11 +44,6 @@ class Capacity:
     window: int | None = None  # tokens that the layers see which have a smaller cache,
     window_pages: int = 0  # and its size
     slots: int = 0  # states of the recurrent layers: two for each text, and some to spare
-
-    @property
-    def entries(self) -> list[str]:
-        """Those that the engine calls."""
-        return [*self.text_entries, BATCH] if self.rows > 1 else self.text_entries
 
     @property
     def text_entries(self) -> list[str]:
@@ -67,19 +65,54 @@ class Row(NamedTuple):
     position: int
     draw: NDArray[np.float32]
     tables: Tables
+    length: int = 0  # of the whole text, if it goes on after the token
+    sight: Sight | None = None
+
+
+class Extras(NamedTuple):
+    """The parts of a model that only some uses need."""
+
+    tower: Tower | None = None
+    further: FurtherHead | None = None
 
 
 def traced(
-    entry: str, model: Decoder, weights: Weights, capacity: Capacity, kv_dtype: str
+    entry: str, model: Decoder, extras: Extras, weights: Weights, capacity: Capacity, kv_dtype: str
 ) -> Graph:
     """MAIN takes tokens of one text and gives the next, and keeps its logits as state, which costs
-    nothing to ignore. So does ONE. BATCH takes tokens that each list their own pages, and gives
-    each one's next. SCORE gives each target's loss.
+    nothing to ignore. So does ONE, and SEE, whose tokens may be parts of pictures. BATCH takes
+    tokens that each list their own pages, and gives each one's next. SCORE gives each target's
+    loss, and FURTHER gives a guess at the token after the next.
     """
-    graph, most = weights.graph, capacity.rows if entry == BATCH else min(CHUNK, capacity.context)
+    graph, step = weights.graph, _step(entry, model, weights.graph, capacity, kv_dtype)
+    if entry == FURTHER:
+        assert extras.further
+        logits = extras.further.logits(weights, step)
+        graph.output("token", sampling.in_graph(logits, Tensor._tensor(GREEDY)))
+        return graph
+    if extras.tower:
+        step = _seeing(step, graph, extras.tower, has_pictures=entry == SEE)
+    step = replace(step, keeps_hidden=extras.further is not None)
+    logits = model.logits(weights, step, every=entry in (BATCH, SCORE))
+    model.require_whole(weights)
+    if entry == SCORE:
+        targets = graph.input("targets", step.tokens.shape, snell.i32)
+        graph.output("losses", logits.cross_entropy(targets, reduction="none"))
+        return graph
+    draw = graph.input("draw", (*step.length.shape, 2))
+    graph.output("token", sampling.in_graph(logits, draw))
+    if entry == BATCH:
+        graph.output("logits", logits)
+    else:
+        graph.update(graph.state("logits", np.zeros(model.vocabulary, np.float32)), logits)
+    return graph
+
+
+def _step(entry: str, model: Decoder, graph: Graph, capacity: Capacity, kv_dtype: str) -> Step:
+    most = capacity.rows if entry == BATCH else min(CHUNK, capacity.context)
     # What SCORE has fewer of is padded, which spares compiling for it.
     fewest = {MAIN: len(capacity.text_entries), BATCH: 2, SCORE: MANY}
-    count = 1 if entry == ONE else graph.dim("count", min=min(fewest[entry], most), max=most)
+    count = 1 if entry == ONE else graph.dim("count", min=min(fewest.get(entry, 1), most), max=most)
     texts = (count,) if entry == BATCH else ()
     tokens, positions = (graph.input(x, (count,), snell.i32) for x in ("tokens", "positions"))
     length = graph.input("length", texts, snell.i32)
@@ -96,20 +129,21 @@ def traced(
         places = graph.input(WINDOW_PAGES, listed, snell.i32) % capacity.window_pages
         window_pool = Pool(capacity.window_pages, nn.PageTable(places, positions, capacity.page))
     slots = None
-    if capacity.slots:
+    if capacity.slots and entry != FURTHER:
         slots = Slots(capacity.slots, *graph.input(SLOTS, (*texts, 2), snell.i32).unbind(-1))
-    step = Step(tokens, positions, length, pool, window_pool, kv_dtype, span, slots)
-    logits = model.logits(weights, step, every=entry not in (MAIN, ONE))
-    if entry == SCORE:
-        targets = graph.input("targets", (count,), snell.i32)
-        graph.output("losses", logits.cross_entropy(targets, reduction="none"))
-        return graph
-    graph.output("token", sampling.in_graph(logits, graph.input("draw", (*texts, 2))))
-    if entry == BATCH:
-        graph.output("logits", logits)
-    else:
-        graph.update(graph.state("logits", np.zeros(model.vocabulary, np.float32)), logits)
-    return graph
+    return Step(tokens, positions, length, pool, window_pool, kv_dtype, span, slots)
+
+
+def _seeing(step: Step, graph: Graph, tower: Tower, has_pictures: bool) -> Step:
+    (count,) = step.tokens.shape
+    if tower.has_coordinates:
+        step = replace(step, coordinates=graph.input(COORDINATES, (count, 3), snell.i32))
+    if not has_pictures:
+        return step
+    is_part = graph.input(IS_PART, (count,), snell.bool)
+    features = graph.input(FEATURES, (count, tower.depth, tower.width))
+    reach = graph.input(REACH, (count,), snell.i32) if tower.is_bidirectional else None
+    return replace(step, pictures=Pictures(is_part, features, reach))
 
 
 def page_tables(
@@ -133,6 +167,16 @@ def spanning(program: Program, entry: str, length: int) -> dict[str, int]:
     return {SPAN: min(max(_rounded(length), dim.lo), dim.hi)} if dim else {}
 
 
+def _coordinates(
+    program: Program, entry: str, parts: Iterable[tuple[NDArray[np.int32], Sight | None]]
+) -> dict[str, NDArray[np.int32]]:
+    """The argument by which RoPE turns some positions of each text, if the call takes one."""
+    if COORDINATES not in program._signatures[entry].inputs:
+        return {}
+    each = [sight.coordinates(x) if sight else np.tile(x[:, None], 3) for x, sight in parts]
+    return {COORDINATES: np.concatenate(each)}
+
+
 def _rounded(length: int) -> int:
     return -(-length // SPAN_STEP) * SPAN_STEP
 
@@ -151,10 +195,11 @@ def feed(
     program: Program,
     tokens: Sequence[int],
     start: int,
-    draw: NDArray[np.float32] = sampling.GREEDY,
+    draw: NDArray[np.float32] = GREEDY,
     tables: Tables | None = None,
     length: int | None = None,
     span: int = 0,
+    sight: Sight | None = None,
 ) -> NDArray[np.int32]:
     """Put tokens into the KV cache from position `start` on, and give the next.
 
@@ -165,11 +210,26 @@ def feed(
     for first in range(0, len(tokens), CHUNK):
         chunk = np.array(tokens[first : first + CHUNK], np.int32)
         positions = np.arange(start + first, start + first + len(chunk), dtype=np.int32)
-        entry = text_entry(program, len(chunk))
+        seen = sight.arguments(positions) if sight else {}
+        entry = SEE if seen else text_entry(program, len(chunk))
         dims = spanning(program, entry, max(start + first + len(chunk), span))
         given = {"tokens": chunk, "positions": positions, "length": whole, "draw": draw}
-        result = _call(program, entry, **given, **listed, **dims)
+        given |= _coordinates(program, entry, [(positions, sight)])
+        result = _call(program, entry, **given, **seen, **listed, **dims)
     return result["token"]
+
+
+def feed_further(program: Program, tokens: Sequence[int], start: int, tables: Tables) -> int:
+    """The own head's guess at what follows these, which stand from position `start` on."""
+    found = _call(
+        program,
+        FURTHER,
+        tokens=np.array(tokens, np.int32),
+        positions=np.arange(start - 1, start - 1 + len(tokens), dtype=np.int32),
+        length=np.array(start + len(tokens), np.int32),
+        **page_tables(program, FURTHER, tables),
+    )
+    return int(found["token"])
 
 
 def feed_each(
@@ -179,6 +239,10 @@ def feed_each(
 
     All are written before any attends, so a token sees the earlier rows of its own text.
     """
+    if len(rows) == 1:
+        token, position, draw, own, length, sight = rows[0]
+        picked = feed(program, [token], position, draw, own, length, sight=sight)
+        return picked[None], last_logits(program)[None]
     positions = np.array([row.position for row in rows], np.int32)
     tables = [page_tables(program, BATCH, row.tables) for row in rows]
     found = _call(
@@ -186,10 +250,13 @@ def feed_each(
         BATCH,
         tokens=np.array([row.token for row in rows], np.int32),
         positions=positions,
-        length=positions + 1,
+        length=np.array([row.length or row.position + 1 for row in rows], np.int32),
         draw=np.array([row.draw for row in rows]),
         **{name: np.array([own[name] for own in tables]) for name in tables[0]},
         **spanning(program, BATCH, int(positions.max()) + 1),
+        **_coordinates(
+            program, BATCH, zip(positions[:, None], (x.sight for x in rows), strict=True)
+        ),
     )
     return found["token"], found["logits"]
 

@@ -12,7 +12,7 @@ from snell.llm.sources.exported import Exported
 from snell.llm.sources.folder import Folder
 from snell.llm.sources.source import Source
 from snell.llm.text.chat_template import given_template
-from snell.models import families
+from snell.models import adapters, families
 from snell.models.config import SettingError
 from snell.models.files import Files, refuse_pointer
 from snell.models.step import KV_DTYPES
@@ -32,24 +32,37 @@ def find(
     kv_dtype: str | None = None,
     device: str | None = None,
     chat_template: str | os.PathLike[str] | None = None,
+    lora: str | None = None,
 ) -> Source:
+    """A PEFT adapter stands for the model that it names, with itself as `lora`."""
     template = None if chat_template is None else given_template(chat_template)
-    source = _source(model, quant, context, kv_dtype, device)
+    _require_formats(quant, kv_dtype)
+    files, adapter = Files(model), None if lora is None else Files(lora)
+    if adapters.is_adapter(files):
+        if adapter:
+            raise ArgumentError(f"{model} is an adapter itself, so it can't take another")
+        files, adapter = adapters.base_model(files), files
+    source = _source(files, quant, context, kv_dtype, device)
+    if adapter:
+        source.adapt(adapter)
     if template is not None:
         source.tokenizer = replace(source.tokenizer, template=template)
     return source
 
 
-def _source(
-    model: str, quant: str, context: int | None, kv_dtype: str | None, device: str | None
-) -> Source:
+def _require_formats(quant: str, kv_dtype: str | None) -> None:
     if quant not in QUANTS:
         raise ArgumentError(f"quant is one of {', '.join(QUANTS)}, not {quant!r}")
     if kv_dtype is not None and kv_dtype not in KV_DTYPES:
         raise ArgumentError(
             f"the KV cache's dtype is one of {', '.join(KV_DTYPES)}, not {kv_dtype!r}"
         )
-    files, form = Files(model), (quant, context, kv_dtype, device)
+
+
+def _source(
+    files: Files, quant: str, context: int | None, kv_dtype: str | None, device: str | None
+) -> Source:
+    form = quant, context, kv_dtype, device
     if files.single is None:
         return _folder(files, *form)
     refuse_pointer(path := files.shard(files.single))
@@ -62,7 +75,7 @@ def _source(
     if is_saved(path):
         return Exported(path, *form)
     raise ModelError(
-        f"{model} is neither GGUF nor from `snell export`; for safetensors, give the folder"
+        f"{files.model} is neither GGUF nor from `snell export`; for safetensors, give the folder"
     )
 
 
@@ -114,8 +127,9 @@ def compiled(
     """A draft model isn't searched: `snell tune` does that as for any other."""
     _ = source.defaults, source.tokenizer  # so that they fail before any weights are fetched
     chosen = drafter(source, draft)
-    running = source.with_drafts() if chosen else source
-    program = running.program(running.capacity.entries, budget, threads)
+    seeing = source.with_pictures(budget, threads)
+    running = chosen.drafted(seeing) if chosen else seeing
+    program = running.program(running.entries, budget, threads)
     drafting = chosen.started(running, program, threads) if chosen else None
     engine = Engine(program, running.capacity, source.variant, source.rereads, drafting)
     return LanguageModel(source.context, source.vocabulary, engine, source, threads)
@@ -128,6 +142,7 @@ def load(
     context: int | None = None,
     kv_dtype: str | None = None,
     chat_template: str | os.PathLike[str] | None = None,
+    lora: str | os.PathLike[str] | None = None,
     draft: str | os.PathLike[str] = AUTO,
     device: str | None = None,
     budget: float | None = None,
@@ -136,5 +151,6 @@ def load(
     """`model` and the options are those of `snell generate`."""
     if not isinstance(draft, str | os.PathLike):
         raise ArgumentError(f"draft is {AUTO!r}, {NONE!r} or a model, not {draft!r}")
-    source = find(os.fspath(model), quant, context, kv_dtype, device, chat_template)
+    adapter = None if lora is None else os.fspath(lora)
+    source = find(os.fspath(model), quant, context, kv_dtype, device, chat_template, adapter)
     return compiled(source, budget, threads, os.fspath(draft))

@@ -1,6 +1,7 @@
 """A loaded language model."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Unpack
@@ -14,6 +15,7 @@ from snell.llm.chat import Chat
 from snell.llm.engine import Engine
 from snell.llm.generation import Generation
 from snell.llm.graphs import CHUNK, MAIN, SCORE, page_tables, spanning, text_entry
+from snell.llm.pictures.images import Given
 from snell.llm.sources import exported
 from snell.llm.sources.source import Source
 
@@ -54,14 +56,16 @@ class LanguageModel:
         *,
         raw: bool = False,
         system: str | None = None,
+        images: Sequence[Given] = (),
         **options: Unpack[Options],
     ) -> Generation:
         """Iterate over the result to get the answer piece by piece. `raw` skips the chat template.
+        The `images` go before the prompt.
 
         Several answers may be under way at once. They share the KV cache, and if it can't hold
         them all, those that are waiting are read again when they go on.
         """
-        reply = asking.reply_to_prompt(self._source, prompt, raw, system, options)
+        reply = asking.reply_to_prompt(self._source, prompt, raw, system, options, images)
         return Generation(self._engine, reply)
 
     def chat(self, system: str | None = None) -> Chat:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 import snell
 from snell import Graph
-from snell.llm.graphs import MAIN, Capacity, traced
+from snell.llm.graphs import MAIN, Capacity, Extras, traced
 from snell.llm.sources.source import default_kv_dtype
 from snell.models import families
 from snell.models.stored import Checkpoint, StoredTensor
@@ -52,4 +52,4 @@ def graph(settings: dict[str, Any], quant: str) -> Graph:
     model, kv_dtype = families.parse(settings), default_kv_dtype(quant)
     weights = _Weights(snell.Graph(), Checkpoint({}, (), str), quant)
     context = model.positions
-    return traced(MAIN, model, weights, Capacity(context, context), kv_dtype)
+    return traced(MAIN, model, Extras(), weights, Capacity(context, context), kv_dtype)

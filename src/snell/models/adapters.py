@@ -13,23 +13,29 @@ from snell.models.stored import Checkpoint, LowRank, StoredTensor, adapter_key
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Each of these makes another method of LoRA, or changes the model's own weights or its layers.
-_REFUSED = "use_dora", "use_qalora", "lora_bias", "layer_replication", "target_parameters"
-_REFUSED += "alora_invocation_tokens", "trainable_token_indices", "arrow_config"
+_REFUSED = ["use_dora", "use_qalora", "lora_bias", "layer_replication", "target_parameters"]
+_REFUSED += ["alora_invocation_tokens", "trainable_token_indices", "arrow_config"]
 
 
-def base_model(files: Files) -> str:
+def is_adapter(files: Files) -> bool:
+    return files.single is None and not files.find("config.json") and bool(files.find(CONFIG))
+
+
+def base_model(files: Files) -> Files:
     name = files.json(CONFIG, required=True).get("base_model_name_or_path")
+    advice = "give the base model, and the adapter with --lora"
     if not isinstance(name, str) or not name:
-        raise ModelError(f"{CONFIG} of {files.model} names no base model: give it, with --lora")
-    return name
+        raise ModelError(f"{CONFIG} of {files.model} names no base model: {advice}")
+    try:
+        return Files(name)
+    except ModelError as error:
+        raise ModelError(f"{files.model} adapts {name}, and {error}; {advice}") from None
 
 
 def from_peft(stored: Checkpoint, files: Files) -> Checkpoint:
     """An adapter's other tensors, such as a head that was trained whole, replace the model's."""
-    if stored.is_gguf:
-        raise ModelError(
-            f"{files.model} is a PEFT adapter, and a GGUF model needs one that is in GGUF too"
-        )
+    if files.single:
+        raise ModelError(f"{files.model} is one file, and a checkpoint's adapter is PEFT's folder")
     config = Config(files.json(CONFIG, required=True), f"{CONFIG} of {files.model}")
     config.choice("peft_type", "LORA", {"LORA": None})
     for key in filter(config.get, _REFUSED):
@@ -92,5 +98,7 @@ def _replaced(
         key = adapter_key(name.replace(".base_layer.", "."))
         if key not in names and key != "lm_head.weight":  # which a tied model doesn't store
             raise ModelError(f"the adapter has the tensor {name}, for which the model has no place")
+        if key == "embed_tokens.weight" and "lm_head.weight" not in map(adapter_key, found):
+            found["lm_head.weight"] = found[names[key]].named("lm_head.weight")  # it is untied
         found[names.get(key, key)] = tensor.named(names.get(key, key))
     return found

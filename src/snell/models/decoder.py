@@ -1,7 +1,7 @@
 """What the engine needs of a language model, whether a family describes it or a trace does."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from snell import Tensor
@@ -15,6 +15,15 @@ class Cached(NamedTuple):
 
     elements: int
     window: int | None  # the tokens that it sees, if not all
+
+
+class FurtherHead(NamedTuple):
+    """A model's own way to guess the token after its next."""
+
+    logits: Callable[[Weights, Step], Tensor]
+    parameters: int
+    cached: Cached
+    share: float  # of the time that a token of the model's takes
 
 
 class Decoder(ABC):
@@ -55,6 +64,9 @@ class Decoder(ABC):
     def state_bytes(self) -> int:
         """What its recurrent layers keep of a text, however long that is."""
         return 0
+
+    def further_head(self, stored: Checkpoint) -> FurtherHead | None:
+        return None
 
     def respelled(self, stored: Checkpoint) -> Checkpoint:
         """With the names and the layouts by which the model asks for its tensors."""

@@ -81,7 +81,7 @@ class _Reordered(_Integers):
     def read(self) -> NDArray[Any]:
         codes, scales, zeros = self.groups()
         order, codes = self.order.read(), codes.reshape(self.shape[0], -1)[:, : self.shape[1]]
-        return (codes.astype(np.float32) - np.take(zeros, order, 1)) * scales[:, order]
+        return np.asarray((codes.astype(np.float32) - np.take(zeros, order, 1)) * scales[:, order])
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ def method_of(raw: Mapping[str, Any]) -> Method | None:
         return None
     readers = {"awq": _awq_method, "gptq": _gptq_method, "compressed-tensors": _compressed_method}
     readers |= dict.fromkeys(("fp8", "fbgemm_fp8", "mxfp8"), _fp8_method)
-    readers["mxfp4"] = lambda _: Method(4)
+    readers["mxfp4"] = lambda config: Method(4)
     if not config.get("quant_method"):
         whole.refuse("quantization_config")
     method: Method = config.choice("quant_method", "", readers)(config)

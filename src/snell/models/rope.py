@@ -162,7 +162,7 @@ def with_axes(rope: Rope, given: Config, usual: list[int]) -> Rope:
 def parse(config: Config, given: Config, theta: float, head_dim: int, positions: int) -> Rope:
     """`given` is the part of the config that describes it, and `theta` the default."""
     if original := config.get(_ORIGINAL):  # it wins in transformers too
-        given = Config({**given.raw, _ORIGINAL: original}, given.where)
+        given.raw = {**given.raw, _ORIGINAL: original}
     theta = given.number("rope_theta", theta)
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
     periods = np.asarray(theta ** exponents.astype(np.float64), np.float32)

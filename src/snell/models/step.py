@@ -17,7 +17,6 @@ KV_DTYPES = {name: float(x.bits) for name, x in _FLOATS.items()} | {"q8_0": FORM
 
 
 SPAN_STEP = 64  # a span is a multiple of this, unless it is the largest
-HIDDEN = "hidden"  # the cache of what the head reads, from which further tokens are drafted
 
 
 class Pool(NamedTuple):
@@ -40,7 +39,7 @@ class Pictures(NamedTuple):
 
     is_part: Tensor
     features: Tensor  # (tokens, depth, hidden): its embedding, and what follows the first layers
-    span: Tensor | None  # the first and last positions that it sees, whatever the mask says
+    reach: Tensor | None  # the last position that it sees, if that may be after its own
 
 
 # From a state and a token's inputs, to the next state and that token's results
@@ -73,12 +72,6 @@ class Step:
             new, pool.table
         )
 
-    def recalled(self, graph: Graph, name: str, features: int) -> Tensor:
-        """What an earlier call cached for these tokens' positions, as one head."""
-        pages, table = self.pool
-        whole = self._cache(graph, name, (1, pages, table.size, features)).read(table)
-        return whole[0].index_select(0, self.positions)
-
     def _cache(
         self, graph: Graph, name: str, shape: tuple[int, ...]
     ) -> nn.PagedKVCache | nn.QuantisedKVCache:
@@ -101,11 +94,10 @@ class Step:
         if self.is_batch:
             queries, here = queries.transpose(0, 1)[:, :, None], here[:, None, None, None]
         places = snell.arange(context, dtype=snell.i32)
-        span = self.pictures and self.pictures.span
-        visible = places <= (here if span is None else span[:, 1:])
+        reach = self.pictures.reach if self.pictures else None
+        visible = places <= (here if reach is None else reach[:, None])
         if window and window < context:
-            hidden = here - window if span is None else (here - window).minimum(span[:, :1] - 1)
-            visible &= places > hidden
+            visible &= places > here - window
         mixed = nn.attention(queries, keys, values, visible, scale, cap, sinks)
         return (mixed if self.is_batch else mixed.transpose(0, 1)).flatten(1)
 
@@ -189,3 +181,26 @@ class _States:
 
     def write(self, each: Tensor) -> None:
         self.graph.update(self.pool, self.pool.index_copy(0, self.target.reshape(-1), each))
+
+
+class Hidden:
+    """What the head read at each position, from which further tokens are drafted.
+
+    Its rounding can change only what is drafted, and bf16 never overflows.
+    """
+
+    def __init__(self, graph: Graph, pool: Pool, features: int) -> None:
+        self.graph, self.table = graph, pool.table
+        shape = pool.pages * pool.table.size, features
+        self.rows = graph.state("hidden", np.broadcast_to(np.zeros((), snell.bf16.numpy), shape))
+
+    def read(self, positions: Tensor) -> Tensor:
+        return self.rows.index_select(0, self._places(positions)).float()
+
+    def write(self, positions: Tensor, x: Tensor) -> None:
+        new = self.rows.index_copy(0, self._places(positions), x.to(snell.bf16))
+        self.graph.update(self.rows, new)
+
+    def _places(self, positions: Tensor) -> Tensor:
+        table = nn.PageTable(self.table.pages, positions, self.table.size)
+        return table.page * table.size + table.slot

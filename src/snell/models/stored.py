@@ -146,6 +146,7 @@ class LowRank(NamedTuple):
 def adapter_key(name: str) -> str:
     """A tensor's name, without the parts that say how its model is wrapped."""
     wrappers = "base_model", "model", "language_model", "text_model", "transformer"
+    name = name.replace("vision_tower.vision_model.", "vision_tower.")
     return ".".join(x for x in name.split(".") if x not in wrappers)
 
 

@@ -17,11 +17,11 @@ from snell.nn.formats import FORMATS
 FLOATS = {"f32": snell.f32, "bf16": snell.bf16}
 QUANTS = ("auto", "none", *FLOATS, *FORMATS)
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-# What the config gives anyway, and what is for pictures or sound.
-_UNUSED = re.compile(
-    r"rotary_emb\.inv_freq$|^(model\.)?(vision_(tower|model)|visual|audio_tower|"
-    r"multi_modal_projector|connector|embed_(vision|audio))\."
+_OTHER_SENSES = re.compile(  # what is for pictures or sound
+    r"(model\.)?(vision_(tower|model)|visual|audio_tower|multi_modal_projector|connector|"
+    r"embed_(vision|audio))\."
 )
+_DERIVED = "rotary_emb.inv_freq"  # which the config gives anyway
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -173,14 +173,15 @@ class Weights:
         return np.array_equal(head, table)
 
     def require_all_taken(self, is_spare: Callable[[str], bool]) -> None:
-        left = sorted(self.stored.tensors.keys() - self.taken)
-        for name in (x for x in left if not (_UNUSED.search(x) or is_spare(x))):
+        left = (x for x in self.stored.tensors.keys() - self.taken if not _OTHER_SENSES.match(x))
+        for name in sorted(x for x in left if not (x.endswith(_DERIVED) or is_spare(x))):
             source = "its header" if self.stored.is_gguf else "config.json"
             raise ModelError(
                 f"the checkpoint has the tensor {name}, for which {source} has no place"
             )
         self.require_adapters_used()
 
-    def require_adapters_used(self) -> None:
-        for key in sorted(self.stored.adapters.keys() - self._adapted):
+    def require_adapters_used(self, for_pictures: bool = False) -> None:
+        left = self.stored.adapters.keys() - self._adapted
+        for key in sorted(x for x in left if bool(_OTHER_SENSES.match(x)) == for_pictures):
             raise ModelError(f"the adapter changes {key}, which isn't a linear layer of this model")

@@ -99,16 +99,8 @@ class PagedKVCache:
         places = snell.arange(heads)[:, None, None], table.page[:, None], table.slot[:, None]
         whole = self.state.scatter_nd((*places, snell.arange(features)), new.to(self.state.dtype))
         self.graph.update(self.state, whole)
-        return _in_order(whole, table)
-
-    def read(self, table: PageTable) -> Tensor:
-        """The same, as it was before the call."""
-        return _in_order(self.state, table)
-
-
-def _in_order(cache: Tensor, table: PageTable) -> Tensor:
-    pages = cache.index_select(1, table.pages.flatten()).unflatten(1, table.pages.shape)
-    return pages.movedim(0, -4).flatten(-3, -2).float()
+        pages = whole.index_select(1, table.pages.flatten()).unflatten(1, table.pages.shape)
+        return pages.movedim(0, -4).flatten(-3, -2).float()
 
 
 class QuantisedKVCache:
@@ -123,11 +115,5 @@ class QuantisedKVCache:
 
     def __call__(self, new: Tensor, table: PageTable) -> Tensor:
         packed = FORMATS["q8_0"].encode(new.float().unflatten(-1, (self.blocks, -1)))
-        codes = self.codes(packed.codes.flatten(-2), table)
-        return self._decoded(codes, self.scales(packed.scales, table))
-
-    def read(self, table: PageTable) -> Tensor:
-        return self._decoded(self.codes.read(table), self.scales.read(table))
-
-    def _decoded(self, codes: Tensor, scales: Tensor) -> Tensor:
-        return (codes.unflatten(-1, (self.blocks, -1)) * scales[..., None]).flatten(-2)
+        codes = self.codes(packed.codes.flatten(-2), table).unflatten(-1, (self.blocks, -1))
+        return (codes * self.scales(packed.scales, table)[..., None]).flatten(-2)

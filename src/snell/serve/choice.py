@@ -51,12 +51,12 @@ class SteeredSampler(ConstrainedSampler):
             raise RefusedError(400, "logit_bias allows none of the model's tokens")
         token = super().pick(steered, seen, draw)
         if steering.top_logprobs is not None:
-            self.logprobs = _logprobs(logits, token, min(steering.top_logprobs, len(logits)))
+            self.logprobs = _logprobs(logits, token, steering.top_logprobs)
         return token
 
 
 def _logprobs(logits: Floats, token: int, count: int) -> Logprobs:
-    shifted = logits - logits.max()
+    shifted, count = logits - logits.max(), min(count, len(logits))
     scores = np.maximum(shifted - np.log(np.exp(shifted).sum()), -9999)  # JSON has no infinity
     best = np.sort(np.argpartition(scores, -count)[-count:]).tolist() if count else []
     ranked = sorted(((x, float(scores[x])) for x in best), key=lambda x: -x[1])
@@ -74,18 +74,37 @@ class Delta:
 
 
 class Choice:
-    """Its `answer` has no stop strings: the reader applies them."""
+    """Its `answer` has no stop strings: the reader applies them. If it `reviews` its prompt, the
+    engine has to read that even for an answer of no tokens."""
 
     def __init__(
-        self, index: int, answer: Answer, sampler: SteeredSampler, decoder: Decoder, reader: Reader
+        self,
+        index: int,
+        answer: Answer,
+        sampler: SteeredSampler,
+        decoder: Decoder,
+        reader: Reader,
+        reviews: bool = False,
     ) -> None:
         self.index, self.answer, self.sampler = index, answer, sampler
         self.decoder, self.reader = decoder, reader
-        self.finish_reason = answer.finish_reason and "length"
-        self.thought_tokens = 0
+        self.finish_reason = None if reviews else answer.finish_reason and "length"
+        self.thought_tokens, self.reviews = 0, reviews
+        self.prompt_logprobs: list[Logprobs] = []  # of each token but the first
+        if reviews:
+            answer.source.review = self._review
+
+    def _review(self, position: int, logits: Floats) -> None:
+        """A text that had to give way is read again, with what it has of an answer."""
+        tokens, count = self.answer.prompt_token_ids, self.sampler.steering.top_logprobs or 0
+        if position == len(self.prompt_logprobs) + 1 < len(tokens):
+            self.prompt_logprobs.append(_logprobs(logits, tokens[position], count))
 
     def take(self, token: int) -> Delta:
         answer, sampler, reader = self.answer, self.sampler, self.reader
+        if answer.finish_reason:
+            self.finish_reason = "length"
+            return Delta(self.index, finish_reason=self.finish_reason)
         was_thinking, silent = reader.is_thinking, self.decoder.silent(token)
         piece = answer.take(token)
         (thought, text, calls), sampler.grammar = reader.take(piece, silent, sampler.grammar)
@@ -96,7 +115,8 @@ class Choice:
             rest = reader.flush()
             thought, text = thought + rest.thought, text + rest.words
             self.finish_reason = self._finish_reason()
-        logprobs = None if token in answer.stop_tokens else sampler.logprobs
+        # A client that scores a prompt drops the last logprob, whichever token it is of.
+        logprobs = sampler.logprobs if self.reviews or token not in answer.stop_tokens else None
         return Delta(self.index, text, thought, calls, logprobs, self.finish_reason)
 
     def _finish_reason(self) -> str:

@@ -12,7 +12,7 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from snell import ArgumentError, ProgramFileError, SnellError
+from snell import ArgumentError, ModelError, ProgramFileError, SnellError
 from snell.driver import settings
 from snell.driver.saving import Saved
 from snell.llm import loading
@@ -56,12 +56,14 @@ class Models:
     def _add_language(self, name: str, model: str) -> None:
         options = self.options
         form = options.quant, options.context, options.kv_dtype, options.device
-        found = loading.find(model, *form, options.chat_template)
+        found = loading.find(model, *form, options.chat_template, options.lora)
         source = found.shared(options.cache_tokens, options.max_batch)
         source.defaults = source.defaults.without(options.ignore_settings)
         source.defaults.require_supported()
         loaded = loading.compiled(source, options.budget, options.threads, options.draft)
         _ = source.tokenizer.longest_token
+        with contextlib.suppress(ArgumentError, ModelError):  # which an image will be told of
+            _ = source.eyes.program
         self.languages[name] = Batcher(name, loaded, self.device, options.max_queue)
 
     def _add_graph(self, name: str, path: Path, chosen: settings.Settings) -> None:

@@ -49,6 +49,7 @@ class Options:
     context: int | None = None
     kv_dtype: str | None = None
     chat_template: str | None = None  # a file, or the Jinja itself
+    lora: str | None = None
     draft: str = "auto"
     ignore_settings: tuple[str, ...] = ()
     device: str | None = None
@@ -62,6 +63,8 @@ class Options:
             )
         for name in (x for x in self.ids if self.ids.count(x) > 1):
             raise ArgumentError(f"two models have the name {name!r}: tell them apart with --name")
+        if self.lora is not None and len(self.models) != 1:
+            raise ArgumentError("--lora adapts one model: give each of several as its PEFT folder")
         if "" in self.ids:
             raise ArgumentError("a model's name can't be empty")
         for key in (*self.api_key, self.upload_key):

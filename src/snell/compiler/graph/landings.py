@@ -34,7 +34,7 @@ def landings(function: Function) -> dict[Node, list[Landing]]:
         is_large = any(x.args[1].bits >= 8 * heuristics.EARLY_UPDATE_BYTES for x in versions[1:])
         if len(versions) < 2 or not (update in feeding or is_large):
             continue
-        old, direct = set(versions[:-1]), []
+        old, direct = set(versions[:-1]), list[Node]()
         pending = list(old)
         while pending:
             for reader in (x for x in readers[pending.pop()] if x not in (*old, update)):

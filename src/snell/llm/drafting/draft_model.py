@@ -3,7 +3,7 @@
 from snell import Program
 from snell.llm import graphs
 from snell.llm.drafting.costs import StepCosts
-from snell.llm.drafting.guesses import Odds
+from snell.llm.drafting.guesses import Followed, Odds
 from snell.llm.graphs import CHUNK, Capacity
 from snell.llm.pages import common_length
 from snell.llm.paging import pages_of
@@ -22,8 +22,8 @@ class DraftModel:
         self.vocabulary, self.costs = vocabulary, costs
         self.pages = pages_of(capacity)
 
-    def follow(self, tokens: list[int]) -> "_Follower":
-        return _Follower(self, tokens)
+    def follow(self, text: Followed) -> "_Follower":
+        return _Follower(self, text.tokens)
 
     def clear(self) -> None:
         """A mask hides what is left in a page only if that is finite."""

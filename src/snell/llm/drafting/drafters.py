@@ -1,9 +1,11 @@
 """From `--draft` to what the engine drafts with."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from snell import ArgumentError, Program
 from snell.backends.registry import REFERENCE
+from snell.llm.drafting import own_head
 from snell.llm.drafting.costs import step_costs
 from snell.llm.drafting.draft_model import DraftModel
 from snell.llm.drafting.lookup import Lookup
@@ -17,9 +19,14 @@ PADDING = 0.01  # of a vocabulary. Models of one family pad theirs to different 
 
 @dataclass(frozen=True)
 class Drafter:
-    """What is to draft, before anything is compiled: a model, or else the text itself."""
+    """What is to draft, before anything is compiled: a smaller model, or else the text itself and
+    any head of the model's own."""
 
     model: Source | None = None
+
+    def drafted(self, source: Source) -> Source:
+        roomy = source.with_drafts()
+        return roomy if self.model else roomy.with_own_head()
 
     def started(self, source: Source, program: Program, threads: int | None) -> Drafting | None:
         """None if the program can't try several tokens at once, or is only an interpreter."""
@@ -27,8 +34,10 @@ class Drafter:
         if capacity.rows == 1 or (self.model is None and program.device == REFERENCE):
             return None
         costs = step_costs(program, capacity.rows, capacity.context, source.vocabulary)
+        if head := source.extras.further:
+            return Drafting(partial(own_head.follow, program, costs, head.share), costs)
         if self.model is None:
-            return Drafting(Lookup, costs)
+            return Drafting(Lookup.follow, costs)
         own = self.model.program(self.model.capacity.text_entries, 0, threads)
         own_costs = step_costs(own, 1, self.model.context, self.model.vocabulary)
         vocabulary = min(source.vocabulary, self.model.vocabulary)

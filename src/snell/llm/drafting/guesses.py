@@ -1,14 +1,25 @@
 """What the engine asks of anything that drafts tokens."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+from snell.llm.graphs import Tables
 
 PRIOR_WEIGHT = 3  # guesses, that the odds at the start count for
 MEMORY = 0.95  # of what is known, that outlasts one more guess: a text changes its nature
 
 
+class Followed(NamedTuple):
+    """A text of the engine's."""
+
+    tokens: list[int]  # to which the engine appends
+    reused: int  # of those, that were in the cache already
+    tables: Callable[[], Tables]
+
+
 class Guesser(Protocol):
-    """Follows one text, whose list of tokens it shares."""
+    """Follows one text."""
 
     def chances(self, most: int) -> list[float]:
         """That a draft is right up to its first token, its second, and so on."""

@@ -2,12 +2,12 @@
 
 import itertools
 import operator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from snell.llm.drafting.guesses import Odds
+from snell.llm.drafting.guesses import Followed, Odds
 
 LONGEST_MATCH = 16  # tokens. A longer one is hardly more telling
 # That a match goes on, if it has 1 token, 2 to 3, 4 to 7, 8 to 15, or more. They are low, so that
@@ -42,6 +42,10 @@ class Lookup:
         self._tokens, self._seen = tokens, np.array(tokens, np.int32)
         self._match = longest_match(self._seen)
         self._odds = [Odds(prior) for prior in PRIORS]
+
+    @classmethod
+    def follow(cls, text: Followed) -> Self:
+        return cls(text.tokens)
 
     def chances(self, most: int) -> list[float]:
         self._catch_up()

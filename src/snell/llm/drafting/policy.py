@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from snell.llm.drafting.costs import StepCosts
-from snell.llm.drafting.guesses import Guesser
+from snell.llm.drafting.guesses import Followed, Guesser
 
 WORTHWHILE = 1.08  # times the rate with no draft. The chances are only estimates
 
@@ -20,7 +20,7 @@ class Prospect(NamedTuple):
 
 @dataclass(frozen=True)
 class Drafting:
-    follow: Callable[[list[int]], Guesser]  # makes a text's guesser, from its tokens
+    follow: Callable[[Followed], Guesser]
     costs: StepCosts
 
     def spare(self, texts: int) -> int:

@@ -30,7 +30,7 @@ def write(
 ) -> None:
     if Path(path).suffix.lower() in (".gguf", ".safetensors"):  # it may be the model itself
         raise ArgumentError(f"{path} names another kind of file: export to a .snell file")
-    text, entries = source.tokenizer, [*source.capacity.entries, SCORE]
+    text, entries = source.tokenizer, [*source.entries, SCORE]
     about = {x: getattr(source, x) for x in ("quant", "kv_dtype", "vocabulary", "short", "rereads")}
     about |= {x: getattr(source.capacity, x) for x in _SIZES}
     about |= {"format": FORMAT, "generation_config": source.defaults.stored}

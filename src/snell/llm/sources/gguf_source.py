@@ -36,4 +36,7 @@ class Gguf(Built):
         return Defaults.parse(gguf_tokenizer.generation_config(self.header))
 
     def checkpoint(self) -> Checkpoint:
-        return model.checkpoint(self.header, self.model)
+        stored = model.checkpoint(self.header, self.model)
+        if self.adapter is None:
+            return stored
+        return model.adapted(stored, self.header, self.model, self.adapter)

@@ -8,17 +8,21 @@ from functools import cached_property
 from typing import Self
 
 import snell
-from snell import ArgumentError, ModelError, Program
+from snell import ArgumentError, ModelError, Program, ResourceError
 from snell.backends import registry
 from snell.driver import building, settings
 from snell.errors import memory_size
 from snell.llm import graphs
 from snell.llm.decoding.defaults import Defaults
-from snell.llm.graphs import CHUNK, FEW, Capacity
+from snell.llm.graphs import BATCH, CHUNK, FEW, FURTHER, SEE, Capacity, Extras
+from snell.llm.pictures.eyes import Eyes
 from snell.llm.tokenizer import Tokenizer
+from snell.models import adapters
 from snell.models.decoder import Decoder
+from snell.models.files import Files
 from snell.models.step import KV_DTYPES
 from snell.models.stored import Checkpoint
+from snell.models.towers import TOWERS
 from snell.models.weights import FLOATS, Weights
 from snell.nn.formats import FORMATS
 from snell.store.weight_cache import Origin
@@ -40,10 +44,21 @@ class Source(ABC):
     short: int | None  # the length past which keys turn at other frequencies,
     rereads: bool  # which are then fixed, and else depend on the length
     draft_rows = FEW  # the tokens that one step can try
+    extras = Extras()  # that its graphs have
 
     @property
     def context(self) -> int:
         return self.capacity.context
+
+    @property
+    def entries(self) -> list[str]:
+        """Those that the engine calls."""
+        wanted = {
+            BATCH: self.capacity.rows > 1,
+            SEE: self.extras.tower,
+            FURTHER: self.extras.further,
+        }
+        return [*self.capacity.text_entries, *(x for x in wanted if wanted[x])]
 
     def variant(self, length: int) -> int:
         """It is the same for two texts whose keys turn alike."""
@@ -66,6 +81,24 @@ class Source(ABC):
         twin = copy(self)
         twin.capacity = replace(self.capacity, rows=max(self.capacity.rows, self.draft_rows))
         return twin
+
+    def with_own_head(self) -> Self:
+        """The same model, with its head for further tokens if it has one."""
+        return self
+
+    def with_pictures(self, budget: float | None, threads: int | None) -> Self:
+        """The same model, with graphs that take pictures if it can see."""
+        return self
+
+    def adapt(self, adapter: Files) -> None:
+        """From now on it has this LoRA adapter."""
+        raise ArgumentError(f"{self.name} can't take an adapter: give --lora to `snell export`")
+
+    @property
+    def eyes(self) -> Eyes:
+        raise ArgumentError(
+            f"{self.name} takes no images: snell shows them to checkpoints of {', '.join(TOWERS)}"
+        )
 
     @abstractmethod
     def widened(self, cache_tokens: int | None, batch: int | None) -> Capacity: ...
@@ -99,6 +132,8 @@ class Source(ABC):
 
 class Built(Source):
     """One whose graphs come from a family or a trace. `stored` is the bytes of its weights."""
+
+    adapter: Files | None = None
 
     def __init__(
         self,
@@ -172,8 +207,27 @@ class Built(Source):
         usual = max(self.context, min(SHARED_TOKENS, self._most_tokens(batch)))
         return self._affordable(self._sized(self.context, cache_tokens or usual, batch), "cache")
 
+    def with_own_head(self) -> Self:
+        """Unless there is no room for its weights and its cache."""
+        if (head := self.model.further_head(self.stored())) is None:
+            return self
+        twin = copy(self)
+        twin.extras, twin._caches = self.extras._replace(further=head), [*self._caches, head.cached]
+        twin._weights += self._weights * head.parameters // self.model.parameters
+        try:
+            twin._affordable(self.capacity, "cache")
+        except ResourceError:
+            return self
+        return twin
+
+    def adapt(self, adapter: Files) -> None:
+        if adapter.single is None:
+            adapter.path(adapters.CONFIG)
+        self.adapter = adapter
+
     @abstractmethod
-    def checkpoint(self) -> Checkpoint: ...
+    def checkpoint(self) -> Checkpoint:
+        """With the adapter."""
 
     def stored(self) -> Checkpoint:
         return self.model.respelled(self.checkpoint())
@@ -191,13 +245,13 @@ class Built(Source):
             functions = {}
             for entry in entries:
                 weights = Weights(snell.Graph(), stored, self.quant)
-                form = self.capacity, self.kv_dtype
-                functions[entry] = graphs.traced(entry, self.model, weights, *form)._function()
-                self.model.require_whole(weights)
+                form = self.extras, weights, self.capacity, self.kv_dtype
+                functions[entry] = graphs.traced(entry, self.model, *form)._function()
             return functions
 
-        form = self.quant, self.capacity, self.kv_dtype
-        identity = repr((self.model.identity, *entries, *form, stored.tensors))
+        tower, further = self.extras
+        form = self.quant, self.capacity, self.kv_dtype, tower and tower.identity, bool(further)
+        identity = repr((self.model.identity, *entries, *form, stored.tensors, stored.adapters))
         origin = Origin(stored.files, self.quant) if keeps_weights else None
         return building.build_known(identity, trace, chosen, origin)
 

@@ -11,6 +11,7 @@ from snell.llm import graphs
 from snell.llm.sources.folder import Folder
 from snell.models import checkpoint
 from snell.models.files import Files
+from snell.models.stored import Checkpoint
 from snell.models.traced import recalling
 from snell.models.traced.decoder import TracedDecoder
 
@@ -48,6 +49,15 @@ class TracedFolder(Folder):
         key = recalling.trace_key(None, "agrees", self.model.key)
         recalling.recalled(key, lambda: self._agrees(threads))
         return super().program(entries, budget, threads)
+
+    def checkpoint(self) -> Checkpoint:
+        stored, plain = super().checkpoint(), checkpoint.read(self.files)
+        for name in (x for x in stored.tensors if stored.tensors[x] != plain.tensors.get(x)):
+            raise ModelError(
+                f"the adapter replaces {name}, and a traced model takes only low-rank changes: "
+                "merge it with PEFT's merge_and_unload"
+            )
+        return stored
 
     def _agrees(self, threads: int | None) -> bool:
         """With no rounding that the user asked for. A prompt is read, and then single tokens."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from snell import ArgumentError, ModelError
 from snell.llm.text import small_files
-from snell.llm.text.authorship import own
+from snell.llm.text.authorship import outline, own
 
 if TYPE_CHECKING:
     import jinja2
@@ -17,6 +17,8 @@ Message = dict[str, Any]  # a role, its content, and whatever else a template re
 # Some templates spell a control token from a role, as "<|" + role + "|>".
 _ROLES = "system", "developer", "user", "assistant", "tool", "function", "ipython", "model"
 _OPEN_END = "CONTINUE_FINAL_MESSAGE_TAG"
+_PROBE = "A_PROBE_OF_THE_CONTENT"
+IMAGE = own("\ufffc")  # stands for an image in a message. A caller's own character never does
 
 
 def by_name(stored: object) -> dict[str, str]:
@@ -65,6 +67,7 @@ class ChatTemplates:
     def __init__(self, model: str, stored: object, special: Mapping[str, str]) -> None:
         self.model, self.sources = model, by_name(stored)
         self.special = {name: own(x) for name, x in special.items()}
+        self._only_parts: dict[str, bool] = {}
         self._compiled: dict[str, jinja2.Template] = {}
 
     def source(self, with_tools: bool = False) -> str | None:
@@ -86,13 +89,40 @@ class ChatTemplates:
         said = [_with_own_role(x) for x in messages]
         if continues:
             said[-1:] = [_tagged(said)]
+        said = [_in_parts(x, always=self._takes_only_parts(source)) for x in said]
+        text = self._rendered(source, said, advice, tools, variables, continues)
+        return self._left_open(text) if continues else text
+
+    def _takes_only_parts(self, source: str) -> bool:
+        """The template of a model that sees may pass over a message that is a plain string."""
+
+        def shows(content: object) -> bool:
+            said = [{"role": "user", "content": content}]
+            try:
+                return _PROBE in self._rendered(source, said, "", None, {}, continues=False)
+            except ModelError:
+                return False
+
+        if source not in self._only_parts:
+            parts = [{"type": "text", "text": _PROBE}]
+            self._only_parts[source] = "image" in source and not shows(_PROBE) and shows(parts)
+        return self._only_parts[source]
+
+    def _rendered(
+        self,
+        source: str,
+        said: Sequence[Message],
+        advice: str,
+        tools: object,
+        variables: Mapping[str, Any],
+        continues: bool,
+    ) -> str:
         usual = {**self.special, "documents": None, "add_generation_prompt": not continues}
         given = {**usual, **variables, "messages": said, "tools": tools}
         try:
-            text = self._template(source).render(given)
+            return self._template(source).render(given)
         except Exception as error:  # a template is a program, and can fail in any way
             raise ModelError(f"the chat template of {self.model} failed: {error}{advice}") from None
-        return self._left_open(text) if continues else text
 
     def _template(self, source: str) -> "jinja2.Template":
         from snell.llm.text import template_sandbox  # only a chat waits to import Jinja
@@ -115,6 +145,22 @@ class ChatTemplates:
 def _with_own_role(message: Message) -> Message:
     role = message.get("role")
     return {**message, "role": own(role)} if role in _ROLES else message
+
+
+def _in_parts(message: Message, always: bool) -> Message:
+    """With its content as a list of texts and images, if it has an image."""
+    content = message.get("content")
+    if not isinstance(content, str) or not (always or has_images(content)):
+        return message
+    parts, start = list[Message](), 0
+    for length in map(len, outline(content).split(IMAGE)):
+        parts += {"type": "text", "text": content[start : start + length]}, {"type": "image"}
+        start += length + len(IMAGE)
+    return {**message, "content": [x for x in parts[:-1] if x.get("text") != "" or not content]}
+
+
+def has_images(content: str) -> bool:
+    return IMAGE in content and IMAGE in outline(content)
 
 
 def _tagged(messages: Sequence[Message]) -> Message:

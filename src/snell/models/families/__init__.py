@@ -16,9 +16,9 @@ from snell.models.families.granite import Granite, GraniteMoeHybrid
 from snell.models.families.lfm import Lfm2, Lfm2Moe
 from snell.models.families.llama import Llama, Mistral
 from snell.models.families.phi import Phi3
-from snell.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
+from snell.models.families.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3VL, Qwen3VLMoe
 from snell.models.families.qwen_next import Qwen3Next, Qwen35, Qwen35Moe
-from snell.models.families.smollm import SmolLM3
+from snell.models.families.smollm import Idefics3, SmolLM3, SmolVLM
 
 FAMILIES: dict[str, type[Llama]] = {
     "llama": Llama,
@@ -26,6 +26,8 @@ FAMILIES: dict[str, type[Llama]] = {
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_vl": Qwen3VL,
+    "qwen3_vl_moe": Qwen3VLMoe,
     "qwen3_next": Qwen3Next,
     **dict.fromkeys(("qwen3_5", "qwen3_5_text"), Qwen35),
     **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), Qwen35Moe),
@@ -39,6 +41,8 @@ FAMILIES: dict[str, type[Llama]] = {
     "granitemoehybrid": GraniteMoeHybrid,
     "phi3": Phi3,
     "smollm3": SmolLM3,
+    "idefics3": Idefics3,
+    "smolvlm": SmolVLM,
     "glm4": Glm4,
     "glm4_moe": Glm4Moe,
     "deepseek_v3": DeepseekV3,
@@ -58,9 +62,11 @@ def parse(raw: Mapping[str, Any], where: str = "config.json") -> Llama:
         )
     prequantised.method_of(raw)
     config.get("quantization_config")
+    is_tied = config.flag("tie_word_embeddings")
     if raw.get("text_config"):
         config.refuse_unread()
         config = config.section("text_config")
     model = family(config)
+    model.tied |= is_tied
     config.refuse_unread()
     return model

@@ -5,8 +5,9 @@ from typing import ClassVar
 
 import snell
 from snell import Tensor, nn
+from snell.models.decoder import Cached, FurtherHead
 from snell.models.families.llama import Llama
-from snell.models.step import Step
+from snell.models.step import Hidden, Step
 from snell.models.stored import Checkpoint
 from snell.models.weights import Weights
 
@@ -20,12 +21,21 @@ class WithFurtherHead(Llama):
         found = re.search(r"^(?:blk|(?:\w+\.)*layers)\.(\d+)\.", name)
         return name.startswith("mtp.") or bool(found and int(found[1]) >= self.layers)
 
-    def has_further_head(self, stored: Checkpoint) -> bool:
-        return stored.rename(f"model.layers.{self.layers}.eh_proj.weight") in stored.tensors
+    def further_head(self, stored: Checkpoint) -> FurtherHead | None:
+        if stored.rename(f"model.layers.{self.layers}.eh_proj.weight") not in stored.tensors:
+            return None
+        last = self.layers - 1
+        width = self.mixer_width(last) + 3 * self.width(last) + 2 * self.hidden
+        cached = Cached(max(x.elements for x in self.caches) + self.hidden, None)
+        head = self.hidden * self.vocabulary
+        share = 1 / self.layers + head / self.parameters
+        return FurtherHead(self.further, width * self.hidden, cached, share)
 
-    def further(self, weights: Weights, step: Step, before: Tensor) -> tuple[Tensor, Tensor]:
-        """From what the head read before each token, to what it would read after the last one,
-        and the logits of that."""
+    def further(self, weights: Weights, step: Step) -> Tensor:
+        """Each token stands at the position before its own. The logits are for the token after
+        the last, and what they come from is kept for a call that goes on with that token."""
+        kept = Hidden(weights.graph, step.pool, self.hidden)
+        before = kept.read(step.positions)
         own, shape = weights / f"model.layers.{self.layers}", (self.vocabulary, self.hidden)
         has_table = own.has("embed_tokens.weight")
         table = (
@@ -38,9 +48,10 @@ class WithFurtherHead(Llama):
             x = self.norm(own, "shared_head.norm", x)
         else:
             x = self.norm(weights / "model", "norm", x)
+        kept.write(step.positions[-1:] + 1, x[None])
         if own.has("shared_head.head.weight"):
-            return x, own.linear("shared_head.head", *shape, bias=False)(x)
-        return x, self.head(weights, x)
+            return own.linear("shared_head.head", *shape, bias=False)(x)
+        return self.head(weights, x)
 
     def further_layer(self, weights: Weights, x: Tensor, step: Step) -> Tensor:
         last = self.layers - 1

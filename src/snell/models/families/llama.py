@@ -13,7 +13,7 @@ from snell import ModelError, Tensor, nn
 from snell.models import rope
 from snell.models.config import Config
 from snell.models.decoder import Cached, Decoder
-from snell.models.step import HIDDEN, Step
+from snell.models.step import Hidden, Step
 from snell.models.stored import Checkpoint
 from snell.models.weights import Weights
 
@@ -214,7 +214,9 @@ class Llama(Decoder):
         x = step.with_pictures(self.embed(self.table(weights), step.tokens))
         x = self.through_layers(body, x, step)
         if step.keeps_hidden:
-            step.cached(weights.graph, HIDDEN, self.norm(body, "norm", x)[None], slides=False)
+            Hidden(weights.graph, step.pool, self.hidden).write(
+                step.positions, self.norm(body, "norm", x)
+            )
         return self.head(weights, self.norm(body, "norm", x if every else x[-1]))
 
 

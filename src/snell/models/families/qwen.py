@@ -1,14 +1,18 @@
 """Qwen2 and 2.5, Qwen3, and Qwen3's mixtures of experts."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from snell import Tensor
+from snell.models import rope
 from snell.models.config import Config
 from snell.models.families.experts import Experts
 from snell.models.families.llama import Llama
+from snell.models.stored import Checkpoint
 from snell.models.weights import Weights
 
 _USUAL = {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding_window": 4096}
+_USUAL_VL = {"max_position_embeddings": 128_000, "rope_theta": 500_000}
 
 
 class _Qwen(Llama):
@@ -69,6 +73,34 @@ class Qwen3Moe(Qwen3):
         if layer not in self.sparse:
             return super().feed_forward(weights, x, layer)
         return self.experts(weights, x, self.activation)
+
+
+class Qwen3VL(Qwen3):
+    """RoPE turns by three coordinates, which differ only within a picture."""
+
+    usual: ClassVar = Qwen3.usual | _USUAL_VL
+
+    def read_rope(self, given: Config, theta: float, width: int | None = None) -> rope.Rope:
+        return rope.with_axes(super().read_rope(given, theta), given, [24, 20, 20])
+
+
+class Qwen3VLMoe(Qwen3Moe, Qwen3VL):
+    usual: ClassVar = _USUAL_VL | {"num_key_value_heads": 16, "num_experts_per_tok": 4}
+    usual |= {"moe_intermediate_size": 1408, "num_local_experts": 60}
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.experts = replace(self.experts, renormalises=True)
+
+    def respelled(self, stored: Checkpoint) -> Checkpoint:
+        """Its first checkpoints have the experts' matrices transposed."""
+        columns = {"gate_up_proj": self.hidden, "down_proj": self.experts.inner}
+        turned = {
+            name: x.transposed()
+            for name, x in stored.tensors.items()
+            if x.shape[-1] != columns.get(name.rpartition(".experts.")[2], x.shape[-1])
+        }
+        return replace(stored, tensors={**stored.tensors, **turned})
 
 
 def sparse_layers(config: Config, layers: int) -> set[int]:

@@ -1,4 +1,4 @@
-"""SmolLM3: Llama, with no RoPE in every fourth layer."""
+"""SmolLM3, which is Llama with no RoPE in every fourth layer, and SmolVLM's part for text."""
 
 from typing import ClassVar
 
@@ -29,3 +29,15 @@ class SmolLM3(Llama):
         rope = super().read_ropes(config)[0]
         off = rope.switched_off()
         return [rope if turns else off for turns in self.turning()]
+
+
+class Idefics3(Llama):
+    """The part for text of the first SmolVLM."""
+
+    def __init__(self, config: Config) -> None:
+        config.choice("model_type", "llama", {"llama": None})
+        super().__init__(config)
+
+
+class SmolVLM(Idefics3):
+    """And of the second."""

@@ -174,6 +174,8 @@ def checkpoint(header: Header, model: Llama) -> Checkpoint:
 
 def adapted(stored: Checkpoint, header: Header, model: Llama, files: Files) -> Checkpoint:
     """With the adapter that is the single file of `files`."""
+    if files.single is None:
+        raise ModelError(f"{files.model} isn't a GGUF file, and a GGUF model's adapter must be")
     (name, architecture), own = _architecture(header), read(str(files.single), files.shard)
     keys = Config(own.metadata, str(own.path))
     if keys.get("general.type") != "adapter" or keys.get("adapter.type") != "lora":

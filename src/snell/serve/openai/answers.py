@@ -40,6 +40,7 @@ class Writer(ABC):
         async for delta in self.answers.deltas():
             deltas[delta.index].append(delta)
         logprobs = sum(1 + len(x.logprobs.best) for own in deltas for x in own if x.logprobs)
+        logprobs += sum(1 + len(x.best) for own in self.choices for x in own.prompt_logprobs)
         if logprobs <= results.NUMBERS:
             return reply(self._whole(deltas))
         return results.as_json(await asyncio.to_thread(self._whole, deltas), logprobs)
@@ -132,22 +133,38 @@ class CompletionWriter(Writer):
         n = answers.n
         self.echoes = [x * echo for x in prompts for _ in range(n)]
         self.offsets = [_Offset(len(x)) for x in prompts for _ in range(n)]
+        self.unreviewed = {x.index for x in self.choices if x.reviews}
 
     def fields(self, index: int, deltas: Sequence[Delta], streaming: bool) -> Json:
         text, self.echoes[index] = self.echoes[index] + "".join(x.text for x in deltas), ""
         if (found := self._logprobs(index, deltas)) is None:
             return {"text": text, "logprobs": None}
+        columns = self._columns(index, found, self.offsets[index])
+        if index in self.unreviewed:
+            self.unreviewed.remove(index)
+            columns = {name: x + columns[name] for name, x in self._of_prompt(index).items()}
+        return {"text": text, "logprobs": columns}
+
+    def _of_prompt(self, index: int) -> dict[str, list[Any]]:
+        """Nothing predicts its first token."""
+        choice = self.choices[index]
+        first = Logprobs(choice.answer.prompt_token_ids[0], 0, [])
+        columns = self._columns(index, [first, *choice.prompt_logprobs], _Offset(0))
+        columns["token_logprobs"][0] = columns["top_logprobs"][0] = None
+        return columns
+
+    def _columns(
+        self, index: int, found: Sequence[Logprobs], offset: "_Offset"
+    ) -> dict[str, list[Any]]:
         spellings, silent = self.model.vocabulary.spellings, self.choices[index].decoder.silent
         written = (b"" if silent(x.token) else spellings[x.token] for x in found)
-        offsets = [self.offsets[index].before(x) for x in written]
         tops = ([*x.best, (x.token, x.own)] for x in found)
-        logprobs = {
+        return {
             "tokens": [_shown(spellings[x.token]) for x in found],
             "token_logprobs": [x.own for x in found],
             "top_logprobs": [{_shown(spellings[token]): x for token, x in top} for top in tops],
-            "text_offset": offsets,
+            "text_offset": [offset.before(x) for x in written],
         }
-        return {"text": text, "logprobs": logprobs}
 
 
 class _Offset:

@@ -34,8 +34,8 @@ async def tokens(models: Models, body: requests.Chat) -> list[int]:
     tokenizer = model.source.tokenizer
 
     def encoded() -> list[int]:
-        prompt = Conversation(tokenizer, body).prompt()
-        return tokenizer.encode_rendered(countable(model.source, prompt))
+        conversation = Conversation(tokenizer, body)
+        return conversation.encoded(model.source, countable(model.source, conversation.prompt()))[0]
 
     with model.places(1):
         return await asyncio.to_thread(encoded)

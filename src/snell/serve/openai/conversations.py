@@ -7,10 +7,13 @@ from itertools import groupby
 from typing import Any
 
 from snell import ArgumentError, ModelError
-from snell.llm import thoughts
+from snell.llm import asking, thoughts
+from snell.llm.pictures import images
+from snell.llm.pictures.sight import Sight
 from snell.llm.probes import SWITCHES, THOUGHT_FIELDS
-from snell.llm.text.authorship import own
-from snell.llm.text.chat_template import Message
+from snell.llm.sources.source import Source
+from snell.llm.text.authorship import joined, own
+from snell.llm.text.chat_template import IMAGE, Message
 from snell.llm.tokenizer import Tokenizer
 from snell.serve.calls import dialects, history
 from snell.serve.calls.dialects import Dialect, Listing
@@ -25,6 +28,8 @@ class Conversation:
     def __init__(self, tokenizer: Tokenizer, body: requests.Chat) -> None:
         self.tokenizer, self.variables = tokenizer, _variables(body)
         self.messages = [_message(x) for x in body.messages]
+        parts = (part for x in body.messages if isinstance(x.content, list) for part in x.content)
+        self.images = [x.image_url.url for x in parts if isinstance(x, requests.ImagePart)]
         self.continues = _continues(body, last := self.messages[-1])
         if self.continues and last == {"role": "assistant", "content": ""} and self.messages[:-1]:
             self.messages, self.continues = self.messages[:-1], False
@@ -47,6 +52,14 @@ class Conversation:
         return (
             thoughts.switched_off(self.tokenizer, text) if is_off and not self.continues else text
         )
+
+    def encoded(self, source: Source, prompt: str) -> tuple[list[int], Sight | None]:
+        """The tokens of the prompt, and where they have its images."""
+        try:
+            pictures = asking.pictures_of(source, [images.from_url(x) for x in self.images])
+            return asking.encoded(source, prompt, pictures)
+        except (ModelError, ArgumentError) as error:
+            raise invalid("messages", str(error)) from None
 
     def _rendered(self) -> str:
         described = self.format_description
@@ -151,13 +164,14 @@ def _message(message: requests.Message) -> Message:
 
 
 def _content(parts: Sequence[requests.Part]) -> str:
-    """The images of every API arrive here."""
-    texts = []
-    for part in parts:
-        if isinstance(part, requests.ImagePart):
-            raise invalid("messages", "this model takes no images: send only text")
-        texts.append(part.text)
-    return "\n".join(texts)
+    """Each text is a line, and an image needs no break before or after it."""
+    texts = [x.text if isinstance(x, requests.TextPart) else None for x in parts]
+    if None not in texts:
+        return "\n".join(map(str, texts))
+    runs = ((is_image, list(run)) for is_image, run in groupby(texts, lambda x: x is None))
+    return joined(
+        IMAGE * len(run) if is_image else "\n".join(map(str, run)) for is_image, run in runs
+    )
 
 
 def _parsed(arguments: str | dict[str, Any]) -> Any:

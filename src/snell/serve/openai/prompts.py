@@ -2,17 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 
 from snell import ArgumentError
 from snell.llm import room, thoughts
 from snell.llm.engine import Text
 from snell.llm.generation import Answer
+from snell.llm.pictures.sight import Sight
 from snell.llm.sources.source import Source
 from snell.llm.tokenizer import require_text
 from snell.serve.batcher import Batcher
@@ -34,6 +34,8 @@ class _Plan:
     top_logprobs: int | None
     continues: bool  # the prompt's text, so that a space at its start is kept
     constraints: Constraints
+    sight: Sight | None = None
+    reviews: bool = False  # whether the prompt's own tokens get logprobs
 
 
 def for_completion(
@@ -41,12 +43,11 @@ def for_completion(
 ) -> list[Choice]:
     if body.best_of not in (None, body.n):
         raise invalid("best_of", "best_of isn't supported, unless it equals n")
-    if body.echo and body.logprobs is not None:
-        raise invalid("echo", "the logprobs of a prompt aren't supported: leave out echo")
-    encode = partial(model.source.tokenizer.tokens, special=body.add_special_tokens)
-    texts = [_tokens(model.source, x, "prompt", encode) for x in prompts]
+    texts = [_tokens(model.source, x, body.add_special_tokens) for x in prompts]
     most = _first(body.n_predict, body.max_tokens, COMPLETION_TOKENS)
-    plan = _Plan(most, body.logprobs, True, constraints.for_completion(model, body))
+    reviews = body.echo and body.logprobs is not None
+    held_to = constraints.for_completion(model, body)
+    plan = _Plan(most, body.logprobs, True, held_to, reviews=reviews)
     return _choices(model, body, texts, plan, client)
 
 
@@ -55,29 +56,31 @@ def for_chat(model: Batcher, body: requests.Chat, client: str = "") -> list[Choi
         raise invalid("top_logprobs", "top_logprobs needs logprobs to be true")
     source, tokenizer = model.source, model.source.tokenizer
     conversation = Conversation(tokenizer, body)
-    tokens = _tokens(source, conversation.prompt(), "messages", tokenizer.encode_rendered)
+    tokens, sight = conversation.encoded(source, _short(source, conversation.prompt(), "messages"))
+    _checked(source, tokens, "messages")
     most = _first(body.n_predict, body.max_completion_tokens, body.max_tokens)
     top = (body.top_logprobs or 0) if body.logprobs else None
     reader = thoughts.reader(tokenizer, tokens, conversation.begun)
     held_to = constraints.for_chat(model, body, reader, conversation.begun)
-    return _choices(
-        model, body, [tokens], _Plan(most, top, conversation.continues, held_to), client
-    )
+    plan = _Plan(most, top, conversation.continues, held_to, sight)
+    return _choices(model, body, [tokens], plan, client)
 
 
 def _first(*counts: int | None) -> int | None:
     return next((x for x in counts if x is not None), None)
 
 
-def _tokens(
-    source: Source, prompt: str | list[int], param: str, encode: Callable[[str], list[int]]
-) -> list[int]:
+def _tokens(source: Source, prompt: str | list[int], special: bool) -> list[int]:
     if isinstance(prompt, str):
-        require_text(prompt, "the prompt")
-        with _fitting(param):
-            room.require_short(source.tokenizer, prompt, source.context)
-        prompt = encode(prompt)
-    return _checked(source, prompt, param)
+        prompt = source.tokenizer.tokens(_short(source, prompt, "prompt"), special)
+    return _checked(source, prompt, "prompt")
+
+
+def _short(source: Source, prompt: str, param: str) -> str:
+    require_text(prompt, "the prompt")
+    with _fitting(param):
+        room.require_short(source.tokenizer, prompt, source.context)
+    return prompt
 
 
 def _checked(source: Source, tokens: list[int], param: str) -> list[int]:
@@ -145,8 +148,9 @@ def _choices(
         sampler.grammar = grammar and grammar.copy()
         decoder = source.tokenizer.decoder(plan.continues)
         decoder.spell(spelled)
-        text = Text(list(prompt), sampler, shares=body.cache_prompt, scope=scope)
+        shares = body.cache_prompt and not plan.reviews
+        text = Text(list(prompt), sampler, shares, scope, sight=plan.sight)
         answer = Answer(text, decoder, ends, max_tokens, source.context, stop=())
         reader = Reader(sampling.stop, copy(thought_reader), copy(call_reader))
-        choices.append(Choice(len(choices), answer, sampler, decoder, reader))
+        choices.append(Choice(len(choices), answer, sampler, decoder, reader, plan.reviews))
     return choices
