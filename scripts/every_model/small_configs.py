@@ -40,12 +40,15 @@ _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
 _CHOICES = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 1}
 _ALTERNATING = ["linear_attention", "full_attention"] * 2
 _ZAMBA = {"attention_head_dim": 32, "attention_hidden_size": 128, "n_mamba_heads": 2}
+_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_INDEXER |= {"indexer_budget": 8, "indexer_compress_ratio": 2}
 # For those whose defaults aren't a whole model, or tie one size to another
 OWN = {
     "bailing_hybrid": {"n_group": 2, "topk_group": 1, "num_experts": 16},
     "bamba": _MAMBA | {"attn_layer_indices": [1, 3]},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": _CHOICES,
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "dots1": _CHOICES,
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
     "granitemoehybrid": _MAMBA | {"layer_types": _ALTERNATING},
@@ -54,6 +57,8 @@ OWN = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
     "nemotron": {"num_key_value_heads": 2},
+    "qwen4_exp": {"text_config": _INDEXER},
+    "qwen4_exp_text": _INDEXER,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
     "xlstm": {"qk_dim_factor": 1.0},
     "xmod": {"default_language": "en_XX"},
