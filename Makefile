@@ -54,6 +54,7 @@ bench: .venv/installed-bench .venv/has-adapter $(LLAMA_SERVER)
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/algorithms.py
 	$(BIN)/python benchmarks/drafting.py
+	$(BIN)/python benchmarks/embedding.py
 	$(BIN)/python benchmarks/spectral.py
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/contractions.py

@@ -148,7 +148,7 @@ int16 = short = i16
 int32 = int = i32  # noqa: A001
 int64 = long = i64
 e, inf, nan, pi, newaxis = math.e, math.inf, math.nan, math.pi, None
-_LIBRARIES = "autograd", "checkpoint", "fft", "linalg", "llm", "nn", "optim"
+_LIBRARIES = "autograd", "checkpoint", "fft", "linalg", "llm", "nn", "optim", "tasks"
 
 
 class _TensorPackage(ModuleType):

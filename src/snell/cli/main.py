@@ -34,6 +34,7 @@ from snell.cli.options import (
     require_writable,
 )
 from snell.cli.serving import deploy, serve
+from snell.cli.tasks import embed, rerank, transcribe
 from snell.errors import memory_size
 from snell.llm import benchmark
 from snell.llm import perplexity as scoring
@@ -77,6 +78,9 @@ def _root(
 
 app.command()(generate)
 app.command()(chat)
+app.command()(embed)
+app.command()(rerank)
+app.command()(transcribe)
 
 
 @app.command()

@@ -1,0 +1,1 @@
+"""What needs PyTorch and transformers. Only a first start imports it."""
