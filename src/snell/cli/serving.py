@@ -60,7 +60,7 @@ def _extra(name: str) -> Iterator[None]:
 def serve(
     models: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[MODEL]...", help="Language models, or .snell files of any graph."),
+        typer.Argument(metavar="[MODEL]...", help="Models of any job, or .snell files of graphs."),
     ] = None,
     names: Annotated[
         list[str] | None,
@@ -102,6 +102,7 @@ def serve(
         float, _limit("SECONDS", "Without a request, after which a graph is unloaded.")
     ] = Options.idle_unload,
     drain: Annotated[float, _limit("SECONDS", "To finish requests, on SIGTERM.")] = Options.drain,
+    max_seconds: Annotated[float, _limit("SECONDS", "Of a sound.", 1)] = Options.max_seconds,
     batch_dim: BatchDim = None,
     entry: Entry = None,
     pooling: Pooling = None,

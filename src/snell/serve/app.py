@@ -15,6 +15,7 @@ from snell.serve.models import Models
 from snell.serve.openai import routes as openai_routes
 from snell.serve.options import Options
 from snell.serve.replies import error_reply, reply
+from snell.serve.tasks import audio, embeddings, reranking
 
 
 class _Application(FastAPI):
@@ -41,6 +42,9 @@ def application(options: Options) -> FastAPI:
     app.add_middleware(Guard, options, models.metrics, models.device.working)
     app.include_router(openai_routes.router)
     app.include_router(graph_routes.router)
+
+    for task in (embeddings, reranking, audio):
+        app.include_router(task.router)
 
     @app.exception_handler(RequestValidationError)
     @app.exception_handler(HTTPException)

@@ -8,15 +8,16 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, overload
 
 from fastapi import Depends, Request
 
-from snell import ArgumentError, ProgramFileError, SnellError
+from snell import ArgumentError, ProgramFileError, SnellError, tasks
 from snell.driver import settings
 from snell.driver.saving import Saved
 from snell.llm import loading
 from snell.llm.sources.exported import is_language_model
+from snell.models.files import Files
 from snell.serve.batcher import Batcher
 from snell.serve.device import Device
 from snell.serve.graphs.endpoint import Endpoint
@@ -26,6 +27,9 @@ from snell.serve.graphs.tuning import Tuner
 from snell.serve.metrics import Metrics
 from snell.serve.options import MIB, Options
 from snell.serve.replies import RefusedError, invalid, log, unknown_model
+from snell.serve.workers import ROUTES, AnyWorker, SpeechWorker, TextWorker, worker
+from snell.tasks import Embedder, Reranker, Transcriber
+from snell.tasks.jobs import Job, job_of
 
 MOST_UPLOADS = 8  # at once
 UPKEEP_SECONDS = 1
@@ -42,6 +46,7 @@ class Models:
         self.started = int(time.time())
         self.languages: dict[str, Batcher] = {}
         self.endpoints: dict[str, Endpoint] = {}
+        self.workers: dict[str, AnyWorker] = {}
         self.uploading, self.compiling = asyncio.Semaphore(MOST_UPLOADS), asyncio.Lock()
         self._opening: dict[Deployment, asyncio.Task[Package]] = {}
         self._recording = asyncio.Lock()
@@ -50,8 +55,10 @@ class Models:
             path = Path(model).expanduser()
             if path.is_file() and loading.is_saved(path) and not is_language_model(Saved(path)):
                 self._add_graph(name, path.absolute(), chosen)
-            else:
+            elif job_of(Files(model)) is Job.GENERATE:
                 self._add_language(name, model)
+            else:
+                self._add_worker(name, model)
 
     def _add_language(self, name: str, model: str) -> None:
         options = self.options
@@ -64,6 +71,17 @@ class Models:
         loaded = loading.compiled(source, options.budget, options.threads, options.draft)
         _ = source.tokenizer.longest_token
         self.languages[name] = Batcher(name, loaded, self.device, options.max_queue)
+
+    def _add_worker(self, name: str, model: str) -> None:
+        given = self.options
+        loaded = tasks.load(
+            model,
+            quant=given.quant,
+            device=given.device,
+            budget=given.budget,
+            threads=given.threads,
+        )
+        self.workers[name] = worker(name, loaded, self.device, given.max_queue)
 
     def _add_graph(self, name: str, path: Path, chosen: settings.Settings) -> None:
         options, tokenizer = self.options, path.with_suffix(".tokenizer.json")
@@ -94,9 +112,35 @@ class Models:
     def language(self, name: str) -> Batcher:
         if name in self.languages:
             return self.languages[name]
+        self._refuse_worker(name)
         if name in self.endpoints or self.store.find(name):
             raise invalid("model", f"{name!r} isn't a language model")
         raise unknown_model(name)
+
+    def name_for(self, kind: type, name: str | None) -> str:
+        """A request needn't name the only model of its kind."""
+        own = [x.name for x in self.workers.values() if isinstance(x.model, kind)]
+        if name is None and len(own) != 1:
+            raise invalid("model", "model is needed, unless just one model does this job")
+        return own[0] if name is None else name
+
+    @overload
+    def worker(self, kind: type[Embedder], name: str) -> TextWorker[Embedder]: ...
+    @overload
+    def worker(self, kind: type[Reranker], name: str) -> TextWorker[Reranker]: ...
+    @overload
+    def worker(self, kind: type[Transcriber], name: str) -> SpeechWorker: ...
+    def worker(self, kind: Any, name: str) -> AnyWorker:
+        if name in self.workers and isinstance(self.workers[name].model, kind):
+            return self.workers[name]
+        self._refuse_worker(name)
+        if name in self.listed():
+            raise invalid("model", f"{name!r} isn't a model for {ROUTES[kind]}")
+        raise unknown_model(name)
+
+    def _refuse_worker(self, name: str) -> None:
+        if name in self.workers:
+            raise invalid("model", f"{name!r} does another job: use {self.workers[name].route}")
 
     async def graph(self, name: str) -> Endpoint:
         """The store is asked each time, since another server may have changed it."""
@@ -106,6 +150,7 @@ class Models:
         )
         if name in self.languages:
             raise invalid("model", f"{name!r} is a language model: use /v1/chat/completions")
+        self._refuse_worker(name)
         while name not in self.options.ids:
             if (deployment := self.store.find(name)) is None:
                 raise unknown_model(name)

@@ -35,6 +35,7 @@ class Options:
     idle_budget: float = 120
     idle_unload: float = 600
     drain: float = 30
+    max_seconds: float = 7200  # of a sound
 
     entry: str | None = None  # these three are for the graphs among the models
     batch_dim: str | None = None

@@ -12,7 +12,6 @@ from snell.serve.openai.idle import is_idle
 from snell.serve.replies import invalid
 
 MOST_CHOICES = 128  # in one request: its prompts, times n
-MOST_TEXTS = 2048  # to embed
 MOST_MESSAGES = 8192
 MOST_TOOLS = 128
 _Stop = Annotated[str, Field(min_length=1, max_length=1000)]
@@ -198,14 +197,6 @@ class Chat(Generating):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     include_reasoning: bool = True
-
-
-class Embedding(Closed):
-    model: str
-    input: Prompts
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = None
-    user: str = ""
 
 
 def each(prompts: Prompts, param: str, most: int) -> list[str | list[int]]:

@@ -1,7 +1,6 @@
 """The routes under /v1."""
 
 import asyncio
-import base64
 import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
@@ -10,7 +9,6 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
 
-from snell.serve import results
 from snell.serve.batcher import Batcher
 from snell.serve.models import Models, Served
 from snell.serve.openai import prompts, requests
@@ -73,30 +71,6 @@ async def _answer(writer: Writer, body: requests.Generating) -> Response:
     unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     events = writer.stream(body.stream_options.include_usage)
     return StreamingResponse(events, headers=unbuffered, media_type="text/event-stream")
-
-
-@router.post("/embeddings")
-async def embed(body: requests.Embedding, models: Served) -> Response:
-    endpoint = await models.graph(body.model)
-    if (encoder := endpoint.encoder) is None:
-        raise invalid("model", f"{body.model!r} has no tokenizer: deploy it with --tokenizer")
-    if body.dimensions not in (None, encoder.features):
-        raise invalid("dimensions", f"this model's embeddings have {encoder.features} dimensions")
-    given = requests.each(body.input, "input", requests.MOST_TEXTS)
-    with endpoint.place():
-        texts = await asyncio.to_thread(lambda: [encoder.tokens(x) for x in given])
-        outputs = await endpoint.infer(endpoint.entry, [encoder.arguments(x) for x in texts])
-
-    def entry(index: int) -> dict[str, Any]:
-        vector = encoder.embedding(outputs[index], len(texts[index]))
-        as_text = body.encoding_format == "base64"
-        written = base64.b64encode(vector.tobytes()).decode() if as_text else vector
-        return {"object": "embedding", "index": index, "embedding": written}
-
-    data = await asyncio.to_thread(lambda: [entry(n) for n in range(len(texts))])
-    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, texts)))
-    listed = {"object": "list", "data": data, "model": body.model, "usage": usage}
-    return results.as_json(listed, sum(len(x["embedding"]) for x in data))
 
 
 @router.get("/models")

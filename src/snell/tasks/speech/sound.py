@@ -67,7 +67,7 @@ def _opened(sound: Sound) -> Iterator[BinaryIO]:
         yield io.BytesIO(sound)
     elif isinstance(sound, str | os.PathLike):
         try:
-            file = Path(sound).expanduser().open("rb")  # noqa: SIM115
+            file = Path(sound).expanduser().open("rb")
         except OSError as error:
             raise ArgumentError(f"{sound} can't be read: {error.strerror}") from None
         with file, _opened(file) as seekable:

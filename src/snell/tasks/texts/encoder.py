@@ -1,7 +1,7 @@
 """What an embedder and a reranker share: a compiled transformer, and the modules that follow it."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -55,13 +55,16 @@ class Encoder:
     def __call__(self, texts: Sequence[Tokens]) -> Floats:
         """A row for each."""
         pooling, pooled = self.modules.pooling, np.empty((len(texts), self._pooled), np.float32)
-        lengths = [len(x.ids) for x in texts]
-        for places in batches(lengths, self.batch_tokens, self._padding is not None):
+        for places in self.batches(texts):
             cancellation.check()
             results = self._run([texts[n] for n in places])
             for n, result in zip(places, results, strict=True):
-                pooled[n] = pooling(result[: lengths[n]], texts[n].prompt) if pooling else result
+                text = texts[n]
+                pooled[n] = pooling(result[: len(text.ids)], text.prompt) if pooling else result
         return self._finished(pooled)
+
+    def batches(self, texts: Sequence[Tokens]) -> Iterator[list[int]]:
+        return batches([len(x.ids) for x in texts], self.batch_tokens, self._padding is not None)
 
     def prompt(self, text: str | None, name: str | None) -> str:
         """The one that is given, or named, or else the model's default."""

@@ -1,5 +1,6 @@
 """From texts, or pairs of them, to tokens that fit the model."""
 
+import copy
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -62,6 +63,17 @@ class Reader:
         """Nothing is put around them."""
         kept = ids[: self.longest]
         return self._vetted(Tokens(kept, [0] * len(kept), is_cut=len(kept) < len(ids)))
+
+    def limited_to(self, tokens: int) -> "Reader":
+        twin = copy.copy(self)
+        twin.longest = min(tokens, self.longest)
+        return twin
+
+    def start_of(self, text: str, tokens: int) -> str:
+        """As much of it as so many tokens spell."""
+        text = self._shortened(text, "a text")
+        offsets = self.native.encode_batch([text], add_special_tokens=False)[0].offsets
+        return text if len(offsets) <= tokens else text[: offsets[tokens - 1][1]]
 
     def _shortened(self, text: str, what: str) -> str:
         """Enough of it to be far too long still, so that a huge text costs little."""
@@ -139,7 +151,7 @@ class Reader:
 def _shares(first: int, second: int, room: int) -> tuple[int, int]:
     """The tokens that each of two texts keeps. The longer one gives way first."""
     if first > second:
-        longer, shorter = _shares(second, first, room)[::-1]
+        shorter, longer = _shares(second, first, room)
         return longer, shorter
     kept = min(first, room // 2)
     return kept, room - kept

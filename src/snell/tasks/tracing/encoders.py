@@ -85,6 +85,9 @@ class _Pass(torch.nn.Module):
 
     def forward(self, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         given = {name: x for name, x in inputs.items() if name != TYPES or self.has_types}
+        for other in inputs.values():  # or each would have dims of its own
+            for size, common in zip(other.shape, inputs[IDS].shape, strict=True):
+                torch._check(size == common)
         result = self.model(**given, **self.options, return_dict=True)
         if self.reading.task == traced.FEATURES:
             return {RESULT: result.last_hidden_state}
