@@ -8,16 +8,17 @@ from collections.abc import AsyncIterator
 from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Depends, Request, Response
-from fastapi.responses import PlainTextResponse, StreamingResponse
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
 from pydantic import ConfigDict, Field
 from starlette.datastructures import UploadFile
 
 from snell import ArgumentError
 from snell.runtime import cancellation
+from snell.serve.answering import UntilSent
 from snell.serve.bodies import MOST_FIELDS, Closed
 from snell.serve.models import Models, Served
-from snell.serve.replies import encoded, error_event, invalid, reply
+from snell.serve.replies import encoded, error_event, event_stream, invalid, reply
 from snell.tasks import Transcriber, Transcript
 from snell.tasks.speech import sound
 from snell.tasks.speech.ctc import Ctc
@@ -36,17 +37,9 @@ class Transcription(Closed):
     prompt: str | None = None
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     temperature: Annotated[float, Field(ge=0, le=2)] = 0
-    timestamp_granularities: list[Literal["segment", "word"]] = []
+    timestamp_granularities: list[Literal["segment", "word"]] = Field([])
     stream: bool = False
     chunking_strategy: Literal["auto"] = "auto"
-
-
-async def _until_sent() -> AsyncIterator[contextlib.AsyncExitStack]:
-    async with contextlib.AsyncExitStack() as stack:
-        yield stack
-
-
-UntilSent = Annotated[contextlib.AsyncExitStack, Depends(_until_sent)]
 
 
 @router.post("/transcriptions")
@@ -70,7 +63,7 @@ async def _form(request: Request) -> tuple[bytes, Transcription]:
 
 
 async def _answer(
-    request: Request, models: Models, stack: contextlib.AsyncExitStack, translate: bool
+    request: Request, models: Models, stack: contextlib.ExitStack, translate: bool
 ) -> Response:
     data, body = await _form(request)
     worker = models.worker(Transcriber, models.name_for(Transcriber, body.model))
@@ -83,7 +76,8 @@ async def _answer(
     asked = Asked(body.language, translate, body.prompt, is_timed, body.temperature)
     model._require_possible(asked)
     stack.enter_context(worker.place())
-    await stack.enter_async_context(worker.room)
+    await worker.room.acquire()
+    stack.callback(worker.room.release)
     is_over = threading.Event()
     stack.callback(is_over.set)
 
@@ -98,8 +92,7 @@ async def _answer(
     windows = await asyncio.to_thread(model._windows, samples, asked)
     heard, duration = worker.heard(windows, lambda: not is_over.is_set()), len(samples) / model.rate
     if body.stream:
-        unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(_events(heard), headers=unbuffered, media_type="text/event-stream")
+        return event_stream(_events(heard))
     whole = Transcript.of([x async for x in heard], duration)
     if form in FORMATS:
         return PlainTextResponse("".join(FORMATS[form](whole.segments)))
