@@ -32,7 +32,11 @@ def sentences(count):
 
 
 def measure(model):
-    texts, ours, theirs = sentences(COUNT), Embedder(model), SentenceTransformer(model, device="cpu")
+    texts, ours, theirs = (
+        sentences(COUNT),
+        Embedder(model),
+        SentenceTransformer(model, device="cpu"),
+    )
     error = np.abs(ours.embed(texts) - theirs.encode(texts)).max()
     assert error < 1e-4, f"{model} is wrong by {error}"
     rivals = {

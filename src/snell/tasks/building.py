@@ -69,6 +69,7 @@ class Compiled(Generic[_T]):
             return trace(stored)
 
         self.traced = recalling.recalled(self._key, traced)
+        self._inputs = {entry: x.inputs.keys() for entry, x in self.traced.traces.items()}
         self.program = self._compared(quant, chosen)
 
     def __call__(self, entry: str, **inputs: Any) -> Floats:
@@ -89,7 +90,6 @@ class Compiled(Generic[_T]):
 
     def _compared(self, quant: str, chosen: settings.Settings) -> Program:
         """It is compared once, with no rounding that the user asked for."""
-        self._inputs = {entry: x.inputs.keys() for entry, x in self.traced.traces.items()}
         key, origin = (
             recalling.trace_key(None, "agrees", self._key),
             Origin(self._stored.files, quant),
@@ -135,7 +135,7 @@ class Compiled(Generic[_T]):
 def _tokenizer_files(files: Files) -> Sequence[Path]:
     """Fetches those that transformers reads."""
     names = [*_TOKENIZER_SETTINGS, "chat_template.jinja", "tokenizer.json"]
-    if files.text("tokenizer.json") is None:
+    if files._optional("tokenizer.json") is None:
         names += *_VOCABULARIES, *_SENTENCEPIECE
     return [path for name in names if (path := files._optional(name))]
 

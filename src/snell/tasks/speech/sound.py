@@ -31,7 +31,7 @@ _FORMATS = (
     "ogg,mov,matroska,asf,avi,flv,mpeg,mpegts"
 )
 # Those whose headers state a length, and the seconds by which a codec's padding may change it
-_SLACK = {"flac": 0.01, "aiff": 0.01, "wv": 0.01, "mov": 0.5, "matroska": 1.0}
+_SLACK = {"flac": 0.01, "aiff": 0.01, "wv": 0.01, "mp3": 0.5, "mov": 0.5, "matroska": 1.0}
 _TAGS = b"ID3", b"TAG", b"APETAGEX"  # which lie between the frames of MP3 files that were joined
 _UNKNOWN_SIZE = 0x7FFF0000  # and more, in the header of a WAV file that was written to a pipe
 
@@ -182,9 +182,8 @@ class _Decoding:
                 _require_within(seconds - 1, self.max_seconds, self.name)
 
     def _frames(self, stream: Any) -> Iterator[Any]:
-        stream.codec_context.options = (
-            {"err_detect": "crccheck+explode"} if stream.codec_context.name == "flac" else {}
-        )
+        if stream.codec_context.name == "flac":  # other codecs' checksums are often wrong
+            stream.codec_context.options = {"err_detect": "crccheck+explode"}
         seconds = 0.0
         for packet in stream.container.demux(stream):
             cancellation.check()
@@ -218,10 +217,12 @@ class _Decoding:
 
     def _require_whole(self, stream: Any, seconds: float) -> None:
         container = stream.container
-        slack = _SLACK.get(container.format.name.partition(",")[0])
+        kind = container.format.name.partition(",")[0]
+        if kind not in _SLACK or (kind == "mp3" and not stream.start_time):
+            return  # an MP3 file states its length in the header that states its encoder's delay
         if stream.duration:
             stated = float(stream.duration * stream.time_base)
         else:  # the container's length is that of its longest stream
             stated = (container.duration or 0) / self.av.time_base * (len(container.streams) == 1)
-        if slack is not None and seconds < stated - slack:
+        if seconds < stated - _SLACK[kind]:
             raise self._damaged(f"it has {seconds:.1f} of its {stated:.1f} seconds")

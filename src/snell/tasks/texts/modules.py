@@ -25,7 +25,7 @@ _TOKENIZER_OPTIONS |= {"model_max_length", "split_special_tokens", "truncation_s
 
 @dataclass(frozen=True)
 class Chat:
-    """How a text is put through the chat template."""
+    """How a text is put through the chat template, if the tokenizer has one."""
 
     has_parts: bool  # whether a message's content is a list of parts, and else a string
     variables: Mapping[str, Any]
@@ -88,7 +88,7 @@ def _usual(files: Files, job: Job) -> Modules:
         return Modules(files, config, Reading(CLASSES))
     is_causal = jobs.architecture(files).endswith("ForCausalLM") and config.get("is_causal", True)
     pooling = Pooling(("lasttoken" if is_causal else "mean",))
-    return Modules(files, config, Reading(FEATURES), pooling=pooling)
+    return Modules(files, config, Reading(FEATURES), chat=Chat(False, {}), pooling=pooling)
 
 
 def _listed(files: Files, text: str) -> list[tuple[str, Files]]:

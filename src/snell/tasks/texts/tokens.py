@@ -33,7 +33,8 @@ class Reader:
     """It cuts what is too long as sentence-transformers does."""
 
     def __init__(self, modules: Modules, traced: TracedEncoder) -> None:
-        self.stored, self.chat = traced.tokenizer, modules.chat
+        self.stored = traced.tokenizer
+        self.chat = modules.chat if self.stored.template else None
         self.longest, self.vocabulary = traced.longest, traced.vocabulary
         self.native = native = tokenizers.Tokenizer.from_str(self.stored.json)
         native.no_truncation()
