@@ -22,7 +22,7 @@ FEWEST_WORDS, USUAL_WORDS, MOST_WORDS = 3, 18, 120
 
 
 def sentences(count):
-    """Runs of the words of this project's manual. Most are short and a few are long, as in prose."""
+    """Runs of words from the manual. Most are short and a few are long, as in prose."""
     page = Path(__file__).parents[1] / "docs" / "architecture.md"
     words = [x for x in page.read_text(encoding="utf-8").split() if x.strip(".,").isalpha()]
     random = np.random.default_rng(0)

@@ -155,6 +155,20 @@ def test_a_bad_upload_is_a_400(server, fields, data, problem):
     assert problem in answer.json()["error"]["message"]
 
 
+@pytest.mark.parametrize("body", [b"", b"--b\r\nnonsense", b"--b\r\n\xff: 1\r\n\r\n\r\n--b--"])
+def test_a_malformed_form_is_a_400(server, body):
+    headers = {"Content-Type": "multipart/form-data; boundary=b"}
+    answer = server.http.post("/v1/audio/transcriptions", content=body, headers=headers)
+    assert answer.status_code == 400
+
+
+def test_each_model_is_listed_and_metered(server):
+    assert [x.id for x in server.openai.models.list()] == list(WRITERS)
+    server.openai.embeddings.create(model="embedder", input="a")
+    assert server.metric("prompt_tokens_total", model="embedder") >= 3
+    assert "inference_count" in server.http.get("/v2/models/embedder/stats").text
+
+
 @pytest.mark.parametrize(
     ("route", "body", "status", "problem"),
     [

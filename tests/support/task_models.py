@@ -113,8 +113,10 @@ def ctc(folder, family="wav2vec2", **settings):
     sizes |= SIZES | {"vocab_size": len(names), "pad_token_id": 0}
     config = transformers.AutoConfig.for_model(family, **sizes | settings)
     model = randomised(transformers.AutoModelForCTC.from_config(config))
-    usual = model(torch.from_numpy(noise(1) * 8)[None]).logits[0].mean(0)
-    model.lm_head.bias.data -= usual.detach()  # so that every token has its turn
+    logits = model(torch.from_numpy(noise(3) * 8)[None]).logits[0].detach()
+    head, spread = model.lm_head, logits.std(0)  # it is scaled so that every token has its turn
+    head.weight.data /= spread[:, None]
+    head.bias.data = (head.bias.data - logits.mean(0)) / spread
     model.save_pretrained(folder)
     transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json").save_pretrained(folder)
     transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)

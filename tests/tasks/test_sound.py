@@ -1,6 +1,7 @@
 import io
 import json
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -49,6 +50,25 @@ def test_a_format_gives_the_mean_of_its_channels_at_the_models_rate(container, c
     samples = decoded(encoded(stereo, container, codec, rate))
     assert len(samples) / 16_000 == pytest.approx(2, abs=0.07)
     assert [amplitude(samples, x) for x in (440, 1000)] == pytest.approx([0.25, 0.25], abs=0.02)
+
+
+def test_a_videos_sound_is_read_and_a_silent_film_is_refused():
+    def film(has_sound):
+        with av.open(file := io.BytesIO(), "w", "mp4") as output:
+            pictures = output.add_stream("mpeg4", 1, width=16, height=16)
+            if has_sound:
+                sound = output.add_stream("aac", 16_000, layout="mono")
+                frame = av.AudioFrame.from_ndarray(np.float32([tone(16_000)]), "flt", "mono")
+                frame.sample_rate, frame.pts = 16_000, 0
+                output.mux([*sound.encode(frame), *sound.encode(None)])
+            black = av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8))
+            for picture in (*[black] * 9, None):
+                output.mux(pictures.encode(picture))
+        return file.getvalue()
+
+    assert amplitude(decoded(film(has_sound=True))) == pytest.approx(0.5, abs=0.02)
+    with pytest.raises(ArgumentError, match="has no sound"):
+        decoded(film(has_sound=False))
 
 
 def test_an_array_is_resampled_without_aliasing():
@@ -107,7 +127,7 @@ def test_what_isnt_sound_is_refused(sound, rate, problem):
 def test_a_sound_past_the_limit_is_refused_before_it_is_decoded(monkeypatch):
     data = encoded(np.zeros(8000 * 100), "flac", "flac", 8000)
     assert len(decoded(data, max_seconds=100)) == 1_600_000
-    monkeypatch.setattr("snell.tasks.speech.sound._resampled", None)
+    monkeypatch.setattr("snell.tasks.speech.ffmpeg._joined", None)
     with pytest.raises(ArgumentError, match="longer than the limit of 60 s"):
         decoded(data)
 

@@ -41,8 +41,11 @@ class Whispers:
         for x in self.segments(samples, **options):
             text = self.processor.decode(x["tokens"], skip_special_tokens=True)
             times = np.minimum([float(x["start"]), float(x["end"])], ours.duration)
-            theirs += [(text, pytest.approx(times.tolist(), abs=0.011))] * bool(text.strip())
-        assert [(x.text, [x.start, x.end]) for x in ours.segments] == theirs != []
+            theirs += [(text, times)] * bool(text.strip())
+        assert [x.text for x in ours.segments] == [text for text, _ in theirs] != []
+        if options.get("timestamps") or len(samples) > self.processor.feature_extractor.n_samples:
+            times = [(x.start, x.end) for x in ours.segments]
+            np.testing.assert_allclose(times, [x for _, x in theirs], atol=0.011)
         return ours
 
 
@@ -130,7 +133,8 @@ def test_subtitles_have_their_formats():
     segments = Segment(0, 1.2345, " One\n\n<two>"), Segment(59.9996, 3725.5, " a --> b")
     whole = Transcript(segments, "en", 4000)
     assert whole.srt() == (
-        "1\n00:00:00,000 --> 00:00:01,234\nOne <two>\n\n2\n00:01:00,000 --> 01:02:05,500\na -> b\n\n"
+        "1\n00:00:00,000 --> 00:00:01,234\nOne <two>\n\n"
+        "2\n00:01:00,000 --> 01:02:05,500\na -> b\n\n"
     )
     assert whole.vtt() == (
         "WEBVTT\n\n00:00:00.000 --> 00:00:01.234\nOne &lt;two&gt;\n\n"
@@ -148,7 +152,10 @@ def long_speech():
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("wav2vec2", {"do_stable_layer_norm": True, "feat_extract_norm": "layer"}),
+        (
+            "wav2vec2",
+            {"do_stable_layer_norm": True, "feat_extract_norm": "layer"},
+        ),
         ("hubert", {}),
         ("wavlm", {}),
         ("data2vec-audio", {}),

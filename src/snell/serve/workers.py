@@ -21,8 +21,8 @@ ROUTES = {
     Reranker: "/v1/rerank",
     Transcriber: "/v1/audio/transcriptions",
 }
-_Model = TypeVar("_Model", Embedder, Reranker, Transcriber)
-_Reader = TypeVar("_Reader", Embedder, Reranker)
+_Model = TypeVar("_Model", bound=Embedder | Reranker | Transcriber)
+_Reader = TypeVar("_Reader", bound=Embedder | Reranker)
 
 
 class Worker(Generic[_Model]):
@@ -132,6 +132,9 @@ AnyWorker = TextWorker[Embedder] | TextWorker[Reranker] | SpeechWorker
 def worker(
     name: str, model: Embedder | Reranker | Transcriber, device: Device, max_queue: int
 ) -> AnyWorker:
-    if isinstance(model, Transcriber):
-        return SpeechWorker(name, model, device, max_queue)
-    return TextWorker(name, model, device, max_queue)  # type: ignore[type-var,return-value]
+    match model:
+        case Embedder():
+            return TextWorker[Embedder](name, model, device, max_queue)
+        case Reranker():
+            return TextWorker[Reranker](name, model, device, max_queue)
+    return SpeechWorker(name, model, device, max_queue)

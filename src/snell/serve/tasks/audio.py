@@ -23,6 +23,7 @@ from snell.tasks import Transcriber, Transcript
 from snell.tasks.speech import sound
 from snell.tasks.speech.ctc import Ctc
 from snell.tasks.speech.transcript import FORMATS, Asked, Heard
+from snell.tasks.traced import Floats
 
 router = APIRouter(prefix="/v1/audio")
 _GRANULARITIES = "timestamp_granularities"
@@ -81,7 +82,7 @@ async def _answer(
     is_over = threading.Event()
     stack.callback(is_over.set)
 
-    def decode() -> sound.Floats:
+    def decode() -> Floats:
         try:
             with cancellation.when(is_over.is_set):
                 return sound.read(data, model.rate, None, models.options.max_seconds)

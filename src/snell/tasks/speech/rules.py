@@ -43,7 +43,7 @@ class Rules:
     def language(self, asked: Asked) -> str | None:
         """Its code, or None if it is to be detected."""
         given = asked.language or self.settings.get("language")
-        if not given:
+        if given in (None, "", "auto"):
             codes = {token: code for code, token in self.languages.items()}
             forced = None if self._task(asked) else codes.get(self.forced.get(1, -1))
             return forced if self.languages else self._only_language()

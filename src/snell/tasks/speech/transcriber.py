@@ -11,7 +11,8 @@ from snell.tasks import jobs
 from snell.tasks.building import Options
 from snell.tasks.jobs import Job
 from snell.tasks.speech.ctc import Ctc
-from snell.tasks.speech.sound import MAX_SECONDS, RATES, Sound, read
+from snell.tasks.speech.ffmpeg import RATES
+from snell.tasks.speech.sound import MAX_SECONDS, Sound, read
 from snell.tasks.speech.transcript import Asked, Heard, Transcript
 from snell.tasks.speech.whisper import Whisper
 from snell.tasks.traced import Floats

@@ -134,7 +134,7 @@ class Whisper:
         return self.compiled(STEP, **{TOKEN: [token], POSITION: [position]})
 
     def _detected_language(self) -> str | None:
-        languages = self.rules.languages
+        languages: dict[str, int] = self.rules.languages
         if not languages:
             return None
         logits = self._step(self.rules.start, 0)

@@ -28,7 +28,7 @@ def trace_ctc(
     spellings = _spellings(tokenizers.read(folder, config), config.vocab_size)
     model = loading.load(classes[type(config)], config, stored)
     with loading.blamed(f"snell can't trace {type(model).__name__}"):
-        extractor = transformers.Wav2Vec2FeatureExtractor.from_dict(dict(preprocessor))
+        extractor: Any = transformers.Wav2Vec2FeatureExtractor.from_dict(dict(preprocessor))
         hop = config.inputs_to_logits_ratio
         if getattr(config, "add_adapter", False):
             hop *= config.adapter_stride**config.num_adapter_layers

@@ -11,7 +11,9 @@ import transformers
 from numpy.typing import NDArray
 
 from snell import ModelError
+from snell.ir.symbolic import Var
 from snell.models.stored import Checkpoint
+from snell.models.traced.trace import Trace
 from snell.models.tracing import loading
 from snell.models.tracing.recording import record
 from snell.tasks import traced
@@ -66,7 +68,7 @@ def trace_encoder(
         traces={MAIN: trace},
         sample=sample,
         tokenizer=tokenizers.recorded(tokenizer),
-        longest=longest,
+        longest=_longest_traced(trace, batch[IDS].shape),
         vocabulary=text.vocab_size,
         features=expected.shape[-1],
         padding=padding if can_pad else None,
@@ -87,7 +89,7 @@ class _Pass(torch.nn.Module):
         given = {name: x for name, x in inputs.items() if name != TYPES or self.has_types}
         for other in inputs.values():  # or each would have dims of its own
             for size, common in zip(other.shape, inputs[IDS].shape, strict=True):
-                torch._check(size == common)
+                torch._check(size == common)  # type: ignore[no-untyped-call]
         result = self.model(**given, **self.options, return_dict=True)
         if self.reading.task == traced.FEATURES:
             return {RESULT: result.last_hidden_state}
@@ -127,6 +129,17 @@ def _longest(model: Any, tokenizer: Any, asked: int | None) -> int:
             positions = min(positions, module.num_embeddings - module.padding_idx - 1)
     longest = min(asked or int(tokenizer.model_max_length), positions, LONGEST)
     return UNSTATED if longest == LONGEST and not asked else longest
+
+
+def _longest_traced(trace: Trace, example: tuple[int, ...]) -> int:
+    """A model may take another path for a text that is longer than its example."""
+    texts, tokens = (size.atom for size in trace.inputs[IDS].shape)
+    assert isinstance(texts, Var) and isinstance(tokens, Var)
+    for length in range(example[1], tokens.hi):
+        sizes = {texts: example[0], tokens: length + 1}
+        if any(x.slack.evaluate(sizes) < 0 for x in trace.function.guards):
+            return length
+    return tokens.hi
 
 
 def _sample_texts(config: Any, tokenizer: Any, longest: int) -> list[list[int]]:

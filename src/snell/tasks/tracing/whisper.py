@@ -44,7 +44,7 @@ def trace_whisper(
     tokenizer = tokenizers.recorded(tokenizers.read(folder, config))
     model = loading.load(transformers.WhisperForConditionalGeneration, config, stored)
     with loading.blamed("snell can't trace Whisper"):
-        extractor = transformers.WhisperFeatureExtractor.from_dict(dict(preprocessor))
+        extractor: Any = transformers.WhisperFeatureExtractor.from_dict(dict(preprocessor))
         if extractor.feature_size != config.num_mel_bins:
             raise ModelError(
                 f"preprocessor_config.json makes {extractor.feature_size} mel bins, "
@@ -107,13 +107,13 @@ class _Listen(torch.nn.Module):
         return heard
 
 
-class _FixedLayer(cache_utils.DynamicLayer):
+class _FixedLayer(cache_utils.DynamicLayer):  # type: ignore[no-untyped-call]
     """It has room for every position, and leaves the rest to a mask."""
 
     _layer_type = None  # so that transformers doesn't register it as the class of such layers
 
-    def __init__(self, keys: torch.Tensor, values: torch.Tensor, position: torch.Tensor) -> None:
-        super().__init__()
+    def __init__(self, position: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
         self.keys, self.values, self.position, self.is_initialized = keys, values, position, True
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:  # type: ignore[override]
@@ -132,7 +132,7 @@ class _Step(torch.nn.Module):
 
         def layers(cache: str) -> list[Any]:
             return [
-                _FixedLayer(*(inputs[_state(cache, n, part)] for part in PARTS), position=position)
+                _FixedLayer(position, *(inputs[_state(cache, n, part)] for part in PARTS))
                 for n in range(config.decoder_layers)
             ]
 
