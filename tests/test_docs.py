@@ -52,6 +52,16 @@ def test_the_loops_page_runs():
     assert np.tanh(1 + names["last"]) == pytest.approx(names["last"])
 
 
+@pytest.mark.slow
+def test_the_tasks_page_runs(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    page, names = (ROOT / "docs" / "tasks.md").read_text(encoding="utf-8"), {}
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names)
+    assert names["vectors"].shape == (2, 384)
+    assert names["scores"][0] > names["scores"][1]
+    assert "young man" in names["transcript"].text
+
+
 def test_the_readmes_example_makes_one_pass():
     page, names = (ROOT / "README.md").read_text(encoding="utf-8"), {}
     code = re.search(r"```python\n(.*?)```", page, re.S)[1]

@@ -216,6 +216,12 @@ def test_an_architecture_agrees_at_every_length(family, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_model_that_cant_be_traced_is_refused_with_its_operator_and_line(tmp_path):
+    with pytest.raises(ModelError, match=r"aten\._fft_c2c.*\n  at .*modeling_fnet\.py:\d+"):
+        Embedder(task_models.encoder(tmp_path, "fnet"), device="reference")
+
+
+@pytest.mark.slow
 def test_a_language_model_embeds_through_its_chat_template(tmp_path):
     template = "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}.[SEP]{% endfor %}"
     tokenizer = task_models.letters(has_types=False, chat_template=template)

@@ -21,6 +21,7 @@ FORMATS = [
     ("webm", "libopus", 48_000),
     ("mp4", "aac", 44_100),
     ("adts", "aac", 32_000),
+    ("ipod", "alac", 44_100),
 ]
 
 

@@ -11,6 +11,7 @@ from snell.tasks.traced import Floats, TracedWhisper
 
 # OpenAI's: a window has no speech if the model says so, and is unsure of what it wrote as well.
 NO_SPEECH_THRESHOLD, LOGPROB_THRESHOLD = 0.6, -1.0
+FAINT = 0.03  # of full scale. Below this peak, the model is believed however sure its words are
 OLD_DEFAULT_LENGTH = 20  # which old versions of transformers wrote into every config
 
 
@@ -84,10 +85,10 @@ class Rules:
         most = self.traced.positions if stated == OLD_DEFAULT_LENGTH else stated
         return int(min(self.settings.get("max_new_tokens", most), self.traced.positions - opening))
 
-    def has_no_speech(self, no_speech_prob: float, avg_logprob: float) -> bool:
+    def has_no_speech(self, no_speech_prob: float, avg_logprob: float, peak: float) -> bool:
         is_likely = no_speech_prob > self.settings.get("no_speech_threshold", NO_SPEECH_THRESHOLD)
         is_unsure = avg_logprob < self.settings.get("logprob_threshold", LOGPROB_THRESHOLD)
-        return bool(is_likely and is_unsure)
+        return bool(is_likely and (is_unsure or peak < FAINT))
 
     def restrict(self, logits: Floats, said: Sequence[int], is_timed: bool) -> None:
         """Rules out, in place, what can't follow the tokens that were `said` in this window."""

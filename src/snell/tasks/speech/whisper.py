@@ -30,6 +30,7 @@ class _Written(NamedTuple):
     """Of one window."""
 
     tokens: list[int]
+    language: str | None
     avg_logprob: float
     no_speech_prob: float
 
@@ -98,26 +99,31 @@ class Whisper:
     def _windows(
         self, samples: Floats, mels: Floats, asked: Asked, is_timed: bool
     ) -> Iterator[Heard]:
-        traced, rules = self.traced, self.rules
-        language, prompt = rules.language(asked), self._prompt(asked.prompt)
-        seek, length = 0, max(len(samples) // traced.hop, 1)
-        while seek < length:
+        traced, first = self.traced, self.rules.first_timestamp
+        language, seek = self.rules.language(asked), 0
+        while seek < max(len(samples) // traced.hop, 1):
             window = mels[:, seek : seek + traced.frames]
             taken, segments = window.shape[1], []
-            if not is_silent(samples[seek * traced.hop : (seek + taken) * traced.hop]):
-                with self._turn:
-                    sound = np.pad(window, ((0, 0), (0, traced.frames - taken)))
-                    self.compiled(LISTEN, **{SOUND: np.ascontiguousarray(sound[None])})
-                    language = language or self._detected_language()
-                    opening = rules.opening(asked, language, is_timed)
-                    written = self._write(prompt, opening, is_timed, asked.temperature)
-                if not rules.has_no_speech(written.no_speech_prob, written.avg_logprob):
-                    found, taken = spans(
-                        written.tokens, rules.first_timestamp, traced.stride, taken
-                    )
-                    segments = [self._segment(x, seek, len(samples), written) for x in found]
+            own = samples[seek * traced.hop : (seek + taken) * traced.hop]
+            if written := self._heard(own, window, asked, language, is_timed):
+                found, taken = spans(written.tokens, first, traced.stride, taken)
+                segments = [self._segment(x, seek, len(samples), written) for x in found]
+                language = written.language
             seek += taken
             yield Heard([x for x in segments if x.text.strip()], language)
+
+    def _heard(
+        self, samples: Floats, mels: Floats, asked: Asked, language: str | None, is_timed: bool
+    ) -> _Written | None:
+        """Of one window, unless it has no speech."""
+        if is_silent(samples):
+            return None
+        padded = np.pad(mels, ((0, 0), (0, self.traced.frames - mels.shape[1])))
+        with self._turn:
+            self.compiled(LISTEN, **{SOUND: np.ascontiguousarray(padded[None])})
+            written = self._write(asked, language or self._detected_language(), is_timed)
+        evidence = written.no_speech_prob, written.avg_logprob, np.abs(samples).max()
+        return None if self.rules.has_no_speech(*evidence) else written
 
     def _prompt(self, text: str | None) -> list[int]:
         """Its end, if it would take over half of the positions."""
@@ -140,10 +146,9 @@ class Whisper:
         logits = self._step(self.rules.start, 0)
         return max(languages, key=lambda code: logits[languages[code]])
 
-    def _write(
-        self, prompt: list[int], opening: list[int], is_timed: bool, temperature: float
-    ) -> _Written:
-        rules, given = self.rules, [*prompt, *opening]
+    def _write(self, asked: Asked, language: str | None, is_timed: bool) -> _Written:
+        rules, prompt = self.rules, self._prompt(asked.prompt)
+        given = [*prompt, *rules.opening(asked, language, is_timed)]
         for position, token in enumerate(given):
             logits = self._step(token, position)
             if position == len(prompt):
@@ -151,12 +156,12 @@ class Whisper:
         said, logprobs, room = list[int](), [], rules.room(len(given))
         while True:
             rules.restrict(logits, said, is_timed)
-            token = _picked(logits, temperature)
+            token = _picked(logits, asked.temperature)
             logprobs.append(float(logits[token]) - log_sum_exp(logits))
             if token != rules.end:
                 said.append(token)
             if token == rules.end or len(said) >= room:
-                return _Written(said, sum(logprobs) / len(logprobs), no_speech_prob)
+                return _Written(said, language, sum(logprobs) / len(logprobs), no_speech_prob)
             logits = self._step(token, len(given) + len(said) - 1)
 
     def _segment(self, span: Span, seek: int, samples: int, written: _Written) -> Segment:
