@@ -18,6 +18,7 @@ SKIPPED_CONTRACTIONS = 2  # as in a residual block. A value that waits so long i
 LARGEST_FOLDED_GATHER = 1 << 20  # bytes, as of a table of biases for each pair of positions
 OVERSIZED_BYTES = 64 << 20  # more than any cache,
 OVERSIZED_RATIO = 16  # and so many times its sources, which are then cheaper to keep
+EARLY_UPDATE_BYTES = 1 << 20  # of values that are better scattered than kept through a loop
 
 # Rematerialisation
 OPERATIONS_PER_BYTE = 4  # that take as long as writing a byte and reading it back from memory
@@ -104,6 +105,13 @@ def skip_connections(working: Sequence[Node]) -> set[Node]:
         for x in sources:  # what is made again late is old only by its depth
             ages[x].append(min(depth[node] - depth[x], count - born[x]))
     return {node for node, x in ages.items() if max(x) - min(x) >= SKIPPED_CONTRACTIONS}
+
+
+def read_before_overwritten(working: Sequence[Node], states: Collection[Node]) -> set[Node]:
+    """Rows of a state that a scatter then writes to. Stored, they spare a copy of all of it."""
+    overwritten = {x.args[0] for x in working if x.op is Op.SCATTER and x in states}
+    gathers = ((x, base(x.args[0])) for x in working if x.op is Op.GATHER)
+    return {rows for rows, whole in gathers if whole in overwritten and rows.bits < whole.bits}
 
 
 def _chain_links(working: list[Node], skips: set[Node], unstored: set[Node]) -> set[Node]:
