@@ -28,7 +28,7 @@ def test_embed_takes_arguments_or_lines(loaded):
     done = run("embed", folder, *texts, "--json", *REFERENCE)
     np.testing.assert_array_equal(json.loads(done.stdout)["embeddings"], model.embed(texts))
     assert done.stderr.startswith("snell: text 7 has more tokens than the 48")
-    lines = "".join(f"{x}\r\n" for x in texts).encode("utf-8-sig")
+    lines = "".join(f"{x}\r\n" for x in [*texts, " ", ""]).encode("utf-8-sig")
     rows = run("embed", folder, *REFERENCE, given=lines).stdout.splitlines()
     np.testing.assert_array_equal(np.loadtxt(rows, np.float32), model.embed(texts))
 

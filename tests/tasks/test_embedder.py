@@ -14,6 +14,7 @@ from support import task_models
 from support.task_models import LONG, TEXTS, write_json
 
 from snell import ArgumentError, ModelError
+from snell.models import hub
 from snell.tasks import Embedder, TruncationWarning, building
 from snell.tasks.texts.batches import CALL_TOKENS, batches
 from snell.tasks.traced import MOST_TEXTS
@@ -157,6 +158,18 @@ def test_files_that_cant_be_followed_are_refused(folder, name, value, problem):
     write_json(folder / name, value)
     with pytest.raises(ModelError, match=problem):
         Embedder(folder, device="reference")
+
+
+def test_a_model_that_is_cached_without_its_modules_is_refused(bert, monkeypatch):
+    def unreachable(_, name, __):
+        raise hub.UnreachableError(f"there is no cached copy of {name}")
+
+    listing = frozenset({"modules.json", *(x.name for x in bert.iterdir())})
+    monkeypatch.setattr(hub, "snapshot", lambda _: (bert, listing))
+    monkeypatch.setattr(hub, "download", unreachable)
+    refused = pytest.raises(ModelError, match=r"can't run without its modules\.json")
+    with pytest.warns(UserWarning, match="no cached copy"), refused:
+        Embedder("owner/name", device="reference")
 
 
 def test_a_trace_that_disagrees_is_an_error_and_no_code_of_the_models_runs(

@@ -38,17 +38,19 @@ Truncate = Annotated[
 
 
 def _texts(given: list[str] | None, file: Path | None) -> list[str]:
-    """A blank line is a text too, so that results keep the numbers of their lines."""
+    """A blank line before the last text is one too, so that results keep their lines' numbers."""
     if given and file:
         raise ArgumentError("give texts or --file, not both")
     if given:
         return given
     if file is None and not reading.is_redirected():
         raise ArgumentError("give one or more texts, or --file")
-    whole = "".join(reading.pieces(file or STDIN))
-    if not whole.strip():
+    lines = "".join(reading.pieces(file or STDIN)).split("\n")
+    while lines and not lines[-1].strip():
+        lines.pop()
+    if not lines:
         raise ArgumentError(f"there is no text in {file or 'the arguments or standard input'}")
-    return whole.removesuffix("\n").split("\n")
+    return lines
 
 
 def embed(

@@ -60,8 +60,15 @@ class _Subfolder(Files):
 
 
 def read(files: Files, job: Job) -> Modules:
-    if (text := files.text(MODULES)) is None:
-        return _usual(files, job)
+    """Without one of its files a model would still give vectors, but the wrong ones."""
+    text = files.text(MODULES)
+    modules = _usual(files, job) if text is None else _stated(files, text)
+    for name in sorted(files.missed):
+        raise ModelError(f"{files.model} can't run without its {name}, which isn't cached")
+    return modules
+
+
+def _stated(files: Files, text: str) -> Modules:
     (first, folder), *rest = _listed(files, text)
     if first != "Transformer":
         raise ModelError(f"{files.model} starts with a module {first}, and not a Transformer")
