@@ -36,6 +36,7 @@ from snell.cli.options import (
     require_writable,
 )
 from snell.cli.serving import deploy, serve
+from snell.cli.tasks import embed, rerank, transcribe
 from snell.errors import memory_size
 from snell.llm import benchmark
 from snell.llm import perplexity as scoring
@@ -79,6 +80,9 @@ def _root(
 
 app.command()(generate)
 app.command()(chat)
+app.command()(embed)
+app.command()(rerank)
+app.command()(transcribe)
 
 
 @app.command()

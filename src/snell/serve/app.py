@@ -20,6 +20,7 @@ from snell.serve.options import MIB, Options
 from snell.serve.replies import error_reply, reply
 from snell.serve.responses import routes as responses_routes
 from snell.serve.responses.store import Store
+from snell.serve.tasks import audio, embeddings, reranking
 
 
 class _Application(FastAPI):
@@ -55,6 +56,8 @@ def application(options: Options) -> FastAPI:
             expose_headers=["Retry-After", "Inference-Header-Content-Length"],
         )
     for routes in (openai_routes, responses_routes, anthropic_routes, tokens, graph_routes):
+        app.include_router(routes.router)
+    for routes in (embeddings, reranking, audio):
         app.include_router(routes.router)
 
     @app.exception_handler(RequestValidationError)
