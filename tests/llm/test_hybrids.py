@@ -20,6 +20,7 @@ from snell.llm.paging import pages_of
 
 SLOW = pytest.mark.slow
 _MAMBA = {"num_heads": 8, "head_dim": 16, "state_size": 8, "n_groups": 2, "chunk_size": 8}
+_MAMBA["time_step_limit"] = (0.3, 1.0)
 HYBRIDS = {"qwen3_5_text": NEWER["qwen3_5_text"], "mamba2": _MAMBA}  # a family, and a trace
 
 

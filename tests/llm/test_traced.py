@@ -15,6 +15,7 @@ SLOW = pytest.mark.slow
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 9}
 _JAMBA = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4}
 KINDS = {"gpt2": {}, "mixtral": _EXPERTS, "jamba": _JAMBA, "bloom": {}}
+KINDS["xlstm"] = {"num_heads": 4, "qk_dim_factor": 1.0}  # one of its states feeds two others
 
 
 @pytest.fixture(scope="module")

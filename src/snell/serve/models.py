@@ -75,6 +75,8 @@ class Models:
 
     def _add_worker(self, name: str, model: str) -> None:
         given = self.options
+        if given.lora is not None:
+            raise ArgumentError(f"--lora is for a model that generates text, which {model} isn't")
         loaded = tasks.load(
             model,
             quant=given.quant,

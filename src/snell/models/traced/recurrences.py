@@ -31,17 +31,12 @@ def recurrences(function: Function, updates: Mapping[Node, Node]) -> list[Recurr
     for result in (*function.outputs.values(), *function.checks):
         if result not in updates.values():
             readers[result].append(None)
-    found: list[Recurrence] = []
-    claimed: set[Node] = set()
+    insides = _insides(function.nodes, updates)
+    found, claimed = [], set[Node]().union(*insides.values())
     for old, new in updates.items():
-        dependent = dependents(function.nodes, old)
-        cycle = dependent.intersection(needed(function.nodes, [new])) | {old}
-        _require_plain(cycle, claimed, old)
-        inside = _with_large_results(function.nodes, cycle, dependent - claimed, dependent, old)
-        claimed |= inside
-        others = {x for state, x in updates.items() if state is not old}
+        inside, others = insides[old], {x for state, x in updates.items() if state is not old}
         results = [x for x in inside if x in others or not inside.issuperset(readers[x])]
-        inside |= _large_operands(inside, new, old)
+        inside |= _large_operands(inside, claimed, new, old)
         read = [new, *(arg for node in function.nodes if node in inside for arg in node.args)]
         found.append(
             Recurrence(
@@ -52,6 +47,21 @@ def recurrences(function: Function, updates: Mapping[Node, Node]) -> list[Recurr
                 results=tuple(x for x in function.nodes if x in results),
             )
         )
+    return found
+
+
+def _insides(nodes: Sequence[Node], updates: Mapping[Node, Node]) -> dict[Node, set[Node]]:
+    """For each state, the nodes that depend on it and belong to its step. None of them waits for
+    a state that this one feeds."""
+    after = {old: dependents(nodes, old) for old in updates}
+    found, claimed = {}, set[Node]()
+    for old, new in updates.items():
+        cycle = after[old].intersection(needed(nodes, [new])) | {old}
+        _require_plain(cycle, claimed, old)
+        fed = (after[x] for x in updates if x is not old and updates[x] in after[old])
+        free = after[old].difference(claimed, *fed)
+        found[old] = _with_large_results(nodes, cycle, free, after[old], old)
+        claimed |= found[old]
     return found
 
 
@@ -84,13 +94,13 @@ def _with_large_results(
     return inside
 
 
-def _large_operands(inside: set[Node], new: Node, state: Node) -> set[Node]:
+def _large_operands(inside: set[Node], claimed: set[Node], new: Node, state: Node) -> set[Node]:
     """Such as an outer product that is added to the state. Each step computes its own."""
     found: set[Node] = set()
     pending = [new, *(arg for node in inside for arg in node.args)]
     while pending:
         node = pending.pop()
-        is_new = node not in inside and node not in found
+        is_new = node not in claimed and node not in found
         if is_new and node.op not in SOURCES and _is_large(node, state):
             found.add(node)
             pending += node.args

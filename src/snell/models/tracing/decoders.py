@@ -12,7 +12,7 @@ from snell import ModelError
 from snell.models.step import SPAN_STEP
 from snell.models.stored import Checkpoint
 from snell.models.traced.decoder import LOGITS, POSITION, STATE, TOKEN, Sample, TracedDecoder
-from snell.models.tracing import caches, limits, loading
+from snell.models.tracing import caches, limits, loading, time_steps
 from snell.models.tracing.histories import StepRecorder
 from snell.models.tracing.positions import Positions
 from snell.models.tracing.recording import record
@@ -45,6 +45,7 @@ def trace_decoder(raw: Mapping[str, Any], stored: Checkpoint, key: str) -> Trace
         longest = _positions(model, text)
         tokens = _sample_tokens(text, min(longest, SAMPLE_TOKENS))
         result = model(input_ids=torch.tensor([tokens]), use_cache=True)
+        time_steps.hold_to_limits(model)
         step = _Step(model, result)
         inputs = {TOKEN: torch.tensor([tokens[:1]]), POSITION: torch.tensor(1)}
         inputs["places"] = torch.empty(
