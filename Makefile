@@ -48,6 +48,7 @@ bench: .venv/installed-bench .venv/has-adapter $(LLAMA_SERVER)
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/formats.py
 	$(BIN)/python benchmarks/experts.py
+	$(BIN)/python benchmarks/architectures.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/serving.py --llama-server $(LLAMA_SERVER)
 	$(BIN)/python benchmarks/soak.py

@@ -29,6 +29,9 @@ class StepRecorder(Recorder):
             return self._history(self[args[0]], args[2] or None, self.shape(traced(node))[1], node)
         if node.target is aten.where.self:
             return self._masked(*(self[x] for x in args))
+        if node.target is aten.add.Tensor and not node.kwargs and _are_tensors(args):
+            visible = self._visible(self[args[1]]._node)
+            return None if visible is None else self[args[0]].where(visible, -math.inf)
         if node.target is aten.bmm.default:
             for operand in args:
                 self.values[operand] = self._cached_after_products(self[operand], node)
@@ -46,6 +49,20 @@ class StepRecorder(Recorder):
         first, second = (-math.inf if _is_lowest(x) else x for x in choices)
         shape = sum(choices, test)._shape
         return Tensor._tensor(first).where(test, second).expand(shape)
+
+    def _visible(self, mask: Node) -> Tensor | None:
+        """Where a mask that is added to scores is zero, if it is -inf elsewhere. Choosing between
+        a score and -inf takes no memory for the mask."""
+        if mask.op in (Op.RESHAPE, Op.EXPAND, Op.PERMUTE, Op.SLICE):
+            if (inner := self._visible(mask.args[0])) is None:
+                return None
+            return Tensor._make(mask.op, [inner], mask.shape, inner.dtype, mask.attrs)
+        if mask.op is not Op.SELECT:
+            return None
+        test, choices = Tensor(mask.args[0], self.graph), tuple(map(_constant, mask.args[1:]))
+        if choices == (-math.inf, 0):
+            return ~test
+        return test if choices == (0, -math.inf) else None
 
     def _cached_after_products(self, operand: Tensor, node: fx.Node) -> Tensor:
         """A model may cache a latent, and expand that of every position again for each token.
@@ -67,11 +84,18 @@ class StepRecorder(Recorder):
         return self._history(new, windows.pop(), span.expr, node).movedim(1, spans[0])
 
 
-def _is_lowest(x: Tensor) -> bool:
-    node = x._node
+def _are_tensors(args: Any) -> bool:
+    return all(isinstance(x, fx.Node) and isinstance(traced(x), torch.Tensor) for x in args)
+
+
+def _constant(node: Node) -> float | None:
     while node.op in (Op.RESHAPE, Op.EXPAND, Op.CAST):
         node = node.args[0]
-    return node.op is Op.CONST and node.attrs[0] == _LOWEST
+    return node.attrs[0] if node.op is Op.CONST else None
+
+
+def _is_lowest(x: Tensor) -> bool:
+    return _constant(x._node) == _LOWEST
 
 
 def _spans(node: Node) -> list[int]:
