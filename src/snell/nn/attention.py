@@ -34,11 +34,11 @@ def attention(
     scores = soft_cap(groups @ keys.unsqueeze(-3).mT * scale, cap)
     scores = snell.where(visible, scores, -math.inf)
     if sinks is None:
-        return (scores.softmax(-1) @ values.unsqueeze(-3)).flatten(-4, -3)
-    top = scores.amax(-1, keepdim=True)
-    weights, sunk = (scores - top).exp(), (sinks.reshape(keys.shape[-3], -1, 1, 1) - top).exp()
-    total = weights.sum(-1, keepdim=True) + sunk
-    return (weights @ values.unsqueeze(-3) / total).flatten(-4, -3)
+        weights = scores.softmax(-1)
+    else:
+        column = sinks.float().reshape(keys.shape[-3], -1, 1, 1).expand(*scores.shape[:-1], 1)
+        weights = snell.cat([scores, column], -1).softmax(-1)[..., :-1]
+    return (weights @ values.unsqueeze(-3)).flatten(-4, -3)
 
 
 class Rotary:
