@@ -1,20 +1,24 @@
 """A hybrid beside llama.cpp on the same file, and a traced Llama beside its family.
 
-Each figure comes from a process of its own, with default options and no search.
+Each has default options, and no search.
 """
 
 import argparse
 import tempfile
 from pathlib import Path
+from statistics import median
+from unittest import mock
 
 import results
-from cases import LANGUAGE_MODEL
+from cases import LANGUAGE_MODEL, PROMPT_TOKENS
 from formats import RATES, measured, summary
 from peers import made_up
 
+import snell.llm
+from snell.llm.benchmark import rates
+from snell.models.families import FAMILIES
+
 FORMATS = Path(__file__).with_name("formats.py")
-BENCH = "bench", "--repeats", 1, "--json"
-TRACED = "from snell.models import families; families.FAMILIES.clear(); import snell.__main__"
 
 
 def hybrid(path):
@@ -44,38 +48,48 @@ def hybrid(path):
     return made_up.write(path, "qwen35", keys, shapes, "Q8_0")
 
 
-def compare(title, sides, turns):
-    """The first side is held to the best of the others. They take turns, after a warm-up."""
+def beside_llama_cpp(path, turns):
+    """Each run is a process of its own, and the first turn is a warm-up."""
+    sides = {"snell": ("-m", "snell", "bench", path, "--repeats", 1, "--json")}
+    sides |= {f"llama.cpp {x}": (FORMATS, "--peer", path, x) for x in ("flash", "plain")}
     runs = {name: [] for name in sides}
     for name in [*sides] * (turns + 1):
         runs[name].append(measured(*sides[name]))
-    ours, *others = rates = [summary(x[1:]) for x in runs.values()]
-    print(title)
+    ours, *others = found = [summary(x[1:]) for x in runs.values()]
+    print("Qwen3.5-0.8B's shapes, Q8_0")
     for key in RATES:
-        each = ", ".join(f"{name} {x[key]:.1f}" for name, x in zip(sides, rates, strict=True))
-        print(f"  {key}: {each}; {ours[key] / max(x[key] for x in others):.2f}x", flush=True)
-    return ours
+        each = ", ".join(f"{name} {x[key]:.1f}" for name, x in zip(sides, found, strict=True))
+        print(f"  {key}: {each}; {ours[key] / max(x[key] for x in others):.2f}x")
+    print(f"  decoding reads the weights at {ours[RATES[1]] * path.stat().st_size / 1e9:.1f} GB/s")
+
+
+def beside_its_family(quant, depth, turns):
+    """The two are so close that only the ratio within a turn is steadier than the machine."""
+    family = snell.llm.load(LANGUAGE_MODEL, quant=quant, draft="none")
+    with mock.patch.dict(FAMILIES, clear=True):
+        traced = snell.llm.load(LANGUAGE_MODEL, quant=quant, draft="none")
+    sizes = family.vocabulary, PROMPT_TOKENS, 32, depth, 1
+    runs = [[rates(x._engine.program, *sizes) for x in (traced, family)] for _ in range(turns)]
+    print(f"{LANGUAGE_MODEL}, {quant}, at a depth of {depth}")
+    for key in RATES:
+        ours, theirs = (median(x[key] for x in side) for side in zip(*runs, strict=True))
+        ratio = median(x[key] / y[key] for x, y in runs)
+        print(f"  {key}: traced {ours:.1f}, family {theirs:.1f}; {ratio:.2f}x", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["hybrid", "traced"])
     parser.add_argument("--files", type=Path, help="a folder in which to keep the GGUF file")
-    parser.add_argument("--turns", type=int, default=3)
     args = parser.parse_args()
     print(results.machine())
     with tempfile.TemporaryDirectory() as scratch:
         if "hybrid" in args.parts:
             path = (args.files or Path(scratch)) / "hybrid.gguf"
-            path = path if path.exists() else hybrid(path)
-            sides = {"snell": ("-m", "snell", *BENCH, path)}
-            sides |= {f"llama.cpp {x}": (FORMATS, "--peer", path, x) for x in ("flash", "plain")}
-            speed = compare("Qwen3.5-0.8B's shapes, Q8_0", sides, args.turns)[RATES[1]]
-            print(f"  decoding reads the weights at {speed * path.stat().st_size / 1e9:.1f} GB/s")
-    for quant, depth in (("auto", 0), ("q8_0", 0), ("q8_0", 2048)) * ("traced" in args.parts):
-        words = *BENCH, LANGUAGE_MODEL, "--quant", quant, "--depth", depth
-        sides = {"traced": ("-c", TRACED, *words), "family": ("-m", "snell", *words)}
-        compare(f"{LANGUAGE_MODEL}, {quant}, at a depth of {depth}", sides, args.turns)
+            beside_llama_cpp(path if path.exists() else hybrid(path), turns=3)
+    if "traced" in args.parts:
+        for quant, depth in (("auto", 0), ("q8_0", 0), ("q8_0", 2048)):
+            beside_its_family(quant, depth, turns=11)
 
 
 if __name__ == "__main__":

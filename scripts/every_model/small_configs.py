@@ -66,7 +66,9 @@ OWN = {
     "zamba2": _ZAMBA | {"mamba_headdim": 64},
     "zaya": {"num_experts_per_tok": 1},
 }
-OWN["dory"]["initializer_range"] = 1.0  # its scales are divided by this, which would make it chaotic
+OWN["dory"]["initializer_range"] = (
+    1.0  # its scales are divided by this, which would make it chaotic
+)
 OWN["dbrx"]["ffn_config"] = {"hidden_size": 64, "moe_top_k": 2}
 OWN |= {name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")}
 

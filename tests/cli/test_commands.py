@@ -73,11 +73,11 @@ def test_ctrl_c_while_tuning_keeps_what_was_measured(tiny, cache):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "'gpt2'"),
+        ({"model_type": "unheard_of"}, "'unheard_of'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "xielu"}, "hidden_act"),
         ({"sliding_window": 16}, "sliding_window"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
         ({"rope_scaling": {"rope_type": "axial", "factor": 4}}, "'axial'"),
         (
             {"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}},

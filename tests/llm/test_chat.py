@@ -14,7 +14,7 @@ def chat(folder, context=200, system="Be brief."):
 def fed(monkeypatch):
     """Where each run of tokens that reached the model started."""
     starts, feed = [], graphs.feed
-    monkeypatch.setattr(graphs, "feed", lambda *x: starts.append(x[2]) or feed(*x))
+    monkeypatch.setattr(graphs, "feed", lambda *x, **y: starts.append(x[2]) or feed(*x, **y))
     return starts
 
 

@@ -238,6 +238,6 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tiny, scratch_model, t
 
 
 def test_a_draft_model_that_cannot_be_run_is_named(tiny, scratch_model):
-    tiny_llama.edit(scratch_model / "config.json", model_type="gpt2")
-    with pytest.raises(snell.ModelError, match=r"can't be the draft model: .*gpt2"):
+    tiny_llama.edit(scratch_model / "config.json", model_type="unheard_of")
+    with pytest.raises(snell.ModelError, match=r"can't be the draft model: .*unheard_of"):
         snell.llm.load(tiny, draft=scratch_model)

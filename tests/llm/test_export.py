@@ -99,8 +99,8 @@ def test_what_an_export_has_settled_cannot_be_changed(options, words):
 
 def test_a_newer_model_or_a_bare_program_is_named(tmp_path):
     parts, key = saved.entries(FORMAT_1), "extras/language model"
-    newer = json.dumps(json.loads(parts[key][2]) | {"format": 4}).encode()
-    with pytest.raises(snell.ModelError, match="newer format 4"):
+    newer = json.dumps(json.loads(parts[key][2]) | {"format": 5}).encode()
+    with pytest.raises(snell.ModelError, match="newer format 5"):
         snell.llm.load(saved.write(tmp_path / "a.snell", parts | {key: saved.of_bytes(newer)}))
     del parts[key]
     with pytest.raises(snell.ModelError, match="holds a program, not a language model"):

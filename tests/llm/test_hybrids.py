@@ -1,5 +1,7 @@
 """The engine, for models that have recurrent layers or their own head for further tokens."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from support import tiny_llama
+from support.devices import CUDA, WEBGPU
 from support.engines import FREE, drafting_from, engine_of, grow, require_greedy, text, totals
 from support.tiny_llama import NEWER, TOKENS
 
@@ -40,6 +43,15 @@ def test_texts_are_batched_and_give_way_and_drafts_are_rejected(hybrid, device):
     drafted, accepted = totals(grow(engine, texts := [text(x.tokens[:60]) for x in texts[:2]], 12))
     assert 0 < accepted < drafted
     require_greedy(hybrid, texts, 12)
+
+
+@SLOW
+@pytest.mark.parametrize("device", [pytest.param(CUDA, marks=pytest.mark.cuda), WEBGPU[0]])
+def test_a_batch_grows_on_a_gpu(device, tmp_path):
+    folder = tiny_llama.write(tmp_path, family="qwen3_5_text", **NEWER["qwen3_5_text"])
+    texts = [text(TOKENS[:20]), text(TOKENS[30:33])]
+    grow(engine_of(folder, device, context=64, cache_tokens=192), texts, 3)
+    require_greedy(folder, texts, 3, slack=1e-3)
 
 
 def test_a_text_goes_on_from_the_state_that_an_earlier_one_left(hybrid):
@@ -161,3 +173,21 @@ def test_a_models_own_head_drafts_what_it_would_in_pytorch(device, tmp_path):
     for tokens, draft in drafts:
         found = scores(tokens, draft)
         assert (found.amax(-1) - found[range(len(draft)), draft]).max() < 0.05  # it is kept in bf16
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3"])
+def test_a_head_that_is_stored_as_a_last_layer_drafts_or_is_passed_over(family, tmp_path):
+    tiny_llama.write(tmp_path, family=family, **NEWER[family] | {"num_hidden_layers": 3})
+    tiny_llama.edit(tmp_path / "config.json", num_hidden_layers=2, num_nextn_predict_layers=1)
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    tensors["model.layers.2.eh_proj.weight"] = torch.randn(64, 128)
+    save_file(tensors, path, {"format": "pt"})
+    with pytest.warns(UserWarning, match=r"isn't used: .* model\.layers\.2\.enorm"):
+        snell.llm.load(tmp_path, device="reference", context=64)
+    norms = {f"model.layers.2.{x}.weight": torch.randn(64) for x in ("enorm", "hnorm")}
+    save_file(tensors | norms, path, {"format": "pt"})
+    engine = snell.llm.load(tmp_path, device="reference", context=64)._engine
+    engine.drafting = Drafting(partial(own_head.follow, engine.program, FREE, 0), FREE)
+    drafted, _ = totals(grow(engine, [own := text(TOKENS[:20])], 4))
+    assert drafted
+    require_greedy(tmp_path, [own], 4)

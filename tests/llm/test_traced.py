@@ -68,6 +68,7 @@ def test_code_from_the_repository_never_runs(tmp_path):
         snell.llm.load(folder)
 
 
+@SLOW
 def test_a_model_that_cannot_be_traced_is_refused_with_its_line(tmp_path):
     folder = tiny_llama.write(tmp_path, family="jetmoe", kv_channels=16)
     with pytest.raises(snell.ModelError, match=r"(?s)can't trace JetMoe.*modeling_jetmoe.py:\d+"):

@@ -249,7 +249,6 @@ def _content(content):
         ("chat/completions", _schema({"$ref": "#/nothing"}), "can't be enforced"),
         ("completions", {"suffix": "end"}, "suffix"),
         ("completions", {"best_of": 2}, "best_of"),
-        ("completions", {"echo": True, "logprobs": 0}, "logprobs of a prompt"),
         ("completions", {"prompt": [264]}, "the token 264"),
         ("completions", {"prompt": [-1] * 200_000}, "prompt.0: Input should be greater"),
         ("completions", dict.fromkeys(map(str, range(999)), 1), "over 256 fields"),

@@ -1,5 +1,6 @@
 """A model before it is compiled: all that can be known, or refused, without reading its weights."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from copy import copy
@@ -12,6 +13,7 @@ from snell import ArgumentError, ModelError, Program, ResourceError
 from snell.backends import registry
 from snell.driver import building, settings
 from snell.errors import memory_size
+from snell.ir.graph import Function
 from snell.llm import graphs
 from snell.llm.decoding.defaults import Defaults
 from snell.llm.graphs import BATCH, CHUNK, FEW, FURTHER, SEE, Capacity, Extras
@@ -208,15 +210,18 @@ class Built(Source):
         return self._affordable(self._sized(self.context, cache_tokens or usual, batch), "cache")
 
     def with_own_head(self) -> Self:
-        """Unless there is no room for its weights and its cache."""
-        if (head := self.model.further_head(self.stored())) is None:
+        """Unless there is no room for it, or it is stored otherwise: it only saves time."""
+        if (head := self.model.further_head(stored := self.stored())) is None:
             return self
         twin = copy(self)
         twin.extras, twin._caches = self.extras._replace(further=head), [*self._caches, head.cached]
         twin._weights += self._weights * head.parameters // self.model.parameters
         try:
             twin._affordable(self.capacity, "cache")
-        except ResourceError:
+            twin._function(FURTHER, stored)
+        except (ResourceError, ModelError) as error:
+            message = f"the head of {self.name} for further tokens isn't used: {error}"
+            warnings.warn(message, stacklevel=2)
             return self
         return twin
 
@@ -235,6 +240,10 @@ class Built(Source):
     def program(self, entries: Sequence[str], budget: float | None, threads: int | None) -> Program:
         return self.built(entries, budget, threads, keeps_weights=True)
 
+    def _function(self, entry: str, stored: Checkpoint) -> Function:
+        form = Weights(snell.Graph(), stored, self.quant), self.capacity, self.kv_dtype
+        return graphs.traced(entry, self.model, self.extras, *form)._function()
+
     def built(
         self, entries: Sequence[str], budget: float | None, threads: int | None, keeps_weights: bool
     ) -> Program:
@@ -242,12 +251,7 @@ class Built(Source):
         chosen, stored = settings.resolve(self.device, budget, threads), self.stored()
 
         def trace() -> building.Functions:
-            functions = {}
-            for entry in entries:
-                weights = Weights(snell.Graph(), stored, self.quant)
-                form = self.extras, weights, self.capacity, self.kv_dtype
-                functions[entry] = graphs.traced(entry, self.model, *form)._function()
-            return functions
+            return {entry: self._function(entry, stored) for entry in entries}
 
         tower, further = self.extras
         form = self.quant, self.capacity, self.kv_dtype, tower and tower.identity, bool(further)

@@ -13,6 +13,7 @@ from snell.models.towers.tower import Picture, Piece, Spell, Tower, holding, lay
 from snell.models.weights import Weights
 
 _PATCHES = "embeddings.patch_embedding"
+_ONE_CALL = 512  # tokens. Those that attend to later ones have to be read together
 
 
 class _Siglip(Tower):
@@ -111,7 +112,7 @@ class Gemma3Tower(_Siglip):
             config.count(f"{name}_token_index", config.get(f"{name}_token_id", x), zero=True)
             for name, x in usual.items()
         )
-        self.side = math.isqrt(tokens := config.count("mm_tokens_per_image", 256))
+        self.side = math.isqrt(tokens := config.count("mm_tokens_per_image", 256, _ONE_CALL))
         if self.side**2 != tokens or self.patches % self.side:
             raise ModelError(f"{self.patches}² patches can't be pooled into {tokens} tokens")
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import fx
 
+import snell
 from snell import Tensor
 from snell.interop.torch.translate import traced
 from snell.ir.graph import ELEMENTWISE, REDUCTIONS, SOURCES, Node, Op
@@ -31,10 +32,13 @@ class StepRecorder(Recorder):
             return self._masked(*(self[x] for x in args))
         if node.target is aten.add.Tensor and not node.kwargs and _are_tensors(args):
             visible = self._visible(self[args[1]]._node)
-            return None if visible is None else self[args[0]].where(visible, -math.inf)
+            return None if visible is None else snell.where(visible, self[args[0]], -math.inf)
         if node.target is aten.bmm.default:
             for operand in args:
                 self.values[operand] = self._cached_after_products(self[operand], node)
+            if _spans(self[args[1]]._node) and (group := _sharing(self[args[1]]._node)) > 1:
+                left, right = (self[x].unflatten(0, (-1, group)) for x in args)
+                return (left @ right[:, :1]).flatten(0, 1)
         return super().taken_over(node)
 
     def _history(self, new: Tensor, window: int | None, span: Any, node: fx.Node) -> Tensor:
@@ -100,6 +104,23 @@ def _is_lowest(x: Tensor) -> bool:
 
 def _spans(node: Node) -> list[int]:
     return [dim for dim, size in enumerate(node.shape) if size.leaves]
+
+
+def _sharing(matrices: Node) -> int:
+    """How many neighbours in a stack are copies of one, as the keys are that several heads share.
+    With a dim of their own, those heads read them together."""
+    node, count = matrices, matrices.shape[0]
+    while node.op in (Op.RESHAPE, Op.PERMUTE, Op.EXPAND):
+        ends = (n for n in range(len(node.shape)) if product(node.shape[: n + 1]) == count)
+        last, source = next(ends, None), node.args[0]  # of the dims that make up the stack
+        if last is None:
+            break
+        if node.op is Op.PERMUTE and list(node.attrs[: last + 1]) != [*range(last + 1)]:
+            break
+        if node.op is Op.EXPAND and source.shape[last] != node.shape[last]:
+            return node.shape[last].lo if source.shape[:last] == node.shape[:last] else 1
+        node = source
+    return 1
 
 
 def _for_each_position(result: Node, span: Var) -> list[Node] | None:
