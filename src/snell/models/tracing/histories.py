@@ -38,7 +38,8 @@ class StepRecorder(Recorder):
                 self.values[operand] = self._cached_after_products(self[operand], node)
             if _spans(self[args[1]]._node) and (group := _sharing(self[args[1]]._node)) > 1:
                 left, right = (self[x].unflatten(0, (-1, group)) for x in args)
-                return (left @ right[:, :1]).flatten(0, 1)
+                grouped: Tensor = left @ right[:, :1]
+                return grouped.flatten(0, 1)
         return super().taken_over(node)
 
     def _history(self, new: Tensor, window: int | None, span: Any, node: fx.Node) -> Tensor:
