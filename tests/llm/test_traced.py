@@ -23,8 +23,14 @@ def gpt2(tmp_path_factory):
     return tiny_llama.write(tmp_path_factory.mktemp("gpt2"), family="gpt2")
 
 
-@pytest.mark.parametrize("device", ["reference", pytest.param("cpu", marks=SLOW)])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [
+        ("gpt2", "reference"),
+        ("mixtral", "reference"),
+        *(pytest.param(kind, "cpu", marks=SLOW) for kind in KINDS),
+    ],
+)
 def test_a_batch_of_texts_grows_as_in_transformers(kind, device, tmp_path):
     folder = tiny_llama.write(tmp_path, family=kind, **KINDS[kind])
     texts = [text(TOKENS[:62]), text(TOKENS[100:103])]
