@@ -16,7 +16,7 @@ from snell.models import adapters, families
 from snell.models.config import SettingError
 from snell.models.files import Files, refuse_pointer
 from snell.models.step import KV_DTYPES
-from snell.models.weights import QUANTS
+from snell.models.weights import require_quant
 
 
 def is_saved(path: Path) -> bool:
@@ -51,8 +51,7 @@ def find(
 
 
 def _require_formats(quant: str, kv_dtype: str | None) -> None:
-    if quant not in QUANTS:
-        raise ArgumentError(f"quant is one of {', '.join(QUANTS)}, not {quant!r}")
+    require_quant(quant)
     if kv_dtype is not None and kv_dtype not in KV_DTYPES:
         raise ArgumentError(
             f"the KV cache's dtype is one of {', '.join(KV_DTYPES)}, not {kv_dtype!r}"

@@ -65,7 +65,8 @@ class Decoder(ABC):
         """What its recurrent layers keep of a text, however long that is."""
         return 0
 
-    def further_head(self, stored: Checkpoint) -> FurtherHead | None:
+    def further_head(self, read: Callable[[], Checkpoint]) -> FurtherHead | None:
+        """Only a model that may have one needs to `read` its checkpoint."""
         return None
 
     def respelled(self, stored: Checkpoint) -> Checkpoint:

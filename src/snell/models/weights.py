@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 import snell
-from snell import Graph, ModelError, Tensor, nn
+from snell import ArgumentError, Graph, ModelError, Tensor, nn
 from snell.models import packings
 from snell.models.stored import Checkpoint, LowRank, StoredTensor, adapter_key, stacked
 from snell.nn.formats import FORMATS
@@ -24,6 +24,11 @@ _OTHER_SENSES = re.compile(  # what is for pictures or sound
 _DERIVED = "rotary_emb.inv_freq"  # which the config gives anyway
 
 Layer = Callable[[Tensor], Tensor]
+
+
+def require_quant(quant: str) -> None:
+    if quant not in QUANTS:
+        raise ArgumentError(f"quant is one of {', '.join(QUANTS)}, not {quant!r}")
 
 
 @dataclass(frozen=True)

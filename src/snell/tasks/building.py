@@ -18,7 +18,7 @@ from snell.models.stored import Checkpoint
 from snell.models.traced import recalling
 from snell.models.traced.replay import replay
 from snell.models.traced.trace import Trace
-from snell.models.weights import QUANTS, Weights
+from snell.models.weights import Weights, require_quant
 from snell.store.weight_cache import Origin
 from snell.tasks.traced import RESULT, STATE, Floats, Traced
 
@@ -52,8 +52,8 @@ class Compiled(Generic[_T]):
     ) -> None:
         for name in sorted(options.keys() - Options.__annotations__.keys()):
             raise ArgumentError(f"there is no option {name!r}")
-        if (quant := options.get("quant", "auto")) not in QUANTS:
-            raise ArgumentError(f"quant is one of {', '.join(QUANTS)}, not {quant!r}")
+        quant = options.get("quant", "auto")
+        require_quant(quant)
         chosen = settings.resolve(
             options.get("device"), options.get("budget"), options.get("threads")
         )

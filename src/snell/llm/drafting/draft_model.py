@@ -5,7 +5,6 @@ from snell.llm import graphs
 from snell.llm.drafting.costs import StepCosts
 from snell.llm.drafting.guesses import Followed, Odds
 from snell.llm.graphs import CHUNK, Capacity
-from snell.llm.pages import common_length
 from snell.llm.paging import pages_of
 from snell.llm.sampling import GREEDY
 
@@ -68,15 +67,11 @@ class _Follower:
         self._pages.release(self._hold, self._tokens)
 
     def _review(self) -> None:
-        """With no draft to learn from, the odds drift back until it tries again."""
         hold, drafted = self._hold, self._drafted
-        if not drafted:
-            self._odds.fade()
-            return
         came = self._tokens[hold.filled :]
-        right = common_length(drafted, came)
-        for n in range(min(right + 1, len(drafted), len(came))):
-            self._odds.learn(n < right)
+        right = self._odds.review(drafted, came)
+        if not drafted:
+            return
         # The last token of the draft was never fed, and that of the text has to be.
         for _ in range(min(right, len(drafted) - 1, len(came) - 1)):
             self._pages.advance(hold, 1, self._tokens)

@@ -1,10 +1,11 @@
 """What the engine asks of anything that drafts tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from snell.llm.graphs import Tables
+from snell.llm.pages import common_length
 
 PRIOR_WEIGHT = 3  # guesses, that the odds at the start count for
 MEMORY = 0.95  # of what is known, that outlasts one more guess: a text changes its nature
@@ -53,3 +54,15 @@ class Odds:
         self.fade()
         self.hits += is_hit
         self.guesses += 1
+
+    def review(self, drafted: Sequence[int], came: Sequence[int]) -> int:
+        """Learns from a draft, and gives how many of its tokens were right.
+
+        With no draft to learn from, the odds drift back until the guesser tries again.
+        """
+        if not drafted:
+            self.fade()
+        right = common_length(drafted, came)
+        for n in range(min(right + 1, len(drafted), len(came))):
+            self.learn(n < right)
+        return right

@@ -12,7 +12,6 @@ from snell.llm.drafting.costs import StepCosts
 from snell.llm.drafting.guesses import Followed, Guesser, Odds
 from snell.llm.drafting.lookup import Lookup
 from snell.llm.graphs import CHUNK
-from snell.llm.pages import common_length
 
 PRIOR = 0.75  # that a token is right
 
@@ -30,13 +29,7 @@ class _Head:
         self._drafted: list[int] = []
 
     def chances(self, most: int) -> list[float]:
-        """With no draft to learn from, the odds drift back until it tries again."""
-        drafted, came = self._drafted, self._text.tokens[self._read :]
-        right = common_length(drafted, came)
-        for n in range(min(right + 1, len(drafted), len(came))):
-            self._odds.learn(n < right)
-        if not drafted:
-            self._odds.fade()
+        self._odds.review(self._drafted, self._text.tokens[self._read :])
         self._drafted = []
         return [self._odds.chance**n for n in range(1, most + 1) if self._is_sound]
 

@@ -14,7 +14,7 @@ from snell.driver import building
 from snell.driver.settings import Settings
 from snell.llm.pictures import images
 from snell.llm.pictures.sight import Sight
-from snell.llm.text.authorship import joined, outline, own
+from snell.llm.text.authorship import joined, own, split_at_own
 from snell.llm.tokenizer import Tokenizer
 from snell.models.files import Files
 from snell.models.stored import Checkpoint
@@ -56,17 +56,15 @@ class Eyes:
 
     def expanded(self, text: str, pictures: Sequence[Picture]) -> str:
         """A chat's prompt, in which each placeholder of the template's has become a picture."""
-        mark = self._spelled(self.tower.placeholder)
-        first, *rest = map(len, outline(text).split(mark))
+        first, *rest = split_at_own(text, self._spelled(self.tower.placeholder))
         if len(rest) != len(pictures):
             raise ModelError(
                 f"the chat template of {self._files.model} shows {len(rest)} of the "
                 f"{len(pictures)} images: put them into messages from the user"
             )
-        parts, start = [text[:first]], first + len(mark)
-        for picture, length in zip(pictures, rest, strict=True):
-            parts += own(picture.text), text[start : start + length]
-            start += length + len(mark)
+        parts = [first]
+        for picture, after in zip(pictures, rest, strict=True):
+            parts += own(picture.text), after
         return joined(parts)
 
     def sight(self, pictures: Sequence[Picture], tokens: Sequence[int]) -> Sight:

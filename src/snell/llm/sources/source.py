@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Self
 
 import snell
@@ -211,14 +211,15 @@ class Built(Source):
 
     def with_own_head(self) -> Self:
         """Unless there is no room for it, or it is stored otherwise: it only saves time."""
-        if (head := self.model.further_head(stored := self.stored())) is None:
+        read = cache(self.stored)
+        if (head := self.model.further_head(read)) is None:
             return self
         twin = copy(self)
         twin.extras, twin._caches = self.extras._replace(further=head), [*self._caches, head.cached]
         twin._weights += self._weights * head.parameters // self.model.parameters
         try:
             twin._affordable(self.capacity, "cache")
-            twin._function(FURTHER, stored)
+            twin._function(FURTHER, read())
         except (ResourceError, ModelError) as error:
             message = f"the head of {self.name} for further tokens isn't used: {error}"
             warnings.warn(message, stacklevel=2)

@@ -9,7 +9,7 @@ import numpy as np
 from snell import CheckError, ModelError, OutOfRangeError, Program, ResourceError
 from snell.llm import graphs
 from snell.llm.sources.folder import Folder
-from snell.models import checkpoint
+from snell.models import adapters, checkpoint
 from snell.models.files import Files
 from snell.models.stored import Checkpoint
 from snell.models.traced import recalling
@@ -51,7 +51,10 @@ class TracedFolder(Folder):
         return super().program(entries, budget, threads)
 
     def checkpoint(self) -> Checkpoint:
-        stored, plain = super().checkpoint(), checkpoint.read(self.files)
+        plain = checkpoint.read(self.files)
+        if self.adapter is None:
+            return plain
+        stored = adapters.from_peft(plain, self.adapter)
         for name in (x for x in stored.tensors if stored.tensors[x] != plain.tensors.get(x)):
             raise ModelError(
                 f"the adapter replaces {name}, and a traced model takes only low-rank changes: "

@@ -130,6 +130,15 @@ def _blanked(text: str) -> str:
     return str.translate(text, defaultdict(int, _SPACES))
 
 
+def split_at_own(text: str, mark: str) -> list[str]:
+    """At each place where the template wrote `mark`. Where a caller did, it stays."""
+    pieces, start = [], 0
+    for length in map(len, outline(text).split(mark)):
+        pieces.append(text[start : start + length])
+        start += length + len(mark)
+    return pieces
+
+
 def joined(parts: Iterable[str]) -> str:
     return own("").join(parts)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from snell import ArgumentError, ModelError
 from snell.llm.text import small_files
-from snell.llm.text.authorship import outline, own
+from snell.llm.text.authorship import own, split_at_own
 
 if TYPE_CHECKING:
     import jinja2
@@ -150,17 +150,15 @@ def _with_own_role(message: Message) -> Message:
 def _in_parts(message: Message, always: bool) -> Message:
     """With its content as a list of texts and images, if it has an image."""
     content = message.get("content")
-    if not isinstance(content, str) or not (always or has_images(content)):
+    if not isinstance(content, str):
         return message
-    parts, start = list[Message](), 0
-    for length in map(len, outline(content).split(IMAGE)):
-        parts += {"type": "text", "text": content[start : start + length]}, {"type": "image"}
-        start += length + len(IMAGE)
+    texts = split_at_own(content, IMAGE) if IMAGE in content else [content]
+    if len(texts) == 1 and not always:
+        return message
+    parts: list[Message] = []
+    for text in texts:
+        parts += {"type": "text", "text": text}, {"type": "image"}
     return {**message, "content": [x for x in parts[:-1] if x.get("text") != "" or not content]}
-
-
-def has_images(content: str) -> bool:
-    return IMAGE in content and IMAGE in outline(content)
 
 
 def _tagged(messages: Sequence[Message]) -> Message:

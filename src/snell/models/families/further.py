@@ -1,6 +1,7 @@
 """A model's own head for further tokens: one more layer, from a token and the state before it."""
 
 import re
+from collections.abc import Callable
 from typing import ClassVar
 
 import snell
@@ -21,7 +22,8 @@ class WithFurtherHead(Llama):
         found = re.search(r"^(?:blk|(?:\w+\.)*layers)\.(\d+)\.", name)
         return name.startswith("mtp.") or bool(found and int(found[1]) >= self.layers)
 
-    def further_head(self, stored: Checkpoint) -> FurtherHead | None:
+    def further_head(self, read: Callable[[], Checkpoint]) -> FurtherHead | None:
+        stored = read()
         if stored.rename(f"model.layers.{self.layers}.eh_proj.weight") not in stored.tensors:
             return None
         last = self.layers - 1
