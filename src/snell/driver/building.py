@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from snell.backends import registry
 from snell.backends.builder import Builder
@@ -18,7 +18,7 @@ from snell.errors import DeviceError, SnellError
 from snell.ir.digest import digest, signature
 from snell.ir.graph import CONTROL, SOURCES, Function, Op
 from snell.runtime import calls
-from snell.runtime.engine import Interpreter, named
+from snell.runtime.engine import CompiledEngine, Interpreter, named
 from snell.store import eviction
 from snell.store.versions import code_version
 from snell.store.weight_cache import Origin
@@ -70,23 +70,43 @@ def build_saved(
     origin: Origin | None,
     settings: Settings,
     approve: Callable[[Executable], None] = lambda _: None,
+    builder: Builder[Any] | None = None,
 ) -> Program:
     """As `build`, with winners that come before the cache's records. `approve` sees the plans
     before any memory is taken for them."""
     if settings.device == REFERENCE:
         program = build(functions, settings)
     else:
-        builder = registry.builder(settings)
-        builder.records.database = Database(builder.cache, winners)
-        # Two tunings of one graph mustn't take each other's place in the cache.
-        name = fingerprint(functions) + digest(str(winners))
-        compiled = _compiled(name, functions, builder, settings)
+        builder = builder or registry.builder(settings)
+        compiled = _with_winners(functions, winners, builder, settings)
         approve(compiled.executable)
         admits = functools.partial(_is_approved, approve)
         program = _load(functions, lambda: functions, compiled, builder, settings, origin, admits)
     used = program._winners
     program._winners = {x: winners.get(x, {}) | used.get(x, {}) for x in (*winners, *used)}
     return program
+
+
+def plan_saved(
+    functions: Functions, winners: Winners, builder: Builder[Any], settings: Settings
+) -> Executable:
+    """What `build_saved` would load. Only a search compiles anything for this process."""
+    if settings.budget:
+        program = build_saved(functions, winners, None, settings, builder=builder)
+        return cast(CompiledEngine, program._engine).executable
+    executable = _with_winners(functions, winners, builder, settings).executable
+    if settings.strict:
+        strict.require_records(executable.tunable, builder.records)
+    return executable
+
+
+def _with_winners(
+    functions: Functions, winners: Winners, builder: Builder[Any], settings: Settings
+) -> _Compiled:
+    builder.records.database = Database(builder.cache, winners)
+    # Two tunings of one graph mustn't take each other's place in the cache.
+    name = fingerprint(functions) + digest(str(winners))
+    return _compiled(name, functions, builder, settings)
 
 
 def _is_approved(approve: Callable[[Executable], None], executable: Executable) -> bool:

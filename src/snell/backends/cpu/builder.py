@@ -111,7 +111,7 @@ class CpuBuilder(Builder[Binary]):
         return self.handwritten(probe.source(self.hardware))
 
     def pool(self) -> Binary:
-        return self.handwritten('#include "pool.c"')
+        return self.handwritten('#include "runtime.c"')
 
     def handwritten(self, text: str, flags: Sequence[str] = ()) -> Binary:
         return self._build([(text, lambda: (text, 0))], flags)[0]

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from snell.backends.cpu.calls import BoundCall, Runtime
 from snell.backends.cpu.pace import Pace
-from snell.backends.cpu.pool import Binary, Job, Pool, Route, Team
+from snell.backends.cpu.pool import Binary, Pool, Team
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.link.executable import Assembly, Entry, Executable, Named
+from snell.compiler.link.executable import Entry, Executable, Named
 from snell.ir.dtypes import Array
 from snell.ir.graph import Data, Op
 from snell.ir.symbolic import Shape
-from snell.runtime import calls, cancellation, forks, layouts, loops, memory
+from snell.runtime import calls, cancellation, forks, layouts, memory
 from snell.runtime.arrays import is_zero
 from snell.runtime.engine import CompiledEngine
 from snell.store import weight_cache
@@ -25,6 +26,7 @@ from snell.store.cache import Cache
 from snell.store.weight_cache import Origin
 
 MOST_READY = 1024
+SPARE_ROOM = 2  # an arena that grows takes one part in so many more than it needs
 # Operations in a call that borrows a team. It then has to wait for every member to turn up.
 WORTH_A_TEAM = 1 << 22
 
@@ -36,7 +38,7 @@ class CpuEngine(CompiledEngine):
         self, executable: Executable, code: Mapping[Kernel, Binary], pool: Binary, threads: int
     ) -> None:
         self.executable, self.buffers, self.code = executable, executable.buffers, code
-        self.pool, self.threads = pool, threads
+        self.pool, self.runtime, self.threads = pool, Runtime(pool), threads
         self.team: Team | None = None  # to borrow, if it has as many threads
         self.stored: dict[Named, Array] = {}
         self.blank: set[Named] = set()  # states that are known to be all zeros
@@ -55,6 +57,7 @@ class CpuEngine(CompiledEngine):
         self.calls: dict[int, BoundCall] = {}
         self.ready: dict[tuple[int, tuple[int, ...]], _Ready] = {}
         self.arena = self.scratch = np.empty(0, np.uint8)
+        self.scratch_address = 0
 
     def _after_fork(self) -> None:
         self._forget_calls()  # another thread may have been changing them
@@ -85,41 +88,46 @@ class CpuEngine(CompiledEngine):
         self, entry: Entry, inputs: Mapping[str, Array], dims: tuple[int, ...]
     ) -> dict[str, Array]:
         ready = self.ready.get((id(entry), dims)) or self._prepare(entry, dims)
-        job, outputs = ready.call.job, {}
-        for name, slot in ready.call.inputs:
-            job.memory[slot] = memory.address(inputs[name])
+        call, outputs = ready.call, {}
+        if call.placed != dims:
+            self._place(call, dims)
+        for name, slot in call.inputs:
+            call.memory[slot] = memory.address(inputs[name])
         for name, place, shape, dtype, nbytes in ready.outputs:
             outputs[name], address = memory.new_array(shape, dtype, nbytes)
             if place is not None:
-                job.memory[place] = address
-        job.dims[:], job.native.route = dims, ready.route.address
-        team = self.team if ready.route.operations >= WORTH_A_TEAM else None
+                call.memory[place] = address
+        team = self.team if ready.operations >= WORTH_A_TEAM else None
         pool = Pool.shared(self.pool, self.threads, team)
         if ready.is_brief:
-            fault = pool.run(job, ready.scratch, cancellation.check)
+            fault = pool.run(call, self.scratch_address, cancellation.check)
         else:
-            operations = ready.route.operations
-            fault = ready.call.pace.run(pool, job, ready.scratch, operations, ready.updated)
+            fault = call.pace.run(pool, call, self.scratch_address, ready.operations, ready.updated)
         if fault:
-            launches = ready.call.assembly.calls
+            launches = call.assembly.calls
             raise calls.explained(fault, launches, dict(zip(entry.dims, dims, strict=True)))
         return outputs
 
+    def _place(self, call: BoundCall, dims: tuple[int, ...]) -> None:
+        call.placed = None
+        if (nbytes := call.size(dims)) > len(self.arena):
+            for other in self.calls.values():
+                other.placed = None
+            self.arena = memory.reserve(nbytes + nbytes // SPARE_ROOM, dense=True)
+        call.place(memory.address(self.arena))
+        if call.scratch_bytes * self.threads > len(self.scratch):
+            self.scratch = memory.reserve(call.scratch_bytes * self.threads)
+            self.scratch_address = memory.address(self.scratch)
+        call.placed = dims
+
     def _prepare(self, entry: Entry, dims: tuple[int, ...]) -> _Ready:
-        assembly = calls.assembly_for(entry, dims)
+        assembly = self.runtime.assembly(entry, dims)
         if (call := self.calls.get(id(assembly))) is None:
-            call = self.calls[id(assembly)] = BoundCall(assembly, self.code, self.stored)
-        job, room = call.job, call.arena.room
-        grows = call.arena.grow(dims) > len(self.arena)
-        crowded = job.scratch_bytes * self.threads > len(self.scratch)
-        if grows or crowded or room != call.arena.room or len(self.ready) == MOST_READY:
+            call = BoundCall(self.runtime, entry, assembly, self.code, self.stored)
+            self.calls[id(assembly)] = call
+        if len(self.ready) == MOST_READY:
             self.ready.clear()
-        if grows:
-            self.arena = memory.reserve(call.arena.nbytes, dense=True)
-        if crowded:
-            self.scratch = memory.reserve(job.scratch_bytes * self.threads)
-        for number, address in call.arena.moved(memory.address(self.arena)).items():
-            job.memory[number] = address
+        self._place(call, dims)
         sizes, outputs = dict(zip(entry.dims, dims, strict=True)), []
         shapes: dict[Shape, tuple[int, ...]] = {}  # few of them differ
         for name, (symbolic, dtype) in entry.outputs.items():
@@ -127,10 +135,9 @@ class CpuEngine(CompiledEngine):
                 shape = shapes[symbolic] = tuple(size.evaluate(sizes) for size in symbolic)
             nbytes = math.prod(shape) * dtype.itemsize
             outputs.append((name, call.outputs.get(name), shape, dtype.numpy, nbytes))
-        route, scratch = job.route(assembly, sizes), memory.address(self.scratch)
-        is_brief = Pace.is_brief(route.operations)
+        is_brief = Pace.is_brief(call.operations)
         updated = [] if is_brief else [self.stored[x] for x in call.updated]
-        ready = _Ready(call, outputs, scratch, route, is_brief, updated)
+        ready = _Ready(call, outputs, call.operations, is_brief, updated)
         return self.ready.setdefault((id(entry), dims), ready)
 
     def read(self, state: str) -> Array:
@@ -176,31 +183,6 @@ class _Ready(NamedTuple):
 
     call: BoundCall
     outputs: list[tuple[str, int | None, tuple[int, ...], np.dtype[Any], int]]  # last, the bytes
-    scratch: int
-    route: Route
+    operations: float
     is_brief: bool
     updated: list[Array]  # the states that have to be put back if it is cancelled
-
-
-class BoundCall:
-    """An assembly, ready to run."""
-
-    def __init__(
-        self, assembly: Assembly, binaries: Mapping[Kernel, Binary], stored: Mapping[Named, Array]
-    ) -> None:
-        self.assembly = loops.without_swaps(assembly)
-        self.pace = Pace(any(loop.flag is not None for loop in assembly.loops))
-        waves = [[(binaries[x.kernel], x.slots) for x in wave] for wave in self.assembly.waves]
-        self.job = Job(waves, len(assembly.slots), len(assembly.dims))
-        self.arena, self.passed = calls.Arena(assembly), list[tuple[int, Named]]()
-        for number, slot in enumerate(assembly.slots):
-            if isinstance(slot, Named) and slot in stored:
-                self.job.memory[number] = memory.address(stored[slot])
-            elif isinstance(slot, Named):
-                self.passed.append((number, slot))
-        self.inputs = [(x.name, number) for number, x in self.passed if x.kind]
-        self.outputs = {x.name: number for number, x in self.passed if not x.kind}
-
-    @functools.cached_property
-    def updated(self) -> set[Named]:
-        return self.assembly.states_written()

@@ -7,7 +7,7 @@ without, and is simply waited for.
 import time
 from collections.abc import Sequence
 
-from snell.backends.cpu.pool import Job, Pool
+from snell.backends.cpu.pool import Pool, Runnable
 from snell.ir.dtypes import Array
 from snell.runtime import cancellation, limits, memory
 from snell.runtime.fault import Fault
@@ -32,7 +32,7 @@ class Pace:
         return operations * SLOWEST < LONG
 
     def run(
-        self, pool: Pool, job: Job, scratch: int, operations: float, state: Sequence[Array]
+        self, pool: Pool, job: Runnable, scratch: int, operations: float, state: Sequence[Array]
     ) -> Fault | None:
         """`state` is what the job overwrites. If it is too large to copy, the call goes on."""
         start = time.perf_counter()
@@ -53,7 +53,7 @@ def _is_cheap_to_copy(state: Sequence[Array], call_seconds: float) -> bool:
     return not nbytes or (is_quick and nbytes <= limits.free_memory() / 4)
 
 
-def _cancellable(pool: Pool, job: Job, scratch: int, state: Sequence[Array]) -> Fault | None:
+def _cancellable(pool: Pool, job: Runnable, scratch: int, state: Sequence[Array]) -> Fault | None:
     def stop() -> None:
         job.native.cancelled = True
 

@@ -1,22 +1,17 @@
 """The Python side of the thread pool in `c/pool.c`, which runs a whole program in one call."""
 
 import ctypes
-import itertools
 import math
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from ctypes import c_double, c_int32, c_int64, c_size_t, c_void_p
+from collections.abc import Callable, Iterable, Sequence
+from ctypes import c_int32, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from snell.backends.cpu.features import ask_for_tiles
-from snell.compiler.graph.pieces import trips
-from snell.compiler.link.executable import Assembly
-from snell.ir.symbolic import Var
-from snell.runtime import loops
 from snell.runtime.cancellation import POLL_SECONDS
 from snell.runtime.fault import Fault
 from snell.store.blob import Blob, Library
@@ -25,8 +20,6 @@ BUSY, PAUSED = -2, -3  # as in c/base.h
 # A loop pauses now and then, so that signals are handled and other jobs have a turn.
 FIRST_ALLOWANCE = 1 << 27  # operations until the first pause. Later ones follow the clock,
 STEEPEST_GROWTH = 4  # but each is no longer than so many times the one before
-LAUNCH_OPERATIONS = 50  # that take as long as a launch
-SHARED_OPERATIONS = 30_000  # in a trip, for other threads to make up for the waiting
 
 
 @dataclass(frozen=True)
@@ -42,6 +35,9 @@ class Binary(Blob):
 
     def function(self, name: str) -> Any:
         return getattr(self.library.native, name + self.suffix)
+
+    def address(self, name: str) -> int | None:
+        return _address(self.function(name))
 
     @cached_property
     def library(self) -> Library:
@@ -66,7 +62,7 @@ class _Stretch(ctypes.Structure):
     )
 
 
-class _Job(ctypes.Structure):
+class NativeJob(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("launches", "route")),
         *((name, c_int64) for name in ("at", "allowance")),
@@ -80,32 +76,36 @@ def _address(function: object) -> int | None:
     return ctypes.cast(function, c_void_p).value  # type: ignore[arg-type]
 
 
+def scratch_bytes(binaries: Iterable[Binary]) -> int:
+    """For each thread, in whole pages."""
+    return -(-max((x.scratch_bytes for x in binaries), default=0) // 4096) * 4096
+
+
+class Runnable(Protocol):
+    native: NativeJob
+
+
 class Job:
-    """Waves of kernels, each with the slots of its buffers. Set `memory` and `dims`, and run it."""
+    """Waves of kernels that are no program, such as candidates to time. Each kernel comes with the
+    slots of its buffers. Set `memory` and `dims`, and run it."""
 
     def __init__(
         self, waves: Sequence[Sequence[tuple[Binary, Sequence[int]]]], slots: int, dims: int
     ) -> None:
         flat = [(*call, n == len(wave)) for wave in waves for n, call in enumerate(wave, 1)]
         self._binaries = [x[0] for x in flat]  # which keep their libraries loaded
-        self._firsts = [0, *itertools.accumulate(map(len, waves))]  # the launch of each wave
-        entries = {
-            x: (_address(x.function("tasks")), _address(x.function("run")))
-            for x in set(self._binaries)
-        }
-        self._distinct = {binary: n for n, binary in enumerate(entries)}
-        self._kernels = [self._distinct[x] for x in self._binaries]  # of each launch
+        entries = {x: (x.address("tasks"), x.address("run")) for x in set(self._binaries)}
         self._slots = [(c_int32 * len(own))(*own) for _, own, _ in flat]
         self._launches = (_Launch * len(flat))()
         for n, ((binary, _, last), own) in enumerate(zip(flat, self._slots, strict=True)):
             self._launches[n] = _Launch(*entries[binary], ctypes.addressof(own), last)
         self.memory: Any = (c_void_p * slots)()
         self.dims: Any = (c_int64 * dims)()
-        self.scratch_bytes = -(-max((x.scratch_bytes for x in entries), default=0) // 4096) * 4096
+        self.scratch_bytes = scratch_bytes(entries)
         self._straight = _Stretch(0, len(flat))
         tables = self._launches, self._straight, self.memory, self.dims
         launches, route, memory, sizes = map(ctypes.addressof, tables)
-        self.native = _Job(launches, route, 0, 0, memory, sizes, None, self.scratch_bytes)
+        self.native = NativeJob(launches, route, 0, 0, memory, sizes, None, self.scratch_bytes)
 
     def shorten(self, share: float, threads: int) -> float:
         """Has its one kernel run only its first tasks: about this share of them, and two or more
@@ -119,44 +119,6 @@ class Job:
         self._count = ctypes.CFUNCTYPE(c_int64, c_void_p)(lambda _: taken * threads)
         self._launches[0].tasks = _address(self._count)
         return float(taken / each)
-
-    @cached_property
-    def _counters(self) -> list[Any]:
-        """For each distinct kernel, the function that counts its operations at some dims."""
-        counters = [binary.function("operations") for binary in self._distinct]
-        for counter in counters:
-            counter.restype = c_double
-        return counters
-
-    def route(self, assembly: Assembly, sizes: Mapping[Var, int]) -> "Route":
-        """The job has the assembly's calls, but for those that can swap. `sizes` are those of the
-        entry's dims, in their order."""
-        dims = (c_int64 * len(sizes))(*sizes.values())
-        each = [count(dims) + LAUNCH_OPERATIONS for count in self._counters]
-        rows, total = [], 0.0
-        for waves, loop, enters, again, done in loops.stretches(assembly):
-            first, stop = self._firsts[waves.start], self._firsts[waves.stop]
-            work = sum(map(each.__getitem__, self._kernels[first:stop]))
-            total += work * trips(assembly.loops, waves.start, lambda x: x.evaluate(sizes))
-            is_alone = bool(assembly.loops) and work < SHARED_OPERATIONS
-            row = _Stretch(first, stop, int(min(work, 2.0**60)) + 1, is_alone, again, done)
-            if loop:
-                row.trips = loops.most_trips(loop, sizes) if enters else -1
-                row.flag, row.wanted = -1 if loop.flag is None else loop.flag, loop.wanted
-            calls = (call for n in waves for call in assembly.waves[n])
-            pairs = [slot for call in calls if call.can_swap for slot in call.slots]
-            row.swap_count, row.swaps = len(pairs) // 2, (c_int32 * len(pairs))(*pairs)
-            rows.append(row)
-        table = (_Stretch * len(rows))(*rows)
-        return Route((table, rows), ctypes.addressof(table), total)
-
-
-class Route(NamedTuple):
-    """A job's way through its loops at some sizes. Give its `address` to the job's `native`."""
-
-    tables: object  # which it keeps alive
-    address: int
-    operations: float  # roughly how many scalar ones a call makes
 
 
 class Team(NamedTuple):
@@ -211,7 +173,7 @@ class Pool:
         return cls._shared.get(key) or cls._shared.setdefault(key, cls(library, *key))
 
     def run(
-        self, job: Job, scratch: int, waiting: Callable[[], None] = lambda: None
+        self, job: Runnable, scratch: int, waiting: Callable[[], None] = lambda: None
     ) -> Fault | None:
         """`scratch` is the address of the job's scratch bytes, once for each thread. While another
         job has the pool, and between the trips of a loop, `waiting` is called now and then. It may

@@ -208,6 +208,7 @@ INSTRUCTION_SETS = (  # best first
         "neon-dot", "aarch64", ("ASIMDDP",), "baseline+dotprod", 4, 32, (*_fma(4), _SDOT)
     ),
     InstructionSet("neon", "aarch64", (), "baseline", 4, 32, (*_fma(4), _SMULL, _PORTABLE_DOT)),
+    InstructionSet("simd128", "wasm32", (), "generic+simd128", 4, 16, (_PORTABLE_DOT,)),
     InstructionSet("portable", None, (), "baseline", 4, 16, (_PORTABLE_DOT,)),
 )
 

@@ -77,6 +77,10 @@ class Assembly:
         return {slot for slot in slots if isinstance(slot, Named) and slot.kind is Op.STATE}
 
     @property
+    def slots_read(self) -> set[int]:
+        return {x.slots[x.kernel.buffers.index(y)] for x in self.calls for y in x.kernel.reads}
+
+    @property
     def transients(self) -> dict[int, Transient]:
         return {n: slot for n, slot in enumerate(self.slots) if isinstance(slot, Transient)}
 

@@ -5,7 +5,6 @@
 import ctypes
 import math
 import threading
-from collections.abc import Iterator, Sequence
 from ctypes import addressof, c_char_p, c_int64, c_void_p
 from pathlib import Path
 from typing import Any, cast
@@ -13,16 +12,16 @@ from typing import Any, cast
 import jax
 import jaxlib.version
 
+from snell.backends.cpu.blames import blames
 from snell.backends.cpu.builder import CpuBuilder
-from snell.backends.cpu.engine import BoundCall, CpuEngine
+from snell.backends.cpu.calls import BoundCall
+from snell.backends.cpu.engine import CpuEngine
 from snell.backends.cpu.pool import Pool
-from snell.compiler.link.executable import Call, Named
+from snell.compiler.link.executable import Named
 from snell.driver.function import CompiledFunction
-from snell.ir import checks
 from snell.ir.dtypes import Array
 from snell.ir.graph import Node, Op
-from snell.runtime import calls, forks, memory
-from snell.runtime.fault import BAD_INDEX, ZERO_DIVISOR, Fault
+from snell.runtime import forks, memory
 
 TARGET = "snell_block"
 UNUSED = -1  # the slot of a buffer that no kernel touches
@@ -50,18 +49,15 @@ class _Callable:
 
     def __init__(self, compiled: CompiledFunction) -> None:
         self.engine = engine = cast(CpuEngine, compiled.program._engine)
-        (assembly,) = engine.executable.entries["main"].assemblies
-        self.call = BoundCall(assembly, engine.code, engine.stored)
-        job, launches = self.call.job, self.call.assembly.calls
+        entry = engine.executable.entries["main"]
+        (assembly,) = entry.assemblies
+        self.call = call = BoundCall(engine.runtime, entry, assembly, engine.code, engine.stored)
+        launches = call.assembly.calls
         self.memory: list[Array] = []
-        self.route = job.route(assembly, {})
-        job.native.route = self.route.address
-        job.native.scratch = self._reserve(job.scratch_bytes * engine.threads)
-        for slot, address in self.call.arena.moved(self._reserve(self.call.arena.grow(()))).items():
-            job.memory[slot] = address
+        call.native.scratch = self._reserve(call.scratch_bytes * engine.threads)
+        call.place(self._reserve(call.size(())))
 
         slots = {named: slot for slot, named in self.call.passed}
-        read = {x.slots[x.kernel.buffers.index(y)] for x in launches for y in x.kernel.reads}
         inputs = [
             _Port(slots.get(Named(Op.INPUT, node.name), UNUSED), _nbytes(node))
             for node in compiled.function.sources(Op.INPUT)
@@ -71,15 +67,18 @@ class _Callable:
             for name, node in compiled.function.outputs.items()
         ]
         # A kernel that reads an output back may read into its slack, and XLA's buffers have none.
-        for port in (port for port in outputs if port.slot in read):
+        for port in (port for port in outputs if port.slot in call.assembly.slots_read):
             port.copy = self._reserve(port.nbytes)
         self.ports = (_Port * (len(inputs) + len(outputs)))(*inputs, *outputs)
-        blames = list(_blames(launches))
-        self.blames = (_Blame * len(blames))(*blames)
+        rows = [
+            _Blame(x.fault, x.launch, x.size.lo, x.check, x.lines.encode(errors="replace"))
+            for x in blames(launches)
+        ]
+        self.blames = (_Blame * len(rows))(*rows)
         self.native = _Callee(
             compiled.name.encode(),
             Pool.shared(engine.pool, engine.threads).address,
-            addressof(job.native),
+            addressof(call.native),
             ctypes.cast(ctypes.pythonapi.PyOS_snprintf, c_void_p),
             *(addressof(self.ports), addressof(self.blames)),
             *(len(self.ports), len(self.blames)),
@@ -92,21 +91,6 @@ class _Callable:
 
 def _nbytes(node: Node) -> int:
     return math.prod(size.lo for size in node.shape) * node.dtype.itemsize
-
-
-def _blames(launches: Sequence[Call]) -> Iterator[_Blame]:
-    """The user's lines for each way to fail, since no Python runs when one does."""
-    for n, launch in enumerate(launches):
-        faults = {Fault(BAD_INDEX, n, 0, x.lo) for _, shape in launch.suspects for x in shape}
-        faults |= {Fault(ZERO_DIVISOR, n, 0, 0) for _, shape in launch.suspects if not shape}
-        for fault in faults:
-            _, newline, lines = str(calls.explained(fault, launches, {})).partition("\n")
-            yield _Blame(fault.kind, n, fault.size, 0, (newline + lines).encode(errors="replace"))
-        for origin, shape in launch.suspects:
-            if (message := checks.parted(origin)[0]) is not None:
-                fault = Fault(BAD_INDEX, n, checks.failing_index(message), shape[-1].lo)
-                text = str(calls.explained(fault, launches, {})).encode(errors="replace")
-                yield _Blame(fault.kind, n, fault.size, fault.index, text)
 
 
 class _Handler:

@@ -32,6 +32,10 @@ typedef struct {
   i64 index, size;  // after BAD_INDEX
 } Frame;
 
+// A library that `snell build` makes has the system's C library, and says what `EXPORT` is there.
+#ifdef HOSTED
+#define EXPORT HOSTED
+#else
 // The compiler may emit calls to these two. Volatile stops it from doing so inside them.
 __attribute__((visibility("hidden"))) void *memset(void *to, int byte, __SIZE_TYPE__ n) {
   while (n--) ((volatile char *)to)[n] = byte;
@@ -59,4 +63,5 @@ __asm__(".text\n .globl __chkstk\n __chkstk:\n"
 #endif
 #else
 #define EXPORT __attribute__((visibility("default")))
+#endif
 #endif

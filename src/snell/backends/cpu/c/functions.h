@@ -8,7 +8,7 @@
 #define INTEGRAL ((REAL)(1LL << MANTISSA))  // from here on, floats have no fraction
 
 INLINE F NAMED(even)(F x) {
-#if defined(__SSE4_1__) || defined(__aarch64__)
+#if defined(__SSE4_1__) || defined(__aarch64__) || defined(__wasm__)
   return __builtin_elementwise_roundeven(x);
 #else
   F size = __builtin_elementwise_abs(x);

@@ -74,6 +74,7 @@ typedef struct {
 typedef struct OWN_LINE {
   struct Pool *pool;
   void *alarm;  // held, except to wake this thread
+  unsigned long handle;  // that `start_thread` gave
   i64 number, asleep;
   i64 prepared;  // the last ticket of the launch whose once-a-thread work is in its scratch
   i64 seen;      // the limit of the last wave in which it found nothing left
@@ -85,7 +86,7 @@ typedef struct Pool {
     i64 start, limit;  // the wave's tickets
     Job *job;
     Launch *wave;
-    i64 is_dismissed;  // a team's call is over
+    i64 is_dismissed;  // a team's call is over, or the pool is closing
   };
   OWN_LINE i64 done;
   OWN_LINE i64 sleepers;
@@ -175,8 +176,8 @@ static void wake(Pool *pool) {
 
 EXPORT i64 pool_bytes(i64 count) { return sizeof(Pool) + count * sizeof(Thread) + _Alignof(Pool); }
 
-// `memory` is zeroed, and is never freed. The caller of `pool_run` is thread 0. With no `team`, the
-// others are started here.
+// `memory` is zeroed, and outlasts the threads. The caller of `pool_run` is thread 0. With no `team`,
+// the others are started here.
 EXPORT Pool *pool_start(char *memory, i64 count, const System *system, const Team *team) {
   Pool *pool = (Pool *)(memory + -(u64)memory % _Alignof(Pool));
   pool->count = count, pool->system = *system, pool->turn = system->new_lock();
@@ -185,9 +186,15 @@ EXPORT Pool *pool_start(char *memory, i64 count, const System *system, const Tea
     Thread *thread = &pool->threads[n];
     thread->pool = pool, thread->number = n, thread->alarm = system->new_lock();
     system->acquire(thread->alarm, 1);
-    if (n && !team) system->start_thread(serve, thread);
+    if (n && !team) thread->handle = system->start_thread(serve, thread);
   }
   return pool;
+}
+
+// Each of its threads returns, once it has no task.
+static void dismiss(Pool *pool) {
+  WRITE(pool->is_dismissed, 1);
+  wake(pool);
 }
 
 static void run_waves(Pool *pool, Job *job, const Stretch *stretch) {
@@ -248,8 +255,7 @@ static void take_part(void *argument) {
     return;
   }
   call->outcome = run_stretches(pool, call->job);
-  WRITE(pool->is_dismissed, 1);
-  wake(pool);
+  dismiss(pool);
 }
 
 static i64 run_with_team(Pool *pool, Job *job) {

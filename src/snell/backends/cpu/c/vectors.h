@@ -9,10 +9,13 @@
 #define VECTORS(type) \
   VECTOR(type, 1) VECTOR(type, 2) VECTOR(type, 4) VECTOR(type, 8) \
   VECTOR(type, 16) VECTOR(type, 32) VECTOR(type, 64)
+#ifndef __wasm__
 typedef _Float16 f16;
+VECTORS(f16)
+#endif
 VECTORS(i8) VECTORS(i16) VECTORS(i32) VECTORS(i64)
 VECTORS(u8) VECTORS(u16) VECTORS(u32) VECTORS(u64)
-VECTORS(f16) VECTORS(f32) VECTORS(f64)
+VECTORS(f32) VECTORS(f64)
 
 #define CONVERT(type, x) __builtin_convertvector(x, type)
 #define BITS(type, x) __builtin_bit_cast(type, x)
