@@ -6,7 +6,6 @@ import sys
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from snell.driver.loading import load
 from snell.driver.program import Program
 from snell.errors import (
     AliasWarning,
@@ -32,6 +31,7 @@ from snell.errors import (
     UnsupportedError,
     UntunedError,
 )
+from snell.interchange import from_onnx, load, to_onnx
 from snell.interop import from_torch
 from snell.interop.jit import jit
 from snell.ir.dtypes import DType, bf16, f16, f32, f64, i8, i16, i32, i64, u4, u8, u16, u32, u64
@@ -106,6 +106,7 @@ __all__ = [
     "f16",
     "f32",
     "f64",
+    "from_onnx",
     "from_torch",
     "full",
     "i8",
@@ -124,6 +125,7 @@ __all__ = [
     "real",
     "scan",
     "stack",
+    "to_onnx",
     "u4",
     "u8",
     "u16",
@@ -148,7 +150,7 @@ int16 = short = i16
 int32 = int = i32  # noqa: A001
 int64 = long = i64
 e, inf, nan, pi, newaxis = math.e, math.inf, math.nan, math.pi, None
-_LIBRARIES = "autograd", "checkpoint", "fft", "linalg", "llm", "nn", "optim", "tasks"
+_LIBRARIES = "autograd", "checkpoint", "fft", "linalg", "llm", "nn", "onnx", "optim", "tasks"
 
 
 class _TensorPackage(ModuleType):

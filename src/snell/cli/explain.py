@@ -3,19 +3,21 @@
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from snell.cli import graphs
 from snell.cli.options import (
+    AnyModel,
+    AnyQuant,
     Budget,
     Context,
     Device,
+    Dims,
     Json,
     KvDtype,
     Lora,
-    Model,
-    Quant,
     Threads,
     load,
     require_writable,
@@ -28,7 +30,7 @@ from snell.llm.model import PHASES, phase_tokens
 
 
 def explain(
-    model: Model,
+    model: AnyModel,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a page, and print only the tables.")
     ] = None,
@@ -40,8 +42,9 @@ def explain(
         int | None, typer.Option(help=f"Tokens to prefill in one call. By default {CHUNK}.")
     ] = None,
     depth: Annotated[int, typer.Option(min=0, help="Tokens of context before each phase.")] = 0,
+    dims: Dims = None,
     lora: Lora = None,
-    quant: Quant = "auto",
+    quant: AnyQuant = "auto",
     context: Context = None,
     kv_dtype: KvDtype = None,
     device: Device = None,
@@ -55,11 +58,14 @@ def explain(
     require_kernels(settings.resolve(device, budget, threads).device)
     if html:
         require_writable(html)
-    chosen = find(model, quant, context, kv_dtype, device, lora=lora)
-    phase_tokens(chosen.context, prompt_tokens, depth, phase)  # refuse before the weights load
-    report = load(chosen, budget, threads, NONE).explain(
-        prompt_tokens=prompt_tokens, depth=depth, phase=phase
-    )
+    case: dict[str, Any] = {"prompt_tokens": prompt_tokens, "depth": depth, "phase": phase}
+    others = {"lora": lora, "context": context, "kv_dtype": kv_dtype, **case}
+    if found := graphs.find(model, dims, quant, **others):
+        report = found.program(device, budget, threads).explain(**found.sizes)
+    else:
+        chosen = find(model, quant, context, kv_dtype, device, lora=lora)
+        phase_tokens(chosen.context, prompt_tokens, depth, phase)  # refuse before the weights load
+        report = load(chosen, budget, threads, NONE).explain(**case)
     report = replace(report, title=model if quant == "auto" else f"{model}, {quant}")
     if html:
         report.write_html(html)

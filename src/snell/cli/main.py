@@ -6,7 +6,7 @@ import json
 import sys
 import time
 import warnings
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,16 +14,19 @@ import typer
 from typer.core import TyperGroup
 
 import snell
-from snell.cli import cache, reading
+from snell.cli import cache, graphs, reading
 from snell.cli.devices import devices
 from snell.cli.explain import explain
 from snell.cli.generate import chat, generate
 from snell.cli.options import (
+    AnyModel,
+    AnyQuant,
     Budget,
     CacheTokens,
     ChatTemplate,
     Context,
     Device,
+    Dims,
     Json,
     KvDtype,
     Lora,
@@ -87,13 +90,14 @@ app.command()(transcribe)
 
 @app.command()
 def bench(
-    model: Model,
+    model: AnyModel,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="Tokens to prefill.")] = 512,
     gen_tokens: Annotated[int, typer.Option(min=1, help="Tokens to decode, one at a time.")] = 128,
     depth: Annotated[int, typer.Option(min=0, help="Tokens of context before each phase.")] = 0,
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each phase; the median counts.")] = 3,
+    dims: Dims = None,
     lora: Lora = None,
-    quant: Quant = "auto",
+    quant: AnyQuant = "auto",
     context: Context = None,
     kv_dtype: KvDtype = None,
     device: Device = None,
@@ -101,7 +105,11 @@ def bench(
     budget: Budget = None,
     as_json: Json = False,
 ) -> None:
-    """Measure tokens a second, for prefill and for decoding."""
+    """Measure tokens a second, for prefill and for decoding; or the time of a graph's call."""
+    others = {"depth": depth, "lora": lora, "context": context, "kv_dtype": kv_dtype}
+    if found := graphs.find(model, dims, quant, **others):
+        timings = found.timings(found.program(device, budget, threads), repeats)
+        return print(json.dumps(timings) if as_json else graphs.timing_lines(timings))
     source = find(model, quant, context, kv_dtype, device, lora=lora)
     if (needed := depth + max(prompt_tokens, gen_tokens)) > source.context:
         raise snell.ArgumentError(
@@ -115,9 +123,10 @@ def bench(
 
 @app.command()
 def tune(
-    model: Model,
+    model: AnyModel,
+    dims: Dims = None,
     lora: Lora = None,
-    quant: Quant = "auto",
+    quant: AnyQuant = "auto",
     context: Context = None,
     kv_dtype: KvDtype = None,
     device: Device = None,
@@ -129,7 +138,11 @@ def tune(
 ) -> None:
     """Search for this machine's fastest kernels. Later commands use what is found."""
     start = time.monotonic()
-    load(find(model, quant, context, kv_dtype, device, lora=lora), budget, threads, AUTO)
+    if found := graphs.find(model, dims, quant, lora=lora, context=context, kv_dtype=kv_dtype):
+        # A file's own winners would be taken as they are, and what is found goes to the cache.
+        replace(found, winners={}).program(device, budget, threads)
+    else:
+        load(find(model, quant, context, kv_dtype, device, lora=lora), budget, threads, AUTO)
     seconds = round(time.monotonic() - start, 1)
     print(json.dumps({"seconds": seconds}) if as_json else f"Tuned in {seconds:.0f} s.")
 
@@ -190,6 +203,7 @@ def export(
 
 
 app.command()(explain)
+app.command()(graphs.build)
 app.command()(devices)
 app.command()(serve)
 app.command()(deploy)

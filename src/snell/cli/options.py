@@ -2,8 +2,9 @@
 
 import contextlib
 import gc
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -24,6 +25,19 @@ Model = Annotated[
     ),
 ]
 Quant = Annotated[str, typer.Option(metavar="FORMAT", help=f"Of the weights: {', '.join(QUANTS)}.")]
+AnyModel = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A language model, or any graph in a .snell or .onnx file."
+    ),
+]
+AnyQuant = Annotated[
+    str,
+    typer.Option(
+        metavar="FORMAT",
+        help=f"Of a language model: {', '.join(QUANTS)}. Of a .onnx file: int8 or bf16.",
+    ),
+]
 Context = Annotated[
     int | None, typer.Option(help="Tokens in a prompt and its answer. By default, what fits.")
 ]
@@ -77,6 +91,18 @@ IgnoreSettings = Annotated[
         help="Pass over one of the model's own generation settings. It may be repeated.",
     ),
 ]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--dim",
+        metavar="NAME=N",
+        help="Fixes a dim of a .onnx file, or bounds it as NAME=MIN..MAX. For a .snell file, the "
+        "size to time. It may be repeated.",
+    ),
+]
+GraphQuant = Annotated[
+    str, typer.Option(metavar="int8|bf16", help="For the products of a .onnx file with weights.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -98,6 +124,17 @@ def compiling(budget: float | None) -> Iterator[None]:
 def load(source: Source, budget: float | None, threads: int | None, draft: str) -> LanguageModel:
     with compiling(budget):
         return compiled(source, budget, threads, draft)
+
+
+def ranges_of(dims: Sequence[str] | None) -> dict[str, tuple[int, int]]:
+    found = {}
+    for given in dims or ():
+        if not (parts := re.fullmatch(r"(.+)=([0-9]{1,15})(?:\.\.([0-9]{1,15}))?", given)):
+            raise ArgumentError(f"--dim takes NAME=N or NAME=MIN..MAX, not {given!r}")
+        if parts[1] in found:
+            raise ArgumentError(f"--dim gives {parts[1]} twice")
+        found[parts[1]] = int(parts[2]), int(parts[3] or parts[2])
+    return found
 
 
 def require_writable(path: Path) -> None:

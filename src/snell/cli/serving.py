@@ -12,22 +12,26 @@ import typer
 
 from snell import ArgumentError
 from snell.cli.options import (
+    AnyQuant,
     Budget,
     CacheTokens,
     ChatTemplate,
     Context,
     Device,
+    Dims,
     Draft,
+    GraphQuant,
     IgnoreSettings,
     Json,
     KvDtype,
     Lora,
     MaxBatch,
-    Quant,
     Threads,
     compiling,
+    ranges_of,
 )
 from snell.llm.text.chat_template import given_template
+from snell.serve import conversion
 from snell.serve.options import Options, Scaling
 
 
@@ -63,7 +67,9 @@ def _extra(name: str) -> Iterator[None]:
 def serve(
     models: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[MODEL]...", help="Models of any job, or .snell files of graphs."),
+        typer.Argument(
+            metavar="[MODEL]...", help="Models of any job, or .snell and .onnx files of graphs."
+        ),
     ] = None,
     names: Annotated[
         list[str] | None,
@@ -116,6 +122,7 @@ def serve(
     batch_dim: BatchDim = None,
     entry: Entry = None,
     pooling: Pooling = None,
+    dims: Dims = None,
     ray: Annotated[
         str | None,
         typer.Option(metavar="ADDRESS", help="Deploy on this Ray cluster, or on 'auto'."),
@@ -126,7 +133,7 @@ def serve(
         float, _limit("SECONDS", "Of low load, after which Ray stops a replica.")
     ] = Scaling.scale_down_after,
     lora: Lora = None,
-    quant: Quant = "auto",
+    quant: AnyQuant = "auto",
     context: Context = None,
     kv_dtype: KvDtype = None,
     chat_template: ChatTemplate = None,
@@ -142,6 +149,7 @@ def serve(
     repeated = "models", "names", "api_key", "allow_origin", "ignore_settings"
     given |= {x: tuple(given[x] or ()) for x in repeated}
     given["chat_template"] = chat_template and given_template(chat_template)  # for every replica
+    given["dims"] = ranges_of(dims)
     options = Options(**{x.name: given[x.name] for x in fields(Options)}).listening_on(host)
     scaling = Scaling(min_replicas, max_replicas, scale_down_after)
     if ray is None and scaling != Scaling():
@@ -168,7 +176,9 @@ def serve(
 
 
 def deploy(
-    file: Annotated[Path | None, typer.Argument(metavar="FILE", help="A .snell file.")] = None,
+    file: Annotated[
+        Path | None, typer.Argument(metavar="FILE", help="A .snell or .onnx file.")
+    ] = None,
     url: Annotated[str, typer.Option(help="Of the server.")] = "http://127.0.0.1:8000",
     name: Annotated[
         str | None, typer.Option(help="Of the endpoint. By default, the file's without its suffix.")
@@ -180,10 +190,12 @@ def deploy(
         Path | None, typer.Option(metavar="FILE", help="A tokenizer.json, for /v1/embeddings.")
     ] = None,
     pooling: Pooling = None,
+    dims: Dims = None,
+    quant: GraphQuant = "auto",
     remove: Annotated[bool, typer.Option("--remove", help="Delete --name instead.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Upload a saved program to a server. It replaces any model of the same name."""
+    """Upload a saved program or an ONNX model to a server. It replaces any model of the same name."""
     with _extra("serve"):
         from snell.serve import client
     if remove and name and not file:
@@ -191,7 +203,8 @@ def deploy(
     elif file and not remove:
         name = file.stem if name is None else name
         declared = {"entry": entry, "batch_dim": batch_dim, "pooling": pooling}
-        answer = client.upload(url, name, upload_key, file, tokenizer, declared)
+        with conversion.saved(file, ranges_of(dims), quant, Options.max_graph_memory) as program:
+            answer = client.upload(url, name, upload_key, program, tokenizer, declared)
         answer["url"] = f"{url.rstrip('/')}/v2/models/{name}/infer"
         words = f"Version {answer['versions'][0]} of {name} answers at {answer['url']}"
     else:

@@ -209,7 +209,8 @@ def _load(
         from snell.driver.job import Job
         from snell.driver.searching import improved
 
-        job = Job(outlines, whole, weights, origin, builder, admits, time.monotonic() - start)
+        seconds = time.monotonic() - start
+        job = Job(outlines, whole, weights, origin, builder, admits, seconds, settings.focus)
         engine = improved(job, engine, compiled.compilation, settings.budget)
         builder.cache.put_object(builder.entry("programs", compiled.name), engine.executable)
         if settings.strict:

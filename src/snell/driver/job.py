@@ -22,6 +22,7 @@ class Job:
     builder: Builder[Any]
     admits: Callable[[Executable], bool]  # whether the caller has room for it
     load_seconds: float  # that the first version took
+    focus: Mapping[str, int]  # as the settings have it
 
     def shares_weights(self, a: Executable, b: Executable) -> bool:
         is_alike = (a.buffers, a.preparations, a.setup) == (b.buffers, b.preparations, b.setup)

@@ -19,10 +19,6 @@ def load(
     budget: float | None = None,
     threads: int | None = None,
 ) -> Program:
-    """The program that `Program.save` wrote. The options are those of `Graph.compile`.
-
-    A budget is spent only on what the file has no winner for, on this hardware.
-    """
     source, chosen = as_path(path), settings.resolve(device, budget, threads)
     saved = Saved(source)
     try:

@@ -13,7 +13,7 @@ from typing import Any
 
 from snell.compiler.estimates import typical
 from snell.compiler.kernel.kernel import Kernel
-from snell.compiler.link.executable import Assembly, Executable
+from snell.compiler.link.executable import Assembly, Entry, Executable
 from snell.compiler.pipeline import Compilation, shares
 from snell.compiler.search.candidates import Candidate
 from snell.compiler.search.records import Record
@@ -125,13 +125,20 @@ class _Search:
             subject.revert()
 
     def search_schedules(self, executable: Executable) -> None:
-        subjects = []
-        for kernel, share in shares(executable.entries.values(), self.tuning.scheduler).items():
+        subjects, entries = [], map(self.in_focus, executable.entries.values())
+        for kernel, share in shares(entries, self.tuning.scheduler).items():
             subjects.append(self.subject(kernel))
             subjects[-1].share = share
         self.job.builder.kernels(executable.kernels)  # a new plan's, while there is time
         self.bench.deadline = self.limit(executable)
         search(subjects, self.bench.deadline)
+
+    def in_focus(self, entry: Entry) -> Entry:
+        def holds(assembly: Assembly) -> bool:
+            pairs = zip(entry.dims, assembly.dims, strict=True)
+            return all(own.lo <= self.job.focus.get(x.name, own.lo) <= own.hi for x, own in pairs)
+
+        return replace(entry, assemblies=tuple(filter(holds, entry.assemblies)))
 
     def is_wrong(self, candidate: Candidate[Any]) -> bool:
         return any(x.label in self.bench.wrong for x in candidate.schedules)

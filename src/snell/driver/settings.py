@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -25,6 +25,8 @@ class Settings(DeviceSettings):
     budget: float
     debug: int
     strict: bool
+    # Sizes of dims. The search for schedules goes to the buckets that hold them.
+    focus: Mapping[str, int] = field(default_factory=dict, hash=False)
 
 
 def resolve(

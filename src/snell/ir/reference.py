@@ -66,7 +66,7 @@ def interpret(
             values[node] = _control(args, attrs, run)
         else:
             with np.errstate(all="ignore"):
-                value = _evaluate(node, args, shape, attrs, sources)
+                value = evaluate(node, args, shape, attrs, sources)
                 values[node] = np.asarray(value).astype(node.dtype.numpy, copy=False)
         for arg in set(node.args) - results:
             if last_reader[arg] is node:
@@ -144,7 +144,7 @@ def _checked(index: Sequence[Array], source: Array, node: Node) -> tuple[Array, 
     return tuple(values.astype(np.intp) for values in index)
 
 
-def _evaluate(
+def evaluate(
     node: Node,
     args: list[Array],
     shape: tuple[int, ...],

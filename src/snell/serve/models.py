@@ -12,12 +12,11 @@ from typing import Annotated, Any, overload
 
 from fastapi import Depends, Request
 
-from snell import ArgumentError, ModelError, ProgramFileError, SnellError, tasks
+from snell import ArgumentError, ModelError, ProgramFileError, SnellError, interchange, tasks
 from snell.driver import settings
-from snell.driver.saving import Saved
 from snell.llm import loading
-from snell.llm.sources.exported import is_language_model
 from snell.models.files import Files
+from snell.serve import conversion
 from snell.serve.batcher import Batcher
 from snell.serve.device import Device
 from snell.serve.graphs.endpoint import Endpoint
@@ -51,9 +50,12 @@ class Models:
         self._opening: dict[Deployment, asyncio.Task[Package]] = {}
         self._recording = asyncio.Lock()
         self._has_dropped = False  # an endpoint, since the last sweep
+        self._files = contextlib.ExitStack()  # that ONNX models were saved as
+        if options.dims and not any(map(interchange.is_onnx, options.models)):
+            raise ArgumentError("--dim is for a .onnx file, and none is among the models")
         for name, model in zip(options.ids, options.models, strict=True):
             path = Path(model).expanduser()
-            if path.is_file() and loading.is_saved(path) and not is_language_model(Saved(path)):
+            if conversion.holds_graphs(path):
                 self._add_graph(name, path.absolute(), chosen)
             elif job_of(Files(model)) is Job.GENERATE:
                 self._add_language(name, model)
@@ -89,7 +91,9 @@ class Models:
     def _add_graph(self, name: str, path: Path, chosen: settings.Settings) -> None:
         options, tokenizer = self.options, path.with_suffix(".tokenizer.json")
         declared = Declared(options.entry, options.batch_dim, options.pooling)
-        deployment = Deployment(name, path, tokenizer if tokenizer.exists() else None, declared)
+        form = (options.dims, options.quant) if interchange.is_onnx(path) else ({}, "auto")
+        saved = self._files.enter_context(conversion.saved(path, *form, options.max_graph_memory))
+        deployment = Deployment(name, saved, tokenizer if tokenizer.exists() else None, declared)
         try:
             package = Package(deployment)
             program = package.program(chosen, options.max_graph_memory * MIB)
@@ -204,6 +208,7 @@ class Models:
                 task.cancel()
             await asyncio.wait(tasks)
             await self._record()
+            self._files.close()
 
     async def _keep_up(self) -> None:
         recorded = time.monotonic()

@@ -5,6 +5,7 @@ import ipaddress
 import os
 import re
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -45,6 +46,7 @@ class Options:
     entry: str | None = None  # these three are for the graphs among the models
     batch_dim: str | None = None
     pooling: str | None = None
+    dims: Mapping[str, tuple[int, int]] = field(default_factory=dict, hash=False)  # of .onnx files
 
     quant: str = "auto"
     context: int | None = None

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import metadata, util
 from pathlib import Path
 
@@ -11,10 +11,14 @@ from snell.backends.cpu.targets import Target
 from snell.errors import CompilerError, DeviceError
 
 SOURCES = Path(__file__).with_name("c")
-FLAGS = (
+COMMON_FLAGS = (
     *("-O2", "-g0", "-w", "-fPIC", "-fno-stack-protector", "-fvisibility=hidden"),
+    *("-fwrapv", "-fno-strict-aliasing"),
+)
+FLAGS = (
+    *COMMON_FLAGS,
     *("-nostdlib", "-ffreestanding", "-fno-builtin"),  # or zig first builds a C library, for 5 s
-    *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno"),
+    *("-ffp-contract=off", "-fno-math-errno"),
     # Loops are as the schedule has them. Left on, these passes only cost time.
     *("-fno-vectorize", "-fno-slp-vectorize", "-fno-unroll-loops"),
     # Looking for dead stores and for idioms takes long over a large tile, and finds nothing.
@@ -40,17 +44,31 @@ def zig() -> Path:
     return Path(spec.origin).with_name("zig.exe" if os.name == "nt" else "zig")
 
 
+def bare_triple(architecture: str, system: str) -> str:
+    """For code that needs no C library."""
+    return f"{architecture}-{_TRIPLES.get(system, system)}"
+
+
 def compile_library(
     source: str, target: Target, flags: Sequence[str] = (), closed: bool = True
 ) -> bytes:
     """A `closed` library needs nothing from the process that loads it."""
-    triple = f"{target.architecture}-{_TRIPLES.get(target.system, target.system)}"
+    triple = bare_triple(target.architecture, target.system)
     strict = ["-Wl,-z,defs"] * (closed and target.system == "linux")
-    command = [str(zig()), "cc", "-target", triple, f"-mcpu={target.isa.cpu}", *FLAGS, *flags]
+    command = ["cc", "-target", triple, f"-mcpu={target.isa.cpu}", *FLAGS, *flags, *strict]
+    command += ["-I", str(SOURCES), "-shared", "kernel.c", "-o", "kernel.bin"]
+    return run_zig(command, {"kernel.c": source}, ["kernel.bin"])[0]
+
+
+def run_zig(
+    arguments: Sequence[str], files: Mapping[str, str | bytes], outputs: Sequence[str]
+) -> list[bytes]:
+    """In a folder of its own, which has these files. Gives those that it writes there."""
     with tempfile.TemporaryDirectory(prefix="snell-") as folder:
-        Path(folder, "kernel.c").write_text(source, encoding="utf-8")
+        for name, data in files.items():
+            Path(folder, name).write_bytes(data.encode() if isinstance(data, str) else data)
         done = subprocess.run(
-            [*command, *strict, "-I", str(SOURCES), "-shared", "kernel.c", "-o", "kernel.bin"],
+            [str(zig()), *arguments],
             cwd=folder,
             env=os.environ | {"ZIG_GLOBAL_CACHE_DIR": folder, "ZIG_LOCAL_CACHE_DIR": folder},
             stdin=subprocess.DEVNULL,
@@ -60,5 +78,6 @@ def compile_library(
             check=False,
         )
         if done.returncode:
-            raise CompilerError(f"generated C didn't compile for {triple}:\n{done.stderr[:2000]}")
-        return Path(folder, "kernel.bin").read_bytes()
+            command = " ".join(arguments[:3])
+            raise CompilerError(f"generated C didn't compile, by {command}:\n{done.stderr[:2000]}")
+        return [Path(folder, name).read_bytes() for name in outputs]

@@ -1,0 +1,1 @@
+"""An ONNX file as plain records: read, checked, and with every name made unique."""

@@ -1,0 +1,68 @@
+"""Fourier transforms. A last dim of one holds real numbers, and one of two complex ones."""
+
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from snell import fft
+from snell.onnx import elements
+from snell.onnx.sizes.questions import Given, dims, fitted, number
+from snell.onnx.tables.pointwise import widely
+from snell.onnx.tables.registry import operator
+from snell.onnx.tables.views import axis_of
+from snell.tensor.complex_numbers import view_as_complex, view_as_real
+from snell.tensor.tensor import Tensor
+
+
+@operator("DFT")
+def _transform(
+    x: Tensor,
+    length: Given | None = None,
+    axis: Given | None = None,
+    *,
+    opset: int,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Tensor:
+    dim = axis_of((1 if opset < 20 else -2) if axis is None else number(axis), x.ndim)
+    given = dims().fixed(x._shape[dim])
+    x = fitted(x, [given, *[None] * (x.ndim - dim - 1)])
+    is_real = dims().fixed(x._shape[-1]) == 1
+    signal: Any = widely(x)[..., 0] if is_real else view_as_complex(widely(x))
+    count = None if length is None else number(length)
+    if onesided and inverse:
+        return fft.irfft(signal, count, dim).unsqueeze(-1).to(x.dtype)
+    transform = fft.rfft if onesided else fft.ifft if inverse else fft.fft
+    return view_as_real(transform(signal, count, dim)).to(x.dtype)
+
+
+@operator("STFT")
+def _short_time(
+    signal: Tensor,
+    step: Tensor,
+    window: Tensor | None = None,
+    frame_length: Tensor | None = None,
+    onesided: int = 1,
+) -> Tensor:
+    signal = signal.unsqueeze(-1) if signal.ndim == 2 else signal
+    whole = signal._shape[1] if window is None else window._shape[0]
+    length = dims().fixed(whole) if frame_length is None else number(frame_length)
+    frames = signal.unfold(1, length, number(step)).mT
+    frames = frames if window is None else frames * window[:, None]
+    return _transform(frames, opset=20, onesided=onesided and signal.shape[-1] == 1)
+
+
+@operator("MelWeightMatrix")
+def _mel_weights(*given: Tensor, output_datatype: int = TensorProto.FLOAT) -> Any:
+    """Triangles, whose corners are rounded down to bins of the spectrum."""
+    bands, length, rate, low, high = map(number, given)
+    low, high = (2595 * np.log10(1 + x / 700) for x in (low, high))
+    mels = low + np.arange(bands + 2) * ((high - low) / (bands + 2))
+    corners = (length + 1) * 700 * (10 ** (mels / 2595) - 1) // rate
+    left, centre, right = corners[:-2], corners[1:-1], corners[2:]
+    bins = np.arange(length // 2 + 1)[:, None]
+    rising = (bins - left) / np.maximum(centre - left, 1)
+    falling = (right - bins) / np.maximum(right - centre, 1)
+    weights = np.where(bins == centre, 1, np.where(bins < centre, rising, falling)).clip(0)
+    return Tensor._tensor(weights.astype(elements.numpy(output_datatype)))
