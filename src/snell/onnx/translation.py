@@ -171,7 +171,7 @@ class Translation:
         node = x._node
         if any(size.leaves for size in node.shape):
             self.dims.limit(product(node.shape) * x.dtype.itemsize, self.largest)
-        if x.graph is not None or node.op in (Op.CONST, Op.WEIGHT):
+        if x.graph is not None or node.op in (Op.CONST, Op.WEIGHT) or node in self.notes:
             return x
         found = self.evaluator.peek(node)
         if found is None or x.dtype.is_field:

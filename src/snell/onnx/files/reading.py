@@ -170,7 +170,7 @@ class Reader:
             return ABSENT
         if name in scope.maps[0]:
             raise ModelError(f"two values are named {name!r:.200}")
-        unique = self.prefix + name
+        unique = self.prefix + _text(name)
         while unique in self._taken:
             unique += f"#{len(self._taken)}"
         self._taken.add(unique)
@@ -185,7 +185,7 @@ class Reader:
         for number, (node, own) in enumerate(zip(nodes, outputs, strict=True), 1):
             if next(self._count) > MOST_OPERATIONS:
                 raise ModelError(f"it has over {MOST_OPERATIONS:,} nodes")
-            name, number = node.name or place.name, place.number or number
+            name, number = _text(node.name) or place.name, place.number or number
             here = replace(place, outputs=own, name=name, number=number)
             found.append(self._operation(node, scope, here, given))
         return _in_order(found)
@@ -194,7 +194,7 @@ class Reader:
         inputs = tuple(x and _find(x, scope, f"an input of {here.title}") for x in node.input)
         attributes = self.attributes(node.attribute, here, scope, given)
         domain = _domain(node.domain)
-        if not (domain + node.op_type).isprintable() or "." in node.op_type:
+        if not (_text(domain) + _text(node.op_type)).isprintable() or "." in node.op_type:
             raise ModelError(f"{here.title} has the operator {node.op_type!r:.200}")
         kind = f"{domain}.{node.op_type}" if domain else node.op_type
         if function := self.functions.get((node.domain, node.op_type, node.overload)):
@@ -217,7 +217,7 @@ class Reader:
         found = {}
         for x in protos:
             if not x.ref_attr_name:
-                found[x.name] = self._attribute(x, scope or Scope(), here, given)
+                found[_text(x.name)] = self._attribute(x, scope or Scope(), here, given)
             elif x.ref_attr_name in given:
                 found[x.name] = given[x.ref_attr_name]
         return found
@@ -253,6 +253,12 @@ def _resolved(node: NodeProto, attributes: Given) -> NodeProto:
         if isinstance(value := attributes.get(own.name), int | float | str | list):
             copy.attribute.append(onnx.helper.make_attribute(own.name, value, attr_type=own.type))
     return copy
+
+
+def _text(name: str) -> str:
+    if not isinstance(name, str):  # which is how protobuf gives it
+        raise ModelError(f"it is damaged: the name {name!r:.200} isn't UTF-8")
+    return name
 
 
 def _find(name: str, scope: Scope, what: str) -> str:

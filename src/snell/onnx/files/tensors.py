@@ -1,6 +1,7 @@
 """The values of a file's tensors, which may lie in other files beside it."""
 
 import math
+import os
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import numpy as np
@@ -45,7 +46,7 @@ class Tensors:
 
     def _external(self, tensor: TensorProto, what: str) -> Array:
         fields = {entry.key: entry.value for entry in tensor.external_data}
-        path = self._beside(fields.get("location", ""), what)
+        path = self._beside(os.fsdecode(fields.get("location", "")), what)
         dtype, shape = helper.tensor_dtype_to_np_dtype(tensor.data_type), tuple(tensor.dims)
         nbytes = (math.prod(shape) * elements.bits(tensor.data_type) + 7) // 8
         offset, length = int(fields.get("offset", 0)), int(fields.get("length", nbytes))

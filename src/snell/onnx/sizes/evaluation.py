@@ -148,6 +148,10 @@ class Evaluator:
         if node.op is Op.SELECT:
             test, yes, no = args
             return self._extreme(node, yes, no) if test is UNKNOWN else yes if test else no
+        if node.dtype.kind == "bool" and node.op in (Op.AND, Op.ADD):
+            decisive = node.op is Op.ADD  # which is `or`
+            if any(x is decisive for x in args):
+                return decisive
         if any(x is UNKNOWN for x in args):
             return UNKNOWN
         if not any(isinstance(x, Expr | Real) for x in args):
@@ -175,6 +179,8 @@ class Evaluator:
                 result = Real(a.top * b.top, bottom)
             case Op.DIV if node.dtype.is_float and right.is_constant and right.lo > 0:
                 result = Real(left, right.lo)
+            case Op.MOD if node.dtype.is_integer and left.lo >= 0 and right.lo > 0:
+                result = Real(left % right)
             case Op.DIV | Op.MOD if node.dtype.is_integer and self._at_most(1, right) is True:
                 quotient = self._truncated(left, right)
                 if quotient is UNKNOWN:

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any
 
 from snell.ir import dtypes
+from snell.ir.symbolic import Expr
 from snell.onnx import elements
 from snell.onnx.sizes.questions import aligned, known, scalar
 from snell.onnx.tables.registry import operator, table
@@ -102,6 +103,10 @@ def _power(x: Tensor, exponent: Tensor) -> Tensor:
 @operator("Mod")
 def _remainder(a: Tensor, b: Tensor, fmod: int = 0) -> Tensor:
     a, b = aligned(a, b)
+    sizes = [known(x) or [None] for x in (a, b) if x.numel() == 1 and x.dtype.kind == "int"]
+    match sizes:  # as primitives, the remainder of a size would ask for its sign
+        case [[Expr() as size], [int() as divisor]] if not fmod and divisor > 0:
+            return Tensor._tensor(size % divisor, a.dtype).expand((a + b)._shape)
     if fmod or not a.dtype.is_float:
         return a.fmod(b) if fmod else a % b
     return (a % b).copysign(b)
