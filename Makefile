@@ -22,6 +22,7 @@ test: .venv/installed-dev .venv/has-adapter
 test-slow: .venv/installed-ray .venv/has-adapter
 	command -v wine >/dev/null || $(call APT_INSTALL,wine wine64)
 	command -v chromium >/dev/null || command -v google-chrome >/dev/null || $(call APT_INSTALL,chromium)
+	test -e /usr/include/stb/stb_image.h || $(call APT_INSTALL,libstb-dev)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow --timeout 3600
 	$(MAKE) test-newest
 
@@ -57,6 +58,8 @@ bench: .venv/installed-bench .venv/has-adapter $(LLAMA_SERVER)
 	$(BIN)/python benchmarks/drafting.py
 	$(BIN)/python benchmarks/embedding.py
 	$(BIN)/python benchmarks/generate.py
+	$(BIN)/python benchmarks/sessions.py
+	$(BIN)/python benchmarks/libraries.py
 	$(BIN)/python benchmarks/spectral.py
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/contractions.py

@@ -169,6 +169,9 @@ def test_it_is_clean_under_a_sanitizer(sanitizer, tmp_path):
     flag = f"-fsanitize={sanitizer}"
     build(libraries.graph(), tmp_path, is_static=True, flags=[flag])
     assert f"__{sanitizer[0]}san_".encode() in (tmp_path / "libtiny.a").read_bytes()
+    # An older gcc's library has these two only under their plain names.
+    renames = [f"--redefine-sym=__tsan_{name}={name}" for name in ("memcpy", "memset")]
+    subprocess.run(["objcopy", *renames, "libtiny.a"], cwd=tmp_path, check=True)
     subprocess.run(
         ["gcc", flag, "-I.", CALLER, "libtiny.a", "-o", "caller"], cwd=tmp_path, check=True
     )

@@ -54,14 +54,17 @@ def test_a_file_loads_and_saves_as_a_program(tmp_path):
 
 
 SHAPES = {
-    "floats and rounding": """n = Shape<start = 1>(x) real = Cast<to = 1>(n) part = Mul(real, scale)
-        up = Ceil(part) count = Cast<to = 7>(up) y = Slice(x, zero, count, one)""",
-    "a choice": """shape = Shape(x) wanted = Concat<axis = 0>(last, shape) open = Equal(wanted, last)
-        sizes = Where(open, one, wanted) y = Expand(x, sizes)""",
-    "padding to a multiple": """n = Shape<start = 1>(x) less = Neg(n) rest = Mod(less, three)
+    "floats and rounding": """
+        n = Shape<start = 1>(x) real = Cast<to = 1>(n)
+        part = Mul(real, scale) up = Ceil(part) count = Cast<to = 7>(up) y = Slice(x, zero, count, one)""",
+    "a choice": """shape = Shape(x) wanted = Concat<axis = 0>(last, shape)
+        open = Equal(wanted, last) sizes = Where(open, one, wanted) y = Expand(x, sizes)""",
+    "padding to a multiple": """
+        n = Shape<start = 1>(x) less = Neg(n) rest = Mod(less, three)
         pads = Concat<axis = 0>(zero, zero, zero, rest) wide = Pad(x, pads)
         cut = Concat<axis = 0>(zero, last, three) y = Reshape(wide, cut)""",
-    "a larger of two": """n = Shape<start = 1>(x) count = Max(n, three) y = ConstantOfShape(count)""",
+    "a larger of two": """
+        n = Shape<start = 1>(x) count = Max(n, three) y = ConstantOfShape(count)""",
     "a slice past the end": """y = Slice(x, one, three, one)""",
     "a range": """n = Size(x) first = Squeeze(three) step = Neg(first) y = Range(n, first, step)""",
     "a resize": """scales = Concat<axis = 0>(scale, scale) y = Resize(x, , scales)""",
@@ -82,7 +85,8 @@ def test_arithmetic_on_shapes_holds_for_every_size(name):
 def test_functions_take_attributes_defaults_and_absent_inputs():
     functions = """
         <domain: "local", opset_import: ["": 21]>
-        Leak <slope: float = 0.5> (x, low) => (y) { z = LeakyRelu<alpha: float = @slope>(x) y = Clip(z, low) }
+        Leak <slope: float = 0.5> (x, low) => (y) {
+            z = LeakyRelu<alpha: float = @slope>(x) y = Clip(z, low) }
         <domain: "local", opset_import: ["": 21, "local": 1]>
         Twice <given> (x) => (y) { z = local.Leak<slope: float = @given>(x) y = local.Leak(z) }"""
     text = """(float[n] x) => (float[n] y, float[n] z) {
@@ -129,14 +133,17 @@ def test_a_loop_stacks_a_row_for_each_trip(step):
 def test_branches_of_two_shapes_need_a_session():
     proto = model(BRANCH.format("Concat<axis = 0>(x, x)"))
     assert_agrees(proto, *({"test": np.array(x), "x": normal(3)} for x in (True, False, True)))
-    with pytest.raises(snell.UnsupportedError, match="If, depends on the values.*InferenceSession"):
+    with pytest.raises(
+        snell.UnsupportedError, match=r"If, depends on the values.*InferenceSession"
+    ):
         snell.from_onnx(source(proto))
 
 
 def test_a_scan_of_a_dynamic_length_on_the_cpu():
     text = """(float[3] first, float[3, n] x) => (float[3] last, float[n, 3] all) {
         last, all = Scan(first, x) <num_scan_inputs = 1, scan_input_axes = [1],
-            scan_input_directions = [1], body = b (float[3] h, float[3] now) => (float[3] next, float[3] y) {
+            scan_input_directions = [1],
+            body = b (float[3] h, float[3] now) => (float[3] next, float[3] y) {
             sum = Add(h, now) next = Tanh(sum) y = Mul(next, first) }> }"""
     feed, proto = {"first": normal(3), "x": normal(3, 21)}, model(text)
     graph = snell.from_onnx(source(proto), dims={"n": (17, 99)})
@@ -145,7 +152,8 @@ def test_a_scan_of_a_dynamic_length_on_the_cpu():
 
 NETWORK = """(float[1, 4, 8, 8] x) => (float[1, 6] y) {
     a = Conv<pads = [1, 1, 1, 1]>(x, w, b) r = Relu(a) c = Conv<group = 2, strides = [2, 2]>(r, v)
-    s = Add(c, c) p = GlobalAveragePool(s) f = Flatten(p) m = MatMul(f, u) y = Gemm<transB = 1>(m, t, e) }"""
+    s = Add(c, c) p = GlobalAveragePool(s) f = Flatten(p) m = MatMul(f, u)
+    y = Gemm<transB = 1>(m, t, e) }"""
 SIZES = {"w": (8, 4, 3, 3), "b": (8,), "v": (8, 4, 1, 1), "u": (8, 7), "t": (6, 7), "e": (6,)}
 
 

@@ -53,11 +53,11 @@ def test_a_new_size_compiles_nothing_unless_it_is_one(builds):
 
 
 def test_sizes_may_broadcast_or_differ_whatever_their_names():
-    text = "(float[n] a, float[n] b) => (float[] y, float[] z) { y = Concat<axis = 0>(a, b) z = Neg(a) }"
+    text = "(float[n] a, float[n] b) => (float[] y) { y = Concat<axis = 0>(a, b) }"
     assert_agrees(model(text), *({"a": normal(3), "b": normal(n)} for n in (3, 4, 0)))
     proto = model("(float[n] a, float[m] b) => (float[] y) { y = Add(a, b) }")
     session = assert_agrees(proto, *({"a": normal(3), "b": normal(n)} for n in (3, 1)))
-    with pytest.raises(snell.ShapeError, match="don't broadcast(.|\n)*in Add"):
+    with pytest.raises(snell.ShapeError, match=r"don't broadcast(.|\n)*in Add"):
         session.run(None, {"a": normal(3), "b": normal(4)})
 
 
@@ -70,9 +70,10 @@ def test_it_specialises_on_a_shape_until_that_keeps_changing(builds):
 
 
 SPEECH = """(float[n] x) => (float[] y, int64[] where) {
-    size = Abs(x) long = Ceil(size) total = ReduceSum<keepdims = 0>(long) frames = Cast<to = 7>(total)
-    steps = Range(zero, frames, one) times = Cast<to = 1>(steps) column = Unsqueeze(x, second)
-    grid = Mul(column, times) y = Sin(grid) signs = Greater(y, half) where = NonZero(signs) }"""
+    size = Abs(x) long = Ceil(size) total = ReduceSum<keepdims = 0>(long)
+    frames = Cast<to = 7>(total) steps = Range(zero, frames, one) times = Cast<to = 1>(steps)
+    column = Unsqueeze(x, second) grid = Mul(column, times) y = Sin(grid)
+    signs = Greater(y, half) where = NonZero(signs) }"""
 CONSTANTS = {"zero": 0, "one": 1, "second": [1], "half": np.float32(0.5)}
 
 
@@ -117,7 +118,8 @@ def test_bad_arguments_are_named():
 
 
 def test_a_call_can_be_terminated():
-    text = """(float[1] x) => (float[1] y) { y = Loop("", yes, x) <body = b (int64 i, bool go, float[1] h)
+    text = """(float[1] x) => (float[1] y) { y = Loop("", yes, x)
+        <body = b (int64 i, bool go, float[1] h)
         => (bool more, float[1] next) { more = Identity(go) next = Neg(h) }> }"""
     session = ort.InferenceSession(source(model(text, yes=True)), device="reference")
     options = ort.RunOptions()

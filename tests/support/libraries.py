@@ -4,13 +4,13 @@ import ctypes
 from pathlib import Path
 
 import numpy as np
-from support.compiling import normal
 
 import snell
 from snell.driver import settings
 from snell.driver.saving import Saved
 from snell.library import building
 from snell.library.platforms import Platform
+from support.compiling import normal
 
 
 def graph(seed=0):

@@ -18,7 +18,7 @@ def model(text, opset=21, functions="", **weights):
 
 
 def one_node(operator, inputs, outputs=1, opset=21, constant=(), **attributes):
-    """A model and its feed. An input may be None, and those at the `constant` places are weights."""
+    """A model and its feed. An input may be None. Those at `constant` places are weights."""
     domain, _, kind = operator.rpartition(".")
     names = ["" if x is None else f"x{n}" for n, x in enumerate(inputs)]
     arrays = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}

@@ -195,7 +195,7 @@ def deploy(
     remove: Annotated[bool, typer.Option("--remove", help="Delete --name instead.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Upload a saved program or an ONNX model to a server. It replaces any model of the same name."""
+    """Upload a saved program or an ONNX model to a server, in place of any of its name."""
     with _extra("serve"):
         from snell.serve import client
     if remove and name and not file:

@@ -102,7 +102,7 @@ class Description:
         bindings = []
         for number, slot in enumerate(whole.slots):
             if slot in numbers:
-                bindings.append(_row(number, "OF_PORT", numbers[slot]))  # type: ignore[index]
+                bindings.append(_row(number, "OF_PORT", numbers[slot]))
             elif slot in self.states:
                 bindings.append(_row(number, "OF_STATE", self.states.index(slot)))
             elif isinstance(slot, Named):

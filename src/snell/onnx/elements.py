@@ -24,7 +24,9 @@ _NARROW_INTEGERS = {
 _FLOAT8 = ("FLOAT8E4M3FN", "FLOAT8E4M3FNUZ", "FLOAT8E5M2", "FLOAT8E5M2FNUZ", "FLOAT8E8M0")
 _NARROW_FLOATS = {getattr(TensorProto, x): 8 for x in _FLOAT8} | {TensorProto.FLOAT4E2M1: 4}
 NARROW = _NARROW_INTEGERS | _NARROW_FLOATS  # with the bits of each
-_ELEMENTS = {x: helper.np_dtype_to_tensor_dtype(x.numpy) for x in dtypes.DTYPES if not x.is_field}
+_ELEMENTS: dict[DType, int] = {
+    x: helper.np_dtype_to_tensor_dtype(x.numpy) for x in dtypes.DTYPES if not x.is_field
+}
 _DTYPES = {element: x for x, element in _ELEMENTS.items()}
 _DTYPES |= dict.fromkeys(_NARROW_INTEGERS, dtypes.i8) | dict.fromkeys(_NARROW_FLOATS, dtypes.f32)
 KNOWN = frozenset(_DTYPES)
@@ -40,7 +42,7 @@ class Narrow:
 
 
 def name(element: int) -> str:
-    names = {number: text.lower() for text, number in TensorProto.DataType.items()}
+    names: dict[int, str] = {number: text.lower() for text, number in TensorProto.DataType.items()}
     return names.get(element, f"the type {element}")
 
 
@@ -72,7 +74,7 @@ def typed(x: Tensor, element: int) -> Tensor | Narrow:
 def integer_range(element: int) -> tuple[int, int] | None:
     if dtype(element).is_float:
         return None
-    info = ml_dtypes.iinfo(numpy(element))
+    info = ml_dtypes.iinfo(numpy(element))  # type: ignore[no-untyped-call]
     return int(info.min), int(info.max)
 
 
@@ -128,7 +130,7 @@ def _binade(x: Tensor) -> Tensor:
 
 def _small_float(x: Tensor, element: int, saturate: bool) -> Tensor:
     kind = numpy(element)
-    info = ml_dtypes.finfo(kind)
+    info = ml_dtypes.finfo(kind)  # type: ignore[no-untyped-call]
     largest, smallest = float(info.max), float(info.smallest_normal)
     step = _binade(x).clamp(smallest, 2 * largest) * float(info.eps)
     rounded = (x / step).round() * step

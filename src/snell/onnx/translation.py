@@ -19,7 +19,7 @@ from snell.onnx import elements, tables, values
 from snell.onnx.elements import Narrow
 from snell.onnx.files.model import ABSENT, Body, Operation
 from snell.onnx.sizes.evaluation import Evaluator, is_settled
-from snell.onnx.sizes.questions import ASKER, UnsettledError
+from snell.onnx.sizes.questions import RUNNING, UnsettledError
 from snell.onnx.tables.registry import Inlined, Row
 from snell.onnx.values import Value
 from snell.tensor.base import ORIGIN
@@ -45,15 +45,15 @@ class Translation:
         self.waiting: list[Operation] = []
         self.questions: dict[str, tuple[Operation, Tensor]] = {}
         self.suspects: list[Tensor] = []  # the operands of an operation that has failed
-        self.notes: dict[Any, Any] = {}  # that rows keep for each other
-        self.at_end: list[Callable[[Graph], None]] = []  # what can't be done within a loop
+        self.notes: dict[Any, Any] = {}
+        self.at_end: list[Callable[[Graph], None]] = []
         self._asking = ""
         self._asked = 0
         self._exact: dict[Node, Tensor] = {}  # for a result in f16, what it was rounded from
         self._done: dict[object, Sequence[Value]] = {}
 
     def run(self, operations: Iterable[Operation], scope: Scope) -> None:
-        token = ASKER.set(self)
+        token = RUNNING.set(self)
         try:
             queue = deque(operations)
             while queue:
@@ -68,10 +68,9 @@ class Translation:
             for finish in self.at_end:
                 finish(self.graph)
         finally:
-            ASKER.reset(token)
+            RUNNING.reset(token)
 
     def call(self, body: Body, args: Sequence[Value], captures: Sequence[Value]) -> list[Value]:
-        """For the body of a loop or a branch that is being traced, where nothing can wait."""
         scope = dict(zip((*body.inputs, *body.captures), (*args, *captures), strict=True))
         outer, self._done, self._asking = (self._done, self._asking, self._asked), {}, ""
         try:
@@ -84,7 +83,6 @@ class Translation:
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
-        """If it fails, what it has assumed of the dims is forgotten."""
         restore = self.dims.checkpoint()
         try:
             yield
@@ -137,7 +135,6 @@ class Translation:
             "types": lambda: [x if x is None else elements.of(x) for x in args],
             "operation": lambda: operation,
             "captures": lambda: captures,
-            "translation": lambda: self,
         }
         named = {name: extras[name]() for name in row.extras}
         given = args if row.keeps_types else list(map(values.widened, args))

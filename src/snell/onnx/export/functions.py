@@ -124,7 +124,7 @@ class Translator:
     def _with_margins(
         self, like: Node, name: str, dim: int, margins: tuple[Size, Size], fill: Any
     ) -> str:
-        pads: list[Size] = [0] * 2 * len(like.shape)
+        pads = list[Size]([0]) * 2 * len(like.shape)
         pads[dim], pads[len(like.shape) + dim] = margins
         own = dtypes.i32 if like.dtype == dtypes.boolean else carrier(like.dtype)
         name = self.write.cast(name, carrier(like.dtype), own)

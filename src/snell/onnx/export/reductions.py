@@ -87,7 +87,9 @@ def _pool(write: Writer, node: Node, summed: list[int], value_of: ValueOf) -> Va
     is_sum, layout = node.op is Op.SUM_REDUCE, [found.others[:-1], found.others[-1:], *found.places]
     if is_sum and any(slide.dilation > 1 for slide in found.slides):
         return None
-    name, attributes = found.operand(write, value_of, *layout[:2], 0 if is_sum else -math.inf)
+    name, attributes = found.operand(
+        write, value_of, layout[0], layout[1], 0 if is_sum else -math.inf
+    )
     if is_sum:
         means = write("AveragePool", name, count_include_pad=1, **attributes)
         name = write("Mul", means, write.number(math.prod(attributes["kernel_shape"]), node.dtype))

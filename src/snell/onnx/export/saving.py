@@ -57,7 +57,7 @@ def _write(model: onnx.ModelProto, target: Path) -> None:
 def _model(function: Function, opset: int | None) -> onnx.ModelProto:
     """A state is an input, and its update an output."""
     given = [*function.sources(Op.INPUT), *function.sources(Op.STATE)]
-    taken = {x.name for x in (*given, *function.dims)}
+    taken = {x.name for x in given} | {x.name for x in function.dims}
     results = {}
     for name, node in (
         *function.outputs.items(),

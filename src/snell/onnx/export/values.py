@@ -10,7 +10,7 @@ from snell.onnx.export.writer import Writer
 @dataclass(frozen=True)
 class Value:
     """`places` has, for each dim of the node, that of the stored tensor. It has None where the node
-    has one element, or only repeats itself. Any other dim of the stored tensor has a size of one."""
+    has one element, or only repeats itself. The stored tensor's other dims have a size of one."""
 
     name: str
     stored: Shape

@@ -1,4 +1,4 @@
-"""Finds that a node is windows that slide over another, as ONNX's convolutions and pools take it."""
+"""Finds that a node is windows that slide over another, as a convolution or a pool takes it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -173,7 +173,7 @@ def _unsplit(node: Node, index: list[Expr]) -> tuple[list[Expr], set[int]] | Non
     """For a reshape that only splits dims."""
     parts, found = [x for x in zip(node.shape, index, strict=True) if x[0] != 1], []
     for size in reversed(node.args[0].shape):
-        unit, terms = as_expr(1), []
+        unit, terms = as_expr(1), list[Expr]()
         while unit != size and parts:
             extent, at = parts.pop()
             unit, terms = unit * extent, [*terms, at * unit]

@@ -52,7 +52,7 @@ def _parsed(data: bytes) -> onnx.ModelProto:
     if data.startswith(b"version https://git-lfs"):
         raise ModelError("it is a Git LFS pointer, and not the model: run `git lfs pull`")
     with contextlib.suppress(DecodeError):
-        model = onnx.ModelProto.FromString(data)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
         if model.graph.output and model.opset_import:
             return model
     raise ModelError("it is truncated, or isn't an ONNX file" if data else "it is empty")

@@ -162,7 +162,7 @@ class Evaluator:
             except SnellError:
                 return UNKNOWN
         reals = list(map(_real, args))
-        if None in reals or node.dtype.is_float and node.dtype.bits < 32:
+        if None in reals or (node.dtype.is_float and node.dtype.bits < 32):
             return UNKNOWN
         return self._arithmetic(node, *reals)  # type: ignore[arg-type]
 

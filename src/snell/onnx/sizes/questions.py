@@ -1,22 +1,37 @@
 """What a row of the table may ask about its operands, while a translation is running."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Protocol
 
 from snell.errors import ShapeError
 from snell.ir.dtypes import Array
 from snell.ir.symbolic import Expr, Shape, Size, as_expr
+from snell.onnx.files.model import Body
 from snell.onnx.sizes.dims import Dims
 from snell.onnx.sizes.evaluation import Evaluator, Real, is_settled
+from snell.onnx.values import Value
+from snell.tensor.graph import Graph
 from snell.tensor.tensor import Tensor
 
 Given = Tensor | Sequence[Any] | int | float  # an operand, or the attribute that it once was
 
 
-class Asker(Protocol):
+class Running(Protocol):
+    """The translation that is running."""
+
+    graph: Graph
     dims: Dims
     evaluator: Evaluator
+    notes: dict[Any, Any]  # that rows keep for each other
+    at_end: list[Callable[[Graph], None]]  # what can't be done within a loop
+
+    def call(self, body: Body, args: Sequence[Value], captures: Sequence[Value]) -> list[Value]:
+        """For the body of a loop or a branch that is being traced, where nothing can wait."""
+
+    def attempt(self) -> AbstractContextManager[None]:
+        """If it fails, what it has assumed of the dims is forgotten."""
 
     def settled(self, x: Tensor) -> Array:
         """Raises `UnsettledError` if only a call can give its values."""
@@ -30,17 +45,17 @@ class UnsettledError(Exception):
         self.name, self.tensor = name, tensor
 
 
-ASKER = ContextVar[Asker]("asker")
+RUNNING = ContextVar[Running]("translation")
 
 
 def dims() -> Dims:
-    return ASKER.get().dims
+    return RUNNING.get().dims
 
 
 def values(x: Given) -> list[Any]:
     """Its elements: numbers, sizes and `Real`s."""
     if isinstance(x, Tensor):
-        return list(ASKER.get().settled(x).ravel().tolist())
+        return list(RUNNING.get().settled(x).ravel().tolist())
     return list(x) if isinstance(x, Sequence) else [x]
 
 
@@ -78,7 +93,7 @@ def number(x: Given) -> Any:
 
 def known(x: Tensor) -> list[Any] | None:
     """Its numbers and sizes, if it takes no guard and no call to have them."""
-    found = ASKER.get().evaluator.peek(x._node)
+    found = RUNNING.get().evaluator.peek(x._node)
     if found is None or not is_settled(found) or any(isinstance(y, Real) for y in found.flat):
         return None
     return list(found.ravel().tolist())

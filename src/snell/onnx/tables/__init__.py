@@ -3,6 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import onnx
 from onnx import defs
@@ -99,7 +100,7 @@ def _misfit(row: Row, operation: Operation) -> str | None:
     return None
 
 
-def _schema(operation: Operation, opset: int) -> defs.OpSchema | None:
+def _schema(operation: Operation, opset: int) -> Any:
     try:
         return defs.get_schema(operation.operator, opset, operation.domain)
     except (defs.SchemaError, TypeError):
@@ -110,14 +111,14 @@ def expanded(operation: Operation, args: Sequence[Value]) -> Inlined:
     """The body that ONNX defines the operator by."""
     schema = _schema(operation, operation.opset)
     assert schema
-    versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions  # type: ignore[attr-defined]
+    versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
     version = max((x for x in versions if x <= operation.opset), default=min(versions))
-    if schema.has_context_dependent_function:  # type: ignore[attr-defined]
+    if schema.has_context_dependent_function:
         types = [values.type_of(x).SerializeToString() for x in args]
         node = operation.proto.SerializeToString()
-        text = schema.get_context_dependent_function_with_opset_version(version, node, types)  # type: ignore[attr-defined]
+        text = schema.get_context_dependent_function_with_opset_version(version, node, types)
     else:
-        text = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+        text = schema.get_function_with_opset_version(version)
     if not text:
         raise NotImplementedError("ONNX defines no function for these inputs and attributes")
     reader, defaults = Reader(Tensors(None), prefix=f"{operation.key} > "), schema.attributes

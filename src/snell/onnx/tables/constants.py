@@ -2,7 +2,7 @@
 
 import secrets
 import zlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
@@ -12,15 +12,12 @@ from snell.ir import dtypes
 from snell.ir.symbolic import Expr, as_expr, ceil_div
 from snell.onnx import elements, values
 from snell.onnx.files.model import CONSTANT, Operation, Stored
-from snell.onnx.sizes.questions import ASKER, dims, known, number, size, sizes
+from snell.onnx.sizes.questions import RUNNING, dims, known, number, size, sizes
 from snell.onnx.tables.registry import operator
 from snell.onnx.values import Value
 from snell.tensor import random
 from snell.tensor.loops.subgraph import for_each_trip
 from snell.tensor.tensor import Tensor, stack, zeros
-
-if TYPE_CHECKING:
-    from snell.onnx.translation import Translation
 
 CALLS = "calls that have drawn"  # a state, which gives each call its own random numbers
 
@@ -88,7 +85,7 @@ def _range(start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> 
 
 def _seed(operation: Operation, seed: float | None) -> Tensor:
     """Without a seed of its own, a node draws other numbers in each process."""
-    translation: Translation = ASKER.get()  # type: ignore[assignment]
+    translation = RUNNING.get()
     if CALLS not in translation.notes:
         first = np.array([0, secrets.randbits(62)])
         translation.notes[CALLS] = translation.graph.state(CALLS, first)

@@ -6,22 +6,19 @@ question, and the operations that then run are put in its place, a trip at a tim
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from snell.errors import ShapeError
 from snell.ir import dtypes
 from snell.ir.symbolic import as_expr
 from snell.onnx import elements
 from snell.onnx.files.model import ABSENT, CALL, COPY, TRIP, Body, Operation
-from snell.onnx.sizes.questions import UnsettledError, dims, fitted, known, number, size
-from snell.onnx.tables.registry import Inlined, operator
+from snell.onnx.sizes.questions import RUNNING, UnsettledError, dims, fitted, known, number, size
+from snell.onnx.tables.registry import Inlined, operator, with_absent
 from snell.onnx.tables.sequences import joined
 from snell.onnx.values import Value
 from snell.tensor.loops.control import cond, scan, while_loop
 from snell.tensor.tensor import Tensor, zeros
-
-if TYPE_CHECKING:
-    from snell.onnx.translation import Translation
 
 MOST_TRIPS = 4096  # of a loop that is written out
 
@@ -40,11 +37,9 @@ def _call(*_: Value, body: Body, operation: Operation) -> Inlined:
     return Inlined(body.inlined(operation, operation.inputs, operation.outputs, operation.key))
 
 
-def _traced(
-    translation: "Translation", body: Body, args: Sequence[Value], captures: Sequence[Value]
-) -> list[Tensor]:
+def _traced(body: Body, args: Sequence[Value], captures: Sequence[Value]) -> list[Tensor]:
     try:
-        results = translation.call(body, args, captures)
+        results = RUNNING.get().call(body, args, captures)
     except UnsettledError:
         raise _IrregularError from None
     if not all(isinstance(x, Tensor) for x in results):
@@ -60,15 +55,14 @@ def _if(
     else_branch: Body,
     operation: Operation,
     captures: list[Value],
-    translation: "Translation",
 ) -> Any:
     def branch(body: Body) -> Callable[[], list[Tensor]]:
-        return lambda: _traced(translation, body, (), captures)
+        return lambda: _traced(body, (), captures)
 
-    is_of_dims = test.graph is None and translation.dims.are_examples_real
+    is_of_dims = test.graph is None and dims().are_examples_real
     if known(test) is None and not is_of_dims:
         try:
-            with translation.attempt():
+            with RUNNING.get().attempt():
                 return tuple(cond(test, branch(then_branch), branch(else_branch)))
         except (_IrregularError, ShapeError):
             pass
@@ -119,11 +113,11 @@ class _Loop:
         count, _, carries = while_loop(goes_on, step, (Tensor._tensor(0), self.test, self.carries))
         return count, carries
 
-    def results(self, translation: "Translation") -> tuple[Tensor, ...]:
+    def results(self) -> tuple[Tensor, ...]:
         if not all(isinstance(x, Tensor) for x in self.carries):
             raise _IrregularError
-        any_trip = translation.graph._argument(0, (), dtypes.i64)
-        unknowns = [translation.graph._argument(0, x._shape, x.dtype) for x in self.carries]
+        any_trip = RUNNING.get().graph._argument(0, (), dtypes.i64)
+        unknowns = [RUNNING.get().graph._argument(0, x._shape, x.dtype) for x in self.carries]
         test, _, stacked = self.trip(any_trip, unknowns)
         runs_to_limit = self.limit is not None and known(self.test) == known(test) == [True]
         if runs_to_limit and (stacked or known(self.limit)):  # type: ignore[arg-type]
@@ -139,13 +133,12 @@ def _loop(
     body: Body,
     operation: Operation,
     captures: list[Value],
-    translation: "Translation",
 ) -> Any:
-    limit, test, *carries = [*args, *[None] * (len(body.inputs) - len(args))]
-    loop = _Loop(lambda args: _traced(translation, body, args, captures), limit, test, carries)
+    limit, test, *carries = with_absent(args, len(body.inputs))
+    loop = _Loop(lambda args: _traced(body, args, captures), limit, test, carries)
     try:
-        with translation.attempt():
-            return loop.results(translation)
+        with RUNNING.get().attempt():
+            return loop.results()
     except _IrregularError:
         stacks = [f"{operation.key} stack {n}" for n in range(len(body.outputs) - 1 - len(carries))]
         given = [*operation.inputs, *[ABSENT] * len(body.inputs)][: len(body.inputs)]
@@ -157,16 +150,16 @@ def _loop(
 @operator(TRIP, keeps_types=True, is_pure=False)
 def _trip(*given: Value, body: Body, trip: int, operation: Operation) -> Any:
     """Of a loop that is written out. After the carries come the sequences that will be stacked."""
-    limit, test, *rest = [*given, *[None] * (len(operation.inputs) - len(given))]
+    limit, test, *rest = with_absent(given, len(operation.inputs))
     carried = len(body.inputs) - 2
     if (limit is not None and not number(limit.reshape(()) > trip)) or (
         test is not None and not number(test)
     ):
         declared = body.elements[1 + carried :]
-        stacks = zip(rest[carried:], declared, strict=True)
+        sequences = zip(rest[carried:], declared, strict=True)
         return *rest[:carried], *(
             joined(x, axis=0, new_axis=1) if x else zeros(0, dtype=elements.dtype(kind or 1))
-            for x, kind in stacks
+            for x, kind in sequences
         )
     if trip == MOST_TRIPS:
         raise NotImplementedError(
@@ -201,7 +194,6 @@ def _scan(
     num_scan_inputs: int,
     opset: int,
     captures: list[Value],
-    translation: "Translation",
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
@@ -211,13 +203,13 @@ def _scan(
         return items[n] if items else 0
 
     def step(carries: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        results = _traced(translation, body, [*carries, *slices], captures)
+        results = _traced(body, [*carries, *slices], captures)
         nexts = [fitted(new, old._shape) for new, old in zip(results, carries, strict=False)]
         return nexts, results[len(carries) :]
 
     if opset < 9:
         raise NotImplementedError("before opset 9 it has a batch")
-    carried, xs = len(given) - num_scan_inputs, []
+    carried, xs = len(given) - num_scan_inputs, list[Tensor]()
     for n, x in enumerate(given[carried:]):
         x = x.movedim(nth(scan_input_axes, n), 0)
         x = fitted(x, [xs[0]._shape[0], *[None] * (x.ndim - 1)]) if xs else x

@@ -12,7 +12,7 @@ import numpy as np
 
 from snell.ir import dtypes
 from snell.ir.graph import Op
-from snell.onnx.sizes.questions import ASKER, fitted, known
+from snell.onnx.sizes.questions import RUNNING, fitted, known
 from snell.tensor.tensor import Tensor
 
 LONGEST_SUM = 1 << 16  # products of bytes, whose total is sure to fit 32 bits
@@ -54,8 +54,7 @@ def is_zero(x: Tensor) -> bool:
 
 
 def _notes() -> dict[Any, Coded]:
-    notes: dict[Any, Coded] = ASKER.get().notes  # type: ignore[attr-defined]
-    return notes
+    return RUNNING.get().notes
 
 
 def remember(values: Tensor, coded: Coded) -> None:

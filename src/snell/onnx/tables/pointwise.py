@@ -52,7 +52,7 @@ COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "Greater": python.gt,
     "GreaterOrEqual": python.ge,
 }
-ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+ACTIVATIONS: dict[str, Any] = {
     **{name: _unary(getattr(Tensor, name.lower())) for name in SAME.split()},
     "Elu": lambda x, alpha=1.0: x.elu(alpha),
     "Celu": lambda x, alpha=1.0: x.celu(alpha),
@@ -94,10 +94,10 @@ def _power(x: Tensor, exponent: Tensor) -> Tensor:
     found = known(exponent) if exponent.numel() == 1 and exponent.ndim <= x.ndim else None
     power: Any = found[0] if found and isinstance(found[0], int | float) else exponent
     if x.dtype.is_float:
-        return (x**power).to(x.dtype)
+        return x.pow(power).to(x.dtype)
     if exponent.dtype.is_integer:
         return x ** exponent.to(x.dtype)
-    return (x.double() ** power).to(x.dtype)
+    return x.double().pow(power).to(x.dtype)
 
 
 @operator("Mod")

@@ -16,7 +16,7 @@ from snell.onnx.tables.attention import merged_attention
 from snell.onnx.tables.indexing import gather
 from snell.onnx.tables.quantised import columns, dequantise, quantise_dynamically, requantised, rows
 from snell.onnx.tables.reductions import normalised
-from snell.onnx.tables.registry import MICROSOFT, operator, table
+from snell.onnx.tables.registry import MICROSOFT, operator, table, with_absent
 from snell.onnx.tables.views import axis_of, concatenate
 from snell.onnx.tables.windows import average_pool, global_average
 from snell.tensor.tensor import Tensor, where
@@ -41,12 +41,12 @@ def _between(
     function: Callable[..., Tensor], x: Tensor, *parameters: Any, **attributes: Any
 ) -> Tensor:
     """A float operator, between a dequantisation and a quantisation."""
-    x_scale, x_zero, scale, zero = [*parameters, None][:4]
+    x_scale, x_zero, scale, zero = with_absent(parameters, 4)
     return requantised(function(dequantise(x, x_scale, x_zero), **attributes), scale, zero, x)
 
 
 def _of_two(function: Callable[..., Tensor], *given: Any) -> Tensor:
-    scale, zero = [*given[6:], None][:2]
+    scale, zero = with_absent(given[6:], 2)
     return requantised(
         function(*aligned(dequantise(*given[:3]), dequantise(*given[3:6]))), scale, zero, given[0]
     )
@@ -80,7 +80,7 @@ table(ROWS, MICROSOFT)
 
 
 @operator("QLinearConcat", MICROSOFT)
-def _concatenate(scale: Tensor, zero: Tensor, *given: Tensor, axis: int) -> Tensor:
+def _concatenate(scale: Tensor, zero: Tensor, *given: Any, axis: int) -> Tensor:
     parts = (dequantise(*given[n : n + 3]) for n in range(0, len(given), 3))
     return requantised(concatenate(*parts, axis=axis), scale, zero)
 

@@ -103,8 +103,12 @@ table({"LogCumSumExp": lambda x, axis=0: x.logcumsumexp(axis)})
 
 @operator("TopK")
 def _top(
-    x: Tensor, k: Given, axis: int = -1, largest: int = 1, sorted: int = 1
-) -> tuple[Tensor, ...]:  # noqa: A002
+    x: Tensor,
+    k: Given,
+    axis: int = -1,
+    largest: int = 1,
+    sorted: int = 1,  # noqa: A002
+) -> tuple[Tensor, ...]:
     return tuple(x.topk(size(k), axis, bool(largest)))
 
 
@@ -130,5 +134,9 @@ def normalised(
     return function(x.flatten(1 if axis is None else axis), -1).reshape(x._shape)
 
 
-NORMALISED = {"Softmax": _softmax, "LogSoftmax": Tensor.log_softmax, "Hardmax": _hardmax}
+NORMALISED: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "Softmax": _softmax,
+    "LogSoftmax": Tensor.log_softmax,
+    "Hardmax": _hardmax,
+}
 table({name: partial(normalised, x) for name, x in NORMALISED.items()})

@@ -1,13 +1,13 @@
 """How a table says what an operator is."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from snell.onnx.files.model import Operation
 
-EXTRAS = "opset", "outputs", "types", "operation", "captures", "translation"
+EXTRAS = "opset", "outputs", "types", "operation", "captures"
 MICROSOFT = "com.microsoft"
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -27,7 +27,6 @@ class Row:
     types        ONNX's element type of each input
     operation    the node
     captures     the values that its subgraphs read from outside
-    translation  the one that is running
     """
 
     function: Callable[..., Any]
@@ -51,6 +50,11 @@ def operator(names: str, domain: str = "", **traits: bool) -> Callable[[_F], _F]
     return register
 
 
-def table(rows: Mapping[str, Callable[..., Any]], domain: str = "", **traits: bool) -> None:
+def with_absent(inputs: Sequence[Any], count: int) -> list[Any]:
+    """A row isn't given the inputs that are left out at the end."""
+    return [*inputs, *[None] * (count - len(inputs))]
+
+
+def table(rows: Mapping[str, Any], domain: str = "", **traits: bool) -> None:
     for names, function in rows.items():
         operator(names, domain, **traits)(function)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -21,7 +21,7 @@ from snell.tensor.ops import sampling
 from snell.tensor.tensor import Tensor, where
 
 MOST_TRIED = 1 << 22  # sizes, at which a fraction is compared with the float that it stands for
-ROUNDINGS = {
+ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "round_prefer_floor": lambda x: (x - 0.5).ceil(),
     "round_prefer_ceil": lambda x: (x + 0.5).floor(),
     "floor": Tensor.floor,
@@ -294,7 +294,8 @@ def _align_regions(
     image = Tensor._along(fitted(images, shape[:1]), shape, 0)
     first, *rest = sampling.weighted(x, [image, Tensor._positions(shape, 1)], along)
     if mode == "max":
-        tops = functools.reduce(Tensor.maximum, rest, first)
+        tops: Tensor = functools.reduce(Tensor.maximum, rest, first)
         return tops.where(are_taken[0] & are_taken[1], -math.inf).amax([4, 5]).to(x.dtype)
     samples = (counts[0] * counts[1]).maximum(1)[:, None, None, None]
-    return (sum(rest, first).sum([4, 5]) / samples).to(x.dtype)
+    values: Tensor = sum(rest, first)
+    return (values.sum([4, 5]) / samples).to(x.dtype)

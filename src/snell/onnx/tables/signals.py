@@ -32,7 +32,8 @@ def _transform(
     signal: Any = widely(x)[..., 0] if is_real else view_as_complex(widely(x))
     count = None if length is None else number(length)
     if onesided and inverse:
-        return fft.irfft(signal, count, dim).unsqueeze(-1).to(x.dtype)
+        real: Tensor = fft.irfft(signal, count, dim)
+        return real.unsqueeze(-1).to(x.dtype)
     transform = fft.rfft if onesided else fft.ifft if inverse else fft.fft
     return view_as_real(transform(signal, count, dim)).to(x.dtype)
 

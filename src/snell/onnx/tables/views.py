@@ -161,7 +161,7 @@ def _pad(
     amounts = sizes(pads)
     along = range(x.ndim) if axes is None else numbers(axes)
     half = len(amounts) // 2
-    fill = scalar(value) if isinstance(value, Tensor) and value.numel() != 0 else value
+    fill = (scalar(value) if value.numel() != 0 else 0) if isinstance(value, Tensor) else value
     for axis, before, after in zip(along, amounts[:half], amounts[half:], strict=True):
         dim = axis_of(axis, x.ndim)
         cuts = [ZERO if dims().at_most(0, n, usually=True) else -n for n in (before, after)]
@@ -169,7 +169,7 @@ def _pad(
         if mode == "constant":  # a cut may reach into the other side's margin
             x = padded(x, dim, *margins, 0 if fill is None else fill)
         x = x.narrow(dim, cuts[0], x._shape[dim] - total(cuts))
-        if mode != "constant" and margins != (0, 0):
+        if mode != "constant" and margins != (ZERO, ZERO):
             x = _continued(x, dim, *margins, mode)
     return x
 
@@ -177,9 +177,10 @@ def _pad(
 def padded(x: Tensor, dim: int, before: Size, after: Size, fill: Any) -> Tensor:
     """The fill may be a tensor."""
     margins = as_expr(before), as_expr(after)
-    if isinstance(fill, int | float) or margins == (0, 0) or getattr(fill, "ndim", 0):
-        return x._pad(dim, *margins, fill if isinstance(fill, int | float) else 0)
-    wide = x._pad(dim, *margins)
+    if isinstance(fill, int | float):
+        return x._pad(dim, *margins, fill)
+    if (wide := x._pad(dim, *margins)) is x:
+        return x
     at = Tensor._positions(wide._shape, dim)
     return wide.masked_fill((at < before) | (at >= before + x._shape[dim]), fill)
 

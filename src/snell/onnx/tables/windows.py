@@ -124,7 +124,7 @@ def convolve(
     windows = Windows.of(x._shape[2:], _kernel(w), strides, dilations, pads, auto_pad)
     if pair := integers.sources(x, w, weight_dim=0):
         y = convolve_codes(*pair, windows, group).float()
-        return (y * by_channel(pair[0].scale * pair[1].scale, x.ndim))._biased(bias)
+        return y.mul(by_channel(pair[0].scale * pair[1].scale, x.ndim))._biased(bias)
     x, w = _with_channels(x, w._shape[1] * group), fitted(w, windows.kernel)
     return windows.over(x)._correlate(x._filters(x.ndim - 2, w, group, False))._biased(bias)
 
@@ -229,10 +229,10 @@ def average_pool(
             " Runtime differ on what a window that overhangs is divided by"
         )
     counts: Any = math.prod(kernel_shape)
-    if ceil_mode or (not count_include_pad and any(x != (0, 0) for x in own.margins)):
+    if ceil_mode or (not count_include_pad and any(size != 0 for x in own.margins for size in x)):
         ones = Tensor._const(1, dtypes.f32, own.sizes)
         counts = own.over(ones, count_include_pad, 0).sum(own.own_dims)
-    return (own.over(widely(x)).sum(own.own_dims) / counts).to(x.dtype)
+    return own.over(widely(x)).sum(own.own_dims).div(counts).to(x.dtype)
 
 
 @operator("LpPool")
