@@ -56,7 +56,8 @@ def test_a_file_loads_and_saves_as_a_program(tmp_path):
 SHAPES = {
     "floats and rounding": """
         n = Shape<start = 1>(x) real = Cast<to = 1>(n)
-        part = Mul(real, scale) up = Ceil(part) count = Cast<to = 7>(up) y = Slice(x, zero, count, one)""",
+        part = Mul(real, scale) up = Ceil(part) count = Cast<to = 7>(up)
+        y = Slice(x, zero, count, one)""",
     "a choice": """shape = Shape(x) wanted = Concat<axis = 0>(last, shape)
         open = Equal(wanted, last) sizes = Where(open, one, wanted) y = Expand(x, sizes)""",
     "padding to a multiple": """

@@ -14,6 +14,8 @@ from snell.onnx.tables.views import axis_of
 from snell.tensor.complex_numbers import view_as_complex, view_as_real
 from snell.tensor.tensor import Tensor
 
+LONGEST_DIRECT = 64  # frame, that is transformed by a matrix
+
 
 @operator("DFT")
 def _transform(
@@ -38,6 +40,17 @@ def _transform(
     return view_as_real(transform(signal, count, dim)).to(x.dtype)
 
 
+def _directly(frames: Tensor, window: Tensor | None, bins: int) -> Tensor:
+    """By a matrix, in f64. The butterflies of a fast transform cancel exactly on a constant signal,
+    where ONNX Runtime's leaves a trace. Vocoders divide the two parts to find the phase, and 0 / 0
+    would make all of their sound NaN."""
+    length = frames.shape[-1]
+    angles = np.outer(np.arange(length), np.arange(bins)) * (-2 * np.pi / length)
+    waves = Tensor._tensor(np.stack([np.cos(angles), np.sin(angles)], -1).reshape(length, -1))
+    waves = waves if window is None else waves * window.double()[:, None]
+    return (frames.double() @ waves).unflatten(-1, (bins, 2)).to(frames.dtype)
+
+
 @operator("STFT")
 def _short_time(
     signal: Tensor,
@@ -50,6 +63,8 @@ def _short_time(
     whole = signal._shape[1] if window is None else window._shape[0]
     length = dims().fixed(whole) if frame_length is None else number(frame_length)
     frames = signal.unfold(1, length, number(step)).mT
+    if length <= LONGEST_DIRECT and signal.shape[-1] == 1:
+        return _directly(frames[..., 0], window, length // 2 + 1 if onesided else length)
     frames = frames if window is None else frames * window[:, None]
     return _transform(frames, opset=20, onesided=onesided and signal.shape[-1] == 1)
 
