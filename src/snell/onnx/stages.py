@@ -130,8 +130,8 @@ class Stage:
         """An operation that waits for its second question asks the first again."""
         for operation in self.translation.waiting:
             yield from operation.reads
-            if any(operation.outputs):
-                yield from (x for x in self.scope if x.startswith(operation.question))
+        for operation, _ in self.translation.questions.values():
+            yield from (x for x in self.scope if x.startswith(operation.question))
 
     def fix_suspects(self) -> None:
         """What can't be translated for any sizes may well be for those of this call."""

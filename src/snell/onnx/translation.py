@@ -221,7 +221,10 @@ def _key(operation: Operation, args: Sequence[Value]) -> object:
             return repr(node.attrs), node.shape, node.dtype
         return node.name if node.op is Op.WEIGHT else node
 
-    forms = [(type(x), getattr(x, "element", None), *map(identity, values.leaves(x))) for x in args]
+    forms = [
+        (x.element if isinstance(x, Narrow) else type(x), *map(identity, values.leaves(x)))
+        for x in args
+    ]
     attributes = [x if x.__hash__ else repr(x) for x in operation.attributes.values()]
     own = operation.kind, operation.opset, len(operation.outputs), *operation.attributes
     return own, tuple(map(_exactly, attributes)), tuple(forms)
