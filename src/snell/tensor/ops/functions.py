@@ -32,10 +32,10 @@ def floating(method: Callable[Concatenate[_T, _P], _T]) -> Callable[Concatenate[
 
 
 @functools.cache
-def _erfc_fit(degree: int) -> tuple[list[float], float, float]:
+def _erfc_fit() -> tuple[list[float], float, float]:
     """p, a and b such that erfc(x) = exp(-x * x) * p(a + b / (2 + x)), up to ERF_IS_ONE."""
     scaled = np.vectorize(lambda t: math.erfc(x := 1 / t - 2) * math.exp(x * x))
-    fit = np.polynomial.Chebyshev.interpolate(scaled, degree, [1 / (2 + ERF_IS_ONE), 1 / 2])
+    fit = np.polynomial.Chebyshev.interpolate(scaled, 20, [1 / (2 + ERF_IS_ONE), 1 / 2])
     shift, scale = fit.mapparms()
     return (
         [float(c) for c in np.polynomial.chebyshev.cheb2poly(fit.coef)],
@@ -122,14 +122,19 @@ class Functions(Arithmetic):
 
     @floating
     def erf(self) -> Self:
-        terms, degree = (13, 20) if self.dtype == f64 else (6, 9)
+        terms = 13 if self.dtype == f64 else 6
         taylor = [
             2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1)
             for n in range(terms)
         ]
-        size, (fit, shift, scale) = self._magnitude().minimum(ERF_IS_ONE), _erfc_fit(degree)
+        size = self._magnitude().minimum(ERF_IS_ONE)
         square = size * size
-        far = 1 - (-square).exp() * (scale / (size + 2) + shift)._polynomial(fit)
+        if self.dtype == f64:
+            fit, shift, scale = _erfc_fit()
+            far = 1 - (-square).exp() * (scale / (size + 2) + shift)._polynomial(fit)
+        else:  # twice a normal tail, which takes no division
+            tail = [x * math.sqrt(2) ** n + (n == 0) for n, x in enumerate(_normal_tail_fit())]
+            far = 1 - size._polynomial(tail).exp2()
         return self._select(
             size < 0.5, self * square._polynomial(taylor), self._select(self < 0, -far, far)
         )
