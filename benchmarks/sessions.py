@@ -2,7 +2,8 @@
 
 python benchmarks/sessions.py [MODEL ...]
 
-Both have their defaults, and the same threads. The error is over the norm of ONNX Runtime's result.
+Both have their defaults, and the same threads. An error is over the norm of ONNX Runtime's result.
+Its own error is that of its result with no optimisation, which shows how much rounding matters.
 """
 
 import statistics
@@ -20,6 +21,12 @@ from snell.driver import settings
 TURN_SECONDS = 0.3
 
 
+def error(got, expected):
+    if got.shape != expected.shape:
+        return np.inf
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+
+
 def measure(name):
     file, inputs = (MODELS | QUANTISED)[name]
     path, feed, options = file(), inputs(), onnxruntime.SessionOptions()
@@ -28,12 +35,13 @@ def measure(name):
     ours = snell.onnx.InferenceSession(path)
     got, first = ours.run(None, feed)[0], time.perf_counter() - start
     expected = theirs.run(None, feed)[0]
-    is_alike = got.shape == expected.shape
-    error = np.linalg.norm(got - expected) / np.linalg.norm(expected) if is_alike else np.inf
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    plain = onnxruntime.InferenceSession(path, options).run(None, feed)[0]
     rivals = {"snell": lambda: ours.run(None, feed), "ONNX Runtime": lambda: theirs.run(None, feed)}
     calls = int(np.clip(TURN_SECONDS / timing.once(rivals["ONNX Runtime"]), 1, 15))
     ratio = timing.show(name, timing.race(rivals, calls=calls))
-    print(f"{'':28}the first result after {first:.0f} s, with an error of {error:.1e}", flush=True)
+    errors = f"{error(got, expected):.1e}; ONNX Runtime's own is {error(plain, expected):.1e}"
+    print(f"{'':28}the first result after {first:.0f} s, with an error of {errors}", flush=True)
     return ratio
 
 
