@@ -70,5 +70,4 @@ MODELS = {
 }
 QUANTISED = {
     "MiniLM, quantised": (lambda: hf_hub_download(MINILM, "onnx/model_quantized.onnx"), tokens),
-    "Kokoro, quantised": (lambda: hf_hub_download(KOKORO, "onnx/model_quantized.onnx"), letters),
 }

@@ -65,7 +65,6 @@ def test_a_voice_with_a_harmonic_source_agrees_part_by_part():
         model.graph.input.append(helper.make_tensor_value_info(f"given {name}", 1, value.shape))
     got = snell.onnx.InferenceSession(model.SerializeToString()).run(compared, feed)
     found = {name: error(x, expected[name]) for name, x in zip(compared, got, strict=True)}
-    print(found)
     assert max(found.values()) < 1e-3, found
 
 
