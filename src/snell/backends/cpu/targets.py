@@ -137,6 +137,7 @@ class InstructionSet:
     registers: int  # for vectors
     instructions: tuple[Instruction, ...]
     extends: str = ""  # a set whose tuning records it shares, since few kernels use its own rows
+    loads_first: bool = False  # as in `Cpu`
 
 
 _V3 = ("AVX2", "FMA3", "F16C")
@@ -208,7 +209,10 @@ INSTRUCTION_SETS = (  # best first
         "neon-dot", "aarch64", ("ASIMDDP",), "baseline+dotprod", 4, 32, (*_fma(4), _SDOT)
     ),
     InstructionSet("neon", "aarch64", (), "baseline", 4, 32, (*_fma(4), _SMULL, _PORTABLE_DOT)),
-    InstructionSet("simd128", "wasm32", (), "generic+simd128", 4, 16, (_PORTABLE_DOT,)),
+    # An engine such as V8 moves a trip's arithmetic behind all of its loads.
+    InstructionSet(
+        "simd128", "wasm32", (), "generic+simd128", 4, 16, (_PORTABLE_DOT,), loads_first=True
+    ),
     InstructionSet("portable", None, (), "baseline", 4, 16, (_PORTABLE_DOT,)),
 )
 
@@ -223,7 +227,8 @@ class Target:
 
     def hardware(self, threads: int) -> Cpu:
         isa, name = self.isa, self.isa.extends or self.isa.name
-        return Cpu(name, isa.lanes, isa.registers, threads, _private_cache(), isa.instructions)
+        cache, rows = _private_cache(), isa.instructions
+        return Cpu(name, isa.lanes, isa.registers, threads, cache, rows, isa.loads_first)
 
 
 def usable_targets() -> list[Target]:

@@ -49,7 +49,7 @@ class Levels:
         axis = stage.reduced[-1]
         steps = math.ceil(axis.extent.hi / stage.finest_step(axis))
         statements = math.prod(size // stage.finest_step(x) for x, size in tile.sizes.items())
-        likely = registers.unroll_counts(axis, steps, statements)
+        likely = registers.unroll_counts(axis, steps, statements, self.work.hardware.loads_first)
         count = self.tiler.decide("unrolling", stage, space.unroll_counts(steps), likely)
         return count * stage.finest_step(axis)
 

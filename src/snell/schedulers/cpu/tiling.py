@@ -21,10 +21,10 @@ Shapes = list[tuple[int, int]]
 
 
 @remembered
-def _shapes(frame: Frame, panel: int) -> tuple[Shapes, Shapes]:
+def _shapes(frame: Frame, panel: int, loads_first: bool) -> tuple[Shapes, Shapes]:
     """Of a register tile: the legal ones, and the likely."""
     legal = space.register_tiles(frame)
-    return legal, registers.tiles(legal, frame, panel)
+    return legal, registers.tiles(legal, frame, panel, loads_first)
 
 
 class Tiler:
@@ -139,7 +139,8 @@ class Tiler:
             is_brief,
             memory.stream_width(work, stage, Tile(vector_axis, match=match), is_brief),
         )
-        rows, columns = self.decide("tile", stage, *_shapes(frame, self.hardware.panel))
+        shapes = _shapes(frame, self.hardware.panel, self.hardware.loads_first)
+        rows, columns = self.decide("tile", stage, *shapes)
         sizes = {vector_axis: lanes, across: columns * column}
         sizes |= dict.fromkeys(row_axes, rows * height)
         return Tile(vector_axis, sizes, tuple(row_axes), match)

@@ -61,7 +61,9 @@ def is_brief(work: CpuWorkload, stage: Stage, match: Match | None) -> bool:
     return has_outer_sum and work.volume(stage.reduced) <= FEW_DOTS * match.row.depth
 
 
-def tiles(legal: Sequence[tuple[int, int]], frame: Frame, panel: int) -> list[tuple[int, int]]:
+def tiles(
+    legal: Sequence[tuple[int, int]], frame: Frame, panel: int, loads_first: bool
+) -> list[tuple[int, int]]:
     is_lone_dot = frame.height == 1 and frame.match and frame.match.row.depth > 1
 
     def is_likely(rows: int, columns: int) -> bool:
@@ -70,7 +72,9 @@ def tiles(legal: Sequence[tuple[int, int]], frame: Frame, panel: int) -> list[tu
         elif is_lone_dot:  # it also holds the outer sums, and bytes that are half unpacked
             needed = rows * columns * LONE_DOT_REGISTERS
         else:
-            needed = rows * columns + min(rows, columns)  # with the operands of the shorter side
+            # The operands that stay in registers: all, or else those of the shorter side.
+            held = rows + columns - 1 if loads_first else min(rows, columns)
+            needed = rows * columns + held
             if frame.is_brief and rows * columns > IN_FLIGHT:  # the outer sums, and unpacking
                 needed += rows * columns + columns
         elements = columns * frame.column
@@ -92,10 +96,12 @@ def tiles(legal: Sequence[tuple[int, int]], frame: Frame, panel: int) -> list[tu
     return [*first[:1], *(shape for shape in ranked if shape not in first[:1])]
 
 
-def unroll_counts(axis: Axis, steps: int, statements: int) -> list[int]:
+def unroll_counts(axis: Axis, steps: int, statements: int, loads_first: bool) -> list[int]:
     """For a sum's last axis, under a register tile of so many statements."""
     is_short = steps <= WHOLE_UNROLL and steps * statements <= WHOLE_UNROLL_COPIES
-    if is_short and axis.extent.is_constant:
+    if loads_first and statements >= IN_FLIGHT // 2:  # a second step's operands would spill
+        counts = 1, 2, 4
+    elif is_short and axis.extent.is_constant:
         counts = steps, 2, 4
     elif axis.extent % 4 == 0:  # no remainder loop is needed
         counts = 2, 1, 4
