@@ -83,6 +83,13 @@ def test_arithmetic_on_shapes_holds_for_every_size(name):
     assert_agrees(proto, *feeds)
 
 
+def test_a_quotient_holds_for_long_inputs_though_it_is_negative_for_short_ones():
+    text = """(float[n] x) => (float[] y) {
+        n = Shape(x) rest = Sub(n, window) frames = Div(rest, hop) y = ConstantOfShape(frames) }"""
+    graph = snell.from_onnx(source(model(text, window=[4000], hop=[80])))
+    assert [run(graph, {"x": normal(n)})[0].size for n in (4000, 4159, 16000)] == [0, 1, 150]
+
+
 def test_functions_take_attributes_defaults_and_absent_inputs():
     functions = """
         <domain: "local", opset_import: ["": 21]>

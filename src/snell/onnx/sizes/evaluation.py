@@ -205,14 +205,16 @@ class Evaluator:
         return Real(whole) if node.dtype.is_float else _wrapped(whole, node)
 
     def _truncated(self, top: Expr, bottom: Expr) -> Any:
-        is_positive = self._at_most(0, top)
+        # An example may be too short for a model with long strides, so most of the range decides.
+        usually = top.hi > -top.lo if len(top.leaves) == 1 else None
+        is_positive = self._at_most(0, top, usually)
         if is_positive is UNKNOWN:
             return UNKNOWN
         return top // bottom if is_positive else -(-top // bottom)
 
-    def _at_most(self, a: Expr | int, b: Expr | int) -> Any:
+    def _at_most(self, a: Expr | int, b: Expr | int, usually: bool | None = None) -> Any:
         if self._is_forcing:
-            return self.dims.at_most(a, b)
+            return self.dims.at_most(a, b, usually)
         return at_most(a, b) or (False if at_most(b, as_expr(a) - 1) else UNKNOWN)
 
     def _extreme(self, node: Node, yes: Any, no: Any) -> Any:
