@@ -102,7 +102,7 @@ class Snapshot:
                 self.add_kernel(f"{name}: kernel {number}", kernel, kernel in executable.tunable)
 
     def add_plans(self, name, function):
-        largest = zip(function.dims, buckets(function.dims)[0], strict=True)
+        largest = zip(function.dims, buckets(function)[0], strict=True)
         dims = {dim: bucket.expr for dim, bucket in largest}
         for number, region in enumerate(dict.fromkeys(partition(fold(function).function).regions)):
             title, found = f"{name}: region {number}", forms(lower(region, dims))

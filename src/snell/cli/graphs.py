@@ -13,7 +13,7 @@ import typer
 
 from snell import ArgumentError, Program, interchange
 from snell.cli.options import Budget, Dims, GraphQuant, Json, Threads, compiling, ranges_of
-from snell.compiler.estimates import typical
+from snell.compiler.buckets import typical_dims
 from snell.driver import building, settings, turns
 from snell.driver.saving import Saved
 from snell.errors import memory_size
@@ -63,7 +63,7 @@ class Graphs:
         """Of each entry point, on made-up inputs."""
         found = {}
         for entry, function in self.functions.items():
-            sizes = {dim: self.sizes.get(dim.name, typical(dim)) for dim in function.dims}
+            sizes = {x: self.sizes.get(x.name, n) for x, n in typical_dims(function).items()}
             arguments, seconds = turns.made_up(function, sizes), list[float]()
             while len(seconds) < WARM_CALLS + repeats or sum(seconds[WARM_CALLS:]) < BENCH_SECONDS:
                 start = time.perf_counter()

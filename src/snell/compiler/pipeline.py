@@ -122,7 +122,7 @@ class Compilation:
 
 def _link(program: ProgramPlan, pieces: Pieces, setup: Setup) -> Entry:
     dims, assemblies = pieces.whole.dims, []
-    for bucket in buckets(dims):
+    for bucket in buckets(pieces.whole):
         launches = [_launches(program, program.sites(x, bucket)) for x in pieces.parts]
         assemblies.append(assemble(pieces, list(map(setup.take_from, launches)), bucket))
     outputs = {name: (x.shape, x.dtype) for name, x in pieces.whole.outputs.items()}

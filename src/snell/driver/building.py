@@ -155,7 +155,8 @@ def fingerprint(functions: Functions) -> str:
             parts.append((signature(node, map(number.get, node.args)), detail))
         outputs = [(name, number[node]) for name, node in function.outputs.items()]
         updates = [(number[old], number[new]) for old, new in function.updates.items()]
-        parts.append((entry, outputs, updates, [dim.key for dim in function.dims]))
+        sizes = [x.key for x in (*function.dims, *(guard.slack for guard in function.guards))]
+        parts.append((entry, outputs, updates, sizes))
     return digest(str(parts))
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snell.compiler.estimates import typical
+from snell.compiler.buckets import typical_dims
 from snell.compiler.graph.heuristics import REGION_CUTS
 from snell.compiler.pipeline import Compilation
 from snell.compiler.search.records import Record, Trial
@@ -84,8 +84,7 @@ class Races:
         reference = self.leader if winner == written else self._version(name, written)
         for bounds in turns.RANGES:
             calls = {
-                entry: turns.made_up(x, {dim: typical(dim) for dim in x.dims}, bounds)
-                for entry, x in functions.items()
+                entry: turns.made_up(x, typical_dims(x), bounds) for entry, x in functions.items()
             }
             expected = _results(self.job.program(reference.engine), calls)
             if all(np.isfinite(x).all() for x in expected):

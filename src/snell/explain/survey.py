@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from snell.backends.builder import Builder
 from snell.backends.registry import REFERENCE
-from snell.compiler.estimates import typical
+from snell.compiler.buckets import typical_dims
 from snell.compiler.graph.fold import fold
 from snell.compiler.graph.heuristics import CUTS, REGION_CUTS
 from snell.compiler.graph.pieces import cut
@@ -160,7 +160,7 @@ def _bind(
     """As for a call, but any input may be missing, and a dim that nothing sets is typical."""
     given = tuple(node for name, node in signature.inputs.items() if name in arguments)
     shown = {dim for node in given for size in node.shape for dim in size.leaves}
-    usual = {name: typical(dim) for name, dim in signature.dims.items() if dim not in shown}
+    usual = {x.name: size for x, size in typical_dims(signature.function).items() if x not in shown}
     return Signature(replace(signature.function, nodes=given)).bind({**usual, **arguments})
 
 

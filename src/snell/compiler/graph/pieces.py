@@ -64,7 +64,7 @@ class _Piece(NamedTuple):
         nodes = tuple(dict.fromkeys([*self.updates, *self.nodes.values()]))
         outputs = {name: self.nodes[x] for name, x in self.outputs.items()}
         updates = {state: self.nodes[x] for state, x in self.updates.items()}
-        return Function(nodes, outputs, updates, like.dims)
+        return Function(nodes, outputs, updates, like.dims, like.guards)
 
 
 def trips(loops: Iterable[Loop], place: int, size: Callable[[Expr], int] = typical_size) -> int:

@@ -130,7 +130,7 @@ class ProgramPlan:
     def all_sites(self) -> list[Site]:
         found = []
         for parts in self.partitions:
-            for bucket in buckets(parts.function.dims):
+            for bucket in buckets(parts.function):
                 found += self.sites(parts, bucket)
         return found
 

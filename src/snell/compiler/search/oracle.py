@@ -48,7 +48,7 @@ class Oracle:
         self.kernel, self.arrays, self.dims, self.slack = kernel, arrays, dims, slack
         # Noise can't keep a graph's promises: any index reads it, and a divisor of 0 counts as 1.
         self.is_made_up = any(isinstance(x, _Noise) for x in arrays.values())
-        self.sizes = {axis: min(axis.extent.evaluate(dims), most) for axis in kernel.all_axes}
+        self.sizes = {x: min(max(x.extent.evaluate(dims), 0), most) for x in kernel.all_axes}
         self.steps = {axis: np.arange(self.sizes[axis]) for axis in kernel.axes}
         self.known: dict[tuple[Term, frozenset[Axis]], Interval] = {}
         with np.errstate(all="ignore"):
@@ -157,7 +157,7 @@ def agree(axes: tuple[Axis, ...], a: Term, b: Term) -> bool:
     """Whether two terms give the same on made-up data, with all their axes cut short."""
     kernels = [Kernel(axes, (terms.fill("result", axes, x),)) for x in (a, b)]
     arrays = {x: _Noise(x) for kernel in kernels for x in kernel.reads}
-    dims = {x: min(max(x.lo, SHORT), x.hi) for kernel in kernels for x in kernel.dims}
+    dims = _small_dims(kernels)
     most = max(min(int(LARGEST_SAMPLE ** (1 / len(kernels[0].all_axes))), SHORT), 2)
 
     def bounds(kernel: Kernel) -> Interval:
@@ -169,6 +169,17 @@ def agree(axes: tuple[Axis, ...], a: Term, b: Term) -> bool:
         largest = np.max(abs(a_high), initial=0, where=np.isfinite(a_high))
         slack = AGREEMENT * intervals.coarsest_precision(a) * largest
         return not ((b_low > a_high + slack) | (a_low > b_high + slack)).any()
+
+
+def _small_dims(kernels: list[Kernel]) -> dict[Var, int]:
+    """They grow until each axis has steps, which one that counts long windows may lack."""
+    extents = [x.extent for kernel in kernels for x in kernel.all_axes if x.extent.leaves]
+    dims = {x: min(max(x.lo, SHORT), x.hi) for kernel in kernels for x in kernel.dims}
+    while short := [
+        dim for x in extents if x.evaluate(dims) < 2 for dim in x.leaves if dims[dim] < dim.hi
+    ]:
+        dims |= {dim: min(2 * dims[dim], dim.hi) for dim in short}
+    return dims
 
 
 class _Noise:
