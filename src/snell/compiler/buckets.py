@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+from collections.abc import Sequence
 
 from snell.compiler.estimates import typical
 from snell.ir.graph import Function
@@ -44,9 +45,12 @@ def _least(function: Function, dim: Var) -> int:
 
 
 def _sub_ranges(name: str, dim: Var, least: int, cuts: tuple[int, ...]) -> list[Var]:
-    low = dim.lo
-    if least > max(low, FEW):  # it takes so many for one row
-        low, cuts = least, tuple(cut * least for cut in cuts if cut > 1)
-    inside = [cut for cut in cuts if low <= cut < dim.hi]
-    ends = itertools.pairwise([low - 1, *inside, dim.hi])
-    return [Var(name, below + 1, hi) for below, hi in ends if hi >= least][::-1]
+    if least > max(dim.lo, FEW):
+        parts = _cut(least, dim.hi, [cut * least for cut in cuts if cut > 1])
+        return [Var(name, lo, hi, unit=least) for lo, hi in parts]
+    return [Var(name, lo, hi) for lo, hi in _cut(dim.lo, dim.hi, cuts) if hi >= least]
+
+
+def _cut(low: int, high: int, cuts: Sequence[int]) -> list[tuple[int, int]]:
+    ends = itertools.pairwise([low - 1, *(cut for cut in cuts if low <= cut < high), high])
+    return [(below + 1, hi) for below, hi in ends][::-1]

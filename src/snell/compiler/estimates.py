@@ -21,7 +21,7 @@ OPERATION_COSTS = {
 
 
 def typical(dim: Var) -> int:
-    return min(max(dim.lo, TYPICAL_DIM), dim.hi)
+    return min(max(dim.lo, TYPICAL_DIM * dim.unit), dim.hi)
 
 
 def typical_size(size: Expr) -> int:

@@ -39,9 +39,13 @@ class Atom:
 
 
 class Var(Atom):
-    def __init__(self, name: str, lo: int, hi: int, extent: Expr | None = None) -> None:
-        super().__init__(f"{name!r}[{lo},{hi},{extent.key if extent else ''}]", lo, hi, extent)
-        self.name = name
+    def __init__(
+        self, name: str, lo: int, hi: int, extent: Expr | None = None, unit: int = 1
+    ) -> None:
+        """For estimates, it takes a `unit` of a dim to make one row of the work."""
+        key = f"{name!r}[{lo},{hi},{extent.key if extent else ''}]"
+        super().__init__(key if unit == 1 else f"{key}/{unit}", lo, hi, extent)
+        self.name, self.unit = name, unit
 
     @property
     def leaves(self) -> frozenset[Var]:  # type: ignore[override]
