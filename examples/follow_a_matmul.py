@@ -49,7 +49,7 @@ def stages():
     function = graph._function()
     yield "graph", str(function)
 
-    (region,), (largest,) = partition(function).regions, buckets(function.dims)[0]
+    (region,), (largest,) = partition(function).regions, buckets(function)[0]
     definitions = lower(region, {function.dims[0]: largest.expr})
     yield "lower", lines(definitions)
     yield "plan", str(plan(forms(definitions), scheduler))

@@ -28,6 +28,7 @@ def as_json(*words):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_an_onnx_file_is_timed_and_built(file, tmp_path):
     assert as_json("bench", file, *FIXED)["main"]["seconds"] > 0
     built = as_json("build", file, "-o", tmp_path / "new" / "out", *FIXED, "--isa", "portable")

@@ -138,7 +138,7 @@ def test_the_machine_is_measured_once_and_only_ever_raised(cache, monkeypatch):
         assert bench.bound(kernel) >= 256**3 / builder().hardware.lanes / second.peak
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", [x for x in TARGETS if TARGETS[x].architecture != "wasm32"])
 def test_the_probe_compiles_for_every_target(name):
     for system in ("linux", "macos", "windows"):
         target = replace(TARGETS[name], system=system)

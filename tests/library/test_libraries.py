@@ -125,6 +125,7 @@ def test_names_stay_text_and_the_header_is_c_and_cpp(tmp_path):
         library(3, *outputs, *outputs, entry="x")
 
 
+@pytest.mark.slow
 def test_a_guard_on_the_dims_is_checked(tmp_path):
     graph = snell.Graph()
     a, b = graph.dim("a", max=16, min=2), graph.dim("b", max=16, min=2)

@@ -155,7 +155,7 @@ def fingerprint(functions: Functions) -> str:
             parts.append((signature(node, map(number.get, node.args)), detail))
         outputs = [(name, number[node]) for name, node in function.outputs.items()]
         updates = [(number[old], number[new]) for old, new in function.updates.items()]
-        sizes = [x.key for x in (*function.dims, *(guard.slack for guard in function.guards))]
+        sizes = [x.key for x in function.dims] + [x.slack.key for x in function.guards]
         parts.append((entry, outputs, updates, sizes))
     return digest(str(parts))
 
